@@ -1,0 +1,1927 @@
+"""A language model and what trains it. Needs only torch and numpy.
+
+The sections read top to bottom: settings, machine, tokenizer, rows, loss, model, generation, optimizer, schedule,
+checkpoints, log, and `Run`, which holds the one training step that every recipe uses.
+"""
+
+import atexit
+import csv
+import difflib
+import glob
+import hashlib
+import importlib.util
+import inspect
+import math
+import os
+import pickle
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from decimal import Decimal
+from functools import cached_property, partial
+from json import dumps, loads
+from pathlib import Path
+from types import SimpleNamespace, UnionType
+from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.utils.checkpoint import checkpoint as recompute
+
+# ======================================================================================================================
+# Settings
+# ======================================================================================================================
+
+# A setting's type says what it accepts. A plain int or float is 0 or more; None leaves the choice to the program.
+Count = Annotated[int, "a whole number, 1 or more", lambda number: number >= 1]
+Positive = Annotated[float, "a number above 0", lambda number: number > 0]
+Share = Annotated[float, "a number from 0 to below 1", lambda number: 0 <= number < 1]
+Settings = SimpleNamespace
+
+# The machine. Every training recipe takes these beside its own.
+device: str = "auto"  # cuda, cuda:N, mps or cpu; auto takes the first of them that exists
+dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic; trained weights stay float32
+compile: bool | None = None  # torch.compile; by default on CUDA, and on a CPU when the run repays the wait
+activation_checkpointing: bool = False  # recompute each layer in the backward pass: slower, in far less memory
+max_vram_gib: Positive | None = None  # the most GPU memory that each process may take
+seed: int = 1337  # of the initial weights, the order of the data, dropout and sampling
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the remedy; no traceback is shown."""
+
+    exit_code = 1
+
+    def _render_traceback_(self) -> list[str]:  # IPython's hook: a notebook shows only the message too
+        return [f"error: {self}"]
+
+
+@contextmanager
+def needs(purpose: str, remedy: str) -> Iterator[None]:
+    """Wraps the import of something optional."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f"{purpose} needs '{error.name}', which is missing: {remedy}.") from None
+
+
+def _convert_setting(name: str, value: Any, hint: Any) -> Any:
+    """Checks a flag's text, or a Python value, against the setting's type."""
+    text = str(value)
+    if get_origin(hint) in (Union, UnionType):
+        if text.lower() in ("none", "auto"):
+            return None
+        hint = get_args(hint)[0]
+    if hint is bool:
+        wanted = "true or false"
+        if text.lower() in ("true", "1", "yes", "false", "0", "no"):
+            return text.lower() in ("true", "1", "yes")
+    elif value is True:
+        raise UserError(f"--{name} needs a value, as in --{name}=VALUE.")
+    elif hint is str:
+        return "" if value is None else text
+    elif get_origin(hint) is list:
+        return [str(item) for item in value] if isinstance(value, list | tuple) else text.split("|")
+    elif get_origin(hint) is Literal:
+        wanted = "one of " + ", ".join(get_args(hint))
+        if text.lower() in get_args(hint):
+            return text.lower()
+    else:
+        plain = (hint, f"a {'whole ' * (hint is int)}number, 0 or more", lambda number: number >= 0)
+        kind, wanted, allowed = get_args(hint) or plain
+        with suppress(ArithmeticError):
+            number = Decimal(text)  # unlike float, exact for both 3e9 and a 19-digit seed
+            if abs(number) < 2**63 and allowed(number) and (kind is float or number == int(number)):
+                return kind(number)
+    raise UserError(f"--{name} must be {wanted}, not {text!r}.")
+
+
+def _help_text(owners: Mapping[str, Any], module: Any) -> str:
+    lines = [inspect.getdoc(module) or "", "", "Settings, with their defaults (auto: chosen to fit):"]
+    for name, owner in owners.items():
+        comment = re.search(rf"^{name}: .*?  # (.*)$", inspect.getsource(owner), re.MULTILINE)
+        default = getattr(owner, name)
+        flag = f"--{name}={'auto' if default is None else '|'.join(default) if isinstance(default, list) else default}"
+        lines.append(f"  {flag:<34} {comment[1] if comment else ''}")
+    return "\n".join(lines)
+
+
+def read_settings(
+    module_name: str,
+    overrides: Mapping[str, Any],
+    *,
+    machine: Sequence[str] | None = None,
+    aliases: Mapping[str, str] | None = None,
+) -> Settings:
+    """The typed lower-case constants of a module, and the `machine` settings above (all by default), overridden."""
+    module, this = sys.modules[module_name], sys.modules[__name__]
+    owners = {name: module for name in inspect.get_annotations(module) if name.islower() and name[0] != "_"}
+    owners |= {name: this for name in inspect.get_annotations(this) if machine is None or name in machine}
+    if "help" in overrides:
+        print(_help_text(owners, module))
+        raise SystemExit(0)
+    values = {name: getattr(owner, name) for name, owner in owners.items()}
+    for key, value in overrides.items():
+        name = (aliases or {}).get(key, key)
+        if name not in values:
+            nearest = difflib.get_close_matches(name.lower(), values, n=1, cutoff=0.5)
+            advice = f"did you mean --{nearest[0]}?" if nearest else "see --help."
+            raise UserError(f"there is no setting --{key}: {advice}")
+        values[name] = value
+    hints = {name: inspect.get_annotations(owner)[name] for name, owner in owners.items()}
+    return Settings(**{name: _convert_setting(name, value, hints[name]) for name, value in values.items()})
+
+
+def _parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    waiting = None  # a flag with no "=": the next word is its value, unless that is a flag too
+    for argument in arguments:
+        if argument.startswith("--"):
+            key, equals, value = argument[2:].partition("=")
+            key = key.replace("-", "_")
+            flags[key], waiting = (value, None) if equals else (True, key)
+        elif argument == "-h":
+            flags["help"] = True
+        elif waiting:
+            flags[waiting], waiting = argument, None
+        else:
+            raise UserError(f"{argument!r} belongs to no flag: write --name=value, and quote a value with spaces.")
+    return flags
+
+
+def run_script(main: Callable[..., object]) -> None:
+    """Calls `main` with the command line's flags, and reports a user's mistake without a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # a cp1252 console must not end a run
+    try:
+        with _explain_memory_errors():
+            main(**_parse_flags(sys.argv[1:]))
+    except BrokenPipeError:  # piped into `head`
+        os._exit(141)
+    except (UserError, OSError) as error:
+        print(printable(str(error) if isinstance(error, _Interrupted) else f"error: {error}"), file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+# ======================================================================================================================
+# Machine: device, precision, ranks, the terminal
+# ======================================================================================================================
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def _world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """The device that `name` means for this process."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # less memory lost to fragments
+    has_mps = torch.backends.mps.is_available() and _world_size() == 1  # MPS has no collectives
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    present = ["cpu"] if name == "cpu" else [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in present and not (name == "mps" and has_mps):
+        choices = ", ".join([*present, *["mps"] * has_mps, "cpu"])
+        raise UserError(f"this machine has no device {name!r}, only {choices}: change --device or --nproc_per_node.")
+    return torch.device(name)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The fastest precision that the hardware really has, unless `name` gives one."""
+    # Not is_bf16_supported(): it counts emulation, and so says yes on a T4.
+    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    if name == "bfloat16" and old_card:
+        raise UserError("this GPU has no bfloat16: leave out --dtype, or give --dtype=float16.")
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        return torch.float16 if old_card else torch.bfloat16
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+    if max_vram_gib and device.type != "cpu":
+        share = min(1.0, max_vram_gib * 2**30 / _gpu_bytes(device))
+        torch.get_device_module(device).set_per_process_memory_fraction(share)
+    if _world_size() > 1 and not dist.is_initialized():
+        on_gpu = device.type == "cuda"
+        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+
+
+def _gpu_bytes(device: torch.device) -> int:
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+def _peak_gib(device: torch.device) -> float | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) / 2**30
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory() / 2**30
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
+
+
+@contextmanager
+def _explain_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise UserError(
+            "out of memory: lower --batch_size (accumulation keeps the run the same) or add --activation_checkpointing;"
+            " failing that, lower --seq_len or the model's size, or raise --max_vram_gib if you set it."
+        ) from None
+
+
+def _sum_over_ranks(values: Sequence[float], device: torch.device) -> list[float]:
+    if _world_size() == 1:
+        return list(values)
+    totals = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(totals)
+    return totals.tolist()
+
+
+def printable(text: str) -> str:
+    """Data and models produce any character; none may steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r\n", "\n"))
+
+
+def say(text: str) -> None:
+    """Prints once, however many ranks there are."""
+    if _rank() == 0:
+        print(printable(text), flush=True)
+
+
+def warn(text: str) -> None:
+    if _rank() == 0:
+        print(printable(f"warning: {text}"), file=sys.stderr, flush=True)
+
+
+def digest(*parts: str | bytes) -> str:
+    return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:24]
+
+
+# ======================================================================================================================
+# Tokenizer
+# ======================================================================================================================
+
+_EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[eos]", "<|end|>", "[sep]")
+_PAD_NAMES = ("<pad>", "<|pad|>", "[pad]", "<|padding|>")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A `tokenizer.json` and the conventions that the file leaves out. Every checkpoint carries one, if known."""
+
+    definition: str  # the text of tokenizer.json
+    bos_id: int | None = None  # starts every document and prompt; None where the convention is to add nothing
+    eos_id: int | None = None  # ends every document
+    pad_id: int | None = None
+    extra_stop_ids: tuple[int, ...] = ()  # end generation as EOS does: the end of a chat turn, say
+    chat_template: str | None = None
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Tokenizer":
+        """Takes BOS from what the file adds to a text, and EOS and pad from their usual spellings."""
+        try:
+            bare = cls(path.read_text(encoding="utf-8-sig"))
+            marked = bare._backend.encode("a")
+        except UserError:
+            raise
+        except Exception as error:  # tokenizers raises plain Exception
+            raise UserError(f"cannot read {path} as a tokenizer.json ({error}): check --tokenizer.") from None
+        named = {token.lower(): number for number, token in bare.special_tokens.items()}
+        added = [number if mark else None for number, mark in zip(marked.ids, marked.special_tokens_mask, strict=True)]
+        bos_id, appended = (added[0], added[-1]) if added else (None, None)
+        eos_id = next((named[name] for name in _EOS_NAMES if name in named), appended)
+        return cls(bare.definition, bos_id, eos_id, next((named[name] for name in _PAD_NAMES if name in named), None))
+
+    @cached_property
+    def _backend(self) -> Any:
+        with needs("a tokenizer", "pip install tokenizers"):
+            import tokenizers
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # text that spells a special token stays text
+        return backend
+
+    @cached_property
+    def size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {number: t.content for number, t in self._backend.get_added_tokens_decoder().items() if t.special}
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        return digest(repr(sorted(self._backend.get_vocab().items())))
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [number for number in (self.eos_id, *self.extra_stop_ids) if number is not None]
+
+    @cached_property
+    def _byte_lengths(self) -> np.ndarray:
+        """How many bytes of text each id stands for."""
+        byte_level = "ByteLevel" in dumps(loads(self.definition)["decoder"])
+        lengths = np.zeros(self.size, np.int64)
+        for token, number in self._backend.get_vocab().items():
+            lengths[number] = len(token if byte_level else re.sub("▁|^<0x..>$", " ", token).encode())
+        lengths[list(self.special_tokens)] = 0
+        return lengths
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, with no special tokens."""
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids that begin a training document with this text. With neither text nor BOS, the EOS before it."""
+        ids = ([] if self.bos_id is None else [self.bos_id]) + self.encode([text.encode(errors="replace").decode()])[0]
+        return ids or self.stop_ids[:1] or self.encode(["\n"])[0]
+
+    def decode(self, ids: Sequence[int], *, continues: bool = False) -> str:
+        """The text of ids. If they continue a text, a leading space is kept that SentencePiece would drop."""
+        before = self.encode(["a"])[0] if continues else []
+        return self._backend.decode([*before, *ids])[len(self._backend.decode(before)) :]
+
+
+# ======================================================================================================================
+# Rows: the data, as a pure function of (seed, row number)
+# ======================================================================================================================
+
+IGNORE = -100  # in place of a target that is not trained on
+
+
+class Row(NamedTuple):
+    """Arrays of `seq_len` integers each."""
+
+    inputs: np.ndarray
+    targets: np.ndarray  # the token that follows each input, or IGNORE
+    positions: np.ndarray | None = None  # restart at 0 with each document, which then sees only itself
+
+
+class Rows(Protocol):
+    """An endless sequence of rows. The first `len(rows)` are one epoch; later epochs repeat them in new orders."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the content, but not with where it is stored."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int) -> Row: ...
+
+
+def _shuffled(number: int, count: int, seed: int) -> int:
+    """Which of `count` items comes at place `number`, each epoch in a new order.
+
+    A Feistel network permutes the integers of a bit width with no table, so a billion rows cost no memory.
+    """
+    epoch, index = divmod(number, count)
+    bits = (count.bit_length() + 1) // 2
+    while True:
+        left, right = divmod(index, 1 << bits)
+        for turn in range(4):
+            noise = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ int.from_bytes(noise, "little") % (1 << bits)
+        index = left << bits | right
+        if index < count:  # otherwise permute again, which must come back into range
+            return index
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens `start` to `stop` of a file. Each read opens it anew: a lasting memory map keeps what it touched."""
+
+    path: Path
+    dtype: str
+    start: int
+    stop: int
+    header_bytes: int = 0
+    mask_path: Path | None = None  # one byte for each token: 1 if it is a target
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def cut(self, start: int, stop: int) -> "Span":
+        """The part between two offsets into this span, which may lie outside it."""
+        start, stop = (self.start + min(max(int(offset), 0), len(self)) for offset in (start, stop))
+        stop = max(start, stop)
+        return replace(self, start=start, stop=stop)
+
+    def _read(self, path: Path, dtype: str, header_bytes: int) -> np.ndarray:
+        values = np.fromfile(path, dtype, len(self), offset=header_bytes + self.start * np.dtype(dtype).itemsize)
+        if len(values) < len(self):
+            raise UserError(f"{path} has shrunk since the run began: restore it, then run the same command.")
+        return values
+
+    def ids(self) -> np.ndarray:
+        return self._read(self.path, self.dtype, self.header_bytes)
+
+    def mask(self) -> np.ndarray:
+        return self._read(self.mask_path, "u1", 0) != 0 if self.mask_path else np.ones(len(self), bool)
+
+
+def list_files(pattern: str) -> list[Path]:
+    """The files that a path, a folder or a glob names, or several with commas. Hidden files and caches are left out."""
+    files = []
+    for part in [pattern] if os.path.exists(pattern) else pattern.split(","):
+        name = os.path.expanduser(part.strip())
+        matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
+        if not matches:
+            raise UserError(f"there is no file or folder {part!r}: check the path.")
+        for match in sorted(matches):
+            files += [] if os.path.isdir(match) else [Path(match)]
+            for folder, folders, names in os.walk(match, followlinks=True):
+                kept = [] if "CACHEDIR.TAG" in names else sorted(folders + names)
+                kept = [entry for entry in kept if not entry.startswith((".", "__pycache__", "__MACOSX"))]
+                folders[:] = [entry for entry in kept if os.path.isdir(os.path.join(folder, entry))]
+                files += [Path(folder, entry) for entry in kept if entry not in folders]
+    return list({path.resolve(): path for path in files}.values())
+
+
+def encoding_of(head: bytes, name: object) -> str:
+    """The encoding of a text that begins with these bytes."""
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return "utf-32" if head.startswith(b"\xff\xfe\0\0") else "utf-16"
+    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if 2 * high.count(0) > len(high) and 0 not in low:
+            return encoding
+    text = head.decode("utf-8", "surrogateescape")[:-3]  # the end may be part of a character
+    n_broken = len(re.findall("[\udc80-\udcff]", text))
+    if 0 in head or n_broken > 0.2 * len(text) + 4:  # too many for accents: Cyrillic, say, which cp1252 would garble
+        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or remove it.")
+    return "cp1252" if 2 * n_broken > len(re.findall("[^\0-\x7f]", text)) else "utf-8-sig"
+
+
+def split_of(path: Path) -> str | None:
+    """Whether a file, or else its folder, is named for the "train", "val" or "test" split."""
+    for name in (path.name, path.parent.name):
+        if found := re.search(r"(?<![a-z])(train|training|val|valid|validation|dev|test)(?![a-z])", name.lower()):
+            if name == path.name or found[0] == name.lower():
+                return "train" if found[0].startswith("train") else "test" if found[0] == "test" else "val"
+    return None
+
+
+def validation_tokens(n_tokens: int) -> int:
+    """How many tokens to hold out where there is no validation file."""
+    return min(n_tokens // 20, 2**22)
+
+
+def hold_out(spans: Sequence[Span]) -> tuple[list[Span], list[Span]]:
+    """Splits spans into training and validation, which takes blocks from all over: a book ends in its licence."""
+    total = sum(map(len, spans))
+    n_blocks = min(256, max(2, validation_tokens(total) // 2048))
+    size = max(2, validation_tokens(total) // n_blocks)
+    starts = [(2 * block + 1) * total // (2 * n_blocks) for block in range(n_blocks)]
+    edges = np.array([0, *(edge for start in starts for edge in (start, start + size)), total])
+    sides: tuple[list[Span], list[Span]] = ([], [])
+    for span in spans:
+        for piece in np.flatnonzero((edges[:-1] < len(span)) & (edges[1:] > 0)):
+            sides[piece % 2].append(span.cut(edges[piece], edges[piece + 1]))
+        edges -= len(span)
+    return sides
+
+
+class Windows:
+    """Rows cut from spans of tokens laid end to end. Without a `stride`, each token is a target once an epoch."""
+
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        seq_len: int,
+        vocab_size: int,
+        *,
+        seed: int = 0,
+        stride: int | None = None,
+        pad_id: int | None = None,
+    ) -> None:
+        self._spans = [span for span in spans if len(span)]
+        self._starts = np.cumsum([0, *map(len, self._spans)])
+        self._seq_len, self._stride, self._vocab_size = seq_len, stride or seq_len, vocab_size
+        self._seed, self._pad_id = seed, -1 if pad_id is None else pad_id
+        self.n_tokens = int(self._starts[-1])
+        # Checks and hashes 64M tokens before step 1: all of a small corpus, and blocks from all over a large one.
+        content, block, self.has_targets = hashlib.sha256(), 2**18, False
+        for start in range(0, self.n_tokens, max(block, self.n_tokens // 256)):
+            ids, mask = self._read(start, start + block)
+            content.update(ids.astype("<u4").tobytes() + np.packbits(mask).tobytes())
+            self.has_targets |= bool(mask[1:].any())
+        self.fingerprint = digest(content.digest(), f"{self.n_tokens} {self._stride}")
+
+    def _read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        first, last = np.searchsorted(self._starts, [start, min(stop, self.n_tokens) - 1], "right") - 1
+        parts = [self._spans[i].cut(start - self._starts[i], stop - self._starts[i]) for i in range(first, last + 1)]
+        pieces = [part.ids() for part in parts]
+        for part, ids in zip(parts, pieces, strict=True):
+            if ids.min() < 0 or ids.max() >= self._vocab_size:
+                raise UserError(
+                    f"{part.path} holds the id {ids.min() if ids.min() < 0 else ids.max()}, outside the vocabulary of "
+                    f"{self._vocab_size}: give its --tokenizer, a larger --vocab_size or the right --token_dtype."
+                )
+        ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        return ids, np.concatenate([part.mask() for part in parts]) & (ids != self._pad_id)
+
+    def __len__(self) -> int:
+        if self.n_tokens < 2:
+            return 0
+        return 1 + max(0, math.ceil((self.n_tokens - 1 - self._seq_len) / self._stride))
+
+    def __getitem__(self, number: int) -> Row:
+        start = _shuffled(number, len(self), self._seed) * self._stride
+        ids, mask = self._read(start, start + self._seq_len + 1)
+        row = _empty_row(self._seq_len)  # the last window may be short
+        row.inputs[: len(ids) - 1] = ids[:-1]
+        row.targets[: len(ids) - 1] = np.where(mask, ids, IGNORE)[1:]
+        return row
+
+
+def _empty_row(seq_len: int) -> Row:
+    return Row(np.zeros(seq_len, np.int64), np.full(seq_len, IGNORE))
+
+
+class Batch(NamedTuple):
+    """Rows stacked for one forward pass."""
+
+    inputs: Tensor
+    targets: Tensor
+    positions: Tensor | None
+    scored: Tensor  # flat indices of the targets, found on the host: on a GPU that search would force a sync
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], *, pin: bool = False) -> "Batch":
+        inputs, targets = np.stack([row.inputs for row in rows]), np.stack([row.targets for row in rows])
+        positions = None
+        if any(row.positions is not None for row in rows):
+            positions = np.stack([np.arange(len(r.inputs)) if r.positions is None else r.positions for r in rows])
+        batch = cls(inputs, targets, positions, np.flatnonzero(targets != IGNORE))  # type: ignore[arg-type]
+        return batch._map(lambda array: torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array))
+
+    def _map(self, change: Callable[[Any], Tensor]) -> "Batch":
+        return self._make(None if part is None else change(part) for part in self)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+
+# ======================================================================================================================
+# Loss
+# ======================================================================================================================
+
+
+class _CrossEntropy(nn.Module):
+    """Each token's loss and, if asked, its gradient with respect to the logits. To change the loss, change this."""
+
+    def __init__(self, soft_cap: float | None = None) -> None:
+        super().__init__()
+        self.soft_cap = soft_cap
+
+    def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
+        scores = logits.float()
+        if self.soft_cap:
+            scores = self.soft_cap * torch.tanh(scores / self.soft_cap)
+        log_probs = scores.log_softmax(-1)
+        losses = -log_probs.gather(1, targets[:, None])
+        if not with_grad:
+            return losses, None
+        grad = log_probs.exp_().scatter_add_(1, targets[:, None], torch.full_like(losses, -1))  # softmax - one-hot
+        if self.soft_cap:
+            grad *= 1 - (scores / self.soft_cap).square()
+        return losses, grad.to(logits.dtype)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """The output matrix and the loss in one, a chunk of tokens at a time, so the logits never exist all at once.
+
+    A chunk's gradients are taken while its logits are at hand, which saves computing them again on the way back.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, criterion: Any, with_grad: bool) -> Tensor:
+        kind = hidden.device.type
+        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+        states, matrix = hidden.to(precision), weight.to(precision)
+        hidden_grad = torch.empty_like(hidden) if with_grad else None
+        weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
+        total = torch.zeros((), device=hidden.device)
+        chunk = 512 if kind == "cpu" else max(1024, 2**27 // len(weight))  # within a CPU's cache; enough to fill a GPU
+        for start in range(0, len(targets), chunk):
+            part = slice(start, start + chunk)
+            losses, grad = criterion(states[part] @ matrix.T, targets[part], with_grad)
+            total += losses.sum()
+            if hidden_grad is not None:
+                hidden_grad[part] = grad @ matrix
+            if weight_grad is not None:  # scaled down and up again: the sum over a chunk could overflow float16
+                weight_grad.add_(grad.T @ (states[part] / 64), alpha=64)
+        ctx.save_for_backward(hidden_grad, weight_grad)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
+
+
+# ======================================================================================================================
+# Model
+# ======================================================================================================================
+
+
+class KVCache:
+    """The keys and values of the tokens that a model has read, so that each is computed once."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._layers: dict[Any, Any] = {}
+
+    def _extend(self, layer: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        stop = self.length + keys.size(2)
+        store = self._layers.get(layer)
+        if store is None or stop > store.size(3):  # doubling makes the copies cheap
+            old, store = store, keys.new_empty(2, *keys.shape[:2], 2 * stop, keys.size(3))
+            if old is not None:
+                store[:, :, :, : self.length] = old[:, :, :, : self.length]
+            self._layers[layer] = store
+        store[0, :, :, self.length : stop], store[1, :, :, self.length : stop] = keys, values
+        return store[0, :, :, :stop], store[1, :, :, :stop]
+
+
+class LanguageModel(nn.Module):
+    """What `Run` and `generate` ask of a model. Ours is `Transformer`; any other is wrapped in a thin subclass."""
+
+    architecture: str  # tells a checkpoint's reader how to rebuild the model
+    vocab_size: int
+    context: int  # the most tokens that it reads at once
+    criterion: _CrossEntropy
+
+    @property
+    def network(self) -> nn.Module:
+        """The module whose weights a checkpoint holds."""
+        return self
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        """The layers: the unit of compiling and of activation checkpointing."""
+        lists = [module for module in self.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+        return list(max(lists, key=count_parameters, default=[]))
+
+    @property
+    def head(self) -> Tensor | None:
+        """The output matrix."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """The checkpoint's `config`: plain values from which the model can be built again."""
+        raise NotImplementedError
+
+    def for_training(self, seq_len: int, dropout: float) -> "LanguageModel":
+        """These weights, ready for rows of `seq_len`."""
+        if seq_len > self.context:
+            raise UserError(f"--seq_len={seq_len} is above this model's context of {self.context}: lower it.")
+        if dropout:
+            raise UserError("--dropout applies only to our own architecture: leave it out, or set it in the model.")
+        return self
+
+    def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        """What the output matrix reads."""
+        raise NotImplementedError
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The sum of the losses of the batch's targets."""
+        states = self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.scored)
+        targets = batch.targets.flatten()[batch.scored]
+        return _ChunkedLoss.apply(states, self.head, targets, self.criterion, torch.is_grad_enabled())
+
+    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
+        """The logits that follow each row. `ids` are whole rows, padded on the left where `positions` are given."""
+        raise NotImplementedError
+
+    def _hot_spots(self) -> Sequence[nn.Module]:
+        """Compiling a layer at a time takes the wait of one layer, and lets the all-reduce overlap the rest."""
+        return [*self.blocks, self.criterion]
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    seq_len: int
+    n_layer: int
+    n_head: int
+    n_kv_head: int
+    n_embd: int
+    d_ff: int
+    head_dim: int
+    qk_norm: bool = True
+    qkv_bias: bool = False
+    tie_embeddings: bool = False
+    rope_theta: float = 10000.0
+    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's: factor, low, high, original context
+    norm_eps: float = 1e-6
+    dropout: float = 0.0
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "ModelConfig":
+        """Takes the keys that it knows, and derives KV heads, `d_ff` and the head size where they are missing."""
+        known = {field.name: values[field.name] for field in fields(cls) if values.get(field.name) is not None}
+        width, heads = known["n_embd"], known["n_head"]
+        if "head_dim" not in known and width % (2 * heads):
+            raise UserError(f"--n_head={heads} must divide --n_embd={width} into heads of even size: change one.")
+        config = cls(**{"n_kv_head": heads, "d_ff": 3 * width, "head_dim": width // heads} | known)
+        if heads % config.n_kv_head:
+            raise UserError(f"--n_kv_head={config.n_kv_head} must divide --n_head={heads}: change one.")
+        return config
+
+
+def _rope_table(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257."""
+    pairs = torch.arange(0, config.head_dim, 2, device=positions.device, dtype=torch.float32)
+    speeds = 1.0 / config.rope_theta ** (pairs / config.head_dim)
+    if config.rope_scaling:  # slow pairs are slowed by `factor`, fast ones are kept, and those between are blended
+        factor, low, high, original_context = config.rope_scaling
+        kept = ((speeds * original_context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        speeds = speeds * (kept + (1 - kept) / factor)
+    angles = positions[:, :, None, None] * speeds
+    return angles.cos(), angles.sin()
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)
+
+
+def _visible(positions: Tensor, n_cached: int) -> Tensor:
+    """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
+    slots = torch.arange(n_cached + positions.size(1), device=positions.device)
+    distance = slots[n_cached:, None] - slots
+    return (distance >= 0) & (distance <= positions[:, None, :, None])
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
+        # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    causal = mask is None and q.size(2) > 1
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=q.size(1) != k.size(1))
+
+
+class _Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Left to `Transformer._initialise`, or to the weights that are about to be loaded."""
+
+
+class _RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim, self.dropout = config.head_dim, config.dropout
+        self.q_proj = _Linear(config.n_embd, config.n_head * config.head_dim, bias=config.qkv_bias)
+        self.k_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
+        self.v_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
+        self.o_proj = _Linear(config.n_head * config.head_dim, config.n_embd, bias=False)
+        self.q_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = _rotate(self.q_norm(q), *rope), _rotate(self.k_norm(k), *rope)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # to [row, head, token, head_dim]
+        if cache is not None:
+            k, v = cache._extend(self, k, v)
+        mixed = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class _SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = _Linear(config.n_embd, config.d_ff, bias=False)
+        self.up_proj = _Linear(config.n_embd, config.d_ff, bias=False)
+        self.down_proj = _Linear(config.d_ff, config.n_embd, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
+        self.self_attn = _Attention(config)
+        self.post_attention_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
+        self.mlp = _SwiGLU(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, cache))
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+
+
+class Transformer(LanguageModel):
+    """Hugging Face's Qwen3 with `qk_norm` and its Llama without, down to the names of the weights."""
+
+    architecture = "stockpot"
+
+    def __init__(self, config: ModelConfig, weights: Mapping[str, Tensor] | None = None) -> None:
+        """Initialises a new model, or adopts `weights` without copying them."""
+        super().__init__()
+        self.config, self.vocab_size, self.context = config, config.vocab_size, config.seq_len
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.n_embd), freeze=False)
+        self.layers = nn.ModuleList(_Block(config) for _ in range(config.n_layer))
+        self.norm = _RMSNorm(config.n_embd, config.norm_eps)
+        self.lm_head = None if config.tie_embeddings else _Linear(config.n_embd, config.vocab_size, bias=False)
+        self.criterion = _CrossEntropy()
+        if weights is None:
+            self._initialise()
+        else:
+            _load_weights(self, weights, assign=True)
+
+    def _initialise(self) -> None:
+        """Every layer starts as the identity and the first prediction is uniform, so no warm-up is needed."""
+        for name, weight in self.named_parameters():
+            if name.endswith("norm.weight"):
+                nn.init.ones_(weight)
+            elif name.endswith(("o_proj.weight", "down_proj.weight", "bias")):
+                nn.init.zeros_(weight)
+            elif name == "embed_tokens.weight":
+                nn.init.normal_(weight, std=0.02 if self.config.tie_embeddings else 0.8)
+            elif name == "lm_head.weight":
+                nn.init.normal_(weight, std=0.001)
+            else:
+                nn.init.normal_(weight, std=weight.size(1) ** -0.5)
+
+    @property
+    def head(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self.config)
+
+    def for_training(self, seq_len: int, dropout: float) -> "Transformer":
+        return Transformer(replace(self.config, seq_len=max(seq_len, self.context), dropout=dropout), self.state_dict())
+
+    def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
+        n_cached, n_new = cache.length if cache else 0, ids.size(1)
+        needs_mask = positions is not None or (n_cached > 0 and n_new > 1)  # without one, SDPA is faster
+        if positions is None:
+            positions = torch.arange(n_cached, n_cached + n_new, device=ids.device)[None]
+        rope, mask = _rope_table(self.config, positions), _visible(positions, n_cached) if needs_mask else None
+        x = self.embed_tokens(ids)
+        for layer in self.layers:
+            x = layer(x, rope, mask, cache)
+        if cache:
+            cache.length += n_new
+        return self.norm(x)
+
+    def forward(
+        self, idx: Tensor, targets: Tensor | None = None, positions: Tensor | None = None, cache: KVCache | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """All the logits and the mean loss, as in nanoGPT. Training calls `loss`, which needs far less memory."""
+        logits = F.linear(self.hidden(idx, positions, cache), self.head)
+        return logits, None if targets is None else F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
+        unread = slice(cache.length, None)
+        states = self.hidden(ids[:, unread], None if positions is None else positions[:, unread], cache)
+        return F.linear(states[:, -1], self.head)
+
+
+def get_model(config: Mapping[str, Any]) -> Transformer:
+    """A new model from a checkpoint's `config`, or from any mapping with the shape settings in it."""
+    return Transformer(ModelConfig.of(config))
+
+
+def _load_weights(module: nn.Module, weights: Mapping[str, Tensor], *, assign: bool = False) -> None:
+    try:
+        module.load_state_dict(weights, assign=assign)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"the saved weights do not fit the model ({cause}): is it the right file?") from None
+
+
+class _UserModel(LanguageModel):
+    """Adapts a module whose `forward(idx, targets=None)` returns `(logits, mean loss)`."""
+
+    architecture = "model.py"
+
+    def __init__(self, module: nn.Module, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.module, self._config = module, dict(config)
+        self.vocab_size, self.context = config["vocab_size"], config["seq_len"]
+
+    @property
+    def network(self) -> nn.Module:
+        return self.module
+
+    @property
+    def head(self) -> Tensor | None:
+        wide = [m.weight for m in self.modules() if isinstance(m, nn.Linear) and m.out_features >= self.vocab_size]
+        return wide[-1] if wide else None
+
+    def describe(self) -> dict[str, Any]:
+        return self._config
+
+    def loss(self, batch: Batch) -> Tensor:
+        # Which value its loss ignores is unknown, so it gets only real ids, and any masking is done here.
+        logits, mean = self.module(batch.inputs, batch.targets.clamp(min=0))
+        if len(batch.scored) == batch.targets.numel():
+            return mean * len(batch.scored)
+        if logits is None:  # then there is only torch's default to rely on
+            return (self.module(batch.inputs, batch.targets)[1] if len(batch.scored) else mean) * len(batch.scored)
+        return F.cross_entropy(logits.flatten(0, -2).float(), batch.targets.flatten(), reduction="sum")
+
+    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
+        if positions is None:
+            return self.module(ids)[0][:, -1]
+        rows = [row[None, -1 - last :] for row, last in zip(ids, positions[:, -1].tolist(), strict=True)]
+        return torch.cat([self.module(row)[0][:, -1] for row in rows])
+
+    def _hot_spots(self) -> Sequence[nn.Module]:
+        return [self.module]
+
+
+def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, Tensor] | None = None) -> LanguageModel:
+    """Runs the user's own Python file, and calls its `get_model(config)`."""
+    spec = importlib.util.spec_from_file_location("user_model", path)
+    if spec is None or spec.loader is None or not Path(path).is_file():
+        raise UserError(f"--model={path} is not a Python file: give the path of one that defines get_model(config).")
+    sys.modules[spec.name] = source = importlib.util.module_from_spec(spec)
+    sys.path.append(str(Path(path).resolve().parent))  # it may import its neighbours
+    spec.loader.exec_module(source)
+    if not hasattr(source, "get_model"):
+        raise UserError(f"{path} has no get_model(config): add one that returns your nn.Module.")
+    module = source.get_model(dict(config))
+    if weights is not None:
+        _load_weights(module, weights)
+    return module if isinstance(module, Transformer) else _UserModel(module, config)
+
+
+# ======================================================================================================================
+# Generation
+# ======================================================================================================================
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How the next token is chosen."""
+
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 50  # 0 keeps all
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+    def _choose(self, logits: Tensor, history: Sequence[Sequence[int]], generator: torch.Generator) -> Tensor:
+        if self.repetition_penalty != 1:
+            for row, ids in zip(logits, history, strict=True):
+                seen = row[list(ids)]
+                row[list(ids)] = torch.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        logits, ids = logits.topk(min(self.top_k or logits.size(1), logits.size(1)))
+        probs = ((logits - logits[:, :1]) / max(self.temperature, 1e-30)).softmax(-1)
+        probs[probs.cumsum(-1) - probs > self.top_p] = 0
+        return ids.gather(1, torch.multinomial(probs, 1, generator=generator))[:, 0]
+
+
+@torch.no_grad()
+def generate(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    sampler: Sampler,
+    seed: int = 0,
+) -> Iterator[list[int | None]]:
+    """Continues a batch of prompts. Yields one id for each, or None for those that have given a stop token."""
+    device, cache = next(model.parameters()).device, KVCache()
+    generator = torch.Generator(device).manual_seed(seed)  # its own, so that sampling leaves training as it was
+    history, running = [list(prompt) for prompt in prompts], [True] * len(prompts)
+    width = min(max(map(len, history)), model.context)
+    for _ in range(max_new_tokens):
+        if width > model.context:  # read the last three quarters anew: cached keys cannot be moved
+            width, cache.length = max(1, model.context * 3 // 4), 0
+        ids = torch.tensor([[0] * (width - len(row)) + row[-width:] for row in history], device=device)
+        positions = None
+        if min(map(len, history)) < width:
+            padding = torch.tensor([max(0, width - len(row)) for row in history], device=device)
+            positions = (torch.arange(width, device=device) - padding[:, None]).clamp(min=0)
+        logits = model.next_logits(ids, positions, cache)[:, : tokenizer.size]  # rows past these have no text
+        chosen = sampler._choose(logits.float(), history, generator).tolist()
+        yield [token if alive else None for token, alive in zip(chosen, running, strict=True)]
+        for index, token in enumerate(chosen):
+            history[index].append(token)
+            running[index] &= token not in tokenizer.stop_ids
+        width += 1
+        if not any(running):
+            return
+
+
+# ======================================================================================================================
+# Optimizer
+# ======================================================================================================================
+
+# Multiples of `lr` that suit `Transformer._initialise`. Weights from anywhere else all move at `lr`.
+_FRESH_RATES = {"muon": 3.0, "matrices": 1.0, "embedding": 100.0, "head": 4.0, "norms": 5.0}
+_MUON_MOMENTUM = 0.95
+
+
+def _orthogonalise(x: Tensor) -> Tensor:
+    """Moves every singular value of a stack of wide matrices, each of norm 1, close to 1 (Newton-Schulz)."""
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if matrix.size(0) > matrix.size(1) else matrix
+
+
+class _Optimizer:
+    """Muon (Jordan et al., 2024) for the hidden matrices and torch's fused AdamW for the rest, or AdamW for all.
+
+    Not a `torch.optim.Optimizer`: constructing one imports the compiler, which doubles the time to the first step.
+    """
+
+    def __init__(self, model: LanguageModel, settings: Settings, precision: torch.dtype, fresh: bool) -> None:
+        self.settings, self.precision = settings, precision
+        self.groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self.state: dict[str, dict[str, Tensor]] = {}  # by the weight's name
+        for name, weight in model.named_parameters():
+            owner = model.get_submodule(name.rpartition(".")[0])
+            if weight.ndim < 2:
+                group = "norms"
+            elif weight is model.head:
+                group = "head"
+            elif isinstance(owner, nn.Embedding):
+                group = "embedding"
+            elif settings.optimizer == "muon" and weight.ndim == 2 and name.endswith(".weight"):
+                group = "muon"
+            else:
+                group = "matrices"
+            self.groups[group][name] = weight
+        self.rates = {group: _FRESH_RATES[group] if fresh else 1.0 for group in self.groups}
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        for group, members in self.groups.items():
+            weights = {name: weight for name, weight in members.items() if weight.grad is not None}
+            if weights and group != "norms" and self.settings.weight_decay:
+                # By `lr`, not by the group's rate, which would wipe out the embedding in a few hundred steps.
+                torch._foreach_mul_(list(weights.values()), 1 - lr * self.settings.weight_decay)
+            (self._muon if group == "muon" else self._adamw)(weights, lr * self.rates[group])
+
+    def _adamw(self, weights: Mapping[str, Any], rate: float) -> None:
+        for name, weight in weights.items():
+            if name not in self.state:
+                zeros = partial(torch.zeros_like, weight)
+                self.state[name] = {"mean": zeros(), "square": zeros(), "step": weight.new_zeros(())}
+        means, squares, steps = ([self.state[name][key] for name in weights] for key in ("mean", "square", "step"))
+        adamw(
+            list(weights.values()), [weight.grad for weight in weights.values()], means, squares, [], steps,
+            lr=rate, beta1=self.settings.beta1, beta2=self.settings.beta2, eps=1e-10, weight_decay=0.0,
+            fused=True, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    def _muon(self, weights: Mapping[str, Any], rate: float) -> None:
+        by_shape = defaultdict(list)
+        for name, weight in weights.items():
+            if name not in self.state:
+                self.state[name] = {"mean": torch.zeros_like(weight)}
+            mean = self.state[name]["mean"].lerp_(weight.grad, 1 - _MUON_MOMENTUM)
+            weight.grad.lerp_(mean, _MUON_MOMENTUM)  # Nesterov's look ahead
+            by_shape[_wide(weight).shape].append(weight)
+        for shape, alike in by_shape.items():
+            stack = alike[0].new_empty(len(alike), *shape, dtype=self.precision)
+            for slot, weight in zip(stack, alike, strict=True):
+                slot.copy_(_wide(weight.grad.div_(weight.grad.norm() + 1e-20)))
+            size = 0.2 * shape[1] ** 0.5  # makes the update as large as AdamW's, so both take the same `lr`
+            for update, weight in zip(_orthogonalise(stack), alike, strict=True):
+                _wide(weight).add_(update, alpha=-rate * size)
+
+
+# ======================================================================================================================
+# Schedule: the size of a step, the end of the run, and the rate on the way
+# ======================================================================================================================
+
+_BUDGETS = ("max_steps", "tokens", "epochs", "time_limit_min")
+_WSD_DECAY_SHARE = 0.7
+
+
+@dataclass
+class _State:
+    """All that resuming needs beside tensors and the log. It is the same on every rank."""
+
+    step: int = 0
+    rows: int = 0  # the position in the data
+    elapsed_s: float = 0.0
+    step_s: float = 0.0  # how long the latest step took
+    pause_s: float = 0.0  # the longest time spent between two steps, on evaluating, sampling and saving
+    best_loss: float = math.inf
+    stale_evals: int = 0  # since the best one
+    loss_scale: float = 1.0
+    bad_steps: int = 0  # in a row, with a loss or gradient that is not finite
+
+
+def has_budget(settings: Settings) -> bool:
+    """Whether the user gave a budget, which then displaces the recipe's own."""
+    return any(getattr(settings, name) is not None for name in _BUDGETS)
+
+
+def _rows_that_fit(model: LanguageModel, settings: Settings, device: torch.device) -> int:
+    """A cautious `batch_size`. A CPU gains nothing from more tokens than its caches hold."""
+    if device.type == "cpu":
+        return max(1, 2048 // settings.seq_len)
+    memory = min(_gpu_bytes(device), (settings.max_vram_gib or math.inf) * 2**30)
+    spare = 0.8 * memory - 18 * count_parameters(model) - 2**31  # weights, gradients, optimizer; the loss's chunk
+    per_layer = [5 * sum(sum(w.shape) for w in block.parameters() if w.ndim == 2) for block in model.blocks] or [1]
+    per_token = max(per_layer) + sum(per_layer) / 16 if settings.activation_checkpointing else sum(per_layer)
+    if isinstance(model, _UserModel):
+        per_token += 12 * model.vocab_size  # it holds all its logits
+    return max(1, int(min(spare / per_token, 65536) // settings.seq_len))
+
+
+class _Schedule:
+    """Resolves the batch and budget settings, and writes what it derives back into them."""
+
+    def __init__(self, settings: Settings, epoch_rows: int, rows_that_fit: int, state: _State) -> None:
+        self.settings, self.state = settings, state
+        rank_rows = max(1, settings.global_tokens // (settings.seq_len * _world_size()))
+        if settings.batch_size is None:
+            settings.batch_size = max(n for n in range(1, rows_that_fit + 1) if rank_rows % n == 0)
+        settings.grad_accum_steps = settings.grad_accum_steps or max(1, rank_rows // settings.batch_size)
+        self.step_rows = settings.batch_size * settings.grad_accum_steps * _world_size()
+        settings.global_tokens = self.step_rows * settings.seq_len
+
+        # `epochs` cuts the last step short rather than start on the next epoch.
+        self.row_limit = math.ceil(round(settings.epochs * epoch_rows, 6)) if settings.epochs else sys.maxsize
+        rows = min(self.row_limit, math.ceil(settings.tokens / settings.seq_len) if settings.tokens else sys.maxsize)
+        steps = state.step + math.ceil((rows - state.rows) / self.step_rows) if rows < sys.maxsize else math.inf
+        self.steps: float = min(steps, settings.max_steps or math.inf)
+        self.limit_s = 60 * (settings.time_limit_min or math.inf)
+
+        if settings.warmup_steps is None:
+            settings.warmup_steps = int(min(100, self.steps / 10))
+        if settings.min_lr is None:
+            settings.min_lr = settings.lr / 10 if settings.schedule == "cosine" else 0.0
+        if settings.min_lr > settings.lr:
+            raise UserError(f"--min_lr={settings.min_lr:g} is above --lr={settings.lr:g}: lower it.")
+
+    @property
+    def time_share(self) -> float:
+        """How much of the time for steps is gone. Two pauses are kept back: one may come just before the last step."""
+        reserve = 2 * (self.state.pause_s + self.state.step_s)
+        return self.state.elapsed_s / max(self.limit_s - reserve, 1e-9)
+
+    def rows_from(self, start: int) -> range:
+        return range(start, min(start + self.step_rows, self.row_limit))
+
+    def rate(self) -> float:
+        """The rate of the coming step."""
+        settings, step = self.settings, self.state.step
+        step_share = (step - settings.warmup_steps) / max(1, self.steps - settings.warmup_steps)
+        done = min(1.0, max(step_share, self.time_share))
+        height = {
+            "wsd": min(1.0, (1 - done) / _WSD_DECAY_SHARE),
+            "cosine": (1 + math.cos(math.pi * done)) / 2,
+            "constant": 1.0,
+        }[settings.schedule]
+        warmth = min(1.0, (step + 1) / max(1, settings.warmup_steps))
+        return warmth * (settings.min_lr + height * (settings.lr - settings.min_lr))
+
+    def end_reason(self) -> str | None:
+        if self.state.step >= self.steps:
+            return "the budget is spent"
+        if self.time_share >= 1:
+            return "the time is up"
+        if self.settings.patience and self.state.stale_evals >= self.settings.patience:
+            return f"no gain in {self.state.stale_evals} evaluations (--patience)"
+        return None
+
+
+# ======================================================================================================================
+# Checkpoints
+# ======================================================================================================================
+
+_FORMAT_VERSION = 1
+KAGGLE_INPUT = Path("/kaggle/input")
+
+
+class _ForeignFile(UserError):
+    """A sound torch file that stockpot did not write."""
+
+
+@contextmanager
+def write_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """Whatever happens, `path` holds either its old content or all of the new."""
+    unfinished = path.with_name(path.name + ".tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the OSError of a full disk
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(f"cannot write {path} ({cause.strerror}): make room, or choose another place.") from None
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+def read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
+    """One of our checkpoints, with its tensors on the CPU. Nothing in the file is executed."""
+    if not path.is_file():
+        raise UserError(f"there is no checkpoint at {path}: check the path.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load ignores the checksums
+                raise zipfile.BadZipFile
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError:
+        saved = None
+    except (zipfile.BadZipFile, RuntimeError, EOFError, ValueError):
+        raise UserError(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
+    if not isinstance(saved, dict) or "format_version" not in saved:
+        raise _ForeignFile(f"{path} is not a stockpot checkpoint: name a best.pt or last.pt that a recipe wrote.")
+    if saved["format_version"] > _FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer stockpot: update this one.")
+    return saved
+
+
+class Pretrained(NamedTuple):
+    """A model with trained weights, and what is known about it."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer | None
+    optimizer: str | None = None  # what trained it, if we did
+
+
+def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
+    """The model in one of our checkpoints, or the best one in a run's folder."""
+    path = Path(path)
+    if path.is_dir():
+        path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
+    saved = read_checkpoint(path)
+    if model_file:
+        model = load_user_model(model_file, saved["config"], saved["model"])
+    elif saved["architecture"] == Transformer.architecture:
+        model = Transformer(ModelConfig.of(saved["config"]), saved["model"])
+    else:
+        raise UserError(f"{path} holds a model of your own: name the file that defines it, as in --model=model.py.")
+    return Pretrained(model.eval(), saved["tokenizer"] and Tokenizer(**saved["tokenizer"]), saved["optimizer"])
+
+
+def _identify_run(model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows, settings: Settings) -> dict[str, Any]:
+    """What must stay the same for a run to go on. Files are known by their content, so they may move."""
+    shape = {field.name: model.describe().get(field.name) for field in fields(ModelConfig)}
+    glimpses = (weight.detach().flatten()[:256].float().cpu().numpy().tobytes() for weight in model.parameters())
+    return shape | {
+        "seq_len": settings.seq_len,
+        "seed": settings.seed,
+        "optimizer": settings.optimizer,
+        "model": model.architecture,
+        "base": digest(*glimpses) if settings.base else None,
+        "tokenizer": tokenizer and tokenizer.vocabulary_digest,
+        "stride": getattr(settings, "stride", None),
+        "data": rows.fingerprint,
+    }
+
+
+class _RunFolder:
+    """Decides where a run goes on from, and keeps it from harming what `out` already holds."""
+
+    def __init__(self, settings: Settings, identity: dict[str, Any]) -> None:
+        self.settings, self.identity, self.path = settings, identity, Path(settings.out)
+        self.best_loss = math.inf  # of best.pt, which may be newer than last.pt
+
+    def _differences(self, saved: Mapping[str, Any]) -> str:
+        was, opaque = saved["run"], ("base", "tokenizer", "data")
+        changed = [name for name, value in self.identity.items() if was.get(name, value) != value]
+        return ", ".join(n if n in opaque else f"{n} (was {was[n]}, now {self.identity[n]})" for n in changed)
+
+    def _read_own(self, path: Path, mmap: bool = True) -> dict[str, Any]:
+        try:
+            saved = read_checkpoint(path, mmap=mmap)
+        except _ForeignFile:
+            raise UserError(
+                f"{path} was written by another program, and stays as it is: "
+                f"to go on from it, give --base={path} and another --out."
+            ) from None
+        if differences := self._differences(saved):
+            ways_out = "give another --out, or --overwrite" if path.parent == self.path else "leave out --resume_from"
+            raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.")
+        return saved
+
+    def find_resume(self, mmap: bool) -> tuple[Path, dict[str, Any]] | None:
+        """The last.pt in `out`, else that of `resume_from`, else the furthest of this run's under /kaggle/input."""
+        named = Path(self.settings.resume_from)
+        named = named / "last.pt" if named.is_dir() else named
+        if self.settings.resume_from and not named.is_file():
+            raise UserError(f"--resume_from: there is no {named}: give the folder of a run that has saved.")
+        candidates = [named] if self.settings.resume_from else []
+        if not self.settings.overwrite:
+            candidates = [*self.path.glob("last.pt")] or candidates or self._on_kaggle()
+        if not candidates:
+            return None
+        saved = self._read_own(candidates[0], mmap)
+        if "resume" not in saved:
+            raise UserError(f"{candidates[0]} holds only weights: resume from a last.pt, or give this as --base.")
+        return candidates[0], saved
+
+    def _on_kaggle(self) -> list[Path]:
+        steps = {}
+        for path in KAGGLE_INPUT.rglob("last.pt"):
+            try:
+                steps[path] = self._read_own(path)["step"]
+            except UserError as error:
+                warn(f"not resuming from there: {str(error).rpartition(':')[0]}.")
+        return sorted(steps, key=steps.__getitem__, reverse=True)
+
+    def check(self, resumed_from: Path | None) -> None:
+        """Refuses, before anything is written, a folder in which this run would replace another's work."""
+        base = Path(self.settings.base).resolve()
+        if self.settings.base and self.path.resolve() in (base, base.parent if base.is_file() else None):
+            raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
+        going_on = resumed_from is not None and resumed_from.parent == self.path
+        for path in sorted(self.path.glob("best.pt" if going_on else "*.pt")):
+            if self.settings.overwrite and (not zipfile.is_zipfile(path) or _is_ours(path)):
+                continue
+            saved = self._read_own(path)
+            if path.name == "best.pt":
+                self.best_loss = saved["val_loss"]
+                if resumed_from is None:
+                    warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
+
+    def prepare(self, resumed_from: Path | None) -> None:
+        """Clears what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
+        going_on = resumed_from is not None and resumed_from.parent.resolve() == self.path.resolve()
+        if self.settings.overwrite and not going_on:
+            for path in self.path.glob("*.pt"):
+                if re.fullmatch(r"(best|last|step_\d+)\.pt", path.name):
+                    path.unlink()
+        if resumed_from and not going_on:
+            for source in [*resumed_from.parent.glob("best.pt"), resumed_from]:
+                loss = math.inf if source is resumed_from else self._read_own(source)["val_loss"]
+                if source is resumed_from or loss < self.best_loss:
+                    name = "last.pt" if source is resumed_from else "best.pt"
+                    with source.open("rb") as old, write_atomically(self.path / name) as new:
+                        shutil.copyfileobj(old, new)
+                self.best_loss = min(self.best_loss, loss)
+
+
+def _is_ours(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return any(b"format_version" in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+
+
+# ======================================================================================================================
+# Log
+# ======================================================================================================================
+
+_FIRST_COLUMNS = ("iter", "train_loss", "val_loss", "lr", "elapsed_s", "tokens", "tok_per_s", "grad_norm", "peak_gib")
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class _Log:
+    """log.csv and the screen. The rows travel in last.pt, so a resumed log has neither gaps nor repeats."""
+
+    def __init__(self, path: Path, rows: list[dict[str, str]]) -> None:
+        self.path, self.rows = path, rows
+        self.live = _rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        self._columns = dict.fromkeys([*_FIRST_COLUMNS, *(name for row in rows for name in row)])
+        self._written = self._bar_width = 0
+        self._drawn_at = -math.inf
+
+    def add(self, step: int, values: Mapping[str, float | None]) -> None:
+        if not self.rows or self.rows[-1]["iter"] != str(step):
+            self.rows.append({"iter": str(step)})
+        for name, value in values.items():
+            if value is not None:
+                style = "d" if isinstance(value, int) else ".6f" if "loss" in name else ".6g"
+                self.rows[-1][name] = format(value, style)
+        if values.keys() - self._columns.keys() or self._written == len(self.rows):  # the file must be written anew
+            self._columns |= dict.fromkeys(values)
+            self._written = 0
+
+    def flush(self) -> None:
+        if _rank() > 0 or self._written == len(self.rows):
+            return
+        with self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, self._columns, lineterminator="\n")
+            if not self._written:
+                writer.writeheader()
+            writer.writerows(self.rows[self._written :])
+        self._written = len(self.rows)
+
+    def draw_bar(self, share: float, text: str) -> None:
+        if self.live and time.monotonic() - self._drawn_at > 0.25:
+            line = f"[{'#' * round(12 * min(share, 1)):-<12}] {text}"[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{line:<{self._bar_width}}", end="", flush=True)
+            self._bar_width, self._drawn_at = len(line), time.monotonic()
+
+    def erase_bar(self) -> None:
+        if self._bar_width:
+            print("\r" + " " * self._bar_width, end="\r", flush=True)
+            self._bar_width = 0
+
+    def say(self, text: str) -> None:
+        self.erase_bar()
+        say(text)
+
+
+# ======================================================================================================================
+# Run
+# ======================================================================================================================
+
+_MAX_BAD_STEPS = 10
+
+
+class _Interrupted(UserError):
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number  # not 0, so that `pretrain && sft` does not go on
+
+
+class _Objective(nn.Module):
+    """Makes the loss a forward pass, which is where DDP expects every weight to be used."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.model.loss(batch)
+
+
+@contextmanager
+def _wrapped_in_training(modules: Sequence[Any], wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Wraps each module's forward in place, so weights keep their names. Evaluation and sampling go around it."""
+
+    def forward(module: nn.Module, plain: Any, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+        return (wrapped if module.training else plain)(*args, **kwargs)
+
+    originals = [module.forward for module in modules]
+    for module, plain in zip(modules, originals, strict=True):
+        module.forward = partial(forward, module, plain, wrap(plain))
+    try:
+        yield
+    finally:
+        for module, plain in zip(modules, originals, strict=True):
+            module.forward = plain
+
+
+class Run:
+    """One training run: accumulation, precision, clipping, schedule, logging, saving, resuming and stopping.
+
+        with Run(model, tokenizer, train_rows, settings) as run:
+            for step in run:
+                run.train_step()
+                if run.due(settings.eval_every):
+                    run.record(run.evaluate(val_rows))
+
+    Under torchrun every rank must make the same calls.
+    """
+
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows, settings: Settings) -> None:
+        self.model, self.tokenizer, self.settings, self._rows = model, tokenizer, settings, rows
+        self.device = pick_device(settings.device)
+        self._precision = pick_dtype(settings.dtype, self.device)
+        self._folder = _RunFolder(settings, _identify_run(model, tokenizer, rows, settings))
+        self._objective: nn.Module = _Objective(model)
+        self._state = _State(loss_scale=2.0**16 if self._precision == torch.float16 else 1.0)
+        self._signal = self._agreed_signal = 0  # as this rank got it, and as all ranks know it
+        self._pause_s = self._save_s = 0.0  # by this rank's clock
+        self._save_due = self._epoch_ended = False
+
+    @property
+    def step(self) -> int:
+        """How many steps are done."""
+        return self._state.step
+
+    # Starting and ending ----------------------------------------------------------------------------------------------
+
+    def __enter__(self) -> "Run":
+        with ExitStack() as self._cleanup:
+            self._cleanup.enter_context(_explain_memory_errors())
+            _set_up_device(self.device, self.settings.max_vram_gib)
+            self.model.to(self.device, torch.float32).train()
+            fresh = isinstance(self.model, Transformer) and not self.settings.base
+            self._optimizer = _Optimizer(self.model, self.settings, self._precision, fresh)
+            resumed_from = self._resume()
+            fitting = _rows_that_fit(self.model, self.settings, self.device)
+            self._schedule = _Schedule(self.settings, len(self._rows), fitting, self._state)
+            if self.settings.compile is None:
+                self.settings.compile = self._compiling_pays()
+            self._claim_folder(resumed_from)
+            self._print_summary(resumed_from)
+            self._clock_zero = time.monotonic() - self._state.elapsed_s
+            self._saved_step, self._saved_at = self.step, time.monotonic()
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._log.erase_bar()
+        if error[0] is None and self._saved_step < self.step:  # the recipe broke out of its loop
+            self._save_last()
+        self._cleanup.__exit__(*error)
+
+    def _resume(self) -> Path | None:
+        # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
+        path, saved = self._folder.find_resume(mmap=self.device.type != "cpu") or (None, {})
+        self._log = _Log(self._folder.path / "log.csv", loads(saved["resume"]["log"]) if path else [])
+        if path:
+            _load_weights(self.model.network, saved["model"])
+            for name, tensors in saved["resume"]["optimizer"].items():
+                self._optimizer.state[name] = {key: tensor.to(self.device) for key, tensor in tensors.items()}
+            first_scale, self._state = self._state.loss_scale, _State(**saved["resume"]["state"])
+            if saved["resume"]["dtype"] != str(self._precision):
+                self._state.loss_scale = first_scale
+        return path
+
+    def _claim_folder(self, resumed_from: Path | None) -> None:
+        self._folder.check(resumed_from)
+        # Also a barrier: no rank is still reading when the first begins to write.
+        steps, squares = _sum_over_ranks([self.step, self.step**2], self.device)
+        if steps**2 != squares * _world_size():
+            raise UserError(f"the nodes differ in their {self._folder.path / 'last.pt'}: copy node 0's to the others.")
+        if _rank() == 0:
+            versions = {name: sys.modules[name].__version__ for name in ("torch", "numpy", "tokenizers") if name in sys.modules}
+            machine = {"device": str(self.device), "dtype": str(self._precision).removeprefix("torch.")}
+            machine |= {"device_name": self._device_name(), "python": sys.version.split()[0]}
+            with write_atomically(self._folder.path / "settings.json") as file:
+                resolved = vars(self.settings) | machine | {"world_size": _world_size(), "versions": versions}
+                file.write(dumps(resolved, indent=2).encode())
+            self._folder.prepare(resumed_from)
+            self._log.flush()
+
+    def _device_name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU, {torch.get_num_threads()} threads" if self.device.type == "cpu" else "MPS"
+
+    def _print_summary(self, resumed_from: Path | None) -> None:
+        settings, schedule = self.settings, self._schedule
+        limits = [f"{settings.time_limit_min:g} min"] if settings.time_limit_min else []
+        if schedule.steps < math.inf:
+            rows = min(schedule.row_limit, self._state.rows + (schedule.steps - self.step) * schedule.step_rows)
+            epochs = rows / len(self._rows)
+            limits.append(f"{schedule.steps:,} steps, {rows * settings.seq_len:,} tokens, {epochs:.2f} epochs")
+        config = self.model.describe()
+        shape = ", ".join(f"{k} {config[k]}" for k in ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff") if k in config)
+        rates = ", ".join(f"{group} {settings.lr * rate:.3g}" for group, rate in self._optimizer.rates.items())
+        say(
+            f"model     {count_parameters(self.model):,} parameters: vocabulary {self.model.vocab_size}, {shape}\n"
+            f"machine   {_world_size()} x {self._device_name()}; {str(self._precision).removeprefix('torch.')}"
+            f"{', compiled' * settings.compile}\n"
+            f"step      {settings.global_tokens:,} tokens = seq_len {settings.seq_len} x batch_size "
+            f"{settings.batch_size} x grad_accum_steps {settings.grad_accum_steps} x {_world_size()} ranks\n"
+            f"budget    {' or '.join(limits)}; an epoch is {len(self._rows):,} rows\n"
+            f"optimizer {settings.optimizer}, {settings.schedule}, {settings.warmup_steps} warm-up steps; "
+            f"lr {settings.lr:g}: {rates}\n"
+            f"out       {settings.out}" + (f", resuming at step {self.step} from {resumed_from}" if resumed_from else "")
+        )
+
+    def _compiling_pays(self) -> bool:
+        if self.device.type != "cpu":
+            return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (7, 0)
+        flops = 6 * count_parameters(self.model) * self.settings.global_tokens * self._schedule.steps
+        return flops > 1e14 and self._schedule.limit_s >= 180  # on a CPU, about three minutes of work either way
+
+    def _rehearse(self, batch: Batch) -> None:
+        self._backward(batch)
+        self.model.zero_grad()
+
+    def _start_engine(self, batch: Batch) -> None:
+        if self.settings.compile:
+            try:  # a missing compiler shows only in the first forward or backward pass
+                with ExitStack() as trial:
+                    torch.compiler.reset()
+                    trial.enter_context(_wrapped_in_training(self.model._hot_spots(), torch.compile))
+                    self._checkpoint_blocks(trial)
+                    self._rehearse(batch)
+                    self._cleanup.push(trial.pop_all())
+            except Exception as error:
+                if _is_out_of_memory(error):
+                    raise
+                warn(f"torch.compile failed, so training runs without it: {str(error).strip().splitlines()[0][:200]}")
+                self.settings.compile = False
+                self.model.zero_grad()
+        if not self.settings.compile:
+            self._checkpoint_blocks(self._cleanup)
+        if _world_size() > 1:
+            self._objective = nn.parallel.DistributedDataParallel(
+                self._objective,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=not isinstance(self.model, Transformer),
+            )
+            self._rehearse(batch)  # DDP regroups its buckets after one pass, which would change a resumed run's bits
+
+    def _checkpoint_blocks(self, stack: ExitStack) -> None:
+        blocks = self.model.blocks if self.settings.activation_checkpointing else []
+        stack.enter_context(_wrapped_in_training(blocks, lambda plain: partial(recompute, plain, use_reentrant=False)))
+
+    def _catch_signals(self) -> None:
+        def note(number: int, _frame: object) -> None:
+            if self._signal == number == signal.SIGINT:  # the second Ctrl-C does not wait
+                raise KeyboardInterrupt
+            self._signal = number
+
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._cleanup.callback(signal.signal, number, signal.signal(number, note))
+
+    # The loop ---------------------------------------------------------------------------------------------------------
+
+    def __iter__(self) -> Iterator[int]:
+        """Yields the number of each step to take, and logs and saves after it."""
+        if reason := self._schedule.end_reason():
+            say(f"This run is finished: {reason}. A larger budget goes on from here; --overwrite starts afresh.")
+            return
+        self._catch_signals()
+        self._loader = self._cleanup.enter_context(
+            ThreadPoolExecutor(1, initializer=_set_up_thread, initargs=(self.device,))
+        )
+        self._upcoming = self._loader.submit(self._load_step, self._state.rows)
+        self._start_engine(self._upcoming.result()[0])
+        while not reason:
+            yield self.step + 1
+            reason = self._schedule.end_reason()
+            self._log.flush()
+            if self.settings.keep_every and self.step % self.settings.keep_every == 0:
+                self.save(self._folder.path / f"step_{self.step}.pt")
+            if reason or self._save_due or self._agreed_signal:
+                self._save_last()
+            self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
+            if self._agreed_signal and not reason:
+                message = f"Stopped and saved at step {self.step}. Run the same command to resume."
+                raise _Interrupted(message + " Leave out --overwrite." * self.settings.overwrite, self._agreed_signal)
+        self._log.say(
+            f"Finished at step {self.step} after {_clock(self._now())}: {reason}. "
+            f"Best val_loss {self._folder.best_loss:.4f}, in {self._folder.path / 'best.pt'}."
+        )
+
+    def _now(self) -> float:
+        return time.monotonic() - self._clock_zero
+
+    def _load_batches(self, rows: Rows, numbers: range) -> Iterator[Batch]:
+        """This rank's share of the rows. Empty ones fill it up, so all ranks make the same passes in one shape."""
+        size, mine = self.settings.batch_size, numbers[_rank() :: _world_size()]
+        for start in range(0, math.ceil(len(numbers) / _world_size()), size):
+            chosen = [rows[number] for number in mine[start : start + size]]
+            chosen += [_empty_row(self.settings.seq_len)] * (size - len(chosen))
+            yield Batch.of(chosen, pin=self.device.type == "cuda")
+
+    def _load_step(self, start: int) -> list[Batch]:
+        return list(self._load_batches(self._rows, self._schedule.rows_from(start)))
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self._precision == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self._precision)
+
+    def _backward(self, batch: Batch) -> Tensor:
+        with self._autocast():
+            loss = self._objective(batch.to(self.device))
+        # The true count of targets is known only once the ranks have met; `_update` corrects for it.
+        (loss * (self._state.loss_scale * _world_size() / self.settings.global_tokens)).backward()
+        return loss.detach()
+
+    def train_step(self) -> None:
+        """Takes the next rows and updates the weights once."""
+        state, started, rate = self._state, time.monotonic(), self._schedule.rate()
+        batches, numbers = self._upcoming.result(), self._schedule.rows_from(state.rows)
+        self._upcoming = self._loader.submit(self._load_step, numbers.stop)
+        dropout_seed = int(digest(f"{self.settings.seed} {state.step} {_rank()}")[:15], 16)
+        torch.manual_seed(dropout_seed)
+
+        loss_sum = torch.zeros((), device=self.device)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else getattr(self._objective, "no_sync", nullcontext)():
+                loss_sum += self._backward(batch)
+        grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        raw_norm = nn.utils.get_total_norm(grads).item()  # the step's one wait for the device
+
+        loss, n_targets = self._meet(loss_sum.item(), sum(len(batch.scored) for batch in batches), started)
+        grad_norm = self._update(grads, raw_norm, loss, n_targets, rate) if n_targets else None
+        self.model.zero_grad()
+        self._epoch_ended = numbers.stop // len(self._rows) > state.rows // len(self._rows)
+        state.step, state.rows = state.step + 1, numbers.stop
+        self._step_ended_at = time.monotonic()
+        speed = round(len(numbers) * self.settings.seq_len / (self._step_ended_at - started))
+        self._report(loss / n_targets if n_targets else None, rate, grad_norm, speed)
+
+    def _meet(self, loss: float, n_targets: int, started: float) -> tuple[float, float]:
+        """Sums the loss and the targets over the ranks, which also agree here on the time and on any signal."""
+        now, state = time.monotonic(), self._state
+        overdue = now - self._saved_at > max(120, 50 * self._save_s)  # saving then takes at most 2% of the run
+        by_first_rank = [self._now(), now - started, max(state.pause_s, self._pause_s), overdue]
+        signals = [self._signal == signal.SIGINT, self._signal == signal.SIGTERM]
+        totals = _sum_over_ranks([loss, n_targets, *signals, *(x * (_rank() == 0) for x in by_first_rank)], self.device)
+        state.elapsed_s, state.step_s, state.pause_s = totals[4:7]
+        self._agreed_signal = signal.SIGINT if totals[2] else signal.SIGTERM if totals[3] else 0
+        every, step = self.settings.save_every, state.step + 1
+        scheduled = bool(totals[7]) if every is None else every > 0 and step % every == 0
+        self._save_due = scheduled or self._is_timing_step(step)
+        return totals[0], totals[1]
+
+    def _update(self, grads: list[Tensor], raw_norm: float, loss: float, n_targets: float, rate: float) -> float | None:
+        state, half = self._state, self._precision == torch.float16
+        if not math.isfinite(raw_norm + loss):
+            if half and math.isfinite(loss) and state.loss_scale > 2:  # an overflow, which finds the right scale
+                state.loss_scale /= 2
+                return None
+            state.bad_steps += 1
+            if state.bad_steps >= _MAX_BAD_STEPS:
+                raise UserError(
+                    f"the loss or gradient was not finite for {state.bad_steps} steps in a row; the saved checkpoints "
+                    "are intact: run again with a lower --lr, or with --dtype=float32."
+                )
+            self._log.say(f"step {state.step + 1} is skipped: its loss or gradient is not finite")
+            return None
+        to_mean = self.settings.global_tokens / (n_targets * state.loss_scale)
+        grad_norm, limit = raw_norm * to_mean, self.settings.grad_clip or math.inf
+        torch._foreach_mul_(grads, to_mean * min(1.0, limit / (grad_norm + 1e-12)))
+        self._optimizer.step(rate)
+        state.bad_steps = 0
+        if half and (state.step + 1) % 1000 == 0:
+            state.loss_scale *= 2
+        return grad_norm
+
+    def _report(self, loss: float | None, rate: float, grad_norm: float | None, speed: int) -> None:
+        state, schedule = self._state, self._schedule
+        left_s = max(0, min((schedule.steps - state.step) * state.step_s, schedule.limit_s - state.elapsed_s))
+        total = f"/{schedule.steps}" if schedule.steps < math.inf else ""
+        shown = "none" if loss is None else f"{loss:.4f}"
+        line = f"step {state.step}{total}  loss {shown}  {speed:,} tok/s  ETA {_clock(left_s)}"
+        self._log.draw_bar(max(state.step / schedule.steps, schedule.time_share), line)
+        if state.step == 1 or self.due(self.settings.log_every):
+            measured = {"train_loss": loss, "lr": rate, "tok_per_s": speed, "grad_norm": grad_norm}
+            self._log.add(state.step, measured | self._position() | {"peak_gib": _peak_gib(self.device)})
+            if not self._log.live:
+                say(f"{line}  lr {rate:.2e}")
+
+    def _position(self) -> dict[str, float]:
+        return {"elapsed_s": round(self._now(), 2), "tokens": self._state.rows * self.settings.seq_len}
+
+    def _is_timing_step(self, step: int) -> bool:
+        """Under a time limit the first step is followed by all that follows the last, to learn how long it takes."""
+        return step == 1 and self._schedule.limit_s < math.inf
+
+    def due(self, every: int) -> bool:
+        """True each `every` steps (0: never), after the last step, and at the end of each of a few long epochs."""
+        schedule, epoch_rows = self._schedule, len(self._rows)
+        horizon = schedule.steps * schedule.step_rows if schedule.steps < math.inf else self._state.rows
+        few_and_long = horizon < 11 * epoch_rows and epoch_rows >= 10 * schedule.step_rows
+        if (self._epoch_ended and few_and_long) or self._is_timing_step(self.step) or schedule.end_reason():
+            return True
+        return every > 0 and self.step % every == 0
+
+    # Evaluating, sampling, saving -------------------------------------------------------------------------------------
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within it the model runs at the run's precision, without dropout or gradients."""
+        self.model.eval()
+        try:
+            with torch.no_grad(), self._autocast():
+                yield
+        finally:
+            self.model.train()
+
+    def evaluate(self, rows: Rows) -> dict[str, float]:
+        """`val_loss` and, given a tokenizer, bits per byte, on the first `eval_tokens` of the rows."""
+        count = min(len(rows), math.ceil(self.settings.eval_tokens / self.settings.seq_len) or len(rows))
+        losses, n_targets, n_bytes = [], 0, 0
+        with self.evaluating():
+            for batch in self._load_batches(rows, range(count)):
+                losses.append(self.model.loss(batch.to(self.device)))
+                n_targets += len(batch.scored)
+                if self.tokenizer:
+                    ids = batch.targets.flatten()[batch.scored].numpy()
+                    n_bytes += int(self.tokenizer._byte_lengths[ids[ids < self.tokenizer.size]].sum())
+        loss, targets, size = _sum_over_ranks([sum(part.item() for part in losses), n_targets, n_bytes], self.device)
+        if not targets:
+            raise UserError("the validation rows hold no targets: check --val_data and its mask, or raise --eval_tokens.")
+        return {"val_loss": loss / targets} | ({"val_bpb": loss / math.log(2) / size} if size else {})
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Logs the metrics. A `val_loss` among them counts toward patience, and the lowest is kept as best.pt."""
+        state, loss = self._state, metrics.get("val_loss")
+        self._log.add(state.step, {**metrics, **self._position()})
+        self._log.say(f"step {state.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        if loss is None or state.step == 0:  # best.pt is never the untrained model
+            return
+        if loss < state.best_loss:
+            state.best_loss, state.stale_evals = loss, 0
+        elif state.step > self.settings.warmup_steps:
+            state.stale_evals += 1
+        if loss < self._folder.best_loss:
+            self._write(self._folder.path / "best.pt", val_loss=loss)
+            self._folder.best_loss = loss
+
+    def show_samples(self, prompts: Sequence[str], max_new_tokens: int = 64) -> None:
+        """Prints a continuation of each prompt."""
+        if _rank() > 0 or self.tokenizer is None or not prompts:
+            return
+        prompt_ids = [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
+        with self.evaluating():
+            steps = list(generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), self.settings.seed))
+        for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
+            text = prompt + self.tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
+            self._log.say(f"sample at step {self.step}:\n  | " + text.replace("\n", "\n  | "))
+
+    def save(self, path: str | Path) -> None:
+        """Writes the present weights as a checkpoint that samples on its own."""
+        self._write(Path(path))
+
+    def _save_last(self) -> None:
+        started = time.monotonic()
+        self._log.flush()
+        state = asdict(replace(self._state, elapsed_s=self._now()))
+        resume = {"state": state, "optimizer": self._optimizer.state, "dtype": str(self._precision)}
+        self._write(self._folder.path / "last.pt", resume=resume | {"log": dumps(self._log.rows)})
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._save_s = self._saved_at - started
+
+    def _write(self, path: Path, **extras: Any) -> None:
+        if _rank() > 0:
+            return
+        if not all(weight.isfinite().all() for weight in self.model.parameters()):
+            raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
+        weights = self.model.network.state_dict()
+        on_host = {tensor.data_ptr(): tensor.cpu() for tensor in weights.values()}  # tied weights stay one tensor
+        saved = {
+            "format_version": _FORMAT_VERSION,
+            "architecture": self.model.architecture,
+            "config": self.model.describe(),
+            "model": {name: on_host[tensor.data_ptr()].view_as(tensor) for name, tensor in weights.items()},
+            "step": self.step,
+            "tokenizer": self.tokenizer and asdict(self.tokenizer),
+            "optimizer": self.settings.optimizer,
+            "run": self._folder.identity,
+        }
+        with write_atomically(path) as file:
+            torch.save(saved | extras, file)
+
+
+def _set_up_thread(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or pinning memory would open a context on GPU 0 from every rank
+
+
+@atexit.register
+def _leave_ranks() -> None:
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()

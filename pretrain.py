@@ -1,0 +1,353 @@
+"""Pretrains a language model on token files or raw text. The same command again resumes.
+
+    python pretrain.py --data=books/ --time_limit_min=30
+    torchrun --nproc_per_node 8 pretrain.py --data=fineweb/ --size=200m
+    import pretrain; pretrain.main(data="books/", max_steps=500)
+"""
+
+import importlib.util
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+import core
+from core import Count, Positive, Settings, Share, Span, UserError
+
+# These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
+# In and out
+data: str = ""  # token files or text: a file, folder or glob; if empty, looks in data/, here and /kaggle/input
+val_data: str = ""  # validation files; by default those beside the data, or else a part held out of it
+tokenizer: str = ""  # by default that of the base or beside the token files; for text, one is trained
+token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
+demo: bool = False  # train on the source of Python's standard library, into out/demo
+base: str = ""  # start from these weights instead of new ones
+model: str = ""  # a Python file whose get_model(config) builds a model of your own
+out: str = "out"  # the folder for best.pt, last.pt, log.csv and settings.json
+cache_dir: str = ""  # where tokenized text is kept; by default in `out`
+resume_from: str = ""  # the folder of a run to continue, which is only read
+overwrite: bool = False  # start afresh, replacing the run in `out`
+checkpoint_path: str = ""  # also write the final weights here; implies a model.py beside this script, and 10 minutes
+# Shape
+size: Literal["auto", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 5m, 30m, 100m, 200m or 1b; 5m on a CPU, else 100m
+n_layer: Count | None = None  # layers
+n_head: Count | None = None  # attention heads
+n_kv_head: Count | None = None  # key/value heads; follows n_head
+n_embd: Count | None = None  # width
+d_ff: Count | None = None  # feed-forward width; follows n_embd
+vocab_size: Count | None = None  # of the tokenizer to train, or of token files that have none (32768)
+qk_norm: bool | None = None  # normalise queries and keys (on): the model is a Qwen3 with it, and a Llama without
+tie_embeddings: bool | None = None  # share the embedding with the output matrix (off): smaller, but learns slower
+rope_theta: Positive | None = None  # the base of the rotary angles (10000)
+norm_eps: Positive | None = None  # RMSNorm's epsilon (1e-6)
+dropout: Share = 0.0  # on attention and both residual branches; can help over many epochs
+# Batch
+seq_len: Count | None = None  # tokens in a row
+stride: Count | None = None  # tokens from one training row to the next; below seq_len, rows overlap
+batch_size: Count | None = None  # rows per device per forward pass; by default what fits
+global_tokens: Count | None = None  # tokens per step over all devices; the size's, or fewer for a small corpus
+grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
+# Budget: the first one reached ends the run. With none, it is the size's tokens or 4 epochs.
+max_steps: Count | None = None  # optimizer steps
+tokens: Count | None = None  # training tokens
+epochs: Positive | None = None  # passes over the data
+time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+# Optimizer
+optimizer: Literal["muon", "adamw"] = "muon"  # muon (with AdamW for what is not a hidden matrix) or adamw
+lr: Positive | None = None  # peak rate, on AdamW's scale; the size's, 1e-4 with a base, 6e-4 with a model of your own
+min_lr: float | None = None  # final rate; 0, or a tenth of lr under cosine
+schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then linear over the last 70%), cosine or constant
+warmup_steps: int | None = None  # none for a new model under Muon; else a tenth of the steps, at most 100
+weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
+beta1: Share = 0.8  # AdamW's decay of the mean gradient
+beta2: Share = 0.95  # AdamW's decay of the squared gradient
+grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+# Cadence, in steps. Every run ends with an evaluation and a save.
+log_every: int = 10  # a row in log.csv
+eval_every: int = 250  # validation, which chooses best.pt
+eval_tokens: int | None = None  # tokens in each validation; 0 for the whole set
+save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
+keep_every: int = 0  # step_N.pt snapshots; 0 for none
+sample_every: int = 1000  # print samples; 0 for never
+sample_prompts: list[str] = [""]  # what the samples continue, separated by |
+patience: int = 0  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+
+
+def main(**overrides: Any) -> None:
+    """Trains with the settings above. Keyword arguments override them for this call."""
+    settings = core.read_settings(__name__, overrides, aliases={"data_dir": "data"})
+    preset = _choose_preset(settings)
+    start = _load_base(settings) if settings.base else None
+    corpus = _load_corpus(settings, preset, start)
+    model = _build_model(settings, preset, start, corpus.tokenizer)
+    train_rows, val_rows = _cut_rows(settings, corpus, model.vocab_size)
+    _fill_in_training(settings, preset, model, len(train_rows) * settings.seq_len)
+
+    with core.Run(model, corpus.tokenizer, train_rows, settings) as run:
+        for _step in run:
+            run.train_step()
+            if run.due(settings.eval_every):
+                run.record(run.evaluate(val_rows))
+            if settings.sample_every and run.due(settings.sample_every):
+                run.show_samples(settings.sample_prompts)
+        if settings.checkpoint_path:
+            run.save(settings.checkpoint_path)
+
+
+# ======================================================================================================================
+# Defaults that follow from the size
+# ======================================================================================================================
+
+
+class _Preset(NamedTuple):
+    n_layer: int
+    n_embd: int
+    n_head: int
+    n_kv_head: int
+    d_ff: int
+    seq_len: int
+    vocab_size: int  # of a tokenizer trained here
+    global_tokens: int
+    lr: float
+    tokens: float  # about 20 for each parameter; the 5m is for a CPU and stops sooner
+
+
+_PRESETS = {
+    "5m": _Preset(4, 256, 4, 2, 768, 256, 4096, 2**12, 2e-3, 2e7),
+    "30m": _Preset(6, 512, 8, 2, 1536, 512, 12288, 2**17, 1.4e-3, 6e8),
+    "100m": _Preset(12, 768, 12, 3, 2048, 1024, 32000, 2**19, 1e-3, 2.5e9),
+    "200m": _Preset(16, 1024, 16, 4, 2816, 1024, 32000, 2**19, 8e-4, 5e9),
+    "1b": _Preset(20, 2048, 16, 4, 5632, 2048, 32000, 2**20, 5e-4, 2e10),
+}
+_SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
+
+
+def _fill_in(settings: Settings, **defaults: Any) -> None:
+    vars(settings).update({name: value for name, value in defaults.items() if getattr(settings, name) is None})
+
+
+def _choose_preset(settings: Settings) -> _Preset:
+    if settings.checkpoint_path:  # the hackathon's judge gives no other flags
+        beside = Path(sys.argv[0]).with_name("model.py")
+        settings.model = settings.model or (str(beside) if beside.is_file() else "")
+        _fill_in(settings, time_limit_min=10.0)
+    if settings.size == "auto":
+        settings.size = "5m" if core.pick_device(settings.device).type == "cpu" else "100m"
+    preset = _PRESETS[settings.size]
+    if not settings.base:
+        width = settings.n_embd or preset.n_embd
+        heads = settings.n_head or (preset.n_head if width % (2 * preset.n_head) == 0 else max(1, width // 64))
+        sharing = max(n for n in range(1, preset.n_head // preset.n_kv_head + 1) if heads % n == 0)
+        _fill_in(settings, n_layer=preset.n_layer, n_embd=width, n_head=heads, n_kv_head=heads // sharing)
+        _fill_in(settings, d_ff=-(-preset.d_ff * width // (preset.n_embd * 32)) * 32, seq_len=preset.seq_len)
+        if not settings.model:
+            core.ModelConfig.of(vars(settings) | {"vocab_size": 1})  # refuses a bad shape before any text is read
+    return preset
+
+
+def _load_base(settings: Settings) -> core.Pretrained:
+    start = core.load_checkpoint(settings.base, settings.model)
+    config = start.model.describe()
+    for name in (*_SHAPE, "vocab_size"):
+        if getattr(settings, name) not in (None, config.get(name)):
+            raise UserError(f"--{name} differs from that of --base, whose shape is fixed: leave it out.")
+    return start
+
+
+def _build_model(
+    settings: Settings, preset: _Preset, start: core.Pretrained | None, tokenizer: core.Tokenizer | None
+) -> core.LanguageModel:
+    if start:
+        _fill_in(settings, vocab_size=start.model.vocab_size, seq_len=min(start.model.context, preset.seq_len))
+    _fill_in(settings, vocab_size=-(-tokenizer.size // 64) * 64 if tokenizer else 32768)  # GPUs like multiples of 64
+    if tokenizer and tokenizer.size > settings.vocab_size:
+        raise UserError(
+            f"the tokenizer has {tokenizer.size} ids and the model only {settings.vocab_size}: "
+            "check --tokenizer, or leave out --vocab_size."
+        )
+    torch.manual_seed(settings.seed)
+    if start:
+        model = start.model.for_training(settings.seq_len, settings.dropout)
+    elif settings.model:
+        model = core.load_user_model(settings.model, vars(settings))
+    else:
+        model = core.get_model(vars(settings))
+    _fill_in(settings, **{name: model.describe().get(name) for name in _SHAPE})
+    return model
+
+
+def _fill_in_training(settings: Settings, preset: _Preset, model: core.LanguageModel, epoch_tokens: int) -> None:
+    fresh = isinstance(model, core.Transformer) and not settings.base
+    _fill_in(settings, lr=preset.lr if fresh else 1e-4 if settings.base else 6e-4)
+    if fresh and settings.optimizer == "muon":
+        _fill_in(settings, warmup_steps=0)
+    # A small corpus gets at least 250 steps an epoch. The budget has no say here, so that raising it changes no step.
+    small_step = max(2048, 1 << (epoch_tokens // 250).bit_length() >> 1)
+    _fill_in(settings, global_tokens=min(preset.global_tokens, small_step))
+    _fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 2**21))
+    if not core.has_budget(settings) and settings.demo:
+        settings.time_limit_min = 3.0
+    elif not core.has_budget(settings):
+        settings.tokens, settings.epochs = int(preset.tokens), 4.0
+
+
+# ======================================================================================================================
+# Data. Token files are read here and not in loaders/, so that this file and core.py are enough to train on them.
+# ======================================================================================================================
+
+
+class _Corpus(NamedTuple):
+    train: list[Span]
+    val: list[Span]
+    tokenizer: core.Tokenizer | None
+
+
+def _is_token_file(path: Path) -> bool:
+    return path.suffix.lower() in (".bin", ".npy") and not path.stem.lower().endswith("_mask")
+
+
+def _token_files(pattern: str) -> list[Path]:
+    """The token files that a pattern names; none if they are only strays, deep in a folder of text."""
+    files = core.list_files(pattern)
+    found = [path for path in files if _is_token_file(path)]
+    meant = any(path.parent == Path(pattern) or core.split_of(path) for path in found)
+    return found if meant or 2 * sum(p.stat().st_size for p in found) >= sum(p.stat().st_size for p in files) else []
+
+
+def _find_data() -> str:
+    """The first folder that holds token files, else data/ if it holds anything, else nothing."""
+    everything = {root: core.list_files(root) if Path(root).is_dir() else [] for root in ("data", str(core.KAGGLE_INPUT))}
+    for path in [*everything["data"], *sorted(Path().iterdir()), *everything[str(core.KAGGLE_INPUT)]]:
+        if _is_token_file(path) and path.is_file() and "model" not in path.stem and "args" not in path.stem:
+            return f"*{path.suffix}" if path.parent == Path() else str(path.parent)
+    return "data" if everything["data"] else ""
+
+
+def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None) -> _Corpus:
+    if settings.demo and settings.data:
+        raise UserError("--demo brings its own data: leave out one of --demo and --data.")
+    if not settings.data and not settings.demo:
+        settings.data = _find_data()
+        settings.demo = not settings.data
+        if settings.demo:
+            core.warn("NO DATA in data/, here or /kaggle/input. This is only a DEMO; give --data to train on yours.")
+    if settings.demo:
+        settings.data = str(Path(sysconfig.get_path("stdlib"), "*.py"))
+        settings.out = "out/demo" if settings.out == "out" else settings.out
+        if settings.sample_prompts == [""]:
+            settings.sample_prompts = ["def "]
+    files = _token_files(settings.data)
+    known = start.tokenizer if start else None
+    tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else _tokenizer_beside(files) or known
+    if known and tokenizer and known.vocabulary_digest != tokenizer.vocabulary_digest:
+        raise UserError("the tokenizer of the data is not that of --base: tokenize the text with the base's own.")
+    tokenizer = known or tokenizer
+    if files:
+        return _Corpus(*_split_token_files(files, settings), tokenizer)
+    if start and not tokenizer:
+        raise UserError("--base carries no tokenizer, and text needs the one that it was trained with: give --tokenizer.")
+    with core.needs("training on raw text", "run this in the repository, or make token files with tools.prepare"):
+        from loaders.corpus import tokenize_corpus
+    cache = Path(settings.cache_dir or Path(settings.out, "cache"))
+    wanted = tokenizer or settings.vocab_size or preset.vocab_size
+    return _Corpus(*tokenize_corpus(settings.data, settings.val_data, wanted, cache))
+
+
+def _load_tokenizer(name: str) -> core.Tokenizer:
+    return core.Tokenizer.from_file(Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name))
+
+
+def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
+    folders = [path.parent.parent if core.split_of(path.parent / "-") else path.parent for path in files[:1]]
+    for path in (folder / name for folder in folders for name in ("tokenizer.json",)):
+        if path.is_file() and importlib.util.find_spec("tokenizers"):
+            core.say(f"tokenizer {path}")
+            return _load_tokenizer(str(path))
+        if path.is_file():
+            core.warn(f"training without {path}, and so without samples: pip install tokenizers to use it.")
+    return None
+
+
+def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Span], list[Span]]:
+    if settings.val_data:
+        val = [path for path in core.list_files(settings.val_data) if _is_token_file(path)]
+        if not val:
+            raise UserError(f"--val_data={settings.val_data} holds no token files, as --data does: give .bin or .npy.")
+    else:
+        beside = [path for path in sorted(files[0].parent.iterdir()) if _is_token_file(path) and path not in files]
+        val = [p for p in files if core.split_of(p) == "val"] or [p for p in beside if core.split_of(p) == "val"]
+    held = {path.resolve() for path in val}
+    train = [p for p in files if p.resolve() not in held and (core.split_of(p) in (None, "train") or len(files) == 1)]
+    if not train:
+        raise UserError(f"{settings.data} holds only validation or test files: give the training files as --data.")
+    train_spans, val_spans = ([_open_tokens(path, settings.token_dtype) for path in paths] for paths in (train, val))
+    return (train_spans, val_spans) if val else core.hold_out(train_spans)
+
+
+def _open_tokens(path: Path, given_dtype: str) -> Span:
+    """A bare, llm.c, .npy or Megatron token file, with its mask if it has one."""
+    n_bytes, index, mask = path.stat().st_size, path.with_suffix(".idx"), path.with_name(f"{path.stem}_mask.bin")
+    if n_bytes == 0:
+        raise UserError(f"{path} is empty: make it again, or remove it.")
+    header, offset, promised = np.fromfile(path, "<i4", 3).tolist(), 0, None
+    megatron = np.fromfile(index, "u1", 18).tobytes() if index.is_file() else b""
+    if path.suffix.lower() == ".npy":
+        try:
+            array = np.lib.format.open_memmap(path, "r")
+        except ValueError:
+            array = np.empty(0, float)  # type: ignore[assignment]
+        if array.ndim != 1 or array.dtype.kind not in "iu":
+            raise UserError(f"{path} is not a whole 1-D array of integers: save the ids as one.")
+        width, offset = array.dtype.str, array.offset
+    elif len(header) == 3 and header[:2] in ([20240520, 1], [20240801, 7]):
+        width, offset, promised = "<u2" if header[1] == 1 else "<u4", 1024, header[2]
+    elif megatron.startswith(b"MMIDIDX") and megatron[17:] in (b"\x04", b"\x08"):
+        width = "<i4" if megatron[17] == 4 else "<u2"
+    else:
+        width = _bare_dtype(path, given_dtype)
+    count, extra = divmod(n_bytes - offset, np.dtype(width).itemsize)
+    if extra or promised not in (None, count):
+        raise UserError(f"{path} is cut short, or does not hold {np.dtype(width)} ids: copy or make it again.")
+    if mask.is_file() and mask.stat().st_size != count:
+        raise UserError(f"{mask} has {mask.stat().st_size} entries for {count} tokens: make the two again together.")
+    return Span(path, width, 0, count, offset, mask if mask.is_file() else None)
+
+
+def _bare_dtype(path: Path, given: str) -> str:
+    """Tells the width by content: in 32-bit ids every second 16-bit half is tiny, and in 16-bit ids it is not."""
+    n_pairs = path.stat().st_size // 4
+    blocks = [np.fromfile(path, "<u2", 2 * min(4096, n_pairs - i), offset=4 * i) for i in range(0, n_pairs, n_pairs // 16 + 1)]
+    low, high = np.concatenate([np.zeros(2, "<u2"), *blocks]).reshape(-1, 2).max(axis=0)
+    told = 2 if high >= 16 else 4 if low >= 256 or (low and not high) else None
+    if given == "auto" and told is None and path.stat().st_size % 4 == 0:
+        raise UserError(f"cannot tell how wide the ids in {path} are: give --token_dtype=uint16 or uint32.")
+    if given != "auto" and told != np.dtype(given).itemsize and (told == 2 or (told == 4 and not high)):
+        raise UserError(f"{path} holds {8 * told}-bit ids, not {given}: correct --token_dtype, or leave it out.")
+    return np.dtype(given).newbyteorder("<").str if given != "auto" else "<u4" if told == 4 else "<u2"
+
+
+def _cut_rows(settings: Settings, corpus: _Corpus, vocab_size: int) -> tuple[core.Windows, core.Windows]:
+    tokenizer, seq_len = corpus.tokenizer, settings.seq_len
+    if settings.stride and settings.stride > seq_len:
+        raise UserError(f"--stride={settings.stride} is above --seq_len={seq_len} and would skip tokens: lower it.")
+    pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
+    n_ids = tokenizer.size if tokenizer else vocab_size
+    train = core.Windows(corpus.train, seq_len, n_ids, pad_id=pad_id, seed=settings.seed, stride=settings.stride)
+    val = core.Windows(corpus.val, seq_len, n_ids, pad_id=pad_id)
+    if train.n_tokens <= seq_len:
+        raise UserError(
+            f"{settings.data} has {train.n_tokens} training tokens, less than one row of {seq_len}: "
+            "give more data, or lower --seq_len."
+        )
+    for side, rows in (("training", train), ("validation", val)):
+        if not rows.has_targets:
+            raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
+    core.say(f"data      {settings.data}: {train.n_tokens:,} training and {val.n_tokens:,} validation tokens")
+    return train, val
+
+
+if __name__ == "__main__":
+    core.run_script(main)

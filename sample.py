@@ -1,0 +1,119 @@
+"""Generates text from a checkpoint. The text goes to stdout, and everything else to stderr.
+
+    python sample.py --ckpt out/best.pt --prompt "It is a truth"
+    python sample.py --ckpt out/best.pt    # asks for prompts, or reads one from a pipe
+"""
+
+import sys
+import time
+from json import dumps
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+
+import core
+from core import Count, Positive, Settings, UserError
+
+_TopP = Annotated[float, "a number above 0, at most 1", lambda number: 0 < number <= 1]
+
+# These are the defaults. The code reads `settings.NAME`, which has the flags applied.
+ckpt: str = "out/best.pt"  # a checkpoint, or a run's folder
+tokenizer: str = ""  # needed only if the checkpoint carries none
+model: str = ""  # the Python file that defines the model, if it is one of your own
+prompt: str = ""  # the text to continue
+prompt_file: str = ""  # a file whose whole text is the prompt
+max_new_tokens: int = 200  # the most tokens to generate
+temperature: float = 0.8  # lower is more predictable; 0 is greedy
+top_k: int = 50  # choose among this many of the likeliest tokens; 0 for all
+top_p: _TopP = 1.0  # choose among the likeliest tokens that add up to this probability
+repetition_penalty: Positive = 1.0  # above 1, discourages tokens that are already in the text
+num_samples: Count = 1  # continuations of the prompt, generated in one batch
+json: bool = False  # print one object a line: prompt, prompt_ids, ids, text and stop
+
+
+def main(**overrides: Any) -> None:
+    """Samples with the settings above. Keyword arguments override them for this call."""
+    settings = core.read_settings(__name__, overrides, machine=("device", "dtype", "seed"))
+    prompt = _given_prompt(settings, "prompt" in overrides)
+    model, tokenizer = _load(settings)
+    if prompt is not None:
+        _continue(prompt, model, tokenizer, settings)
+        return
+    print("Type a prompt. Ctrl-D ends.", file=sys.stderr)
+    while line := _ask():
+        _continue(line.removesuffix("\n"), model, tokenizer, settings)
+        settings.seed += 1  # the same prompt again gives another text
+
+
+def _given_prompt(settings: Settings, flagged: bool) -> str | None:
+    if settings.prompt and settings.prompt_file:
+        raise UserError("--prompt and --prompt_file are both given: leave out one.")
+    if settings.prompt_file:
+        content = Path(settings.prompt_file).read_bytes()
+        text = content.decode(core.encoding_of(content, settings.prompt_file), "replace")
+        return text.replace("\r\n", "\n").removesuffix("\n")  # the newline that an editor adds
+    if settings.prompt or flagged:
+        return settings.prompt
+    return None if sys.stdin.isatty() else sys.stdin.read().removesuffix("\n")
+
+
+def _ask() -> str:
+    print("> ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline()
+
+
+def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
+    device = core.pick_device(settings.device)
+    model, tokenizer, _ = core.load_checkpoint(settings.ckpt, settings.model)
+    if settings.tokenizer:
+        tokenizer = core.Tokenizer.from_file(Path(settings.tokenizer))
+    if tokenizer is None:
+        raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
+    if tokenizer.size > model.vocab_size:
+        raise UserError(f"the tokenizer has {tokenizer.size} ids and the model only {model.vocab_size}: check --tokenizer.")
+    # Only where 16 bits are both safe and faster: weights that were not trained in float16 can overflow it.
+    precision = core.pick_dtype(settings.dtype, device)
+    if settings.dtype == "auto" and (device.type == "cpu" or precision == torch.float16):
+        precision = torch.float32
+    return model.to(device, precision), tokenizer
+
+
+def _continue(prompt: str, model: core.LanguageModel, tokenizer: core.Tokenizer, settings: Settings) -> None:
+    prompt_ids = tokenizer.encode_prompt(prompt)
+    if len(prompt_ids) > model.context:
+        core.warn(f"the prompt has {len(prompt_ids)} tokens, and the model reads only the last {model.context}.")
+    sampler = core.Sampler(settings.temperature, settings.top_k, settings.top_p, settings.repetition_penalty)
+    samples: list[list[int]] = [[] for _ in range(settings.num_samples)]
+    prompts, shown, started = [prompt_ids] * settings.num_samples, "", time.monotonic()
+
+    def text_of(ids: list[int]) -> str:
+        return tokenizer.decode([i for i in ids if i not in tokenizer.stop_ids], continues=bool(prompt))
+
+    if not settings.json:
+        _show(prompt)
+    for chosen in core.generate(model, tokenizer, prompts, settings.max_new_tokens, sampler, settings.seed):
+        for ids, token in zip(samples, chosen, strict=True):
+            ids += [] if token is None else [token]
+        # The first sample streams. A character split across tokens decodes as U+FFFD until its last byte comes.
+        if not settings.json and len(text := text_of(samples[0]).rstrip("\ufffd")) > len(shown):
+            _show(text[len(shown) :])
+            shown = text
+    seconds = time.monotonic() - started
+
+    for number, ids in enumerate(samples):
+        if settings.json:
+            stop = "eos" if ids and ids[-1] in tokenizer.stop_ids else "length"
+            print(dumps({"prompt": prompt, "prompt_ids": prompt_ids, "ids": ids, "text": text_of(ids), "stop": stop}))
+        else:
+            _show(f"---\n{prompt}{text_of(ids)}\n" if number else f"{text_of(ids)[len(shown) :]}\n")
+    n_tokens = sum(map(len, samples))
+    print(f"{n_tokens} tokens, {n_tokens / max(seconds, 1e-9):.0f} tok/s", file=sys.stderr)
+
+
+def _show(text: str) -> None:
+    print(core.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+if __name__ == "__main__":
+    core.run_script(main)

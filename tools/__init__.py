@@ -1,0 +1,1 @@
+"""Small commands, each run as `python -m tools.NAME`."""

@@ -1,0 +1,49 @@
+"""Tokenizes raw text into tokenizer.json, train.bin and val.bin, which pretrain.py reads with only core.py beside it.
+
+    python -m tools.prepare --data=books/ --out=data/books
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import core
+from core import Count, UserError
+from loaders.corpus import tokenize_corpus
+
+data: str = ""  # text: a file, folder or glob
+val_data: str = ""  # validation text; by default files named so beside the data, or else a part held out of it
+out: str = "data"  # the folder to write into
+tokenizer: str = ""  # use this tokenizer instead of training one
+vocab_size: Count = 32000  # of the tokenizer to train; 4096 suits the 5m model
+overwrite: bool = False  # replace token files that are already in `out`
+
+
+def main(**overrides: Any) -> None:
+    """Prepares with the settings above. Keyword arguments override them for this call."""
+    settings = core.read_settings(__name__, overrides, machine=())
+    if not settings.data:
+        raise UserError("there is nothing to tokenize: give a file, folder or glob as --data.")
+    folder = Path(settings.out)
+    for name in ("train.bin", "val.bin", "tokenizer.json"):
+        if (folder / name).exists() and not settings.overwrite:
+            raise UserError(f"{folder / name} exists: give another --out, or --overwrite to replace it.")
+    wanted = core.Tokenizer.from_file(Path(settings.tokenizer)) if settings.tokenizer else settings.vocab_size
+    cache = folder / ".preparing"  # on the same disk, and kept if this is interrupted
+    train, val, tokenizer = tokenize_corpus(settings.data, settings.val_data, wanted, cache)
+
+    (folder / "train.bin").unlink(missing_ok=True)  # it is written last, so that it never lies beside stale files
+    with core.write_atomically(folder / "tokenizer.json") as file:
+        file.write(tokenizer.definition.encode())
+    for name, spans in (("val.bin", val), ("train.bin", train)):
+        with core.write_atomically(folder / name) as file:
+            for span in spans:
+                for start in range(0, len(span), 2**24):
+                    file.write(span.cut(start, start + 2**24).ids().tobytes())
+        core.say(f"{folder / name}: {sum(map(len, spans)):,} tokens")
+    core.say(f"{folder / 'tokenizer.json'}: {tokenizer.size:,} ids")
+    shutil.rmtree(cache)
+
+
+if __name__ == "__main__":
+    core.run_script(main)
