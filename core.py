@@ -6,6 +6,7 @@ checkpoints, log, and `Run`, which holds the one training step that every recipe
 
 import atexit
 import csv
+import ctypes
 import difflib
 import glob
 import hashlib
@@ -226,12 +227,22 @@ def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
         torch.set_float32_matmul_precision("high")  # TF32
+    elif device.type == "cpu":
+        _keep_freed_memory()
     if max_vram_gib and device.type != "cpu":
         share = min(1.0, max_vram_gib * 2**30 / _gpu_bytes(device))
         torch.get_device_module(device).set_per_process_memory_fraction(share)
     if _world_size() > 1 and not dist.is_initialized():
         on_gpu = device.type == "cuda"
         dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns a freed tensor to the kernel, and a fifth of each step would go to faulting its pages in again."""
+    with suppress(OSError, AttributeError):  # another C library
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(-3, 2**28)  # M_MMAP_THRESHOLD
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def _gpu_bytes(device: torch.device) -> int:
@@ -607,6 +618,10 @@ class Batch(NamedTuple):
 # ======================================================================================================================
 
 
+def _matmul_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 class _CrossEntropy(nn.Module):
     """Each token's loss and, if asked, its gradient with respect to the logits. To change the loss, change this."""
 
@@ -636,13 +651,11 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, criterion: Any, with_grad: bool) -> Tensor:
-        kind = hidden.device.type
-        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        states, matrix = hidden.to(precision), weight.to(precision)
+        states, matrix = hidden.to(_matmul_dtype(weight)), weight.to(_matmul_dtype(weight))
         hidden_grad = torch.empty_like(hidden) if with_grad else None
         weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
         total = torch.zeros((), device=hidden.device)
-        chunk = 512 if kind == "cpu" else max(1024, 2**27 // len(weight))  # within a CPU's cache; enough to fill a GPU
+        chunk = 512 if hidden.is_cpu else max(1024, 2**27 // len(weight))  # within a CPU's cache; enough to fill a GPU
         for start in range(0, len(targets), chunk):
             part = slice(start, start + chunk)
             losses, grad = criterion(states[part] @ matrix.T, targets[part], with_grad)
@@ -782,12 +795,13 @@ def _rope_table(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]
         kept = ((speeds * original_context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         speeds = speeds * (kept + (1 - kept) / factor)
     angles = positions[:, :, None, None] * speeds
-    return angles.cos(), angles.sin()
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)
+    """Turns each pair (i, i + head_dim / 2). `sin` carries the sign: negative in the first half."""
+    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.size(-1) // 2, -1), sin.to(x.dtype))
 
 
 def _visible(positions: Tensor, n_cached: int) -> Tensor:
@@ -798,11 +812,23 @@ def _visible(positions: Tensor, n_cached: int) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
+        return _attend_by_matmul(q, k, v, mask, dropout)
     if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
         # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     causal = mask is None and q.size(2) > 1
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=q.size(1) != k.size(1))
+
+
+def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """Attention spelled out. On short rows it is 3 times as fast as the CPU's SDPA, which gains nothing from bfloat16."""
+    rows, heads, length, size = q.shape
+    if mask is None:
+        mask = torch.ones(length, length, dtype=torch.bool).tril()
+    scores = (q * size**-0.5).reshape(rows, k.size(1), -1, size) @ k.mT  # heads that share keys are stacked
+    weights = (scores.view(rows, heads, length, length) + torch.where(mask, 0, -math.inf).to(q.dtype)).softmax(-1)
+    return (F.dropout(weights, dropout).view_as(scores) @ v).view(q.shape)
 
 
 class _Linear(nn.Linear):
@@ -812,7 +838,8 @@ class _Linear(nn.Linear):
 
 class _RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        return normed.to(_matmul_dtype(x))  # once, where autocast would do it for each matrix that reads it
 
 
 class _Attention(nn.Module):
