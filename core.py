@@ -399,6 +399,7 @@ class Tokenizer:
 # ======================================================================================================================
 
 IGNORE = -100  # in place of a target that is not trained on
+_SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
 
 class Row(NamedTuple):
@@ -489,27 +490,10 @@ def list_files(pattern: str) -> list[Path]:
     return list({path.resolve(): path for path in files}.values())
 
 
-def encoding_of(head: bytes, name: object) -> str:
-    """The encoding of a text that begins with these bytes."""
-    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return "utf-32" if head.startswith(b"\xff\xfe\0\0") else "utf-16"
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if 2 * high.count(0) > len(high) and 0 not in low:
-            return encoding
-    text = head.decode("utf-8", "surrogateescape")[:-3]  # the end may be part of a character
-    n_broken = len(re.findall("[\udc80-\udcff]", text))
-    if 0 in head or n_broken > 0.2 * len(text) + 4:  # too many for accents: Cyrillic, say, which cp1252 would garble
-        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or remove it.")
-    return "cp1252" if 2 * n_broken > len(re.findall("[^\0-\x7f]", text)) else "utf-8-sig"
-
-
 def split_of(path: Path) -> str | None:
     """Whether a file, or else its folder, is named for the "train", "val" or "test" split."""
-    for name in (path.name, path.parent.name):
-        if found := re.search(r"(?<![a-z])(train|training|val|valid|validation|dev|test)(?![a-z])", name.lower()):
-            if name == path.name or found[0] == name.lower():
-                return "train" if found[0].startswith("train") else "test" if found[0] == "test" else "val"
-    return None
+    words = [*re.findall("[a-z]+", path.name.lower()), path.parent.name.lower()]
+    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
 
 
 def validation_tokens(n_tokens: int) -> int:
@@ -607,7 +591,7 @@ class Batch(NamedTuple):
         return batch._map(lambda array: torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array))
 
     def _map(self, change: Callable[[Any], Tensor]) -> "Batch":
-        return self._make(None if part is None else change(part) for part in self)
+        return Batch._make(None if part is None else change(part) for part in self)
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
@@ -822,7 +806,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
 
 
 def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """Attention spelled out. On short rows it is 3 times as fast as the CPU's SDPA, which gains nothing from bfloat16."""
+    """Attention spelled out: on short rows, 3 times as fast as the CPU's SDPA, which gains nothing from bfloat16."""
     rows, heads, length, size = q.shape
     if mask is None:
         mask = torch.ones(length, length, dtype=torch.bool).tril()
@@ -1048,10 +1032,10 @@ class Sampler:
                 row[list(ids)] = torch.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
         if self.temperature == 0:
             return logits.argmax(-1)
-        logits, ids = logits.topk(min(self.top_k or logits.size(1), logits.size(1)))
+        logits, likeliest = logits.topk(min(self.top_k or logits.size(1), logits.size(1)))
         probs = ((logits - logits[:, :1]) / max(self.temperature, 1e-30)).softmax(-1)
         probs[probs.cumsum(-1) - probs > self.top_p] = 0
-        return ids.gather(1, torch.multinomial(probs, 1, generator=generator))[:, 0]
+        return likeliest.gather(1, torch.multinomial(probs, 1, generator=generator))[:, 0]
 
 
 @torch.no_grad()
@@ -1383,7 +1367,7 @@ class _RunFolder:
                 f"to go on from it, give --base={path} and another --out."
             ) from None
         if differences := self._differences(saved):
-            ways_out = "give another --out, or --overwrite" if path.parent == self.path else "leave out --resume_from"
+            ways_out = "give another --out, or --overwrite" if self._holds(path) else "leave out --resume_from"
             raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.")
         return saved
 
@@ -1415,11 +1399,11 @@ class _RunFolder:
     def check(self, resumed_from: Path | None) -> None:
         """Refuses, before anything is written, a folder in which this run would replace another's work."""
         base = Path(self.settings.base).resolve()
-        if self.settings.base and self.path.resolve() in (base, base.parent if base.is_file() else None):
+        if self.settings.base and (base == self.path.resolve() or (base.is_file() and self._holds(base))):
             raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
-        going_on = resumed_from is not None and resumed_from.parent == self.path
+        going_on = self._holds(resumed_from)
         for path in sorted(self.path.glob("best.pt" if going_on else "*.pt")):
-            if self.settings.overwrite and (not zipfile.is_zipfile(path) or _is_ours(path)):
+            if self.settings.overwrite and not going_on and (not zipfile.is_zipfile(path) or _is_ours(path)):
                 continue
             saved = self._read_own(path)
             if path.name == "best.pt":
@@ -1429,19 +1413,24 @@ class _RunFolder:
 
     def prepare(self, resumed_from: Path | None) -> None:
         """Clears what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
-        going_on = resumed_from is not None and resumed_from.parent.resolve() == self.path.resolve()
-        if self.settings.overwrite and not going_on:
-            for path in self.path.glob("*.pt"):
-                if re.fullmatch(r"(best|last|step_\d+)\.pt", path.name):
-                    path.unlink()
-        if resumed_from and not going_on:
-            for source in [*resumed_from.parent.glob("best.pt"), resumed_from]:
-                loss = math.inf if source is resumed_from else self._read_own(source)["val_loss"]
-                if source is resumed_from or loss < self.best_loss:
-                    name = "last.pt" if source is resumed_from else "best.pt"
-                    with source.open("rb") as old, write_atomically(self.path / name) as new:
-                        shutil.copyfileobj(old, new)
-                self.best_loss = min(self.best_loss, loss)
+        if self._holds(resumed_from):
+            return
+        for path in self.path.glob("*.pt") if self.settings.overwrite else []:
+            if re.fullmatch(r"(best|last|step_\d+)\.pt", path.name):
+                path.unlink()
+        if resumed_from:
+            best = resumed_from.with_name("best.pt")
+            if best.is_file() and (loss := self._read_own(best)["val_loss"]) < self.best_loss:
+                self._copy_in(best, "best.pt")
+                self.best_loss = loss
+            self._copy_in(resumed_from, "last.pt")
+
+    def _holds(self, path: Path | None) -> bool:
+        return path is not None and path.resolve().parent == self.path.resolve()
+
+    def _copy_in(self, source: Path, name: str) -> None:
+        with source.open("rb") as old, write_atomically(self.path / name) as new:
+            shutil.copyfileobj(old, new)
 
 
 def _is_ours(path: Path) -> bool:
@@ -1624,11 +1613,15 @@ class Run:
         if steps**2 != squares * _world_size():
             raise UserError(f"the nodes differ in their {self._folder.path / 'last.pt'}: copy node 0's to the others.")
         if _rank() == 0:
-            versions = {name: sys.modules[name].__version__ for name in ("torch", "numpy", "tokenizers") if name in sys.modules}
-            machine = {"device": str(self.device), "dtype": str(self._precision).removeprefix("torch.")}
-            machine |= {"device_name": self._device_name(), "python": sys.version.split()[0]}
+            libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
+            resolved = vars(self.settings) | {
+                "device": str(self.device),
+                "device_name": self._device_name(),
+                "dtype": str(self._precision).removeprefix("torch."),
+                "world_size": _world_size(),
+                "versions": {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries},
+            }
             with write_atomically(self._folder.path / "settings.json") as file:
-                resolved = vars(self.settings) | machine | {"world_size": _world_size(), "versions": versions}
                 file.write(dumps(resolved, indent=2).encode())
             self._folder.prepare(resumed_from)
             self._log.flush()
@@ -1646,7 +1639,9 @@ class Run:
             epochs = rows / len(self._rows)
             limits.append(f"{schedule.steps:,} steps, {rows * settings.seq_len:,} tokens, {epochs:.2f} epochs")
         config = self.model.describe()
-        shape = ", ".join(f"{k} {config[k]}" for k in ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff") if k in config)
+        shape = ", ".join(
+            f"{k} {config[k]}" for k in ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff") if k in config
+        )
         rates = ", ".join(f"{group} {settings.lr * rate:.3g}" for group, rate in self._optimizer.rates.items())
         say(
             f"model     {count_parameters(self.model):,} parameters: vocabulary {self.model.vocab_size}, {shape}\n"
@@ -1657,7 +1652,8 @@ class Run:
             f"budget    {' or '.join(limits)}; an epoch is {len(self._rows):,} rows\n"
             f"optimizer {settings.optimizer}, {settings.schedule}, {settings.warmup_steps} warm-up steps; "
             f"lr {settings.lr:g}: {rates}\n"
-            f"out       {settings.out}" + (f", resuming at step {self.step} from {resumed_from}" if resumed_from else "")
+            f"out       {settings.out}"
+            + (f", resuming at step {self.step} from {resumed_from}" if resumed_from else "")
         )
 
     def _compiling_pays(self) -> bool:
@@ -1880,7 +1876,9 @@ class Run:
                     n_bytes += int(self.tokenizer._byte_lengths[ids[ids < self.tokenizer.size]].sum())
         loss, targets, size = _sum_over_ranks([sum(part.item() for part in losses), n_targets, n_bytes], self.device)
         if not targets:
-            raise UserError("the validation rows hold no targets: check --val_data and its mask, or raise --eval_tokens.")
+            raise UserError(
+                "the validation rows hold no targets: check --val_data and its mask, or raise --eval_tokens."
+            )
         return {"val_loss": loss / targets} | ({"val_bpb": loss / math.log(2) / size} if size else {})
 
     def record(self, metrics: Mapping[str, float]) -> None:
@@ -1904,7 +1902,9 @@ class Run:
             return
         prompt_ids = [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
         with self.evaluating():
-            steps = list(generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), self.settings.seed))
+            steps = list(
+                generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), self.settings.seed)
+            )
         for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
             text = prompt + self.tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
             self._log.say(f"sample at step {self.step}:\n  | " + text.replace("\n", "\n  | "))

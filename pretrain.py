@@ -1,8 +1,8 @@
 """Pretrains a language model on token files or raw text. The same command again resumes.
 
-    python pretrain.py --data=books/ --time_limit_min=30
-    torchrun --nproc_per_node 8 pretrain.py --data=fineweb/ --size=200m
-    import pretrain; pretrain.main(data="books/", max_steps=500)
+python pretrain.py --data=books/ --time_limit_min=30
+torchrun --nproc_per_node 8 pretrain.py --data=fineweb/ --size=200m
+import pretrain; pretrain.main(data="books/", max_steps=500)
 """
 
 import importlib.util
@@ -219,7 +219,9 @@ def _token_files(pattern: str) -> list[Path]:
 
 def _find_data() -> str:
     """The first folder that holds token files, else data/ if it holds anything, else nothing."""
-    everything = {root: core.list_files(root) if Path(root).is_dir() else [] for root in ("data", str(core.KAGGLE_INPUT))}
+    everything = {
+        root: core.list_files(root) if Path(root).is_dir() else [] for root in ("data", str(core.KAGGLE_INPUT))
+    }
     for path in [*everything["data"], *sorted(Path().iterdir()), *everything[str(core.KAGGLE_INPUT)]]:
         if _is_token_file(path) and path.is_file() and "model" not in path.stem and "args" not in path.stem:
             return f"*{path.suffix}" if path.parent == Path() else str(path.parent)
@@ -248,7 +250,9 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
     if files:
         return _Corpus(*_split_token_files(files, settings), tokenizer)
     if start and not tokenizer:
-        raise UserError("--base carries no tokenizer, and text needs the one that it was trained with: give --tokenizer.")
+        raise UserError(
+            "--base carries no tokenizer, and text needs the one that it was trained with: give --tokenizer."
+        )
     with core.needs("training on raw text", "run this in the repository, or make token files with tools.prepare"):
         from loaders.corpus import tokenize_corpus
     cache = Path(settings.cache_dir or Path(settings.out, "cache"))
@@ -319,7 +323,9 @@ def _open_tokens(path: Path, given_dtype: str) -> Span:
 def _bare_dtype(path: Path, given: str) -> str:
     """Tells the width by content: in 32-bit ids every second 16-bit half is tiny, and in 16-bit ids it is not."""
     n_pairs = path.stat().st_size // 4
-    blocks = [np.fromfile(path, "<u2", 2 * min(4096, n_pairs - i), offset=4 * i) for i in range(0, n_pairs, n_pairs // 16 + 1)]
+    blocks = [
+        np.fromfile(path, "<u2", 2 * min(4096, n_pairs - i), offset=4 * i) for i in range(0, n_pairs, n_pairs // 16 + 1)
+    ]
     low, high = np.concatenate([np.zeros(2, "<u2"), *blocks]).reshape(-1, 2).max(axis=0)
     told = 2 if high >= 16 else 4 if low >= 256 or (low and not high) else None
     if given == "auto" and told is None and path.stat().st_size % 4 == 0:

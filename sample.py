@@ -1,7 +1,7 @@
 """Generates text from a checkpoint. The text goes to stdout, and everything else to stderr.
 
-    python sample.py --ckpt out/best.pt --prompt "It is a truth"
-    python sample.py --ckpt out/best.pt    # asks for prompts, or reads one from a pipe
+python sample.py --ckpt out/best.pt --prompt "It is a truth"
+python sample.py --ckpt out/best.pt    # asks for prompts, or reads one from a pipe
 """
 
 import sys
@@ -51,7 +51,10 @@ def _given_prompt(settings: Settings, flagged: bool) -> str | None:
         raise UserError("--prompt and --prompt_file are both given: leave out one.")
     if settings.prompt_file:
         content = Path(settings.prompt_file).read_bytes()
-        text = content.decode(core.encoding_of(content, settings.prompt_file), "replace")
+        try:
+            text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", "replace")
         return text.replace("\r\n", "\n").removesuffix("\n")  # the newline that an editor adds
     if settings.prompt or flagged:
         return settings.prompt
@@ -71,7 +74,9 @@ def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
     if tokenizer is None:
         raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
     if tokenizer.size > model.vocab_size:
-        raise UserError(f"the tokenizer has {tokenizer.size} ids and the model only {model.vocab_size}: check --tokenizer.")
+        raise UserError(
+            f"the tokenizer has {tokenizer.size} ids and the model only {model.vocab_size}: check --tokenizer."
+        )
     # Only where 16 bits are both safe and faster: weights that were not trained in float16 can overflow it.
     precision = core.pick_dtype(settings.dtype, device)
     if settings.dtype == "auto" and (device.type == "cpu" or precision == torch.float16):

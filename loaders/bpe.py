@@ -22,7 +22,10 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
     steps = tokenizers.pre_tokenizers
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
     bpe.pre_tokenizer = steps.Sequence(
-        [steps.Split(tokenizers.Regex(SPLIT_RULE), "isolated"), steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+        [
+            steps.Split(tokenizers.Regex(SPLIT_RULE), "isolated"),
+            steps.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
     )
     bpe.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(

@@ -50,7 +50,9 @@ def build_once(cache: Path, key: Sequence[str], build: Callable[[Path], object])
                 finally:
                     shutil.rmtree(unfinished, ignore_errors=True)
     except OSError as error:
-        raise core.UserError(f"cannot build the cache in {cache} ({error}): make room, or change --cache_dir.") from None
+        raise core.UserError(
+            f"cannot build the cache in {cache} ({error}): make room, or change --cache_dir."
+        ) from None
     return folder
 
 
@@ -73,7 +75,9 @@ def write_documents(folder: Path, texts: Iterable[str], tokenizer: core.Tokenize
     """Tokenizes on all cores, in flat memory."""
     bos, eos = ([] if token is None else [token] for token in (tokenizer.bos_id, tokenizer.eos_id))
     with ExitStack() as stack:
-        ids, lengths, hashes = (stack.enter_context((folder / name).open("wb")) for name in ("ids", "lengths", "hashes"))
+        ids, lengths, hashes = (
+            stack.enter_context((folder / name).open("wb")) for name in ("ids", "lengths", "hashes")
+        )
         bar = stack.enter_context(tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, leave=False, disable=None))
         for batch in _in_batches(texts):
             documents = [bos + document + eos for document in tokenizer.encode(batch)]

@@ -55,7 +55,9 @@ def _trained_tokenizer(files: Sequence[Path], content: str, vocab_size: int, cac
 
 def _cached(files: Sequence[Path], content: str, tokenizer: core.Tokenizer, cache: Path) -> Documents:
     key = [content, repr(astuple(tokenizer))]
-    return Documents(build_once(cache, key, lambda to: write_documents(to, read_documents(files), tokenizer)), tokenizer)
+    return Documents(
+        build_once(cache, key, lambda to: write_documents(to, read_documents(files), tokenizer)), tokenizer
+    )
 
 
 def _hold_out_documents(documents: Documents) -> tuple[list[core.Span], list[core.Span]]:

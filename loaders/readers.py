@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,12 +23,31 @@ _TEXT_FIELDS = ("text", "content", "body", "document")
 _MAX_RECORD_CHARS = 2**26
 _DOCUMENT_CHARS = 8192
 
-# A stray Windows byte in a UTF-8 file means what Windows meant by it.
-codecs.register_error("as_cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[attr-defined]
+
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    """A stray Windows byte in a UTF-8 file means what Windows meant by it."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("as_cp1252", _as_cp1252)
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _encoding_of(head: bytes, name: Path) -> str:
+    """The encoding of a text that begins with these bytes."""
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return "utf-32" if head.startswith(b"\xff\xfe\0\0") else "utf-16"
+    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if 2 * high.count(0) > len(high) and 0 not in low:
+            return encoding
+    text = head.decode("utf-8", "surrogateescape")[:-3]  # the end may be part of a character
+    n_broken = len(re.findall("[\udc80-\udcff]", text))
+    if 0 in head or n_broken > 0.2 * len(text) + 4:  # too many for accents: Cyrillic, say, which cp1252 would garble
+        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or remove it.")
+    return "cp1252" if 2 * n_broken > len(re.findall("[^\0-\x7f]", text)) else "utf-8-sig"
 
 
 @contextmanager
@@ -35,8 +55,8 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     """Opens a plain or gzipped file in whatever encoding it has, with every line ending read as a newline."""
     try:
         with path.open("rb") as raw:
-            stream: Any = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            encoding = core.encoding_of(stream.read(2**16), path)
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            encoding = _encoding_of(stream.read(2**16), path)
             stream.seek(0)
             yield io.TextIOWrapper(stream, encoding, "as_cp1252" if encoding == "utf-8-sig" else "replace")
     except (EOFError, zlib.error, gzip.BadGzipFile):

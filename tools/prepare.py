@@ -1,6 +1,6 @@
 """Tokenizes raw text into tokenizer.json, train.bin and val.bin, which pretrain.py reads with only core.py beside it.
 
-    python -m tools.prepare --data=books/ --out=data/books
+python -m tools.prepare --data=books/ --out=data/books
 """
 
 import shutil

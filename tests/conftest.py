@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import prose
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # as under torchrun; tiny models gain nothing from more
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    """Token files with a pattern to learn: each id is the one before it plus 1 or 2."""
+    folder = tmp_path / "tokens"
+    folder.mkdir()
+    ids = (np.random.default_rng(0).integers(1, 3, 1400).cumsum() % 64).astype("<u2")
+    ids[:1100].tofile(folder / "train.bin")
+    ids[1100:].tofile(folder / "val.bin")
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "story.txt"
+    path.write_text(prose(400), encoding="utf-8")
+    return path

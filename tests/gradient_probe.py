@@ -1,0 +1,28 @@
+"""Takes one step on rows with very different numbers of targets, and saves the gradient. Also run under torchrun."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import core
+from tests.helpers import lively_model, rows_with_targets, run_settings
+
+COUNTS = [1, 0, 3, 0, 40, 0, 100, 0]  # the second of two ranks gets no targets at all
+
+
+def main(**overrides):
+    model, gradient = lively_model(), {}
+    settings = run_settings(**{"seq_len": 128, "global_tokens": 1024, "grad_clip": 0} | overrides)
+    with core.Run(model, None, rows_with_targets(COUNTS), settings) as run:
+        run._optimizer.step = lambda _: gradient.update({k: w.grad.clone() for k, w in model.named_parameters()})
+        for _ in run:
+            run.train_step()
+    if core._rank() == 0:
+        torch.save(gradient, "gradient.pt")
+
+
+if __name__ == "__main__":
+    core.run_script(main)

@@ -1,0 +1,102 @@
+import csv
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import core
+import pretrain
+from loaders.bpe import train_bpe
+
+ROOT = Path(__file__).parent.parent
+CPU = {"device": "cpu", "dtype": "float32"}
+TINY = CPU | {"n_layer": 2, "n_embd": 32, "n_head": 4, "seq_len": 16, "global_tokens": 128, "log_every": 1}
+SCRIPTS = "مرحبا بالعالم नमस्ते दुनिया किताबें 😀👍🏽 café\n\tdef f(x):\r\n        return  x \u2028"
+
+
+def prose(n_paragraphs, seed=0, words="the a cat dog bird café sat ran flew on under over mat tree “house” and"):
+    rng = random.Random(seed)
+    return "".join(" ".join(rng.choices(words.split(), k=rng.randint(5, 25))) + ".\n\n" for _ in range(n_paragraphs))
+
+
+def small_tokenizer(folder, vocab_size=300):
+    path = Path(folder, "tokenizer.json")
+    path.write_text(train_bpe([prose(100)], vocab_size), encoding="utf-8")
+    return core.Tokenizer.from_file(path)
+
+
+def train(data, **overrides):
+    """Pretrains a tiny model in this process, and returns its log."""
+    vocabulary = {"vocab_size": 300 if Path(data).suffix in (".txt", ".jsonl") else 64}
+    pretrain.main(**TINY | vocabulary | {"data": data} | overrides)
+    return read_log(overrides.get("out", "out"))
+
+
+def read_log(out="out"):
+    with Path(out, "log.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def column(log, name):
+    return [float(row[name]) for row in log if row.get(name)]
+
+
+def untimed(log):
+    return [{k: v for k, v in row.items() if k not in ("elapsed_s", "tok_per_s", "peak_gib")} for row in log]
+
+
+def load(path="out/last.pt"):
+    return torch.load(path, weights_only=True)
+
+
+def assert_same_weights(one, other, tolerance=0):
+    torch.testing.assert_close(load(one)["model"], load(other)["model"], rtol=0, atol=tolerance)
+
+
+def command(script, ranks=0, **flags):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(launcher if ranks else []), str(ROOT / script), *(f"--{k}={v}" for k, v in flags.items())]
+
+
+def run(arguments, *, ok=True, **options):
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300, **{"input": ""} | options)
+    assert (done.returncode == 0) == ok, done.stdout + done.stderr
+    return done
+
+
+def lively_model(**overrides):
+    """Weights large enough that attention is not flat, and norm weights that are not 1."""
+    shape = {"vocab_size": 64, "seq_len": 32, "n_layer": 2, "n_head": 4, "n_kv_head": 2, "n_embd": 32, "d_ff": 48}
+    return enliven(core.get_model(shape | overrides))
+
+
+def enliven(model):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.normal_(1.0 if weight.ndim == 1 else 0.0, 0.25)
+    return model.eval()
+
+
+class ListedRows(list):
+    """Rows in a fixed order."""
+
+    fingerprint = "listed"
+
+    def __getitem__(self, number):
+        return super().__getitem__(number % len(self))
+
+
+def rows_with_targets(counts, seq_len=128):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(64, size=(len(counts), seq_len + 1))
+    targets = np.where(np.arange(seq_len) < np.array(counts)[:, None], ids[:, 1:], core.IGNORE)
+    return ListedRows(core.Row(*pair) for pair in zip(ids[:, :-1], targets, strict=True))
+
+
+def run_settings(**overrides):
+    """Settings with which `core.Run` can be driven directly."""
+    return core.read_settings("pretrain", CPU | {"lr": 1e-3, "eval_tokens": 0, "max_steps": 1} | overrides)

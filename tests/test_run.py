@@ -1,0 +1,214 @@
+"""The step, the budgets and the schedule."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import core
+from tests import gradient_probe
+from tests.helpers import (
+    TINY,
+    assert_same_weights,
+    column,
+    command,
+    lively_model,
+    load,
+    read_log,
+    rows_with_targets,
+    run,
+    run_settings,
+    train,
+)
+
+
+def plain_gradient():
+    model, batch = lively_model(), core.Batch.of(rows_with_targets(gradient_probe.COUNTS))
+    model(batch.inputs, batch.targets)[1].backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    "flags", [{"batch_size": 8}, {"batch_size": 2}, {"batch_size": 1, "activation_checkpointing": 1}]
+)
+def test_the_gradient_is_the_mean_over_all_targets_however_they_are_batched(flags):
+    gradient_probe.main(**flags)
+    torch.testing.assert_close(load("gradient.pt"), plain_gradient(), atol=1e-5, rtol=0)
+
+
+def test_the_gradient_is_the_same_on_two_ranks_of_which_one_has_no_targets():
+    run(command("tests/gradient_probe.py", ranks=2, batch_size=2))
+    torch.testing.assert_close(load("gradient.pt"), plain_gradient(), atol=1e-5, rtol=0)
+
+
+def test_float16_gradients_are_unscaled_before_clipping():
+    gradient_probe.main(dtype="float16", grad_clip=0.5, max_steps=12, log_every=1)
+    assert torch.nn.utils.get_total_norm(load("gradient.pt").values()).item() == pytest.approx(0.5, rel=1e-3)
+    expected = torch.nn.utils.get_total_norm(plain_gradient().values()).item()
+    assert column(read_log(), "grad_norm")[-1] == pytest.approx(expected, rel=0.02)
+
+
+def test_a_step_with_no_targets_changes_nothing_and_empty_validation_is_an_error():
+    model, rows = lively_model(), rows_with_targets([0, 0])
+    with core.Run(model, None, rows, run_settings(seq_len=128, global_tokens=256)) as training:
+        for _ in training:
+            training.train_step()
+        with pytest.raises(core.UserError, match="no targets"):
+            training.evaluate(rows)
+    torch.testing.assert_close(model.state_dict(), lively_model().state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_training_approaches_the_entropy_of_the_data(tokens, optimizer):
+    log = train(tokens, max_steps=60, optimizer=optimizer, lr=4e-3)
+    assert float(log[0]["train_loss"]) == pytest.approx(math.log(64), abs=0.01)
+    assert math.log(2) - 0.05 < float(log[-1]["val_loss"]) < 1.0
+    assert list(log[0])[:5] == ["iter", "train_loss", "val_loss", "lr", "elapsed_s"]
+    assert json.loads(Path("out/settings.json").read_text())["n_kv_head"] == 2
+
+
+def test_two_ranks_give_the_loss_curve_of_one_process(tokens):
+    flags = {"epochs": 1.5, "eval_every": 4, "vocab_size": 64}  # the last step and the validation set are uneven
+    alone = train(tokens, **flags)
+    run(command("pretrain.py", ranks=2, data=tokens, out="two", batch_size=2, **TINY, **flags))
+    for name in ("train_loss", "val_loss", "lr", "tokens"):
+        assert column(read_log("two"), name) == pytest.approx(column(alone, name), abs=1e-4)
+
+
+def test_five_rows_and_one_validation_row_on_two_ranks_under_a_time_limit(tokens):
+    os.truncate(tokens / "train.bin", 2 * 81)
+    os.truncate(tokens / "val.bin", 2 * 17)
+    flags = {"epochs": 1, "vocab_size": 64, "schedule": "constant", "time_limit_min": 10}
+    alone = train(tokens, global_tokens=64, **flags)
+    run(command("pretrain.py", ranks=2, data=tokens, out="two", **TINY | {"global_tokens": 64}, **flags))
+    assert column(read_log("two"), "val_loss") == pytest.approx(column(alone, "val_loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("budget", "steps", "rows"),
+    [
+        ({"max_steps": 3}, 3, 24),
+        ({"tokens": 300}, 3, 24),
+        ({"epochs": 1}, 9, 69),
+        ({"epochs": 5, "max_steps": 2}, 2, 16),
+        ({}, 35, 276),
+        ({"max_steps": 40}, 40, 320),
+        ({"max_steps": 2, "batch_size": 3}, 2, 12),
+        ({"max_steps": 2, "batch_size": 2, "grad_accum_steps": 7}, 2, 28),
+    ],
+)
+def test_the_first_budget_reached_ends_the_run_with_an_evaluation(tokens, budget, steps, rows):
+    last = train(tokens, **budget)[-1]
+    assert (int(last["iter"]), int(last["tokens"]), load("out/best.pt")["step"]) == (steps, rows * 16, steps)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "height"),
+    [
+        ("constant", lambda _: 1),
+        ("cosine", lambda x: math.cos(x * math.pi / 2) ** 2),
+        ("wsd", lambda x: min(1, (1 - x) / 0.7)),
+    ],
+)
+def test_schedules(tokens, schedule, height):
+    log = train(tokens, max_steps=12, warmup_steps=2, lr=0.01, min_lr=0.002, schedule=schedule)
+    expected = [0.005, 0.01, *(0.002 + 0.008 * height(step / 10) for step in range(10))]
+    assert column(log, "lr") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock on which a pass takes 1 s, an evaluation 5 s and a write 2 s."""
+    now = [0.0]
+    monkeypatch.setattr(core, "time", type("time", (), {"monotonic": lambda: now[0]}))
+    for name, seconds in (("_backward", 1), ("evaluate", 5), ("_write", 2)):
+
+        def slow(*args, plain=getattr(core.Run, name), seconds=seconds, **kwargs):  # noqa: B008
+            now[0] += seconds
+            return plain(*args, **kwargs)
+
+        monkeypatch.setattr(core.Run, name, slow)
+    return now
+
+
+@pytest.mark.parametrize("eval_every", [0, 1, 7])
+def test_a_time_limit_decays_the_rate_and_includes_the_last_save(tokens, clock, eval_every):
+    log = train(tokens, time_limit_min=3, eval_every=eval_every, lr=0.01)
+    assert 160 < clock[0] <= 180
+    assert column(log, "lr")[0] == 0.01
+    assert column(log, "lr")[-1] < 0.001
+    assert log[-1]["val_loss"]
+
+
+def test_the_clock_carries_over_to_a_resumed_run(tokens, clock, capsys):
+    steps = len(train(tokens, time_limit_min=1))
+    assert len(train(tokens, time_limit_min=1)) == steps
+    assert "is finished" in capsys.readouterr().out
+    assert len(train(tokens, time_limit_min=2)) > steps
+    assert 100 < clock[0] <= 125
+
+
+def test_patience_counts_after_warm_up_and_carries_over(tokens, monkeypatch):
+    monkeypatch.setattr(core.Run, "evaluate", lambda self, _: {"val_loss": float(self.step)})
+    flags = {"eval_every": 1, "warmup_steps": 5, "patience": 3}
+    assert len(train(tokens, max_steps=7, **flags)) == 7
+    assert len(train(tokens, max_steps=50, **flags)) == 8
+    assert load("out/best.pt")["step"] == 1
+
+
+def test_a_few_long_epochs_each_end_in_an_evaluation_and_samples(text, capsys):
+    log = train(text, epochs=2, global_tokens=512)
+    evaluated = [row["iter"] for row in log if row["val_loss"]]
+    assert evaluated == [str(math.ceil(len(log) / 2)), str(len(log))]
+    assert capsys.readouterr().out.count("sample at step") == 2
+
+
+def test_sampling_evaluating_and_saving_do_not_disturb_training(text):
+    train(text, max_steps=6, dropout=0.1, out="quiet", sample_every=0, dtype="bfloat16")
+    train(text, max_steps=6, dropout=0.1, sample_every=1, eval_every=1, save_every=1, keep_every=3, dtype="bfloat16")
+    assert_same_weights("quiet/last.pt", "out/last.pt")
+    assert [load(path)["step"] for path in sorted(Path("out").glob("step_*.pt"))] == [3, 6]
+
+
+def test_activation_checkpointing_recomputes_the_same_dropout(tokens, monkeypatch):
+    train(tokens, max_steps=3, dropout=0.2, out="plain")
+    calls, plain = [], core._SwiGLU.forward
+    monkeypatch.setattr(core._SwiGLU, "forward", lambda self, x: calls.append(self.training) or plain(self, x))
+    train(tokens, max_steps=3, dropout=0.2, activation_checkpointing=True)
+    assert_same_weights("plain/last.pt", "out/last.pt")
+    assert sum(calls) == 2 * 3 * 2
+
+
+def test_compiled_under_ddp_gives_the_eager_losses_and_plain_names(tokens):
+    eager = train(tokens, max_steps=4)
+    done = run(
+        command("pretrain.py", ranks=2, data=tokens, out="fast", compile=True, max_steps=4, vocab_size=64, **TINY)
+    )
+    assert "compile failed" not in done.stderr
+    assert column(read_log("fast"), "train_loss") == pytest.approx(column(eager, "train_loss"), abs=1e-4)
+    saved = load("fast/best.pt")
+    core.get_model(saved["config"]).load_state_dict(saved["model"], strict=True)
+
+
+def test_with_no_compiler_there_is_one_warning_and_then_eager(tokens, tmp_path):
+    train(tokens, max_steps=2, out="eager")
+    broken = os.environ | {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    done = run(command("pretrain.py", data=tokens, compile=True, max_steps=2, vocab_size=64, **TINY), env=broken)
+    assert done.stderr.count("torch.compile failed") == 1
+    assert "Traceback" not in done.stderr
+    assert_same_weights("eager/last.pt", "out/last.pt")
+
+
+def test_running_out_of_memory_names_the_settings(tokens, monkeypatch):
+    monkeypatch.setattr(core.Transformer, "hidden", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(core.UserError, match=r"--batch_size.*--activation_checkpointing"):
+        train(tokens)
+
+
+def test_a_notebook_gets_a_progress_bar(tokens, monkeypatch, capsys):
+    monkeypatch.setitem(core.sys.modules, "ipykernel", core)
+    train(tokens, max_steps=2)
+    assert "\r[######------] step 1/2  loss 4.1" in capsys.readouterr().out

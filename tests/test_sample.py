@@ -1,0 +1,193 @@
+import io
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import core
+import sample
+from tests.helpers import ROOT, SCRIPTS, TINY, command, lively_model, load, prose, run, small_tokenizer, train
+
+GREEDY = core.Sampler(temperature=0)
+
+
+@pytest.fixture
+def endless():
+    """A tokenizer with no stop token."""
+    return core.Tokenizer(small_tokenizer(".").definition)
+
+
+@pytest.fixture
+def trained(text, capsys):
+    train(text, max_steps=3)
+    capsys.readouterr()
+
+
+def generated(model, tokenizer, prompts, count, sampler=GREEDY):
+    return [list(ids) for ids in zip(*core.generate(model, tokenizer, prompts, count, sampler), strict=True)]
+
+
+def sampled(capsys, **flags):
+    capsys.readouterr()
+    sample.main(json=True, device="cpu", **flags)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_ragged_cached_batch_equals_each_prompt_alone_and_uncached(endless):
+    model, prompts = lively_model(), [[5], [9, 8, 7, 6, 5, 4], [1, 2, 3]]
+    for prompt, got in zip(prompts, generated(model, endless, prompts, 20), strict=True):
+        assert model(torch.tensor([prompt + got[:-1]]))[0][0, len(prompt) - 1 :].argmax(-1).tolist() == got
+
+
+def test_generation_goes_on_past_the_context(endless):
+    model, prompt = lively_model(), list(range(40))
+    ids = prompt + generated(model, endless, [prompt], 60)[0]
+    for end, width in ((40, 32), (41, 24), (49, 32), (50, 24), (99, 28)):
+        assert model(torch.tensor([ids[end - width : end]]))[0][0, -1].argmax() == ids[end]
+
+
+def test_padded_vocabulary_rows_are_never_sampled(endless):
+    ids = generated(lively_model(vocab_size=3000), endless, [[1]] * 8, 20, core.Sampler(5.0, top_k=0))
+    assert 250 < max(map(max, ids)) < endless.size
+
+
+@pytest.mark.parametrize(
+    ("sampler", "expected"),
+    [
+        (core.Sampler(1.0, 0), [0.1, 0.5, 0.3, 0.1]),
+        (core.Sampler(0.5, 0), [1 / 36, 25 / 36, 9 / 36, 1 / 36]),
+        (core.Sampler(1.0, 2), [0, 0.625, 0.375, 0]),
+        (core.Sampler(1.0, 0, top_p=0.6), [0, 0.625, 0.375, 0]),
+        (core.Sampler(0.0, repetition_penalty=2), [0, 0, 1, 0]),
+    ],
+)
+def test_sampling_draws_from_the_right_distribution(sampler, expected):
+    logits = torch.tensor([0.1, 0.5, 0.3, 0.1]).log().repeat(4000, 1)
+    chosen = sampler._choose(logits, [[1]] * 4000, torch.Generator().manual_seed(0))
+    assert (chosen.bincount(minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.025)
+
+
+def test_an_overfitted_model_finishes_each_document_and_stops(capsys):
+    texts = [f"{number} {text}" for number, text in enumerate(prose(8).split("\n\n")[:8])]
+    texts = [" ".join(text.split()[:4]) for text in texts]
+    Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts * 9))
+    Path("b.jsonl").write_text(json.dumps({"text": "the cat"}))
+    train("a.jsonl", val_data="b.jsonl", max_steps=120, stride=1, lr=5e-3)
+    for text in texts:
+        (got,) = sampled(capsys, prompt=text[0], temperature=0)
+        assert (got["prompt"] + got["text"], got["stop"], got["ids"][-1]) == (text, "eos", 0)
+
+
+def test_samples_differ_and_the_seed_repeats_them(trained, capsys):
+    first, again, other = (sampled(capsys, prompt="the", num_samples=3, max_new_tokens=5, seed=s) for s in (1, 1, 2))
+    assert first == again != other
+    assert len({tuple(got["ids"]) for got in first}) == 3
+    assert list(first[0]) == ["prompt", "prompt_ids", "ids", "text", "stop"]
+
+
+def test_streaming_never_shows_half_a_character(trained, monkeypatch, capsys):
+    ids, shown = core.load_checkpoint("out").tokenizer.encode([SCRIPTS])[0], []
+    monkeypatch.setattr(core, "generate", lambda *_: ([token] for token in ids))
+    monkeypatch.setattr(sample, "_show", shown.append)
+    sample.main(prompt="A ")
+    assert "".join(shown) == f"A {SCRIPTS}\n"
+    assert len(shown) > 40
+    assert "tok/s" in capsys.readouterr().err
+
+
+def test_a_prompt_comes_from_a_file_or_a_pipe(trained, monkeypatch, capsys):
+    Path("p.txt").write_bytes("the\r\ncafé\r\n".encode("utf-16"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the\ncafé\n"))
+    assert sampled(capsys, prompt_file="p.txt") == sampled(capsys) == sampled(capsys, prompt="the\ncafé")
+
+
+def test_a_terminal_is_asked_for_prompts(trained):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"the cat\na dog\n\x04")
+    done = subprocess.run(command("sample.py", json=1), stdin=terminal, capture_output=True, timeout=60, check=True)
+    assert [json.loads(line)["prompt"] for line in done.stdout.splitlines()] == ["the cat", "a dog"]
+
+
+def test_core_and_sample_are_enough_even_on_a_cp1252_console(trained):
+    for name in ("core.py", "sample.py"):
+        shutil.copy(ROOT / name, ".")
+    done = run(
+        [sys.executable, "sample.py", "--prompt", "नमस्ते"],
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+        errors="replace",
+    )
+    assert done.stdout.startswith("\\u0928")
+
+
+def test_a_checkpoint_with_no_tokenizer_takes_one_that_fits(tokens, capsys):
+    train(tokens, max_steps=1, vocab_size=290)
+    with pytest.raises(core.UserError, match="--tokenizer"):
+        sample.main(prompt="a")
+    small_tokenizer(".", 300)
+    with pytest.raises(core.UserError, match="300 ids"):
+        sample.main(prompt="a", tokenizer="tokenizer.json")
+    small_tokenizer(".", 290)
+    assert sampled(capsys, prompt="a", tokenizer="tokenizer.json")[0]["ids"]
+
+
+MODEL_PY = """
+import torch.nn.functional as F
+from torch import nn
+
+class Bigram(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.embed = nn.Embedding(config["vocab_size"], config["n_embd"])
+        self.blocks = nn.ModuleList(nn.Linear(config["n_embd"], config["n_embd"]) for _ in range(config["n_layer"]))
+        self.unused = nn.Linear(2, 2)
+        self.out = nn.Linear(config["n_embd"], config["vocab_size"])
+        self.out.weight = self.embed.weight
+
+    def forward(self, idx, targets=None):
+        x = self.embed(idx)
+        for block in self.blocks:
+            x = block(x).tanh()
+        logits = self.out(x)
+        loss = None if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
+        return logits, loss
+
+get_model = Bigram
+"""
+
+
+def test_the_hackathon_command_line_trains_the_model_beside_the_script(tokens):
+    Path("entry").mkdir()
+    Path("entry/model.py").write_text(MODEL_PY)
+    shutil.copy(ROOT / "core.py", "entry")
+    script = Path(shutil.copy(ROOT / "pretrain.py", "entry/train.py")).resolve()
+    flags = {"data_dir": tokens, "checkpoint_path": "final.pt", "seq_len": 16, "batch_size": 2, "grad_accum_steps": 2}
+    done = run(command(script, ranks=2, max_steps=3, **flags))
+    assert "10 min or 3 steps" in done.stdout
+    assert "lr 0.0006" in done.stdout
+    Path("final.pt").unlink()
+    assert "is finished" in run(command(script, max_steps=3, **flags)).stdout
+    saved, source = load("final.pt"), {}
+    exec(MODEL_PY, source)
+    source["get_model"](saved["config"]).load_state_dict(saved["model"], strict=True)
+    torch.testing.assert_close(saved["model"], load()["model"], atol=0, rtol=0)
+
+
+def test_a_model_of_ones_own_scores_as_its_forward_does_and_samples(text, capsys):
+    Path("mine.py").write_text(MODEL_PY)
+    train(text, model="mine.py", max_steps=2, sample_prompts=["a", "the cat sat"], activation_checkpointing=True)
+    with pytest.raises(core.UserError, match="--model="):
+        sample.main(prompt="a")
+    (got,) = sampled(capsys, model="mine.py", prompt="the", temperature=0, max_new_tokens=TINY["seq_len"] + 4)
+    model = core.load_checkpoint("out", "mine.py").model
+    ids = torch.tensor([got["prompt_ids"] + got["ids"]])
+    assert model.network(ids)[0][0, -2].argmax() == ids[0, -1]
+    row = core.Row(ids[0, :-1].numpy(), ids[0, 1:].numpy().copy())
+    row.targets[:3] = core.IGNORE
+    expected = model.network(ids[:, 3:-1], ids[:, 4:])[1] * (ids.size(1) - 4)
+    torch.testing.assert_close(model.loss(core.Batch.of([row])), expected)

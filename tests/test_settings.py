@@ -1,0 +1,100 @@
+import ast
+import collections
+import inspect
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import core
+import pretrain
+from tests.helpers import ROOT, run
+
+RECIPES = sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "core")
+
+
+def parse(*arguments):
+    return core.read_settings("pretrain", core._parse_flags(arguments))
+
+
+def test_every_way_to_spell_a_flag():
+    got = parse("--batch-size", "8", "--tokens=3e9", "--compile", "--lr=1", "--overwrite=false", "--data", "a=b c")
+    assert (got.batch_size, got.tokens, got.compile, got.overwrite, got.data) == (8, 3 * 10**9, True, False, "a=b c")
+    assert (type(got.tokens), type(got.lr)) == (int, float)
+    assert parse("--sample_prompts=one|two").sample_prompts == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--bach_size=8", "did you mean --batch_size"),
+        ("--batch_size=big", "--batch_size must be a whole number"),
+        ("--batch_size=1.5", "whole number"),
+        ("--batch_size=0", "1 or more"),
+        ("--batch_size", "needs a value"),
+        ("--lr=nan", "above 0"),
+        ("--tokens=1e999999999", "whole number"),
+        ("--dropout=1", "below 1"),
+        ("--warmup_steps=-1", "0 or more"),
+        ("--optimizer=sgd", "one of muon, adamw"),
+        ("--overwrite=maybe", "true or false"),
+        ("--seed=__import__('os')", "whole number"),
+        ("books", "belongs to no flag"),
+    ],
+)
+def test_a_bad_flag_is_named(argument, message):
+    with pytest.raises(core.UserError, match=message):
+        parse(argument)
+
+
+@given(st.integers(0, 2**63 - 1), st.floats(1e-12, 1e12), st.text())
+def test_values_survive_the_command_line(seed, lr, data):
+    got = parse(f"--seed={seed}", "--lr", repr(lr), f"--data={data}")
+    assert (got.seed, got.lr, got.data) == (seed, lr, data)
+
+
+def test_editing_a_constant_changes_the_default_and_an_override_does_not(monkeypatch):
+    monkeypatch.setattr(pretrain, "patience", 7)
+    assert core.read_settings("pretrain", {"patience": 3}).patience == 3
+    assert parse().patience == 7
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_help_explains_every_setting(name, capsys):
+    recipe = __import__(name)
+    with pytest.raises(SystemExit):
+        recipe.main(help=True)
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
+    assert len(lines) > len(inspect.get_annotations(recipe))
+    assert all(len(line.split()) > 1 for line in lines)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_torchrun_swallows_no_flag(name):
+    from torch.distributed.run import get_args_parser
+
+    flags = [f"--{flag}" for module in (core, __import__(name)) for flag in inspect.get_annotations(module)]
+    assert not [flag for flag in flags for own in get_args_parser()._option_string_actions if own.startswith(flag)]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_and_the_modules_it_may_import_can_share_one_namespace(name):
+    meanings = collections.defaultdict(set)
+    for path in [ROOT / f"{name}.py", ROOT / "core.py", *ROOT.glob("loaders/*.py"), *ROOT.glob("interop/*.py")]:
+        assert "__file__" not in path.read_text(encoding="utf-8")
+        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                source = getattr(node, "module", "")
+                for alias in node.names if source.split(".")[0] not in ("core", "loaders", "interop") else []:
+                    meanings[alias.asname or alias.name].add((source, alias.name))
+            elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+                meanings[node.name].add(path)
+            elif isinstance(node, ast.Assign | ast.AnnAssign):
+                meanings[ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])].add(path)
+    assert {name: places for name, places in meanings.items() if len(places) > 1} == {}
+
+
+def test_a_mistake_is_one_line_and_no_traceback():
+    done = run([sys.executable, ROOT / "pretrain.py", "--data=nowhere"], ok=False)
+    assert done.stderr == "error: there is no file or folder 'nowhere': check the path.\n"
