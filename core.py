@@ -313,6 +313,7 @@ def digest(*parts: str | bytes) -> str:
 # ======================================================================================================================
 
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[eos]", "<|end|>", "[sep]")
+_BOS_NAMES = ("<|begin_of_text|>", "<s>", "<bos>", "<|bos|>", "[bos]")
 _PAD_NAMES = ("<pad>", "<|pad|>", "[pad]", "<|padding|>")
 
 
@@ -321,7 +322,8 @@ class Tokenizer:
     """A `tokenizer.json` and the conventions that the file leaves out. Every checkpoint carries one, if known."""
 
     definition: str  # the text of tokenizer.json
-    bos_id: int | None = None  # starts every document and prompt; None where the convention is to add nothing
+    bos_id: int | None = None
+    adds_bos: bool = False  # whether documents and prompts start with it: many tokenizers name one and never add it
     eos_id: int | None = None  # ends every document
     pad_id: int | None = None
     extra_stop_ids: tuple[int, ...] = ()  # end generation as EOS does: the end of a chat turn, say
@@ -329,7 +331,7 @@ class Tokenizer:
 
     @classmethod
     def from_file(cls, path: Path) -> "Tokenizer":
-        """Takes BOS from what the file adds to a text, and EOS and pad from their usual spellings."""
+        """Reads a tokenizer.json. Its special tokens are told by what it adds to a text, and by their usual names."""
         try:
             bare = cls(path.read_text(encoding="utf-8-sig"))
             marked = bare._backend.encode("a")
@@ -337,11 +339,15 @@ class Tokenizer:
             raise
         except Exception as error:  # tokenizers raises plain Exception
             raise UserError(f"cannot read {path} as a tokenizer.json ({error}): check --tokenizer.") from None
-        named = {token.lower(): number for number, token in bare.special_tokens.items()}
+        ids = {token.lower(): number for number, token in bare.special_tokens.items()}
         added = [number if mark else None for number, mark in zip(marked.ids, marked.special_tokens_mask, strict=True)]
-        bos_id, appended = (added[0], added[-1]) if added else (None, None)
-        eos_id = next((named[name] for name in _EOS_NAMES if name in named), appended)
-        return cls(bare.definition, bos_id, eos_id, next((named[name] for name in _PAD_NAMES if name in named), None))
+        before, after = (added[0], added[-1]) if added else (None, None)
+
+        def named(names: Sequence[str], otherwise: int | None = None) -> int | None:
+            return next((ids[name] for name in names if name in ids), otherwise)
+
+        bos_id = named(_BOS_NAMES) if before is None else before
+        return cls(bare.definition, bos_id, before is not None, named(_EOS_NAMES, after), named(_PAD_NAMES))
 
     @cached_property
     def _backend(self) -> Any:
@@ -366,6 +372,10 @@ class Tokenizer:
         return digest(repr(sorted(self._backend.get_vocab().items())))
 
     @property
+    def start_ids(self) -> list[int]:
+        return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+
+    @property
     def stop_ids(self) -> list[int]:
         return [number for number in (self.eos_id, *self.extra_stop_ids) if number is not None]
 
@@ -385,7 +395,7 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids that begin a training document with this text. With neither text nor BOS, the EOS before it."""
-        ids = ([] if self.bos_id is None else [self.bos_id]) + self.encode([text.encode(errors="replace").decode()])[0]
+        ids = self.start_ids + self.encode([text.encode(errors="replace").decode()])[0]
         return ids or self.stop_ids[:1] or self.encode(["\n"])[0]
 
     def decode(self, ids: Sequence[int], *, continues: bool = False) -> str:
@@ -708,12 +718,18 @@ class LanguageModel(nn.Module):
         """The checkpoint's `config`: plain values from which the model can be built again."""
         raise NotImplementedError
 
-    def for_training(self, seq_len: int, dropout: float) -> "LanguageModel":
-        """These weights, ready for rows of `seq_len`."""
+    def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> "LanguageModel":
+        """These weights, ready for rows of `seq_len`, which hold several documents each if `packed`."""
         if seq_len > self.context:
             raise UserError(f"--seq_len={seq_len} is above this model's context of {self.context}: lower it.")
         if dropout:
             raise UserError("--dropout applies only to our own architecture: leave it out, or set it in the model.")
+        return self
+
+    def cast(self, precision: torch.dtype) -> "LanguageModel":
+        """Converts the weights in place. Unlike `to`, it spares buffers: they often hold RoPE's angles."""
+        for weight in self.parameters():
+            weight.data = weight.data.to(precision)
         return self
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -728,7 +744,10 @@ class LanguageModel(nn.Module):
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
         """The logits that follow each row. `ids` are whole rows, padded on the left where `positions` are given."""
-        raise NotImplementedError
+        if positions is None:
+            return self(ids)[0][:, -1]
+        rows = [row[None, -1 - last :] for row, last in zip(ids, positions[:, -1].tolist(), strict=True)]
+        return torch.cat([self(row)[0][:, -1] for row in rows])
 
     def _hot_spots(self) -> Sequence[nn.Module]:
         """Compiling a layer at a time takes the wait of one layer, and lets the all-reduce overlap the rest."""
@@ -912,7 +931,7 @@ class Transformer(LanguageModel):
     def describe(self) -> dict[str, Any]:
         return asdict(self.config)
 
-    def for_training(self, seq_len: int, dropout: float) -> "Transformer":
+    def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> "Transformer":
         return Transformer(replace(self.config, seq_len=max(seq_len, self.context), dropout=dropout), self.state_dict())
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
@@ -950,7 +969,7 @@ def _load_weights(module: nn.Module, weights: Mapping[str, Tensor], *, assign: b
     try:
         module.load_state_dict(weights, assign=assign)
     except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:200]
+        cause = str(error).splitlines()[1].strip().replace("from checkpoint", "from the file")[:250]
         raise UserError(f"the saved weights do not fit the model ({cause}): is it the right file?") from None
 
 
@@ -985,11 +1004,8 @@ class _UserModel(LanguageModel):
             return (self.module(batch.inputs, batch.targets)[1] if len(batch.scored) else mean) * len(batch.scored)
         return F.cross_entropy(logits.flatten(0, -2).float(), batch.targets.flatten(), reduction="sum")
 
-    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-        if positions is None:
-            return self.module(ids)[0][:, -1]
-        rows = [row[None, -1 - last :] for row, last in zip(ids, positions[:, -1].tolist(), strict=True)]
-        return torch.cat([self.module(row)[0][:, -1] for row in rows])
+    def forward(self, idx: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        return self.module(idx, targets)
 
     def _hot_spots(self) -> Sequence[nn.Module]:
         return [self.module]
@@ -1258,7 +1274,7 @@ class _Schedule:
 # Checkpoints
 # ======================================================================================================================
 
-_FORMAT_VERSION = 1
+_FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 1
 KAGGLE_INPUT = Path("/kaggle/input")
 
 
@@ -1287,24 +1303,45 @@ def write_atomically(path: Path) -> Iterator[IO[bytes]]:
             unfinished.unlink()
 
 
-def read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
-    """One of our checkpoints, with its tensors on the CPU. Nothing in the file is executed."""
+def _host_weights(module: nn.Module, precision: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    """The state dict on the CPU, with tied weights still one tensor."""
+    weights = module.state_dict(keep_vars=True)
+    copies = {
+        weight: weight.detach().to("cpu", precision if weight.is_floating_point() else weight.dtype)
+        for weight in set(weights.values())
+    }
+    return {name: copies[weight] for name, weight in weights.items()}
+
+
+def _read_torch_file(path: Path, *, mmap: bool = True) -> Any:
+    """The file's tensors, on the CPU, and plain values. Nothing in it is executed."""
     if not path.is_file():
         raise UserError(f"there is no checkpoint at {path}: check the path.")
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load ignores the checksums
                 raise zipfile.BadZipFile
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError:
-        saved = None
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        wanted = re.search(r"GLOBAL (\S+)", str(error))
+        raise _ForeignFile(
+            f"{path} is not a plain checkpoint: loading it would run code{f' ({wanted[1]})' if wanted else ''}. "
+            "If you trust it, save its tensors alone."
+        ) from None
     except (zipfile.BadZipFile, RuntimeError, EOFError, ValueError):
         raise UserError(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
-    if not isinstance(saved, dict) or "format_version" not in saved:
+
+
+def _check_format(saved: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(saved, dict) or _FORMAT_KEY not in saved:
         raise _ForeignFile(f"{path} is not a stockpot checkpoint: name a best.pt or last.pt that a recipe wrote.")
-    if saved["format_version"] > _FORMAT_VERSION:
+    if saved[_FORMAT_KEY] > _FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer stockpot: update this one.")
     return saved
+
+
+def _read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
+    return _check_format(_read_torch_file(path, mmap=mmap), path)
 
 
 class Pretrained(NamedTuple):
@@ -1314,19 +1351,39 @@ class Pretrained(NamedTuple):
     tokenizer: Tokenizer | None
     optimizer: str | None = None  # what trained it, if we did
 
+    def with_tokenizer(self, given: Tokenizer | None) -> "Pretrained":
+        """Takes a tokenizer if the model has none. One that does not fit is refused."""
+        if given and self.tokenizer and given.vocabulary_digest != self.tokenizer.vocabulary_digest:
+            raise UserError(
+                "the model was trained with another tokenizer, which it carries: "
+                "leave out --tokenizer, and make any token files with the model's own."
+            )
+        tokenizer = self.tokenizer or given
+        if tokenizer and tokenizer.size > self.model.vocab_size:
+            raise UserError(
+                f"the tokenizer has {tokenizer.size} ids and the model only {self.model.vocab_size}: "
+                "give the one that it was trained with as --tokenizer."
+            )
+        return self._replace(tokenizer=tokenizer)
+
 
 def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
     """The model in one of our checkpoints, or the best one in a run's folder."""
     path = Path(path)
     if path.is_dir():
         path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
-    saved = read_checkpoint(path)
+    return _restore(_read_checkpoint(path), model_file)
+
+
+def _restore(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
     if model_file:
         model = load_user_model(model_file, saved["config"], saved["model"])
     elif saved["architecture"] == Transformer.architecture:
         model = Transformer(ModelConfig.of(saved["config"]), saved["model"])
-    else:
-        raise UserError(f"{path} holds a model of your own: name the file that defines it, as in --model=model.py.")
+    elif saved["architecture"] == _UserModel.architecture:
+        raise UserError("the checkpoint holds a model of your own: name the file that defines it, as --model=model.py.")
+    elif model is None:
+        raise UserError("the checkpoint holds a transformers model, which needs interop/: run this in the repository.")
     return Pretrained(model.eval(), saved["tokenizer"] and Tokenizer(**saved["tokenizer"]), saved["optimizer"])
 
 
@@ -1360,7 +1417,7 @@ class _RunFolder:
 
     def _read_own(self, path: Path, mmap: bool = True) -> dict[str, Any]:
         try:
-            saved = read_checkpoint(path, mmap=mmap)
+            saved = _read_checkpoint(path, mmap=mmap)
         except _ForeignFile:
             raise UserError(
                 f"{path} was written by another program, and stays as it is: "
@@ -1435,7 +1492,9 @@ class _RunFolder:
 
 def _is_ours(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
-        return any(b"format_version" in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+        return any(
+            _FORMAT_KEY.encode() in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
+        )
 
 
 # ======================================================================================================================
@@ -1572,7 +1631,7 @@ class Run:
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(_explain_memory_errors())
             _set_up_device(self.device, self.settings.max_vram_gib)
-            self.model.to(self.device, torch.float32).train()
+            self.model.cast(torch.float32).to(self.device).train()
             fresh = isinstance(self.model, Transformer) and not self.settings.base
             self._optimizer = _Optimizer(self.model, self.settings, self._precision, fresh)
             resumed_from = self._resume()
@@ -1927,13 +1986,11 @@ class Run:
             return
         if not all(weight.isfinite().all() for weight in self.model.parameters()):
             raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
-        weights = self.model.network.state_dict()
-        on_host = {tensor.data_ptr(): tensor.cpu() for tensor in weights.values()}  # tied weights stay one tensor
         saved = {
-            "format_version": _FORMAT_VERSION,
+            _FORMAT_KEY: _FORMAT_VERSION,
             "architecture": self.model.architecture,
             "config": self.model.describe(),
-            "model": {name: on_host[tensor.data_ptr()].view_as(tensor) for name, tensor in weights.items()},
+            "model": _host_weights(self.model.network),
             "step": self.step,
             "tokenizer": self.tokenizer and asdict(self.tokenizer),
             "optimizer": self.settings.optimizer,

@@ -21,10 +21,12 @@ from core import Count, Positive, Settings, Share, Span, UserError
 # In and out
 data: str = ""  # token files or text: a file, folder or glob; if empty, looks in data/, here and /kaggle/input
 val_data: str = ""  # validation files; by default those beside the data, or else a part held out of it
-tokenizer: str = ""  # by default that of the base or beside the token files; for text, one is trained
+tokenizer: str = ""  # a file, folder or Hub id; by default the base's, that beside the token files, or a new one
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
 demo: bool = False  # train on the source of Python's standard library, into out/demo
-base: str = ""  # start from these weights instead of new ones
+base: str = ""  # start from these weights: a checkpoint, a run's folder, a Hugging Face folder or Hub id
+import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
+trust_remote_code: bool = False  # allow the Python files that come with the model to run
 model: str = ""  # a Python file whose get_model(config) builds a model of your own
 out: str = "out"  # the folder for best.pt, last.pt, log.csv and settings.json
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
@@ -149,7 +151,12 @@ def _choose_preset(settings: Settings) -> _Preset:
 
 
 def _load_base(settings: Settings) -> core.Pretrained:
-    start = core.load_checkpoint(settings.base, settings.model)
+    try:
+        from interop.load import load_model
+    except ModuleNotFoundError:  # with only core.py beside this file, our own checkpoints still load
+        start = core.load_checkpoint(settings.base, settings.model)
+    else:
+        start = load_model(settings.base, settings, training=True)
     config = start.model.describe()
     for name in (*_SHAPE, "vocab_size"):
         if getattr(settings, name) not in (None, config.get(name)):
@@ -242,11 +249,9 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
         if settings.sample_prompts == [""]:
             settings.sample_prompts = ["def "]
     files = _token_files(settings.data)
-    known = start.tokenizer if start else None
-    tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else _tokenizer_beside(files) or known
-    if known and tokenizer and known.vocabulary_digest != tokenizer.vocabulary_digest:
-        raise UserError("the tokenizer of the data is not that of --base: tokenize the text with the base's own.")
-    tokenizer = known or tokenizer
+    tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else _tokenizer_beside(files)
+    if start:
+        tokenizer = start.with_tokenizer(tokenizer).tokenizer
     if files:
         return _Corpus(*_split_token_files(files, settings), tokenizer)
     if start and not tokenizer:
@@ -261,12 +266,17 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
 
 
 def _load_tokenizer(name: str) -> core.Tokenizer:
-    return core.Tokenizer.from_file(Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name))
+    try:
+        from interop.tokenizer_files import load_tokenizer
+    except ModuleNotFoundError:
+        return core.Tokenizer.from_file(Path(name))
+    return load_tokenizer(name)
 
 
 def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
-    folders = [path.parent.parent if core.split_of(path.parent / "-") else path.parent for path in files[:1]]
-    for path in (folder / name for folder in folders for name in ("tokenizer.json",)):
+    # Shards may lie in a folder of their own, named for their split.
+    folders = [path.parent.parent if path.parent.name in ("train", "val") else path.parent for path in files]
+    for path in (folder / name for folder in folders[:1] for name in ("tokenizer.json", "tokenizer.model")):
         if path.is_file() and importlib.util.find_spec("tokenizers"):
             core.say(f"tokenizer {path}")
             return _load_tokenizer(str(path))

@@ -18,9 +18,11 @@ from core import Count, Positive, Settings, UserError
 _TopP = Annotated[float, "a number above 0, at most 1", lambda number: 0 < number <= 1]
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied.
-ckpt: str = "out/best.pt"  # a checkpoint, or a run's folder
+ckpt: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
 tokenizer: str = ""  # needed only if the checkpoint carries none
 model: str = ""  # the Python file that defines the model, if it is one of your own
+import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
+trust_remote_code: bool = False  # allow the Python files that come with the model to run
 prompt: str = ""  # the text to continue
 prompt_file: str = ""  # a file whose whole text is the prompt
 max_new_tokens: int = 200  # the most tokens to generate
@@ -68,20 +70,19 @@ def _ask() -> str:
 
 def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
     device = core.pick_device(settings.device)
-    model, tokenizer, _ = core.load_checkpoint(settings.ckpt, settings.model)
-    if settings.tokenizer:
-        tokenizer = core.Tokenizer.from_file(Path(settings.tokenizer))
-    if tokenizer is None:
-        raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
-    if tokenizer.size > model.vocab_size:
-        raise UserError(
-            f"the tokenizer has {tokenizer.size} ids and the model only {model.vocab_size}: check --tokenizer."
-        )
-    # Only where 16 bits are both safe and faster: weights that were not trained in float16 can overflow it.
     precision = core.pick_dtype(settings.dtype, device)
     if settings.dtype == "auto" and (device.type == "cpu" or precision == torch.float16):
-        precision = torch.float32
-    return model.to(device, precision), tokenizer
+        precision = torch.float32  # a CPU keeps results exact, and float16 can overflow on weights trained otherwise
+    try:
+        from interop.load import load_model
+    except ModuleNotFoundError:  # with only core.py beside this file, our own checkpoints still load
+        given = core.Tokenizer.from_file(Path(settings.tokenizer)) if settings.tokenizer else None
+        model, tokenizer, _ = core.load_checkpoint(settings.ckpt, settings.model).with_tokenizer(given)
+    else:
+        model, tokenizer, _ = load_model(settings.ckpt, settings, precision=precision)
+    if tokenizer is None:
+        raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
+    return model.cast(precision).to(device), tokenizer
 
 
 def _continue(prompt: str, model: core.LanguageModel, tokenizer: core.Tokenizer, settings: Settings) -> None:

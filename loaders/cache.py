@@ -73,7 +73,7 @@ def _in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
 
 def write_documents(folder: Path, texts: Iterable[str], tokenizer: core.Tokenizer) -> None:
     """Tokenizes on all cores, in flat memory."""
-    bos, eos = ([] if token is None else [token] for token in (tokenizer.bos_id, tokenizer.eos_id))
+    bos, eos = tokenizer.start_ids, [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     with ExitStack() as stack:
         ids, lengths, hashes = (
             stack.enter_context((folder / name).open("wb")) for name in ("ids", "lengths", "hashes")

@@ -1,4 +1,5 @@
 import csv
+import json
 import random
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import torch
 
 import core
 import pretrain
+import sample
+from interop.load import load_model
 from loaders.bpe import train_bpe
 
 ROOT = Path(__file__).parent.parent
@@ -100,3 +103,48 @@ def rows_with_targets(counts, seq_len=128):
 def run_settings(**overrides):
     """Settings with which `core.Run` can be driven directly."""
     return core.read_settings("pretrain", CPU | {"lr": 1e-3, "eval_tokens": 0, "max_steps": 1} | overrides)
+
+
+def sampled(capsys, **flags):
+    capsys.readouterr()
+    sample.main(json=True, device="cpu", **flags)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def open_model(name, **flags):
+    return load_model(str(name), core.read_settings("sample", flags))
+
+
+def hf_folder(folder, family, shard_size="1GB", **overrides):
+    """Saves a tiny random model of transformers with a tokenizer, and returns the model."""
+    import transformers
+    from sn38 import architectures
+
+    architectures.register_all()
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+    if family != "gpt2":
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 2}
+    ids = {"vocab_size": 300, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **shape | ids | overrides)
+    model = enliven(transformers.AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    small_tokenizer(folder)
+    return model
+
+
+def edit_json(path, *removed, **changes):
+    content = json.loads(Path(path).read_text()) if Path(path).exists() else {}
+    Path(path).write_text(json.dumps({key: value for key, value in content.items() if key not in removed} | changes))
+
+
+def some_ids(*shape):
+    return torch.randint(64, shape, generator=torch.Generator().manual_seed(1))
+
+
+def assert_same_logits(got, expected):
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)

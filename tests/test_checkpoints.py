@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import core
-from tests.helpers import TINY, assert_same_weights, column, command, load, read_log, run, train, untimed
+from tests.helpers import TINY, Payload, assert_same_weights, column, command, load, read_log, run, train, untimed
 
 BUSY = {"max_steps": 20, "dropout": 0.1, "batch_size": 2, "eval_every": 5}  # an epoch is 9 steps
 
@@ -193,12 +193,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(tokens, at_step,
     assert before.items() <= contents().items()
 
 
-class Payload:
-    def __reduce__(self):
-        return Path.touch, (Path("ran"),)
-
-
-@pytest.mark.parametrize("content", [Payload(), [1, 2], {"format_version": 99}, b"text"])
+@pytest.mark.parametrize("content", [Payload(), [1, 2], {"stockpot_format": 99}, b"text"])
 def test_a_file_that_is_not_our_checkpoint_is_refused_and_never_executed(content):
     Path("x.pt").write_bytes(content) if isinstance(content, bytes) else torch.save(content, "x.pt")
     with pytest.raises(core.UserError, match=r"x\.pt (is .*not a|was written by a newer)"):

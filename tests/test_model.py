@@ -6,11 +6,7 @@ import transformers
 
 import core
 import pretrain
-from tests.helpers import lively_model, rows_with_targets
-
-
-def some_ids(*shape):
-    return torch.randint(64, shape, generator=torch.Generator().manual_seed(1))
+from tests.helpers import lively_model, rows_with_targets, some_ids
 
 
 @pytest.mark.parametrize("tied", [False, True])

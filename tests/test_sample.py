@@ -12,7 +12,7 @@ import torch
 
 import core
 import sample
-from tests.helpers import ROOT, SCRIPTS, TINY, command, lively_model, load, prose, run, small_tokenizer, train
+from tests.helpers import ROOT, SCRIPTS, TINY, command, lively_model, load, prose, run, sampled, small_tokenizer, train
 
 GREEDY = core.Sampler(temperature=0)
 
@@ -31,12 +31,6 @@ def trained(text, capsys):
 
 def generated(model, tokenizer, prompts, count, sampler=GREEDY):
     return [list(ids) for ids in zip(*core.generate(model, tokenizer, prompts, count, sampler), strict=True)]
-
-
-def sampled(capsys, **flags):
-    capsys.readouterr()
-    sample.main(json=True, device="cpu", **flags)
-    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 def test_a_ragged_cached_batch_equals_each_prompt_alone_and_uncached(endless):

@@ -9,12 +9,13 @@ from typing import Any
 
 import core
 from core import Count, UserError
+from interop.tokenizer_files import load_tokenizer, standalone_definition
 from loaders.corpus import tokenize_corpus
 
 data: str = ""  # text: a file, folder or glob
 val_data: str = ""  # validation text; by default files named so beside the data, or else a part held out of it
 out: str = "data"  # the folder to write into
-tokenizer: str = ""  # use this tokenizer instead of training one
+tokenizer: str = ""  # use this tokenizer (a file, folder or Hub id) instead of training one
 vocab_size: Count = 32000  # of the tokenizer to train; 4096 suits the 5m model
 overwrite: bool = False  # replace token files that are already in `out`
 
@@ -28,13 +29,13 @@ def main(**overrides: Any) -> None:
     for name in ("train.bin", "val.bin", "tokenizer.json"):
         if (folder / name).exists() and not settings.overwrite:
             raise UserError(f"{folder / name} exists: give another --out, or --overwrite to replace it.")
-    wanted = core.Tokenizer.from_file(Path(settings.tokenizer)) if settings.tokenizer else settings.vocab_size
+    wanted = load_tokenizer(settings.tokenizer) if settings.tokenizer else settings.vocab_size
     cache = folder / ".preparing"  # on the same disk, and kept if this is interrupted
     train, val, tokenizer = tokenize_corpus(settings.data, settings.val_data, wanted, cache)
 
     (folder / "train.bin").unlink(missing_ok=True)  # it is written last, so that it never lies beside stale files
     with core.write_atomically(folder / "tokenizer.json") as file:
-        file.write(tokenizer.definition.encode())
+        file.write(standalone_definition(tokenizer).encode())
     for name, spans in (("val.bin", val), ("train.bin", train)):
         with core.write_atomically(folder / name) as file:
             for span in spans:

@@ -1,0 +1,246 @@
+"""Trains and samples any causal model of transformers. It trusts no shortcut that it has not checked on that model."""
+
+import importlib
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+import core
+from core import Settings, UserError
+
+_ISOLATIONS = ("positions", "mask", "intercept")  # ways to keep packed documents apart, the cheapest first
+
+
+class _MaskedAttention(TorchFunctionMode):
+    """Adds a mask to each call of scaled_dot_product_attention, for models that take none themselves."""
+
+    def __init__(self, visible: Tensor) -> None:
+        super().__init__()
+        self.visible = visible
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **kwargs or {})
+        options = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)) | (kwargs or {})
+        own, mask = options.get("attn_mask"), self.visible
+        if own is not None:  # a sliding window, say
+            mask = own & mask if own.dtype == torch.bool else torch.where(mask, own, -math.inf)
+        options.update(attn_mask=mask, is_causal=False)
+        return func(*args[:3], **options)
+
+
+class Adapter(core.LanguageModel):
+    architecture = "transformers"
+
+    def __init__(self, module: Any, hf_config: Mapping[str, Any], code: Mapping[str, str]) -> None:
+        super().__init__()
+        self.module, self.hf_config, self.code = module.eval(), dict(hf_config), dict(code)
+        text_config = module.config.get_text_config()
+        self.vocab_size = len(module.get_input_embeddings().weight)
+        self.context = getattr(text_config, "max_position_embeddings", None) or 2048
+        self.criterion = core._CrossEntropy(getattr(text_config, "final_logit_softcapping", None))
+        self._chunked, self._isolation = False, _ISOLATIONS[0]  # until `for_training` has measured
+        self._visible: Tensor | None = None  # outlives the forward pass: activation checkpointing needs it again
+        for block in self.blocks:
+            block.forward = partial(self._run_block, block.forward)
+
+    @property
+    def network(self) -> nn.Module:
+        return self.module
+
+    @property
+    def head(self) -> Tensor | None:
+        return getattr(self.module.get_output_embeddings() or getattr(self.module, "lm_head", None), "weight", None)
+
+    def describe(self) -> dict[str, Any]:
+        return {"vocab_size": self.vocab_size, "seq_len": self.context, "hf_config": self.hf_config, "code": self.code}
+
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._visible is None:
+            return forward(*args, **kwargs)
+        with _MaskedAttention(self._visible):
+            return forward(*args, **kwargs)
+
+    def _call(self, module: Any, ids: Tensor, positions: Tensor | None) -> Any:
+        inputs, self._visible = {"input_ids": ids, "use_cache": False}, None
+        if positions is not None:
+            inputs["position_ids"] = positions
+            if self._isolation == "intercept":
+                self._visible = core._visible(positions, 0)
+            elif self._isolation == "mask":
+                inputs["attention_mask"] = torch.where(core._visible(positions, 0), 0, -math.inf)
+        return module(**inputs)
+
+    def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        return self._call(getattr(self.module, "model", self.module.base_model), ids, positions).last_hidden_state
+
+    def forward(self, idx: Tensor, *, positions: Tensor | None = None) -> tuple[Tensor, None]:
+        return self._call(self.module, idx, positions).logits, None
+
+    def loss(self, batch: core.Batch) -> Tensor:
+        if self._chunked:
+            return super().loss(batch)
+        logits = self(batch.inputs, positions=batch.positions)[0].flatten(0, 1)[batch.scored]
+        return F.cross_entropy(logits.float(), batch.targets.flatten()[batch.scored], reduction="sum")
+
+    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: core.KVCache) -> Tensor:
+        if positions is not None or self._cache_takes is None:
+            return super().next_logits(ids, positions, cache)
+        return self._cached_logits(self._cache_takes, ids, cache)
+
+    def _cached_logits(self, takes: str, ids: Tensor, cache: core.KVCache) -> Tensor:
+        length, past = cache._layers.get(self, (0, None))
+        if length != cache.length:  # theirs cannot be rewound
+            length, past = 0, None
+        self._visible = None
+        output = self.module(input_ids=ids[:, length:] if takes == "new" else ids, past_key_values=past, use_cache=True)
+        cache.length = ids.size(1)
+        cache._layers[self] = cache.length, output.past_key_values
+        return output.logits[:, -1]
+
+    # Self-checks ------------------------------------------------------------------------------------------------------
+
+    def _some_ids(self) -> Tensor:
+        ids = torch.randint(self.vocab_size, (1, min(24, self.context)), generator=torch.Generator().manual_seed(0))
+        return ids.to(self.module.device)
+
+    @cached_property
+    def _cache_takes(self) -> str | None:
+        """Whether with a cache the model wants the "new" tokens or "all"; None if neither gives the right logits."""
+        ids = self._some_ids()
+        expected = self(ids)[0][:, -1]
+
+        def error(takes: str) -> Tensor:
+            cache = core.KVCache()
+            self._cached_logits(takes, ids[:, :-1], cache)
+            return _relative_error(self._cached_logits(takes, ids, cache), expected)
+
+        errors = {takes: _or_infinity(partial(error, takes)) for takes in ("new", "all")}
+        best = min(errors, key=errors.__getitem__)
+        return best if errors[best] < (1e-3 if expected.dtype == torch.float32 else 0.1) else None
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """Fills weights that are all zero, as a new model's gates are: training will open them."""
+        asleep, generator = [w for w in self.parameters() if not w.any()], torch.Generator().manual_seed(0)
+        with torch.no_grad():
+            try:
+                for weight in asleep:
+                    weight.copy_(torch.randn(weight.shape, generator=generator) / 10)
+                yield
+            finally:
+                for weight in asleep:
+                    weight.zero_()
+
+    def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> core.LanguageModel:
+        super().for_training(seq_len, dropout)
+        with self._awake():
+            self._chunked = _or_infinity(self._shortcut_error) < 1e-4
+            if not self._chunked:
+                core.warn(
+                    "this model's logits are not just its output matrix, so its own are used: that takes more memory."
+                )
+            if packed:
+                self._choose_isolation()
+        return self
+
+    def _shortcut_error(self) -> Tensor:
+        ids, cap = self._some_ids(), self.criterion.soft_cap
+        logits = self.hidden(ids) @ self.head.T  # type: ignore[union-attr]
+        return _relative_error(cap * torch.tanh(logits / cap) if cap else logits, self(ids)[0])
+
+    def _leak(self, isolation: str) -> Tensor:
+        """How far a document's logits move when another is packed before it."""
+        self._isolation, ids = isolation, self._some_ids()
+        cut = ids.size(1) // 2
+        positions = torch.cat([torch.arange(cut), torch.arange(ids.size(1) - cut)])[None].to(ids.device)
+        return _relative_error(self(ids, positions=positions)[0][:, cut:], self(ids[:, cut:])[0])
+
+    def _choose_isolation(self) -> None:
+        leaks = {}
+        for isolation in _ISOLATIONS:
+            leaks[isolation] = _or_infinity(partial(self._leak, isolation))
+            if leaks[isolation] < 1e-4:
+                return
+        self._isolation = min(leaks, key=leaks.__getitem__)
+        if math.isinf(leaks[self._isolation]):
+            raise UserError("this model takes no positions, so it cannot keep documents apart: give --doc_mask=false.")
+        masked = "even with attention masked" if self._isolation != "positions" else "and no mask helps"
+        core.warn(
+            f"packed documents LEAK into each other in this model, {masked}: in a test, a document's logits moved by "
+            f"{leaks[self._isolation]:.2%} (with positions alone, {leaks['positions']:.2%})."
+        )
+
+
+def _relative_error(got: Tensor, expected: Tensor) -> Tensor:
+    return (got - expected).float().norm() / (expected - expected.mean(-1, keepdim=True)).float().norm()
+
+
+def _or_infinity(measure: Callable[[], Tensor]) -> float:
+    try:
+        return measure().nan_to_num(math.inf, math.inf).item()
+    except Exception:  # a model may refuse an argument in any way it likes
+        return math.inf
+
+
+def _transformers_for(hf_config: Mapping[str, Any], settings: Settings) -> Any:
+    """Imports transformers, and makes sure that it knows the architecture."""
+    model_type = str(hf_config.get("model_type"))
+    with core.needs(f"a {model_type} model", "install the transformers extra (pip install transformers)"):
+        import transformers
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # A file never chooses what is imported: the name is the user's, or this fixed one.
+    if name := settings.import_module or ("sn38.architectures" if model_type.startswith("sn38-") else ""):
+        with core.needs(f"a {model_type} model", "install it, or correct --import_module"):
+            package = importlib.import_module(name)
+        getattr(package, "register_all", lambda: None)()
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" not in hf_config:
+            raise UserError(f"transformers does not know {model_type!r}: upgrade it, or give --import_module=PACKAGE.")
+        if not settings.trust_remote_code:
+            raise UserError(f"a {model_type} model brings code of its own: read it, then give --trust_remote_code.")
+    return transformers
+
+
+def adapt_folder(folder: Path, hf_config: Mapping[str, Any], settings: Settings, precision: torch.dtype) -> Adapter:
+    auto, trusted = _transformers_for(hf_config, settings).AutoModelForCausalLM, settings.trust_remote_code
+    try:
+        module, found = auto.from_pretrained(
+            folder, dtype=precision, trust_remote_code=trusted, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except (ValueError, OSError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise UserError(f"transformers cannot load {folder} as a causal language model: {reason}") from None
+    for problem, key in (("lacks the tensor", "missing_keys"), ("has the wrong shape in", "mismatched_keys")):
+        if found[key]:  # transformers would make it up at random
+            raise UserError(f"{folder} {problem} {sorted(found[key])[0]}: download the model again.")
+    has_code = trusted and "auto_map" in hf_config
+    return Adapter(module, hf_config, {p.name: p.read_text("utf-8") for p in folder.glob("*.py")} if has_code else {})
+
+
+def adapt_config(config: Mapping[str, Any], weights: Mapping[str, Tensor] | None, settings: Settings) -> Adapter:
+    """The model that `Adapter.describe` describes."""
+    transformers, trusted = _transformers_for(config["hf_config"], settings), settings.trust_remote_code
+    with tempfile.TemporaryDirectory() as folder:
+        for name, source in config["code"].items() if trusted else ():
+            Path(folder, Path(name).name).write_text(source, encoding="utf-8")
+        Path(folder, "config.json").write_text(dumps(config["hf_config"]))
+        hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        module = transformers.AutoModelForCausalLM.from_config(
+            hf_config, dtype=torch.float32, trust_remote_code=trusted
+        )
+    if weights is not None:
+        core._load_weights(module, weights, assign=True)
+        module.tie_weights()
+    return Adapter(module, config["hf_config"], config["code"])

@@ -1,0 +1,113 @@
+"""Writes a model as a Hugging Face folder that transformers 4 and 5 load with no custom code."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import core
+from core import UserError
+from interop.adapter import Adapter
+from interop.hub import read_json
+from interop.llama_family import to_hf_config, with_4x_keys
+from interop.tokenizer_files import standalone_definition, tokenizer_config
+
+_EXPORTED = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+_MARK = {"exported_by": "stockpot"}
+
+
+def write_hf_folder(
+    model: core.LanguageModel,
+    tokenizer: core.Tokenizer,
+    folder: Path,
+    precision: torch.dtype = torch.bfloat16,
+    generation: Mapping[str, Any] | None = None,
+) -> None:
+    """The folder appears whole or not at all, and replaces only an earlier export. The model is left as it is."""
+    if not isinstance(model, core.Transformer | Adapter):
+        raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
+    folder = folder.resolve()
+    _refuse_other_files(folder, [*_EXPORTED, *getattr(model, "code", ())])
+    unfinished, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("tmp", "old"))
+    try:
+        for leftover in (unfinished, replaced):
+            shutil.rmtree(leftover, ignore_errors=True)
+        unfinished.mkdir(parents=True)
+        _write_files(model, tokenizer, unfinished, precision, generation or {})
+        for path in unfinished.iterdir():
+            path.chmod(unfinished.stat().st_mode & 0o666)  # safetensors leaves its file readable to the owner alone
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        if folder.exists():
+            folder.rename(replaced)
+        unfinished.rename(folder)
+        shutil.rmtree(replaced, ignore_errors=True)
+    except Exception as error:
+        if not isinstance(error, OSError) and "I/O error" not in str(error):  # safetensors' word for a full disk
+            raise
+        raise UserError(f"cannot write {folder} ({error}): make room, or choose another place.") from None
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _refuse_other_files(folder: Path, ours: list[str]) -> None:
+    if folder.is_file():
+        raise UserError(f"{folder} is a file: give a folder as --out.")
+    names = sorted(path.name for path in folder.glob("*") if path.name != ".DS_Store")
+    exported = _MARK.items() <= read_json(folder / "config.json").items()
+    if others := [name for name in names if not exported or name not in ours]:
+        raise UserError(f"{folder} holds other files, such as {others[0]}, and stays as it is: give another --out.")
+
+
+def _write_files(
+    model: core.Transformer | Adapter,
+    tokenizer: core.Tokenizer,
+    folder: Path,
+    precision: torch.dtype,
+    generation: Mapping[str, Any],
+) -> None:
+    weights = core._host_weights(model.network, precision)
+    if any(weight.isinf().any() for weight in weights.values()):
+        raise UserError(f"some weights are too large for {precision}: export with another --dtype.")
+    stops = tokenizer.stop_ids
+    ids = {
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": stops if len(stops) > 1 else tokenizer.eos_id,
+        "pad_token_id": tokenizer.pad_id,
+    }
+    defaults: dict[str, Any] = ids | {
+        "pad_token_id": tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
+    }
+    if isinstance(model, Adapter):
+        model.module.save_pretrained(folder, state_dict=weights, max_shard_size=2**60)
+        config, files = with_4x_keys(model.hf_config), {Path(name).name: text for name, text in model.code.items()}
+        if model.vocab_size > tokenizer.size:
+            defaults["suppress_tokens"] = list(range(tokenizer.size, model.vocab_size))
+    else:
+        _write_stock_weights(weights, tokenizer.size, folder / "model.safetensors")
+        config, files = to_hf_config(model.config) | ids | {"vocab_size": tokenizer.size}, {}
+    config.pop("dtype", None)
+    documents = {
+        "config.json": config | {"torch_dtype": str(precision).removeprefix("torch.")} | _MARK,
+        "generation_config.json": defaults | dict(generation),
+        "tokenizer_config.json": tokenizer_config(tokenizer, model.context),
+    }
+    files |= {name: dumps(content, indent=2) + "\n" for name, content in documents.items()}
+    for name, text in (files | {"tokenizer.json": standalone_definition(tokenizer)}).items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def _write_stock_weights(weights: Mapping[str, Tensor], n_ids: int, path: Path) -> None:
+    """Drops the rows that only pad the vocabulary, so that no runtime can sample one."""
+    with core.needs("exporting", "pip install safetensors"):
+        from safetensors.torch import save_file
+    tensors = {}
+    for name, weight in weights.items():
+        kept = weight[:n_ids] if name in ("embed_tokens.weight", "lm_head.weight") else weight
+        tensors[name if name == "lm_head.weight" else f"model.{name}"] = kept.contiguous()
+    save_file(tensors, path, metadata={"format": "pt"})

@@ -1,0 +1,97 @@
+"""Finds a Hugging Face model folder, here or on the Hub, and reads its files."""
+
+import re
+from collections.abc import Iterator, Sequence
+from json import loads
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import core
+from core import UserError
+
+SMALL_FILES = ("*config.json", "tokenizer.*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def looks_like_hub_id(name: str) -> bool:
+    """A misspelt path should be reported as one, and not be looked up."""
+    is_file_name = name.endswith((".pt", ".json", ".model", ".bin", ".safetensors"))
+    well_formed = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
+    return bool(well_formed) and not is_file_name and not Path(name.partition("/")[0]).exists()
+
+
+def locate(name: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
+    """The path itself, or a folder with those files of a Hub model. A cached copy serves when there is no network."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    if not looks_like_hub_id(name):
+        raise UserError(f"there is no file or folder {name!r}: check the path.")
+    with core.needs("a Hub id", "pip install huggingface_hub"):
+        from huggingface_hub import errors, snapshot_download
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        cause = "is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "is neither a path here nor a model on the Hub: check the spelling, or set HF_TOKEN if it is private"
+    except Exception as error:  # whatever this version's HTTP library raises
+        reason = str(error.__cause__ or error).strip().partition("\n")[0][:120]
+        cause = f"is not a path here, is not cached and cannot be fetched ({reason}): check the name and the network"
+    raise UserError(f"{name!r} {cause}.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An object from a file, or an empty one if there is no file."""
+    try:
+        content = loads(path.read_bytes()) if path.is_file() else {}
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is not a JSON object: mend it, or download it again.")
+    return content
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise UserError(f"{path} is only a git-LFS pointer: run `git lfs pull` in its repository.")
+
+
+def weight_files(name: str) -> list[Path]:
+    """The model's shards, fetched if need be, and checked to be there and whole."""
+    for single in _WEIGHT_FILES:
+        stem, suffix = single.split(".")
+        folder = locate(name, [f"{stem}*.{suffix}", f"{single}.index.json"])
+        shards = read_json(folder / f"{single}.index.json").get("weight_map", {}).values()
+        files = [folder / single] if (folder / single).is_file() else [folder / shard for shard in sorted(set(shards))]
+        for path in files:
+            if not path.is_file():
+                raise UserError(f"the shard {path} is missing: download the model again.")
+            refuse_lfs_pointer(path)
+            if suffix == "safetensors":
+                _open_safetensors(path)
+        if files:
+            return files
+    raise UserError(f"{name} has no model.safetensors, and no index of shards: download the weights too.")
+
+
+def _open_safetensors(path: Path) -> Any:
+    with core.needs("a Hugging Face model", "pip install safetensors"):
+        from safetensors import SafetensorError, safe_open
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise UserError(f"{path} is truncated or damaged ({error}): download it again.") from None
+
+
+def read_tensors(path: Path, precision: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Opens the file anew for each tensor: a lasting memory map would hold the weights a second time."""
+    pickled = core._read_torch_file(path) if path.suffix == ".bin" else None
+    for name in pickled or _open_safetensors(path).keys():
+        tensor = pickled[name] if pickled else _open_safetensors(path).get_tensor(name)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise UserError(f"{path} is quantised ({name} is {tensor.dtype}): use the original 16- or 32-bit model.")
+        yield name, tensor.to(precision, copy=True)

@@ -1,0 +1,93 @@
+"""Translates between our model and Hugging Face's Llama, Mistral, Qwen2 and Qwen3, in both directions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import core
+from interop.hub import read_tensors
+
+_CONFIG_KEYS = {
+    "vocab_size": "vocab_size",
+    "seq_len": "max_position_embeddings",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_kv_head": "num_key_value_heads",
+    "n_embd": "hidden_size",
+    "d_ff": "intermediate_size",
+    "head_dim": "head_dim",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+}
+_REQUIRED_KEYS = ("vocab_size", "num_hidden_layers", "num_attention_heads", "hidden_size", "intermediate_size")
+_LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# What transformers takes where a key is absent.
+_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+}
+
+
+def with_4x_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config that transformers 5 wrote, spelled as 4 does. Both read that; 4 would silently take theta 10000."""
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" not in rope:
+        return dict(config)
+    shared = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    scaling = {key: value for key, value in rope.items() if key not in shared}
+    older = shared | {"rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling}
+    return {key: value for key, value in config.items() if key != "rope_parameters"} | older
+
+
+def from_hf_config(hf_config: Mapping[str, Any]) -> core.ModelConfig | None:
+    """Our config for it, or None if it has any feature that our model lacks."""
+    family = hf_config.get("model_type")
+    if family not in _FAMILY_DEFAULTS or not all(key in hf_config for key in _REQUIRED_KEYS):
+        return None
+    config = _FAMILY_DEFAULTS[family] | with_4x_keys(hf_config)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    windowed = family == "mistral" or config.get("use_sliding_window")
+    if (
+        config.get("hidden_act", "silu") not in ("silu", "swish")
+        or (config.get("attention_bias") and family != "qwen2")  # theirs is on the output matrix too
+        or config.get("mlp_bias")
+        or (windowed and (config.get("sliding_window") or 2**63) < config["max_position_embeddings"])
+        or rope_type not in ("default", "llama3")
+        or (config.get("partial_rotary_factor") or 1) != 1
+    ):
+        return None
+    return core.ModelConfig.of(
+        {ours: config.get(theirs) for ours, theirs in _CONFIG_KEYS.items()}
+        | {"qk_norm": family == "qwen3", "qkv_bias": family == "qwen2", "rope_theta": config.get("rope_theta")}
+        | {"rope_scaling": tuple(rope[key] for key in _LLAMA3_KEYS) if rope_type == "llama3" else None}
+    )
+
+
+def to_hf_config(config: core.ModelConfig) -> dict[str, Any]:
+    family = "Qwen3" if config.qk_norm else "Qwen2" if config.qkv_bias else "Llama"
+    scaling = config.rope_scaling and dict(zip(_LLAMA3_KEYS, config.rope_scaling, strict=True), rope_type="llama3")
+    return {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        "hidden_act": "silu",
+        "rope_theta": config.rope_theta,
+        "rope_scaling": scaling,
+    } | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_KEYS.items()}
+
+
+def load_llama(config: core.ModelConfig, files: Sequence[Path], precision: torch.dtype) -> core.Transformer:
+    tensors = (pair for path in files for pair in read_tensors(path, precision))
+    weights = {name.removeprefix("model."): tensor for name, tensor in tensors if not name.endswith("inv_freq")}
+    if config.tie_embeddings and "lm_head.weight" in weights:
+        if torch.equal(weights["lm_head.weight"], weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])):
+            del weights["lm_head.weight"]
+        else:  # trained apart, whatever the config says
+            config = replace(config, tie_embeddings=False)
+    return core.Transformer(config, weights)

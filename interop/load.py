@@ -1,0 +1,87 @@
+"""One function that opens any model, telling the kinds apart by content."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import core
+from core import Pretrained, Settings, UserError
+from interop.adapter import Adapter, adapt_config, adapt_folder
+from interop.hub import SMALL_FILES, locate, read_json, refuse_lfs_pointer, weight_files
+from interop.llama_family import from_hf_config, load_llama
+from interop.older_formats import convert_older, read_any_checkpoint
+from interop.tokenizer_files import find_tokenizer, load_tokenizer
+
+_CHECKPOINT_NAMES = ("best.pt", "last.pt", "model_best.pt", "final_model.pt", "model.pt", "ckpt.pt")
+
+
+def load_model(
+    name: str,
+    settings: Settings,
+    *,
+    training: bool = False,
+    precision: torch.dtype = torch.float32,
+    weights: bool = True,
+) -> Pretrained:
+    """Opens a checkpoint, a run's folder, a Hugging Face folder or a Hub id, with its tokenizer.
+
+    `settings` gives `tokenizer`, `import_module`, `trust_remote_code` and perhaps `model`. Without `weights`, a
+    Hugging Face model is only a shape, and its weights are neither fetched nor read.
+    """
+    path = locate(name, [*SMALL_FILES, *["*.py"] * settings.trust_remote_code])
+    given = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
+    if path.suffix == ".safetensors" or path.name in ("config.json", "pytorch_model.bin"):
+        name, path = str(path.parent), path.parent
+    if path.is_dir() and "model_type" in read_json(path / "config.json"):
+        model = _from_hf_folder(name, path, settings, precision, weights)
+        return Pretrained(model.eval(), find_tokenizer(path)).with_tokenizer(given)
+    if path.is_dir():
+        path = next((path / file for file in _CHECKPOINT_NAMES if (path / file).is_file()), path)
+    if path.is_dir():
+        raise UserError(f"{name} holds neither a best.pt nor a model's config.json: name the checkpoint itself.")
+    refuse_lfs_pointer(path)
+    saved = read_any_checkpoint(path)
+    if not isinstance(saved, dict) or core._FORMAT_KEY not in saved:
+        return _from_older(saved, path, given, training)
+    adapted = core._check_format(saved, path)["architecture"] == Adapter.architecture
+    adapter = adapt_config(saved["config"], saved["model"], settings) if adapted else None
+    return core._restore(saved, getattr(settings, "model", ""), adapter).with_tokenizer(given)
+
+
+def _from_hf_folder(
+    name: str, folder: Path, settings: Settings, precision: torch.dtype, weights: bool
+) -> core.LanguageModel:
+    hf_config = read_json(folder / "config.json")
+    if hf_config.get("quantization_config") or hf_config.get("quantization"):
+        raise UserError(f"{name} is quantised: use the original 16- or 32-bit model.")
+    brings_code = "AutoModelForCausalLM" in hf_config.get("auto_map", {})
+    if brings_code and not settings.trust_remote_code and from_hf_config(hf_config):
+        core.warn(f"{name} brings code of its own, which is not run without --trust_remote_code: it loads as stock.")
+    config = None if brings_code and settings.trust_remote_code else from_hf_config(hf_config)
+    if not weights:
+        code = {path.name: path.read_text("utf-8") for path in folder.glob("*.py")}
+        with torch.device("meta"):
+            if config:
+                return core.Transformer(config)
+            return adapt_config({"hf_config": hf_config, "code": code}, None, settings)
+    files = weight_files(name)
+    if config:
+        return load_llama(config, files, precision)
+    for path in files:
+        if path.suffix == ".bin":
+            core._read_torch_file(path)  # refuses, in our words, a pickle that would run code
+    return adapt_folder(folder, hf_config, settings, precision)
+
+
+def _from_older(saved: object, path: Path, given: core.Tokenizer | None, training: bool) -> Pretrained:
+    model, tokenizer_path, documents_have_bos = convert_older(saved, path)
+    tokenizer = given or (load_tokenizer(str(tokenizer_path)) if tokenizer_path else None)
+    if tokenizer and tokenizer.size <= model.vocab_size - 128:  # more than padding explains
+        raise UserError(
+            f"the tokenizer has only {tokenizer.size} ids and {path} has {model.vocab_size}: "
+            "give the one that it was trained with as --tokenizer."
+        )
+    if tokenizer and training and documents_have_bos:
+        tokenizer = replace(tokenizer, adds_bos=True)
+    return Pretrained(model.eval(), None).with_tokenizer(tokenizer)

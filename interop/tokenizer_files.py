@@ -1,0 +1,94 @@
+"""Reads and writes tokenizers as Hugging Face folders hold them, with their BOS and EOS conventions."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import core
+from interop.hub import locate, read_json, refuse_lfs_pointer
+from interop.sentencepiece_model import convert_sentencepiece
+
+
+def load_tokenizer(name: str) -> core.Tokenizer:
+    """From a tokenizer.json, a SentencePiece model, a folder with either, or a Hub id."""
+    tokenizer = find_tokenizer(locate(name))
+    if tokenizer is None:
+        raise core.UserError(f"{name} holds no tokenizer.json or tokenizer.model: check --tokenizer.")
+    return tokenizer
+
+
+def find_tokenizer(path: Path) -> core.Tokenizer | None:
+    files = [path] if path.is_file() else [path / name for name in ("tokenizer.json", "tokenizer.model")]
+    file = next((file for file in files if file.is_file()), None)
+    if file:
+        refuse_lfs_pointer(file)
+        is_json = file.read_bytes().lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
+        tokenizer = core.Tokenizer.from_file(file) if is_json else convert_sentencepiece(file)
+        return _with_conventions(tokenizer, file.parent) if file.stem == "tokenizer" else tokenizer
+    if (path / "vocab.json").is_file():  # GPT-2's older files leave the splitting rule to a class
+        with core.needs("a tokenizer with no tokenizer.json", "install the transformers extra"):
+            from transformers import AutoTokenizer
+        backend = AutoTokenizer.from_pretrained(path, trust_remote_code=False).backend_tokenizer
+        return _with_conventions(core.Tokenizer(backend.to_str()), path)
+    return None
+
+
+def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer:
+    """Applies what the files beside a tokenizer say about it."""
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    model_config = read_json(folder / "config.json") | read_json(folder / "generation_config.json")
+    backend = tokenizer._backend
+    added = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    for number, token in added:
+        if backend.id_to_token(int(number)) is None:
+            (backend.add_special_tokens if token.get("special") else backend.add_tokens)([token["content"]])
+
+    def listed(role: str) -> list[int]:
+        value = model_config.get(f"{role}_token_id")
+        numbers = value if isinstance(value, list) else [value]
+        return [n for n in numbers if isinstance(n, int) and n >= 0 and backend.id_to_token(n) is not None]
+
+    def named(role: str, guess: int | None) -> int | None:
+        if f"{role}_token" not in config:
+            return next(iter(listed(role)), None) if guess is None else guess
+        token = config[f"{role}_token"]
+        return None if token is None else backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    if (folder / "chat_template.jinja").is_file():
+        template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    eos_id = named("eos", tokenizer.eos_id)
+    return core.Tokenizer(
+        backend.to_str(),
+        bos_id=named("bos", tokenizer.bos_id),
+        adds_bos=tokenizer.adds_bos or bool(config.get("add_bos_token")),
+        eos_id=eos_id,
+        pad_id=named("pad", tokenizer.pad_id),
+        extra_stop_ids=tuple(number for number in listed("eos") if number != eos_id),
+        chat_template=template,
+    )
+
+
+def standalone_definition(tokenizer: core.Tokenizer) -> str:
+    """A tokenizer.json that by itself gives a prompt the ids that training gave it."""
+    from tokenizers import processors
+
+    backend = replace(tokenizer)._backend  # a copy's, since it is about to change
+    start = [(backend.id_to_token(number), number) for number in tokenizer.start_ids]
+    prefix = [token for token, _ in start]
+    backend.post_processor = processors.TemplateProcessing([*prefix, "$A"], [*prefix, "$A", *prefix, "$B"], start)
+    return backend.to_str()
+
+
+def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
+    roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that transformers 4 and 5 both know
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": context,
+        "clean_up_tokenization_spaces": False,
+        **{role: None if number is None else tokenizer._backend.id_to_token(number) for role, number in roles.items()},
+        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
+    }
