@@ -39,6 +39,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.optim.adamw import adamw
 from torch.utils.checkpoint import checkpoint as recompute
 
@@ -50,6 +51,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 Count = Annotated[int, "a whole number, 1 or more", lambda number: number >= 1]
 Positive = Annotated[float, "a number above 0", lambda number: number > 0]
 Share = Annotated[float, "a number from 0 to below 1", lambda number: 0 <= number < 1]
+Signed = Annotated[float, "a number", lambda _: True]
 Settings = SimpleNamespace
 
 # The machine. Every training recipe takes these beside its own.
@@ -93,8 +95,8 @@ def _convert_setting(name: str, value: Any, hint: Any) -> Any:
     elif value is True:
         raise UserError(f"--{name} needs a value, as in --{name}=VALUE.")
     elif hint is str:
-        return "" if value is None else text
-    elif get_origin(hint) is list:
+        return "" if value is None else dumps(value) if isinstance(value, list) else text
+    elif hint == list[str]:
         return [str(item) for item in value] if isinstance(value, list | tuple) else text.split("|")
     elif get_origin(hint) is Literal:
         wanted = "one of " + ", ".join(get_args(hint))
@@ -144,6 +146,11 @@ def read_settings(
         values[name] = value
     hints = {name: inspect.get_annotations(owner)[name] for name, owner in owners.items()}
     return Settings(**{name: _convert_setting(name, value, hints[name]) for name, value in values.items()})
+
+
+def fill_in(settings: Settings, **defaults: Any) -> None:
+    """Resolves those of the named settings that are still None."""
+    vars(settings).update({name: value for name, value in defaults.items() if getattr(settings, name) is None})
 
 
 def _parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
@@ -671,12 +678,16 @@ class _ChunkedLoss(torch.autograd.Function):
 # ======================================================================================================================
 
 
+_Mask = Tensor | BlockMask | None
+
+
 class KVCache:
     """The keys and values of the tokens that a model has read, so that each is computed once."""
 
     def __init__(self) -> None:
         self.length = 0
         self._layers: dict[Any, Any] = {}
+        self._row: list[int] = []  # the ids that were read, so that a later prompt can reuse those it begins with
 
     def _extend(self, layer: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         stop = self.length + keys.size(2)
@@ -697,6 +708,7 @@ class LanguageModel(nn.Module):
     vocab_size: int
     context: int  # the most tokens that it reads at once
     criterion: _CrossEntropy
+    _is_compiled = False  # whether `Run` has compiled its layers for training
 
     @property
     def network(self) -> nn.Module:
@@ -814,7 +826,22 @@ def _visible(positions: Tensor, n_cached: int) -> Tensor:
     return (distance >= 0) & (distance <= positions[:, None, :, None])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+def _visible_blocks(positions: Tensor) -> BlockMask:
+    """The same rule for FlexAttention, which skips each block of 128 keys that lies before a query's document."""
+    slots = torch.arange(positions.size(1), device=positions.device)
+    blocks = slots[::128] // 128
+    first = (slots - positions).unflatten(1, (-1, 128)).amin(-1)[:, None] // 128
+    return BlockMask.from_kv_blocks(
+        (blocks - first + 1).int(),
+        ((first[..., None] + blocks) % len(blocks)).int(),
+        mask_mod=lambda row, _head, query, key: (key <= query) & (query - key <= positions[row, query]),
+        seq_lengths=(len(slots), len(slots)),
+    )
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
+    if isinstance(mask, BlockMask):
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
     if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
         return _attend_by_matmul(q, k, v, mask, dropout)
     if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
@@ -856,7 +883,7 @@ class _Attention(nn.Module):
         self.q_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: KVCache | None) -> Tensor:
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q, k = _rotate(self.q_norm(q), *rope), _rotate(self.k_norm(k), *rope)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # to [row, head, token, head_dim]
@@ -886,7 +913,7 @@ class _Block(nn.Module):
         self.mlp = _SwiGLU(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: KVCache | None) -> Tensor:
         x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, cache))
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
@@ -939,8 +966,13 @@ class Transformer(LanguageModel):
         needs_mask = positions is not None or (n_cached > 0 and n_new > 1)  # without one, SDPA is faster
         if positions is None:
             positions = torch.arange(n_cached, n_cached + n_new, device=ids.device)[None]
-        rope, mask = _rope_table(self.config, positions), _visible(positions, n_cached) if needs_mask else None
-        x = self.embed_tokens(ids)
+        mask: _Mask = None
+        if needs_mask:
+            sparse = (
+                self._is_compiled and self.training and ids.is_cuda and n_new % 128 == 0 and not self.config.dropout
+            )
+            mask = _visible_blocks(positions) if sparse else _visible(positions, n_cached)
+        x, rope = self.embed_tokens(ids), _rope_table(self.config, positions)
         for layer in self.layers:
             x = layer(x, rope, mask, cache)
         if cache:
@@ -1054,6 +1086,11 @@ class Sampler:
         return likeliest.gather(1, torch.multinomial(probs, 1, generator=generator))[:, 0]
 
 
+def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many items two sequences have in common at their start."""
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
 @torch.no_grad()
 def generate(
     model: LanguageModel,
@@ -1062,12 +1099,17 @@ def generate(
     max_new_tokens: int,
     sampler: Sampler,
     seed: int = 0,
+    cache: KVCache | None = None,
 ) -> Iterator[list[int | None]]:
-    """Continues a batch of prompts. Yields one id for each, or None for those that have given a stop token."""
-    device, cache = next(model.parameters()).device, KVCache()
+    """Continues a batch of prompts. Yields one id for each, or None for those that have given a stop token.
+
+    A `cache` that is passed again, for one prompt at a time, saves reading what the new prompt shares with the last.
+    """
+    device, cache = next(model.parameters()).device, cache or KVCache()
     generator = torch.Generator(device).manual_seed(seed)  # its own, so that sampling leaves training as it was
     history, running = [list(prompt) for prompt in prompts], [True] * len(prompts)
     width = min(max(map(len, history)), model.context)
+    cache.length = _shared_length(cache._row, history[0][-width:-1])
     for _ in range(max_new_tokens):
         if width > model.context:  # read the last three quarters anew: cached keys cannot be moved
             width, cache.length = max(1, model.context * 3 // 4), 0
@@ -1077,6 +1119,7 @@ def generate(
             padding = torch.tensor([max(0, width - len(row)) for row in history], device=device)
             positions = (torch.arange(width, device=device) - padding[:, None]).clamp(min=0)
         logits = model.next_logits(ids, positions, cache)[:, : tokenizer.size]  # rows past these have no text
+        cache._row = history[0][-width:]
         chosen = sampler._choose(logits.float(), history, generator).tolist()
         yield [token if alive else None for token, alive in zip(chosen, running, strict=True)]
         for index, token in enumerate(chosen):
@@ -1190,6 +1233,7 @@ class _State:
     pause_s: float = 0.0  # the longest time spent between two steps, on evaluating, sampling and saving
     best_loss: float = math.inf
     stale_evals: int = 0  # since the best one
+    validated_on: str = ""  # a digest of the rows that gave `best_loss`
     loss_scale: float = 1.0
     bad_steps: int = 0  # in a row, with a loss or gradient that is not finite
 
@@ -1268,6 +1312,18 @@ class _Schedule:
         if self.settings.patience and self.state.stale_evals >= self.settings.patience:
             return f"no gain in {self.state.stale_evals} evaluations (--patience)"
         return None
+
+
+def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int, machine: str) -> float:
+    """The most rows that a run can take, so that no more data is read than that. Infinite if only an epoch tells."""
+    trial = Settings(**vars(settings) | {"epochs": settings.epochs if epoch_rows else None})
+    schedule = _Schedule(trial, epoch_rows or 0, 2**16 // settings.seq_len + 1, _State())
+    top_flops = _world_size() * (
+        1e15 if machine == "cuda" else 1e13 if machine == "mps" else 2.5e11 * torch.get_num_threads()
+    )
+    by_clock = schedule.step_rows + schedule.limit_s * top_flops / (6 * n_parameters * settings.seq_len)
+    rows = min(schedule.steps * schedule.step_rows, by_clock)
+    return min(rows, schedule.row_limit) if trial.epochs else rows
 
 
 # ======================================================================================================================
@@ -1350,6 +1406,7 @@ class Pretrained(NamedTuple):
     model: LanguageModel
     tokenizer: Tokenizer | None
     optimizer: str | None = None  # what trained it, if we did
+    is_hugging_face: bool = False
 
     def with_tokenizer(self, given: Tokenizer | None) -> "Pretrained":
         """Takes a tokenizer if the model has none. One that does not fit is refused."""
@@ -1456,9 +1513,15 @@ class _RunFolder:
     def check(self, resumed_from: Path | None) -> None:
         """Refuses, before anything is written, a folder in which this run would replace another's work."""
         base = Path(self.settings.base).resolve()
-        if self.settings.base and (base == self.path.resolve() or (base.is_file() and self._holds(base))):
+        is_replaced = self._holds(base) and (base.is_file() or base.name.startswith("step-"))
+        if self.settings.base and (base == self.path.resolve() or is_replaced):
             raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
         going_on = self._holds(resumed_from)
+        for path in [] if going_on else self.path.glob("step-*/config.json"):
+            if "stockpot" not in path.read_text(encoding="utf-8"):
+                raise UserError(
+                    f"{path.parent} is another program's: to go on from it, give it as --base with another --out."
+                )
         for path in sorted(self.path.glob("best.pt" if going_on else "*.pt")):
             if self.settings.overwrite and not going_on and (not zipfile.is_zipfile(path) or _is_ours(path)):
                 continue
@@ -1472,9 +1535,13 @@ class _RunFolder:
         """Clears what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
         if self._holds(resumed_from):
             return
-        for path in self.path.glob("*.pt") if self.settings.overwrite else []:
-            if re.fullmatch(r"(best|last|step_\d+)\.pt", path.name):
+        for path in self.path.iterdir() if self.settings.overwrite else []:
+            if re.fullmatch(r"(best|last|step_\d+|model_round_\d+)\.pt", path.name) or (
+                path.name == "latest" and path.is_symlink()
+            ):
                 path.unlink()
+            elif re.fullmatch(r"step-\d{6}", path.name):
+                shutil.rmtree(path)
         if resumed_from:
             best = resumed_from.with_name("best.pt")
             if best.is_file() and (loss := self._read_own(best)["val_loss"]) < self.best_loss:
@@ -1515,7 +1582,7 @@ class _Log:
     def __init__(self, path: Path, rows: list[dict[str, str]]) -> None:
         self.path, self.rows = path, rows
         self.live = _rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
-        self._columns = dict.fromkeys([*_FIRST_COLUMNS, *(name for row in rows for name in row)])
+        self.columns = dict.fromkeys([*_FIRST_COLUMNS, *(name for row in rows for name in row)])
         self._written = self._bar_width = 0
         self._drawn_at = -math.inf
 
@@ -1526,15 +1593,15 @@ class _Log:
             if value is not None:
                 style = "d" if isinstance(value, int) else ".6f" if "loss" in name else ".6g"
                 self.rows[-1][name] = format(value, style)
-        if values.keys() - self._columns.keys() or self._written == len(self.rows):  # the file must be written anew
-            self._columns |= dict.fromkeys(values)
+        if values.keys() - self.columns.keys() or self._written == len(self.rows):  # the file must be written anew
+            self.columns |= dict.fromkeys(values)
             self._written = 0
 
     def flush(self) -> None:
         if _rank() > 0 or self._written == len(self.rows):
             return
         with self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self._columns, lineterminator="\n")
+            writer = csv.DictWriter(file, self.columns, lineterminator="\n")
             if not self._written:
                 writer.writeheader()
             writer.writerows(self.rows[self._written :])
@@ -1550,10 +1617,6 @@ class _Log:
         if self._bar_width:
             print("\r" + " " * self._bar_width, end="\r", flush=True)
             self._bar_width = 0
-
-    def say(self, text: str) -> None:
-        self.erase_bar()
-        say(text)
 
 
 # ======================================================================================================================
@@ -1619,11 +1682,27 @@ class Run:
         self._signal = self._agreed_signal = 0  # as this rank got it, and as all ranks know it
         self._pause_s = self._save_s = 0.0  # by this rank's clock
         self._save_due = self._epoch_ended = False
+        self._validated_on: set[str] = set()
 
     @property
     def step(self) -> int:
         """How many steps are done."""
         return self._state.step
+
+    @property
+    def saving(self) -> bool:
+        """Whether last.pt is about to be written, by the cadence or because the run ends."""
+        return self._save_due or self._schedule.end_reason() is not None
+
+    def history(self) -> dict[str, list[float]]:
+        """The columns of log.csv, without their empty cells."""
+        columns = {name: [float(row[name]) for row in self._log.rows if name in row] for name in self._log.columns}
+        return {name: values for name, values in columns.items() if values}
+
+    def say(self, text: str) -> None:
+        """Prints without breaking the progress bar."""
+        self._log.erase_bar()
+        say(text)
 
     # Starting and ending ----------------------------------------------------------------------------------------------
 
@@ -1732,6 +1811,8 @@ class Run:
                     torch.compiler.reset()
                     trial.enter_context(_wrapped_in_training(self.model._hot_spots(), torch.compile))
                     self._checkpoint_blocks(trial)
+                    self.model._is_compiled = True
+                    trial.callback(setattr, self.model, "_is_compiled", False)
                     self._rehearse(batch)
                     self._cleanup.push(trial.pop_all())
             except Exception as error:
@@ -1783,13 +1864,13 @@ class Run:
             self._log.flush()
             if self.settings.keep_every and self.step % self.settings.keep_every == 0:
                 self.save(self._folder.path / f"step_{self.step}.pt")
-            if reason or self._save_due or self._agreed_signal:
+            if self.saving or self._agreed_signal:
                 self._save_last()
             self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
             if self._agreed_signal and not reason:
                 message = f"Stopped and saved at step {self.step}. Run the same command to resume."
                 raise _Interrupted(message + " Leave out --overwrite." * self.settings.overwrite, self._agreed_signal)
-        self._log.say(
+        self.say(
             f"Finished at step {self.step} after {_clock(self._now())}: {reason}. "
             f"Best val_loss {self._folder.best_loss:.4f}, in {self._folder.path / 'best.pt'}."
         )
@@ -1847,7 +1928,7 @@ class Run:
     def _meet(self, loss: float, n_targets: int, started: float) -> tuple[float, float]:
         """Sums the loss and the targets over the ranks, which also agree here on the time and on any signal."""
         now, state = time.monotonic(), self._state
-        overdue = now - self._saved_at > max(120, 50 * self._save_s)  # saving then takes at most 2% of the run
+        overdue = now - self._saved_at > min(max(120, 50 * self._save_s), 1800)  # saving takes about 2% of a run
         by_first_rank = [self._now(), now - started, max(state.pause_s, self._pause_s), overdue]
         signals = [self._signal == signal.SIGINT, self._signal == signal.SIGTERM]
         totals = _sum_over_ranks([loss, n_targets, *signals, *(x * (_rank() == 0) for x in by_first_rank)], self.device)
@@ -1870,7 +1951,7 @@ class Run:
                     f"the loss or gradient was not finite for {state.bad_steps} steps in a row; the saved checkpoints "
                     "are intact: run again with a lower --lr, or with --dtype=float32."
                 )
-            self._log.say(f"step {state.step + 1} is skipped: its loss or gradient is not finite")
+            self.say(f"step {state.step + 1} is skipped: its loss or gradient is not finite")
             return None
         to_mean = self.settings.global_tokens / (n_targets * state.loss_scale)
         grad_norm, limit = raw_norm * to_mean, self.settings.grad_clip or math.inf
@@ -1926,6 +2007,7 @@ class Run:
         """`val_loss` and, given a tokenizer, bits per byte, on the first `eval_tokens` of the rows."""
         count = min(len(rows), math.ceil(self.settings.eval_tokens / self.settings.seq_len) or len(rows))
         losses, n_targets, n_bytes = [], 0, 0
+        self._validated_on.add(f"{rows.fingerprint} {count}")
         with self.evaluating():
             for batch in self._load_batches(rows, range(count)):
                 losses.append(self.model.loss(batch.to(self.device)))
@@ -1944,9 +2026,14 @@ class Run:
         """Logs the metrics. A `val_loss` among them counts toward patience, and the lowest is kept as best.pt."""
         state, loss = self._state, metrics.get("val_loss")
         self._log.add(state.step, {**metrics, **self._position()})
-        self._log.say(f"step {state.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        self.say(f"step {state.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
         if loss is None or state.step == 0:  # best.pt is never the untrained model
             return
+        validated_on = digest(*sorted(self._validated_on), getattr(self.settings, "best_on", ""))
+        if state.validated_on not in ("", validated_on):
+            warn("the validation data or --eval_tokens changed, so losses so far no longer compete for best.pt.")
+            state.best_loss = self._folder.best_loss = math.inf
+        state.validated_on = validated_on
         if loss < state.best_loss:
             state.best_loss, state.stale_evals = loss, 0
         elif state.step > self.settings.warmup_steps:
@@ -1955,31 +2042,33 @@ class Run:
             self._write(self._folder.path / "best.pt", val_loss=loss)
             self._folder.best_loss = loss
 
-    def show_samples(self, prompts: Sequence[str], max_new_tokens: int = 64) -> None:
-        """Prints a continuation of each prompt."""
+    def show_samples(
+        self, prompts: Sequence[str], max_new_tokens: int = 64, encode: Callable[[str], list[int]] | None = None
+    ) -> None:
+        """Prints a continuation of each prompt or, given a format's `encode`, the response to it."""
         if _rank() > 0 or self.tokenizer is None or not prompts:
             return
-        prompt_ids = [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
+        prompt_ids = list(map(encode or self.tokenizer.encode_prompt, prompts))
         with self.evaluating():
             steps = list(
                 generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), self.settings.seed)
             )
         for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
-            text = prompt + self.tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
-            self._log.say(f"sample at step {self.step}:\n  | " + text.replace("\n", "\n  | "))
+            text = self.tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
+            text = f"{prompt}\n-> {text.lstrip()}" if encode else prompt + text
+            self.say(f"sample at step {self.step}:\n  | " + text.replace("\n", "\n  | "))
 
     def save(self, path: str | Path) -> None:
         """Writes the present weights as a checkpoint that samples on its own."""
         self._write(Path(path))
 
     def _save_last(self) -> None:
-        started = time.monotonic()
         self._log.flush()
         state = asdict(replace(self._state, elapsed_s=self._now()))
         resume = {"state": state, "optimizer": self._optimizer.state, "dtype": str(self._precision)}
         self._write(self._folder.path / "last.pt", resume=resume | {"log": dumps(self._log.rows)})
         self._saved_step, self._saved_at = self.step, time.monotonic()
-        self._save_s = self._saved_at - started
+        self._save_s = self._saved_at - self._step_ended_at  # with whatever the recipe writes at a save
 
     def _write(self, path: Path, **extras: Any) -> None:
         if _rank() > 0:

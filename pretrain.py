@@ -6,8 +6,11 @@ import pretrain; pretrain.main(data="books/", max_steps=500)
 """
 
 import importlib.util
+import re
 import sys
 import sysconfig
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,14 +18,15 @@ import numpy as np
 import torch
 
 import core
-from core import Count, Positive, Settings, Share, Span, UserError
+from core import Count, Positive, Settings, Share, Span, UserError, fill_in
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
-data: str = ""  # token files or text: a file, folder or glob; if empty, looks in data/, here and /kaggle/input
+data: str = ""  # token files or text: a file, folder, glob or Hub id; else looks in data/, here and /kaggle/input
 val_data: str = ""  # validation files; by default those beside the data, or else a part held out of it
 tokenizer: str = ""  # a file, folder or Hub id; by default the base's, that beside the token files, or a new one
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
+skip_bad_rows: bool = False  # skip and count broken rows of text instead of stopping at the first
 demo: bool = False  # train on the source of Python's standard library, into out/demo
 base: str = ""  # start from these weights: a checkpoint, a run's folder, a Hugging Face folder or Hub id
 import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
@@ -85,8 +89,8 @@ def main(**overrides: Any) -> None:
     start = _load_base(settings) if settings.base else None
     corpus = _load_corpus(settings, preset, start)
     model = _build_model(settings, preset, start, corpus.tokenizer)
-    train_rows, val_rows = _cut_rows(settings, corpus, model.vocab_size)
-    _fill_in_training(settings, preset, model, len(train_rows) * settings.seq_len)
+    _fill_in_training(settings, preset, model, corpus.n_tokens)
+    train_rows, val_rows = _cut_rows(settings, corpus, model)
 
     with core.Run(model, corpus.tokenizer, train_rows, settings) as run:
         for _step in run:
@@ -127,15 +131,11 @@ _PRESETS = {
 _SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
 
 
-def _fill_in(settings: Settings, **defaults: Any) -> None:
-    vars(settings).update({name: value for name, value in defaults.items() if getattr(settings, name) is None})
-
-
 def _choose_preset(settings: Settings) -> _Preset:
     if settings.checkpoint_path:  # the hackathon's judge gives no other flags
         beside = Path(sys.argv[0]).with_name("model.py")
         settings.model = settings.model or (str(beside) if beside.is_file() else "")
-        _fill_in(settings, time_limit_min=10.0)
+        fill_in(settings, time_limit_min=10.0)
     if settings.size == "auto":
         settings.size = "5m" if core.pick_device(settings.device).type == "cpu" else "100m"
     preset = _PRESETS[settings.size]
@@ -143,8 +143,8 @@ def _choose_preset(settings: Settings) -> _Preset:
         width = settings.n_embd or preset.n_embd
         heads = settings.n_head or (preset.n_head if width % (2 * preset.n_head) == 0 else max(1, width // 64))
         sharing = max(n for n in range(1, preset.n_head // preset.n_kv_head + 1) if heads % n == 0)
-        _fill_in(settings, n_layer=preset.n_layer, n_embd=width, n_head=heads, n_kv_head=heads // sharing)
-        _fill_in(settings, d_ff=-(-preset.d_ff * width // (preset.n_embd * 32)) * 32, seq_len=preset.seq_len)
+        fill_in(settings, n_layer=preset.n_layer, n_embd=width, n_head=heads, n_kv_head=heads // sharing)
+        fill_in(settings, d_ff=-(-preset.d_ff * width // (preset.n_embd * 32)) * 32, seq_len=preset.seq_len)
         if not settings.model:
             core.ModelConfig.of(vars(settings) | {"vocab_size": 1})  # refuses a bad shape before any text is read
     return preset
@@ -168,8 +168,8 @@ def _build_model(
     settings: Settings, preset: _Preset, start: core.Pretrained | None, tokenizer: core.Tokenizer | None
 ) -> core.LanguageModel:
     if start:
-        _fill_in(settings, vocab_size=start.model.vocab_size, seq_len=min(start.model.context, preset.seq_len))
-    _fill_in(settings, vocab_size=-(-tokenizer.size // 64) * 64 if tokenizer else 32768)  # GPUs like multiples of 64
+        fill_in(settings, vocab_size=start.model.vocab_size, seq_len=min(start.model.context, preset.seq_len))
+    fill_in(settings, vocab_size=-(-tokenizer.size // 64) * 64 if tokenizer else 32768)  # GPUs like multiples of 64
     if tokenizer and tokenizer.size > settings.vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer.size} ids and the model only {settings.vocab_size}: "
@@ -182,19 +182,19 @@ def _build_model(
         model = core.load_user_model(settings.model, vars(settings))
     else:
         model = core.get_model(vars(settings))
-    _fill_in(settings, **{name: model.describe().get(name) for name in _SHAPE})
+    fill_in(settings, **{name: model.describe().get(name) for name in _SHAPE})
     return model
 
 
 def _fill_in_training(settings: Settings, preset: _Preset, model: core.LanguageModel, epoch_tokens: int) -> None:
     fresh = isinstance(model, core.Transformer) and not settings.base
-    _fill_in(settings, lr=preset.lr if fresh else 1e-4 if settings.base else 6e-4)
+    fill_in(settings, lr=preset.lr if fresh else 1e-4 if settings.base else 6e-4)
     if fresh and settings.optimizer == "muon":
-        _fill_in(settings, warmup_steps=0)
+        fill_in(settings, warmup_steps=0)
     # A small corpus gets at least 250 steps an epoch. The budget has no say here, so that raising it changes no step.
     small_step = max(2048, 1 << (epoch_tokens // 250).bit_length() >> 1)
-    _fill_in(settings, global_tokens=min(preset.global_tokens, small_step))
-    _fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 2**21))
+    fill_in(settings, global_tokens=min(preset.global_tokens, small_step))
+    fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 2**21))
     if not core.has_budget(settings) and settings.demo:
         settings.time_limit_min = 3.0
     elif not core.has_budget(settings):
@@ -207,9 +207,11 @@ def _fill_in_training(settings: Settings, preset: _Preset, model: core.LanguageM
 
 
 class _Corpus(NamedTuple):
-    train: list[Span]
-    val: list[Span]
     tokenizer: core.Tokenizer | None
+    n_tokens: int
+    read: Callable[
+        [float], tuple[list[list[Span]], list[Span]]
+    ]  # training spans, in parts, for so many tokens; validation
 
 
 def _is_token_file(path: Path) -> bool:
@@ -218,6 +220,8 @@ def _is_token_file(path: Path) -> bool:
 
 def _token_files(pattern: str) -> list[Path]:
     """The token files that a pattern names; none if they are only strays, deep in a folder of text."""
+    if re.fullmatch(r"[\w-]+/[\w-]+", pattern) and not Path(pattern).parent.exists():  # a dataset on the Hub
+        return []
     files = core.list_files(pattern)
     found = [path for path in files if _is_token_file(path)]
     meant = any(path.parent == Path(pattern) or core.split_of(path) for path in found)
@@ -253,16 +257,20 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
     if start:
         tokenizer = start.with_tokenizer(tokenizer).tokenizer
     if files:
-        return _Corpus(*_split_token_files(files, settings), tokenizer)
+        train, val = _split_token_files(files, settings)
+        return _Corpus(tokenizer, sum(map(len, train + val)), lambda _: ([train], val))
     if start and not tokenizer:
         raise UserError(
             "--base carries no tokenizer, and text needs the one that it was trained with: give --tokenizer."
         )
     with core.needs("training on raw text", "run this in the repository, or make token files with tools.prepare"):
-        from loaders.corpus import tokenize_corpus
-    cache = Path(settings.cache_dir or Path(settings.out, "cache"))
-    wanted = tokenizer or settings.vocab_size or preset.vocab_size
-    return _Corpus(*tokenize_corpus(settings.data, settings.val_data, wanted, cache))
+        from loaders.cache import cache_dir_of
+        from loaders.corpus import TextCorpus
+    text = TextCorpus(settings, tokenizer or settings.vocab_size or preset.vocab_size, cache_dir_of(settings))
+    n_tokens = (
+        int(min(text.cached.source.text_bytes / 4, 1e15)) if text.cached.in_parts else len(text.cached.parts[0].span)
+    )
+    return _Corpus(text.tokenizer, n_tokens, text.read)
 
 
 def _load_tokenizer(name: str) -> core.Tokenizer:
@@ -345,24 +353,32 @@ def _bare_dtype(path: Path, given: str) -> str:
     return np.dtype(given).newbyteorder("<").str if given != "auto" else "<u4" if told == 4 else "<u2"
 
 
-def _cut_rows(settings: Settings, corpus: _Corpus, vocab_size: int) -> tuple[core.Windows, core.Windows]:
+def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
     tokenizer, seq_len = corpus.tokenizer, settings.seq_len
     if settings.stride and settings.stride > seq_len:
         raise UserError(f"--stride={settings.stride} is above --seq_len={seq_len} and would skip tokens: lower it.")
+    n_rows = core.planned_rows(settings, None, core.count_parameters(model), core.pick_device(settings.device).type)
+    parts, val_spans = corpus.read(n_rows * seq_len / min(1, settings.epochs or 1))
     pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
-    n_ids = tokenizer.size if tokenizer else vocab_size
-    train = core.Windows(corpus.train, seq_len, n_ids, pad_id=pad_id, seed=settings.seed, stride=settings.stride)
-    val = core.Windows(corpus.val, seq_len, n_ids, pad_id=pad_id)
-    if train.n_tokens <= seq_len:
+    windows = partial(
+        core.Windows, seq_len=seq_len, vocab_size=tokenizer.size if tokenizer else model.vocab_size, pad_id=pad_id
+    )
+    train, val = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts], windows(val_spans)
+    n_tokens = sum(part.n_tokens for part in train)
+    if n_tokens <= seq_len:
         raise UserError(
-            f"{settings.data} has {train.n_tokens} training tokens, less than one row of {seq_len}: "
+            f"{settings.data} has {n_tokens} training tokens, less than one row of {seq_len}: "
             "give more data, or lower --seq_len."
         )
-    for side, rows in (("training", train), ("validation", val)):
+    for side, rows in (("training", train[0]), ("validation", val)):
         if not rows.has_targets:
             raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
-    core.say(f"data      {settings.data}: {train.n_tokens:,} training and {val.n_tokens:,} validation tokens")
-    return train, val
+    core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
+    if len(train) == 1:
+        return train[0], val
+    from loaders.packing import Chained
+
+    return Chained(train), val
 
 
 if __name__ == "__main__":

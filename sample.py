@@ -1,11 +1,14 @@
 """Generates text from a checkpoint. The text goes to stdout, and everything else to stderr.
 
 python sample.py --ckpt out/best.pt --prompt "It is a truth"
+python sample.py --ckpt out/sft/best.pt --chat
 python sample.py --ckpt out/best.pt    # asks for prompts, or reads one from a pipe
 """
 
 import sys
 import time
+from collections.abc import Callable, Iterator
+from itertools import chain
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +28,9 @@ import_module: str = ""  # a package to import first, which registers the model'
 trust_remote_code: bool = False  # allow the Python files that come with the model to run
 prompt: str = ""  # the text to continue
 prompt_file: str = ""  # a file whose whole text is the prompt
+chat: bool = False  # hold a conversation: one turn a line, from the terminal or a pipe; /reset forgets it
+system: str = ""  # the system prompt, for a model that was tuned on chats
+raw: bool = False  # give the prompt as it is, without the model's chat template
 max_new_tokens: int = 200  # the most tokens to generate
 temperature: float = 0.8  # lower is more predictable; 0 is greedy
 top_k: int = 50  # choose among this many of the likeliest tokens; 0 for all
@@ -37,35 +43,74 @@ json: bool = False  # print one object a line: prompt, prompt_ids, ids, text and
 def main(**overrides: Any) -> None:
     """Samples with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, overrides, machine=("device", "dtype", "seed"))
+    if settings.chat and (settings.raw or settings.num_samples > 1):
+        raise UserError("--chat gives one formatted response to each turn: leave out --raw and --num_samples.")
     prompt = _given_prompt(settings, "prompt" in overrides)
     model, tokenizer = _load(settings)
-    if prompt is not None:
-        _continue(prompt, model, tokenizer, settings)
+    if settings.chat:
+        _chat(
+            chain([prompt] if prompt else [], _lines("/reset starts over, and Ctrl-D ends.")),
+            model,
+            tokenizer,
+            settings,
+        )
         return
-    print("Type a prompt. Ctrl-D ends.", file=sys.stderr)
-    while line := _ask():
-        _continue(line.removesuffix("\n"), model, tokenizer, settings)
-        settings.seed += 1  # the same prompt again gives another text
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().removesuffix("\n")
+    formatted = (tokenizer.chat_template or settings.system) and not settings.raw
+    for text in _lines("Type a prompt. Ctrl-D ends.") if prompt is None else [prompt]:
+        if formatted:
+            _generate(text, _formatter(model, tokenizer, settings)([_turn("user", text)]), model, tokenizer, settings)
+        else:
+            _generate(text, tokenizer.encode_prompt(text), model, tokenizer, settings, echo=True)
+
+
+def _chat(lines: Iterator[str], model: core.LanguageModel, tokenizer: core.Tokenizer, settings: Settings) -> None:
+    if not tokenizer.chat_template:
+        core.warn("this model has no chat template, so turns are joined as plain prompts and responses.")
+    ids_of, cache, turns = _formatter(model, tokenizer, settings), core.KVCache(), list[dict[str, str]]()
+    for line in filter(str.strip, lines):
+        if line.strip() == "/reset":
+            turns.clear()
+            continue
+        turns.append(_turn("user", line))
+        turns.append(_turn("assistant", _generate(line, ids_of(turns), model, tokenizer, settings, cache=cache)))
+
+
+def _turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _formatter(
+    model: core.LanguageModel, tokenizer: core.Tokenizer, settings: Settings
+) -> Callable[[list[dict[str, str]]], list[int]]:
+    """From turns to the ids that training gave them, without the oldest where the response needs their room."""
+    with core.needs("a chat format", "run this in the repository, or give --raw"):
+        from loaders.chat import ChatFormat
+    chat, system = ChatFormat(tokenizer), [_turn("system", settings.system)] if settings.system else []
+    room = model.context - min(settings.max_new_tokens, model.context // 2)
+    return lambda turns: chat.prompt_ids(system + turns, room)
+
+
+def _lines(greeting: str) -> Iterator[str]:
+    asking = sys.stdin.isatty()
+    print(f"{greeting}\n> " * asking, end="", file=sys.stderr, flush=True)
+    for line in sys.stdin:
+        yield line.rstrip("\r\n")
+        print("> " * asking, end="", file=sys.stderr, flush=True)
 
 
 def _given_prompt(settings: Settings, flagged: bool) -> str | None:
     if settings.prompt and settings.prompt_file:
         raise UserError("--prompt and --prompt_file are both given: leave out one.")
-    if settings.prompt_file:
-        content = Path(settings.prompt_file).read_bytes()
-        try:
-            text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", "replace")
-        return text.replace("\r\n", "\n").removesuffix("\n")  # the newline that an editor adds
-    if settings.prompt or flagged:
-        return settings.prompt
-    return None if sys.stdin.isatty() else sys.stdin.read().removesuffix("\n")
-
-
-def _ask() -> str:
-    print("> ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline()
+    if not settings.prompt_file:
+        return settings.prompt if settings.prompt or flagged else None
+    content = Path(settings.prompt_file).read_bytes()
+    try:
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").removesuffix("\n")  # the newline that an editor adds
 
 
 def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
@@ -77,28 +122,37 @@ def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
         from interop.load import load_model
     except ModuleNotFoundError:  # with only core.py beside this file, our own checkpoints still load
         given = core.Tokenizer.from_file(Path(settings.tokenizer)) if settings.tokenizer else None
-        model, tokenizer, _ = core.load_checkpoint(settings.ckpt, settings.model).with_tokenizer(given)
+        model, tokenizer, *_ = core.load_checkpoint(settings.ckpt, settings.model).with_tokenizer(given)
     else:
-        model, tokenizer, _ = load_model(settings.ckpt, settings, precision=precision)
+        model, tokenizer, *_ = load_model(settings.ckpt, settings, precision=precision)
     if tokenizer is None:
         raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
     return model.cast(precision).to(device), tokenizer
 
 
-def _continue(prompt: str, model: core.LanguageModel, tokenizer: core.Tokenizer, settings: Settings) -> None:
-    prompt_ids = tokenizer.encode_prompt(prompt)
+def _generate(
+    prompt: str,
+    prompt_ids: list[int],
+    model: core.LanguageModel,
+    tokenizer: core.Tokenizer,
+    settings: Settings,
+    *,
+    echo: bool = False,
+    cache: core.KVCache | None = None,
+) -> str:
+    """Prints each sample, after the prompt if `echo`, and returns the first."""
     if len(prompt_ids) > model.context:
         core.warn(f"the prompt has {len(prompt_ids)} tokens, and the model reads only the last {model.context}.")
     sampler = core.Sampler(settings.temperature, settings.top_k, settings.top_p, settings.repetition_penalty)
     samples: list[list[int]] = [[] for _ in range(settings.num_samples)]
-    prompts, shown, started = [prompt_ids] * settings.num_samples, "", time.monotonic()
+    prompts, lead, shown, started = [prompt_ids] * len(samples), prompt * echo, "", time.monotonic()
 
     def text_of(ids: list[int]) -> str:
-        return tokenizer.decode([i for i in ids if i not in tokenizer.stop_ids], continues=bool(prompt))
+        return tokenizer.decode([i for i in ids if i not in tokenizer.stop_ids], continues=bool(lead))
 
     if not settings.json:
-        _show(prompt)
-    for chosen in core.generate(model, tokenizer, prompts, settings.max_new_tokens, sampler, settings.seed):
+        _show(lead)
+    for chosen in core.generate(model, tokenizer, prompts, settings.max_new_tokens, sampler, settings.seed, cache):
         for ids, token in zip(samples, chosen, strict=True):
             ids += [] if token is None else [token]
         # The first sample streams. A character split across tokens decodes as U+FFFD until its last byte comes.
@@ -106,15 +160,18 @@ def _continue(prompt: str, model: core.LanguageModel, tokenizer: core.Tokenizer,
             _show(text[len(shown) :])
             shown = text
     seconds = time.monotonic() - started
+    settings.seed += 1  # the same prompt, asked again, gives another text
 
     for number, ids in enumerate(samples):
         if settings.json:
             stop = "eos" if ids and ids[-1] in tokenizer.stop_ids else "length"
-            print(dumps({"prompt": prompt, "prompt_ids": prompt_ids, "ids": ids, "text": text_of(ids), "stop": stop}))
+            result = {"prompt": prompt, "prompt_ids": prompt_ids, "ids": ids, "text": text_of(ids), "stop": stop}
+            print(dumps(result), flush=True)
         else:
-            _show(f"---\n{prompt}{text_of(ids)}\n" if number else f"{text_of(ids)[len(shown) :]}\n")
+            _show(f"---\n{lead}{text_of(ids)}\n" if number else f"{text_of(ids)[len(shown) :]}\n")
     n_tokens = sum(map(len, samples))
     print(f"{n_tokens} tokens, {n_tokens / max(seconds, 1e-9):.0f} tok/s", file=sys.stderr)
+    return text_of(samples[0])
 
 
 def _show(text: str) -> None:

@@ -13,6 +13,7 @@ from interop.llama_family import from_hf_config, load_llama
 from interop.older_formats import convert_older, read_any_checkpoint
 from interop.tokenizer_files import find_tokenizer, load_tokenizer
 
+_SN38_MAX_PARAMS = 2_200_000_000
 _CHECKPOINT_NAMES = ("best.pt", "last.pt", "model_best.pt", "final_model.pt", "model.pt", "ckpt.pt")
 
 
@@ -35,7 +36,7 @@ def load_model(
         name, path = str(path.parent), path.parent
     if path.is_dir() and "model_type" in read_json(path / "config.json"):
         model = _from_hf_folder(name, path, settings, precision, weights)
-        return Pretrained(model.eval(), find_tokenizer(path)).with_tokenizer(given)
+        return Pretrained(model.eval(), find_tokenizer(path), is_hugging_face=True).with_tokenizer(given)
     if path.is_dir():
         path = next((path / file for file in _CHECKPOINT_NAMES if (path / file).is_file()), path)
     if path.is_dir():
@@ -47,6 +48,22 @@ def load_model(
     adapted = core._check_format(saved, path)["architecture"] == Adapter.architecture
     adapter = adapt_config(saved["config"], saved["model"], settings) if adapted else None
     return core._restore(saved, getattr(settings, "model", ""), adapter).with_tokenizer(given)
+
+
+def load_base(settings: Settings) -> tuple[Pretrained, core.Tokenizer]:
+    """The model that a tuning recipe starts from, and its tokenizer."""
+    start = load_model(settings.base, settings, training=True, weights=not settings.dry_run)
+    if start.tokenizer is None:
+        raise UserError(f"{settings.base} carries no tokenizer: give the one that it was trained with as --tokenizer.")
+    return start, start.tokenizer
+
+
+def check_size(model: core.LanguageModel, max_params: int | None) -> None:
+    """Refuses a model above `max_params`, which for an SN38 architecture is by default that subnet's limit."""
+    if max_params is None and isinstance(model, Adapter) and model.hf_config["model_type"].startswith("sn38-"):
+        max_params = _SN38_MAX_PARAMS
+    if max_params and (count := core.count_parameters(model)) > max_params:
+        raise UserError(f"the model has {count:,} parameters, above --max_params={max_params}: take a smaller base.")
 
 
 def _from_hf_folder(

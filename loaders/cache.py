@@ -1,15 +1,15 @@
-"""The token cache: each source is tokenized once, into a folder named for all that decides its content."""
+"""The token cache: folders that are built once, appear whole, and are named for all that decides their content."""
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from json import loads
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from tqdm.auto import tqdm
 
 import core
 
@@ -23,7 +23,7 @@ def files_digest(files: Sequence[Path]) -> str:
     sizes = [path.stat().st_size for path in files]
     stride = block * (1 + sum(sizes) // _HASHED_BYTES)
     for path, size in zip(files, sizes, strict=True):
-        content.update(f"{path.suffixes} {size}".encode())
+        content.update(f"{path.suffix.lower()} {size}".encode())
         with path.open("rb") as file:
             for start in range(0, size, stride):
                 file.seek(start)
@@ -31,70 +31,64 @@ def files_digest(files: Sequence[Path]) -> str:
     return content.hexdigest()
 
 
-def build_once(cache: Path, key: Sequence[str], build: Callable[[Path], object]) -> Path:
-    """The folder that `build` fills. Of the processes that ask together, one builds it and the others wait."""
-    folder = cache / core.digest(_CACHE_VERSION, *key)
-    if folder.is_dir():
-        return folder
-    unfinished = folder.with_suffix(".tmp")
+def cache_dir_of(settings: core.Settings) -> Path:
+    return Path(settings.cache_dir or Path(settings.out, "cache")).expanduser()
+
+
+def cache_folder(cache: Path, key: Sequence[str]) -> Path:
+    return cache / core.digest(_CACHE_VERSION, *key)
+
+
+@contextmanager
+def cache_lock(cache: Path) -> Iterator[None]:
+    """A file lock and not a collective, so it serves separate runs too and has no time-out. It dies with its holder."""
     try:
         cache.mkdir(parents=True, exist_ok=True)
         (cache / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")  # never read as data
-        with FileLock(cache / "lock"):
-            if not folder.is_dir():
-                try:
-                    shutil.rmtree(unfinished, ignore_errors=True)  # left by a process that was killed
-                    unfinished.mkdir()
-                    build(unfinished)
-                    unfinished.rename(folder)
-                finally:
-                    shutil.rmtree(unfinished, ignore_errors=True)
+        with FileLock(cache.resolve() / "lock", is_singleton=True):
+            yield
     except OSError as error:
         raise core.UserError(
             f"cannot build the cache in {cache} ({error}): make room, or change --cache_dir."
         ) from None
+
+
+def build_once(cache: Path, key: Sequence[str], build: Callable[[Path], object]) -> Path:
+    """The folder that `build` fills. Of the processes that ask together, one builds it and the others wait."""
+    folder = cache_folder(cache, key)
+    if folder.is_dir():
+        return folder
+    unfinished = folder.with_suffix(".tmp")
+    with cache_lock(cache):
+        if not folder.is_dir():
+            try:
+                shutil.rmtree(unfinished, ignore_errors=True)  # left by a process that was killed
+                unfinished.mkdir()
+                build(unfinished)
+                unfinished.rename(folder)
+            finally:
+                shutil.rmtree(unfinished, ignore_errors=True)
     return folder
 
 
-def token_dtype_for(tokenizer: core.Tokenizer) -> str:
-    return "<u2" if tokenizer.size <= 2**16 else "<u4"
-
-
-def _in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, n_chars = [], 0
-    for text in texts:
-        batch.append(text)
-        n_chars += len(text)
-        if n_chars > 2**21:
-            yield batch
-            batch, n_chars = [], 0
-    yield batch
-
-
-def write_documents(folder: Path, texts: Iterable[str], tokenizer: core.Tokenizer) -> None:
-    """Tokenizes on all cores, in flat memory."""
-    bos, eos = tokenizer.start_ids, [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    with ExitStack() as stack:
-        ids, lengths, hashes = (
-            stack.enter_context((folder / name).open("wb")) for name in ("ids", "lengths", "hashes")
-        )
-        bar = stack.enter_context(tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, leave=False, disable=None))
-        for batch in _in_batches(texts):
-            documents = [bos + document + eos for document in tokenizer.encode(batch)]
-            ids.write(np.fromiter(chain.from_iterable(documents), token_dtype_for(tokenizer)).tobytes())
-            lengths.write(np.array([len(document) for document in documents], "<u4").tobytes())
-            hashes.write(b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in batch))
-            bar.update(sum(map(len, documents)))
-
-
 class Documents:
-    """A cached source."""
+    """A cached stretch of a source: the tokens of its documents end to end, and what was left out."""
 
-    def __init__(self, folder: Path, tokenizer: core.Tokenizer) -> None:
+    def __init__(self, folder: Path) -> None:
+        about = loads((folder / "about.json").read_text())
+        self.n_records: int = about["records"]
+        self.is_last: bool = about["last"]
+        self.n_targets: int = about["targets"]
+        self.notes: Counter[str] = Counter(about["notes"])
         self.lengths = np.fromfile(folder / "lengths", "<u4").astype(np.int64)
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.hashes = np.fromfile(folder / "hashes", "<u8")  # of the text: equal for exact copies
-        self.span = core.Span(folder / "ids", token_dtype_for(tokenizer), 0, int(self.lengths.sum()))
+        mask_path = folder / "mask" if about["masked"] else None
+        self.span = core.Span(folder / "ids", about["dtype"], 0, int(self.lengths.sum()), mask_path=mask_path)
+        self.digest: str = about["digest"]
+
+    def document(self, index: int) -> core.Span:
+        return self.span.cut(self.starts[index], self.starts[index] + self.lengths[index])
 
     def spans(self, chosen: np.ndarray) -> list[core.Span]:
         """The documents that a boolean array chooses, with neighbours joined."""

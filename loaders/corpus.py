@@ -1,7 +1,7 @@
 """Turns raw text into the tokens that pretraining reads: tokenizer, cache and validation split."""
 
-from collections.abc import Sequence
-from dataclasses import astuple
+import math
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -9,63 +9,67 @@ import numpy as np
 
 import core
 from loaders.bpe import SPLIT_RULE, train_bpe
-from loaders.cache import Documents, build_once, files_digest, write_documents
-from loaders.readers import find_text_files, read_documents
+from loaders.cache import Documents, build_once
+from loaders.sources import Source
+from loaders.tokenizing import CachedSource, Reading, sample_examples, text_of
 
-_TOKENIZER_SAMPLE_BYTES = 2**27
+_TOKENIZER_SAMPLE_CHARS = 2**27
 _MAX_HELD_DOCUMENTS = 8192
 
 
-def tokenize_corpus(
-    data: str, val_data: str, tokenizer: core.Tokenizer | int, cache: Path
-) -> tuple[list[core.Span], list[core.Span], core.Tokenizer]:
-    """Training spans, validation spans and the tokenizer, which is trained if only its size is given."""
-    train_files, val_files = _split_files(find_text_files(data), find_text_files(val_data) if val_data else [])
-    for name, files in ((data, train_files), (val_data or data, val_files or train_files)):
-        if next(read_documents(files), None) is None:
-            raise core.UserError(f"{name} holds no text{' but its validation files' * (not files)}: check the files.")
-    content = files_digest(train_files)
-    if isinstance(tokenizer, int):
-        tokenizer = _trained_tokenizer(train_files, content, tokenizer, cache)
-    train = _cached(train_files, content, tokenizer, cache)
-    if not val_files:
-        return *_hold_out_documents(train), tokenizer
-    val = _cached(val_files, files_digest(val_files), tokenizer, cache)
-    return train.spans(~np.isin(train.hashes, val.hashes)), [val.span], tokenizer
+class TextCorpus:
+    """Training spans for each part of the source, and validation spans."""
+
+    def __init__(self, settings: core.Settings, tokenizer: core.Tokenizer | int, cache: Path) -> None:
+        """Given only a size for the tokenizer, trains one."""
+        source = Source(settings.data, val_path=settings.val_data, streaming=Source(settings.data).is_on_hub)
+        reading = Reading(skip_bad_rows=settings.skip_bad_rows)
+        if isinstance(tokenizer, int):
+            tokenizer = _trained_tokenizer(source, reading, tokenizer, cache)
+        self.tokenizer, self.cached = tokenizer, CachedSource(source, tokenizer, reading, cache)
+        first = self.cached.parts[0]
+        if source.validation:
+            held = CachedSource(source.validation, tokenizer, reading, cache).parts[0]
+            self._unseen, self.val = held.hashes, [held.span]
+        else:
+            self._unseen = _lowest_hashes(first)
+            self.val = first.spans(np.isin(first.hashes, self._unseen))
+
+    def read(self, n_tokens: float = math.inf) -> tuple[list[list[core.Span]], list[core.Span]]:
+        def train() -> list[list[core.Span]]:
+            return [part.spans(~np.isin(part.hashes, self._unseen)) for part in self.cached.parts]
+
+        self.cached.read_until(lambda: sum(len(span) for spans in train() for span in spans) > n_tokens)
+        for note, count in self.cached.notes.most_common():
+            core.warn(f"{self.cached.source.path}: {count:,} {note}")
+        if self.val:
+            return train(), self.val
+        first, val = core.hold_out(train()[0])
+        return [first, *train()[1:]], val
 
 
-def _split_files(files: list[Path], val_files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Beside a file named for training, those named for validation or testing are not trained on."""
-    if any(core.split_of(path) == "train" for path in files):
-        val_files = val_files or [path for path in files if core.split_of(path) == "val"]
-        files = [path for path in files if core.split_of(path) in (None, "train")]
-    held = {path.resolve() for path in val_files}
-    return [path for path in files if path.resolve() not in held], val_files
+def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache: Path) -> core.Tokenizer:
+    def sample() -> Iterator[str]:
+        """From all over a source that is read whole; from the start of a huge one, which interleaves its files."""
+        stride, n_chars = 1 if source.is_huge else 1 + int(source.text_bytes // _TOKENIZER_SAMPLE_CHARS), 0
+        for text in map(text_of, islice(sample_examples(source, reading, cache), 0, None, stride)):
+            yield text
+            if (n_chars := n_chars + len(text)) > _TOKENIZER_SAMPLE_CHARS:
+                return
 
-
-def _trained_tokenizer(files: Sequence[Path], content: str, vocab_size: int, cache: Path) -> core.Tokenizer:
     def build(folder: Path) -> None:
         core.say(f"training a tokenizer of {vocab_size} ids")
-        n_bytes = sum(path.stat().st_size * (3 if path.suffix == ".gz" else 1) for path in files)
-        sample = islice(read_documents(files), 0, None, 1 + n_bytes // _TOKENIZER_SAMPLE_BYTES)
-        (folder / "tokenizer.json").write_text(train_bpe(sample, vocab_size), encoding="utf-8")
+        (folder / "tokenizer.json").write_text(train_bpe(sample(), vocab_size), encoding="utf-8")
 
-    return core.Tokenizer.from_file(build_once(cache, [content, SPLIT_RULE, str(vocab_size)], build) / "tokenizer.json")
-
-
-def _cached(files: Sequence[Path], content: str, tokenizer: core.Tokenizer, cache: Path) -> Documents:
-    key = [content, repr(astuple(tokenizer))]
-    return Documents(
-        build_once(cache, key, lambda to: write_documents(to, read_documents(files), tokenizer)), tokenizer
-    )
+    folder = build_once(cache, [source.content_key, SPLIT_RULE, str(vocab_size)], build)
+    return core.Tokenizer.from_file(folder / "tokenizer.json")
 
 
-def _hold_out_documents(documents: Documents) -> tuple[list[core.Span], list[core.Span]]:
-    """Those with the lowest hashes: they lie all over the data, and take their exact copies with them."""
+def _lowest_hashes(documents: Documents) -> np.ndarray:
+    """Those of the documents to hold out; none if there are only a few huge ones, which must be cut into blocks."""
     wanted = core.validation_tokens(len(documents.span))
     order = np.argsort(documents.hashes)
     fitting = min(int(np.searchsorted(np.cumsum(documents.lengths[order]), wanted, "right")), _MAX_HELD_DOCUMENTS)
     held = documents.hashes < documents.hashes[order[fitting]]
-    if fitting < _MAX_HELD_DOCUMENTS and documents.lengths[held].sum() <= wanted // 4:  # a few huge documents
-        return core.hold_out([documents.span])
-    return documents.spans(~held), documents.spans(held)
+    enough = fitting == _MAX_HELD_DOCUMENTS or documents.lengths[held].sum() > wanted // 4
+    return documents.hashes[held & enough]

@@ -1,129 +1,193 @@
-"""Reads documents from files as people really save them."""
+"""Reads records from local files: text, JSONL, JSON, CSV, Parquet and Arrow."""
 
-import codecs
-import gzip
-import io
+import csv
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from itertools import chain, islice
 from json import JSONDecodeError, loads
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import core
 from core import UserError
+from loaders.text_files import content_suffix, open_text
 
 _TEXT_SUFFIXES = frozenset(
     ".txt .text .md .markdown .rst .tex .py .pyi .c .h .cc .cpp .hpp .cu .cs .go .rs .java .kt .scala .swift .js .jsx "
     ".ts .tsx .rb .php .pl .lua .r .jl .hs .ml .ex .sh .sql .html .css".split()
 )
-_JSONL_SUFFIXES = frozenset({".jsonl", ".ndjson"})
-_TEXT_FIELDS = ("text", "content", "body", "document")
+_JSON_SUFFIXES, _CSV_SUFFIXES, _ARROW_SUFFIXES = (
+    {".jsonl", ".ndjson", ".json"},
+    {".csv", ".tsv"},
+    {".parquet", ".arrow"},
+)
+TABLE_SUFFIXES = _JSON_SUFFIXES | _CSV_SUFFIXES | _ARROW_SUFFIXES
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|manifest|dataset_infos?|meta|metadata|stats)\.(md|txt|json)", re.I)
+_USUAL_COLUMNS = frozenset(
+    "text content body document prompt response completion question answer input output instruction "
+    "year sentence phrase".split()
+)
 _MAX_RECORD_CHARS = 2**26
+_MAX_JSON_CHARS = 2**31
 _DOCUMENT_CHARS = 8192
 
 
-def _as_cp1252(error: Any) -> tuple[str, int]:
-    """A stray Windows byte in a UTF-8 file means what Windows meant by it."""
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+class Record(NamedTuple):
+    """A row of a table, or a piece of plain text."""
+
+    origin: str  # the file or dataset
+    place: str  # within it, for messages
+    columns: dict[str, Any]  # by lower-case name
+    fault: str = ""  # why it could not be read, if so
+
+    @classmethod
+    def of(cls, origin: object, place: str, row: Any) -> "Record":
+        if not isinstance(row, dict):
+            return cls(str(origin), place, {}, "not an object with columns")
+        return cls(str(origin), place, {str(name).strip().lower(): value for name, value in row.items()})
+
+    @property
+    def is_plain_text(self) -> bool:
+        return not self.place
 
 
-codecs.register_error("as_cp1252", _as_cp1252)
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _encoding_of(head: bytes, name: Path) -> str:
-    """The encoding of a text that begins with these bytes."""
-    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return "utf-32" if head.startswith(b"\xff\xfe\0\0") else "utf-16"
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if 2 * high.count(0) > len(high) and 0 not in low:
-            return encoding
-    text = head.decode("utf-8", "surrogateescape")[:-3]  # the end may be part of a character
-    n_broken = len(re.findall("[\udc80-\udcff]", text))
-    if 0 in head or n_broken > 0.2 * len(text) + 4:  # too many for accents: Cyrillic, say, which cp1252 would garble
-        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or remove it.")
-    return "cp1252" if 2 * n_broken > len(re.findall("[^\0-\x7f]", text)) else "utf-8-sig"
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Opens a plain or gzipped file in whatever encoding it has, with every line ending read as a newline."""
-    try:
-        with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            encoding = _encoding_of(stream.read(2**16), path)
-            stream.seek(0)
-            yield io.TextIOWrapper(stream, encoding, "as_cp1252" if encoding == "utf-8-sig" else "replace")
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise UserError(f"{path} is a truncated or damaged archive: download or compress it again.") from None
-
-
-def find_text_files(pattern: str) -> list[Path]:
+def find_data_files(pattern: str) -> list[Path]:
     """The readable files that a pattern names. A file named on its own is taken whatever its suffix."""
     files = core.list_files(pattern)
-    if len(files) == 1 and Path(pattern).is_file():
+    if len(files) == 1 and Path(pattern).expanduser().is_file():
         return files
-    readable = [path for path in files if _suffix(path) in _TEXT_SUFFIXES | _JSONL_SUFFIXES]
-    if not readable:
-        raise UserError(f"{pattern} holds no token files or text (.txt, .md, .jsonl, source code): check the path.")
-    if others := sorted(set(files) - set(readable)):
-        core.warn(f"skipping {len(others)} files that are not text by their suffix, such as {others[0]}.")
-    return readable
+    texts = [path for path in files if content_suffix(path) in _TEXT_SUFFIXES]
+    tables = [path for path in files if content_suffix(path) in TABLE_SUFFIXES]
+    tables = [path for path in tables if not _ABOUT_THE_DATA.fullmatch(path.name)]
+    if sum(path.stat().st_size for path in texts) > sum(path.stat().st_size for path in tables):
+        tables = [path for path in tables if path.suffix.lower() not in (".json", ".csv", ".tsv")]  # a project's own
+    else:
+        texts = [path for path in texts if not _ABOUT_THE_DATA.fullmatch(path.name)]
+    kept = {*texts, *tables}
+    if not kept:
+        raise UserError(f"{pattern} holds no data that can be read (text, JSONL, CSV, Parquet): check the path.")
+    if others := [path for path in files if path not in kept]:
+        core.warn(f"skipping {len(others)} files in {pattern} that do not look like data, such as {others[0].name}.")
+    return [path for path in files if path in kept]
 
 
-def read_documents(files: Sequence[Path]) -> Iterator[str]:
-    """Each row of JSONL is a document. Plain text is cut into documents, so that even one file has some to hold out."""
-    size = _document_size([path for path in files if _suffix(path) not in _JSONL_SUFFIXES])
+def document_size(files: Sequence[Path]) -> int:
+    """Into how many characters to cut plain text: fewer for a small corpus. The encoding makes no difference."""
+    missing = wanted = 64 * _DOCUMENT_CHARS
     for path in files:
-        documents = _jsonl_texts(path) if _suffix(path) in _JSONL_SUFFIXES else _cut_text(path, size)
-        yield from (text for text in documents if text.strip())
-
-
-def _document_size(files: Sequence[Path]) -> int:
-    """Shorter documents for a small corpus. Counts characters, so that the encoding makes no difference."""
-    wanted = 64 * _DOCUMENT_CHARS
-    missing = wanted
-    for path in files:
-        if missing:
+        if missing and content_suffix(path) not in TABLE_SUFFIXES:
             with open_text(path) as file:
                 missing -= len(file.read(missing))
     return max(256, (wanted - missing) // 64)
 
 
+def read_records(path: Path, size: int = _DOCUMENT_CHARS) -> Iterator[Record]:
+    suffix = content_suffix(path)
+    if suffix in _JSON_SUFFIXES:
+        return _json_records(path)
+    if suffix in _CSV_SUFFIXES:
+        return csv_records(path)
+    if suffix in _ARROW_SUFFIXES:
+        return _arrow_records(path)
+    return (Record(str(path), "", {"text": text}) for text in _cut_text(path, size) if text.strip())
+
+
 def _cut_text(path: Path, size: int) -> Iterator[str]:
+    """Cuts at the end of a paragraph, else of a line or word, so that even one file has documents to hold out."""
     with open_text(path) as file:
         text = ""
         while len(text := text + file.read(2 * size - len(text))) == 2 * size:
-            ends = (text.rfind(mark, size // 2, size * 3 // 2) + len(mark) for mark in ("\n\n", "\n", " "))
-            end = next((end for end in ends if end > size // 2), size)
+            longest = size // 8 + zlib.crc32(text[:64].encode()) % (size * 7 // 4)  # mixed lengths pack tightly
+            reaches = [(mark, stop) for mark in ("\n\n", "\n", " ") for stop in (longest, len(text))]
+            ends = (text.rfind(mark, longest // 4, stop) + len(mark) for mark, stop in reaches)
+            end = next((end for end in ends if end > longest // 4), longest)
             yield text[:end]
             text = text[end:]
         yield text
 
 
-def _jsonl_texts(path: Path) -> Iterator[str]:
+def _json_records(path: Path) -> Iterator[Record]:
+    """Tells an array, or an object spread over lines, from one object a line by content and not by suffix."""
     with open_text(path) as file:
+        is_one_value = re.match(r"\s*(\[|\{\s*\n)", file.read(4096))
+    with open_text(path) as file:
+        if is_one_value:
+            yield from _array_records(path, file.read(_MAX_JSON_CHARS))
+            return
         for number, line in enumerate(iter(lambda: file.readline(_MAX_RECORD_CHARS), ""), 1):
             if len(line) == _MAX_RECORD_CHARS:
-                raise UserError(f"{path}, line {number}, is over {_MAX_RECORD_CHARS:,} characters: split the record.")
-            if line.strip():
-                yield _text_of(line, f"{path}, line {number}")
+                raise UserError(f"{path}, line {number}: over {_MAX_RECORD_CHARS:,} characters: split the record.")
+            if not line.isspace():
+                try:
+                    row = loads(line, strict=False)
+                except (ValueError, RecursionError):
+                    yield Record(str(path), f"line {number}", {}, "not valid JSON")
+                else:
+                    yield Record.of(path, f"line {number}", row)
 
 
-def _text_of(line: str, where: str) -> str:
+def _array_records(path: Path, text: str) -> Iterator[Record]:
+    if len(text) == _MAX_JSON_CHARS:
+        raise UserError(f"{path} is one JSON value of over {_MAX_JSON_CHARS:,} characters: save it as JSONL.")
     try:
-        row = loads(line, strict=False)
-    except (JSONDecodeError, RecursionError):
-        raise UserError(f"{where}, is not valid JSON: mend or remove the line.") from None
-    columns = {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
-    field = next((name for name in _TEXT_FIELDS if name in columns), None)
-    if field is None:
-        raise UserError(f"{where}, has no 'text' column, only {list(columns)}: rename the one that holds the text.")
-    if not isinstance(columns[field], str | int | float):
-        raise UserError(f"{where}: {field!r} holds {columns[field]!r:.40} and not text: mend or remove the line.")
-    return str(columns[field]).encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+        rows = loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        place = f", line {error.lineno}" if isinstance(error, JSONDecodeError) else ""
+        raise UserError(f"{path}{place}: not valid JSON, or cut short: mend the file.") from None
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        yield Record.of(path, f"item {number}", row)
+
+
+def csv_records(path: Path) -> Iterator[Record]:
+    """Every cell stays text: "007" is not a number, nor "NA" missing."""
+    csv.field_size_limit(_MAX_RECORD_CHARS)
+    with open_text(path) as file:
+        lines = iter(lambda: file.readline(_MAX_RECORD_CHARS), "")
+        top = list(islice(lines, 10))
+        skipped, delimiter = _find_header(top, "\t" if content_suffix(path) == ".tsv" else ",")
+        # Tab-separated files seldom quote, so a quotation mark in one is no reason to refuse it.
+        reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=delimiter != "\t")
+        try:
+            header = next(reader, [])
+            for cells in reader:
+                place = f"line {skipped + reader.line_num}"
+                if any(cell.strip() for cell in cells[len(header) :]):
+                    yield Record(str(path), place, {}, "more cells than the header has")
+                elif any(cell.strip() for cell in cells) and cells != header:
+                    yield Record.of(path, place, dict(zip(header, [*cells, *[""] * len(header)], strict=False)))
+        except csv.Error as error:
+            raise UserError(f"{path}, line {skipped + reader.line_num}: broken quoting ({error}): mend it.") from None
+
+
+def _find_header(top: list[str], usual: str) -> tuple[int, str]:
+    """The line and delimiter that give the most known column names; else the first line that is not blank."""
+    options = [(number, mark) for number, line in enumerate(top) if line.strip() for mark in (usual, *",;\t|")]
+
+    def merit(option: tuple[int, str]) -> tuple[int, int, int]:
+        cells = [cell.strip(' "\n').lower() for cell in top[option[0]].split(option[1])]
+        could_be_header = option[0] == options[0][0] or max(map(len, cells)) < 40
+        return len(_USUAL_COLUMNS.intersection(cells)) * could_be_header, -option[0], len(cells)
+
+    return max(options, key=merit, default=(0, usual))
+
+
+def _arrow_records(path: Path) -> Iterator[Record]:
+    with core.needs(f"reading {path}", "pip install datasets"):
+        import pyarrow
+        import pyarrow.parquet
+    try:
+        with pyarrow.input_stream(path) as stream:  # undoes a compression that the suffix names
+            file = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
+            magic, _ = file.read(4), file.seek(0)
+            if magic == b"PAR1":
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
+            elif magic == b"ARRO":
+                table = pyarrow.ipc.open_file(file)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield Record.of(path, f"row {number}", row)
+    except (pyarrow.ArrowException, OSError):
+        raise UserError(f"{path} is truncated, damaged or only a git-LFS pointer: download it again.") from None

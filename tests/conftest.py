@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-from tests.helpers import prose
+from tests.helpers import prose, train
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as under torchrun; tiny models gain nothing from more
 
@@ -25,6 +27,15 @@ def tokens(tmp_path):
     ids[:1100].tofile(folder / "train.bin")
     ids[1100:].tofile(folder / "val.bin")
     return folder
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny model that has learned the words of `prose`."""
+    folder = tmp_path_factory.mktemp("base")
+    (folder / "story.txt").write_text(prose(400), encoding="utf-8")
+    train(folder / "story.txt", out=folder / "out", max_steps=60, seq_len=128, global_tokens=512)
+    return folder / "out/best.pt"
 
 
 @pytest.fixture

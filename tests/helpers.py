@@ -20,6 +20,15 @@ TINY = CPU | {"n_layer": 2, "n_embd": 32, "n_head": 4, "seq_len": 16, "global_to
 SCRIPTS = "مرحبا بالعالم नमस्ते दुनिया किताबें 😀👍🏽 café\n\tdef f(x):\r\n        return  x \u2028"
 
 
+BYTES = core.Tokenizer(train_bpe([], 259), eos_id=0)  # one token a byte
+
+
+def write_jsonl(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 def prose(n_paragraphs, seed=0, words="the a cat dog bird café sat ran flew on under over mat tree “house” and"):
     rng = random.Random(seed)
     return "".join(" ".join(rng.choices(words.split(), k=rng.randint(5, 25))) + ".\n\n" for _ in range(n_paragraphs))

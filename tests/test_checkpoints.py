@@ -156,6 +156,14 @@ def test_a_damaged_checkpoint_stops_the_run(tokens, damage):
     assert contents() == before
 
 
+def test_losses_on_other_validation_rows_do_not_compete_for_best_pt(tokens, capsys):
+    train(tokens, max_steps=20)
+    np.random.default_rng(0).integers(64, size=99).astype("<u2").tofile(tokens / "val.bin")
+    train(tokens, max_steps=21)
+    assert "validation data or --eval_tokens changed" in capsys.readouterr().err
+    assert load("out/best.pt")["step"] == 21
+
+
 def test_a_lost_last_pt_does_not_cost_a_better_best_pt(tokens, capsys):
     train(tokens, max_steps=20)
     Path("out/last.pt").unlink()

@@ -65,7 +65,7 @@ def test_an_imported_model_goes_back_as_it_came_with_4x_keys(family, options):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_bfloat16_is_the_default_and_the_live_weights_are_not_rounded(family):
     reference, ids = hf_folder("hf", family), some_ids(1, 9)
-    model, tokenizer, _ = open_model("hf")
+    model, tokenizer, *_ = open_model("hf")
     write_hf_folder(model, tokenizer, Path("exported"))
     assert {tensor.dtype for tensor in load_file("exported/model.safetensors").values()} == {torch.bfloat16}
     assert_same_logits(model(ids)[0], reference(ids).logits)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import core
+import cpt
 import sample
-from tests.helpers import column, load, train
+from tests.helpers import column, load, read_log, train
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
@@ -30,6 +31,15 @@ def test_training_resuming_and_sampling_follow_the_cpu(text, flags, capsys):
     assert all(weight.is_cpu and weight.dtype == torch.float32 for weight in load()["model"].values())
     sample.main(prompt="the", device=flags["device"])
     assert capsys.readouterr().out.startswith("the")
+
+
+@needs_cuda
+def test_packed_documents_under_flex_attention_follow_the_cpu(text, capsys):
+    train(text, max_steps=20, n_embd=128, seq_len=256, global_tokens=512)
+    for device in ("cpu", "cuda"):
+        cpt.main(data=text, out=device, device=device, max_steps=5, global_tokens=512, log_every=1)
+    assert "compile failed" not in capsys.readouterr().err
+    assert column(read_log("cuda"), "train_loss") == pytest.approx(column(read_log("cpu"), "train_loss"), abs=0.03)
 
 
 @needs_cuda

@@ -1,12 +1,9 @@
 """Other people's models and tokenizers in."""
 
-import hashlib
-import http.server
 import json
 import os
 import shutil
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +38,7 @@ from tests.helpers import (
     some_ids,
     train,
 )
+from tests.mock_hub import mock_hub
 
 SAMPLES = ROOT / "tests/checkpoints"
 OLDER = ["fused_qkv/model_best.pt", "model_args/final_model.pt", "gqa_tied/best.pt"]
@@ -82,7 +80,7 @@ def test_bare_weights_with_prefixes_and_their_files_one_folder_up():
     Path("run/weights").mkdir()
     weights = load("run/model_best.pt")["model"]
     torch.save({"model": {f"module._orig_mod.{k}": v for k, v in weights.items()}}, "run/weights/model.pt")
-    model, tokenizer, _ = open_model("run/weights/model.pt")
+    model, tokenizer, *_ = open_model("run/weights/model.pt")
     assert_reference_logits(model, OLDER[0])
     assert (tokenizer.pad_id, tokenizer.bos_id, tokenizer.eos_id) == (0, 1, 2)
 
@@ -246,53 +244,14 @@ def test_sentencepiece_beside_int32_files_is_found_and_keeps_the_space_before_a_
     assert tokenizer.decode(tokenizer.encode(["cat"])[0], continues=True) == " cat"
 
 
-def etag(name):
-    return hashlib.sha1(name.encode()).hexdigest()
+def test_hub_ids_online_and_offline():
+    def ask(name, ok):
+        return run(command("sample.py", ckpt=name, prompt="the", json=1, max_new_tokens=3), ok=ok, env=env)
 
-
-class MockHub(http.server.BaseHTTPRequestHandler):
-    """Serves the folder `hf` as the model acme/open."""
-
-    COMMIT = "c0" * 20
-
-    def do_GET(self):
-        files, path = sorted(Path("hf").iterdir()), self.path.partition("?")[0]
-        status, headers = 200, {"X-Repo-Commit": self.COMMIT, "ETag": f'"{etag(Path(path).name)}"'}
-        if "acme/open" not in path:
-            status, content = 401 if "gated" in path else 404, b"{}"
-            headers = {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
-        elif "/resolve/" in path:
-            content = Path("hf", Path(path).name).read_bytes()
-        elif "/tree/" in path:
-            entries = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": etag(f.name)} for f in files]
-            content = json.dumps(entries).encode()
-        else:
-            about = {"id": "acme/open", "sha": self.COMMIT, "siblings": [{"rfilename": f.name} for f in files]}
-            content = json.dumps(about).encode()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content * (self.command == "GET"))
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def test_hub_ids_online_and_offline(tmp_path):
     hf_folder("hf", "llama")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
-
-        def ask(name, ok):
-            return run(command("sample.py", ckpt=name, prompt="the", json=1, max_new_tokens=3), ok=ok, env=env)
-
+    with mock_hub({"acme/open": "hf"}) as env:
         online = ask("acme/open", True).stdout
         assert "is gated" in ask("acme/gated", False).stderr
         assert "nor a model on the Hub" in ask("acme/typo", False).stderr
-        hub.shutdown()
     assert ask("acme/open", True).stdout == online
     assert "is not cached and cannot be fetched" in ask("acme/other", False).stderr

@@ -63,6 +63,15 @@ def test_packed_documents_do_not_see_each_other():
     assert not torch.allclose(packed[:, 7:], model(ids)[0][:, 7:], atol=0.1)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_gpus_block_mask_covers_the_dense_one_and_skips_other_documents():
+    positions = torch.cat([torch.arange(n) for n in (100, 200, 84, 128, 512)]).view(2, 512)
+    blocks, dense = core._visible_blocks(positions), core._visible(positions, 0)
+    assert torch.equal(blocks.to_dense().bool(), dense.view(2, 1, 4, 128, 4, 128).any(5).any(3))
+    q, k, v = (torch.randn(2, heads, 512, 16) for heads in (4, 2, 2))
+    torch.testing.assert_close(core._attend(q, k, v, blocks, 0), core._attend(q, k, v, dense, 0))
+
+
 def test_cached_logits_equal_uncached_for_single_tokens_and_chunks():
     model, ids, cache = lively_model(), some_ids(2, 30), core.KVCache()
     with torch.no_grad():

@@ -1,20 +1,24 @@
 """Raw text: readers, the tokenizer that we train, the cache, and tools.prepare."""
 
+import bz2
 import gzip
 import json
+import lzma
 import math
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import core
-from loaders import corpus
 from loaders.bpe import train_bpe
-from loaders.readers import find_text_files, read_documents
+from loaders.corpus import TextCorpus
+from loaders.sources import Source
+from loaders.tokenizing import Reading, sample_examples
 from tests.helpers import SCRIPTS, assert_same_weights, load, prose, small_tokenizer, train
 from tools import prepare
 
@@ -22,7 +26,12 @@ TOKENIZER = core.Tokenizer(train_bpe([prose(50), SCRIPTS * 50], 420), eos_id=0)
 
 
 def documents(pattern):
-    return list(read_documents(find_text_files(str(pattern))))
+    return list(sample_examples(Source(str(pattern)), Reading(), Path("cache")))
+
+
+def spans_of(data, tokenizer=TOKENIZER):
+    parts, val = TextCorpus(core.read_settings("pretrain", {"data": data}), tokenizer, Path("cache")).read()
+    return parts[0], val
 
 
 @given(st.text() | st.just(SCRIPTS + "<|endoftext|><|im_start|>"))
@@ -47,6 +56,9 @@ def test_combining_marks_stay_in_their_word():
         lambda text: text.encode("utf-16-be"),
         lambda text: text.encode("cp1252"),
         lambda text: gzip.compress(text.encode()),
+        lambda text: bz2.compress(text.encode()),
+        lambda text: lzma.compress(text.encode()),
+        lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
     ],
 )
 def test_text_as_people_save_it_gives_the_same_documents(text, save):
@@ -126,7 +138,7 @@ def texts_of(spans, tokenizer):
 def test_held_out_documents_and_their_copies_are_not_trained_on():
     texts = prose(200).split("\n\n")[:-1] * 2
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    *sides, _ = corpus.tokenize_corpus("a.jsonl", "", TOKENIZER, Path("cache"))
+    sides = spans_of("a.jsonl")
     training, held = (texts_of(side, TOKENIZER) for side in sides)
     assert sorted(training + held) == sorted(texts)
     assert len(held) > 10
@@ -137,13 +149,13 @@ def test_files_named_for_a_split_are_not_trained_on():
     Path("d").mkdir()
     for name in ("train", "validation", "test"):
         Path(f"d/{name}.txt").write_text(name)
-    *sides, _ = corpus.tokenize_corpus("d", "", TOKENIZER, Path("cache"))
+    sides = spans_of("d")
     assert [texts_of(side, TOKENIZER) for side in sides] == [["train"], ["validation"]]
 
 
 def test_the_cache_is_built_once_and_again_when_the_text_or_tokenizer_changes(text):
     def built(tokenizer):
-        return corpus.tokenize_corpus(str(text), "", tokenizer, Path("cache"))[0][0].path
+        return spans_of(text, tokenizer)[0][0].path
 
     first = built(TOKENIZER)
     written = first.stat().st_mtime_ns

@@ -26,7 +26,7 @@ def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     if not settings.out:
         raise UserError("give the folder to write as --out.")
-    model, tokenizer, _ = load_model(settings.ckpt, settings)
+    model, tokenizer, *_ = load_model(settings.ckpt, settings)
     if tokenizer is None:
         raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
     write_hf_folder(model, tokenizer, Path(settings.out), getattr(torch, settings.dtype))

@@ -10,13 +10,14 @@ from typing import Any
 import core
 from core import Count, UserError
 from interop.tokenizer_files import load_tokenizer, standalone_definition
-from loaders.corpus import tokenize_corpus
+from loaders.corpus import TextCorpus
 
-data: str = ""  # text: a file, folder or glob
+data: str = ""  # text: a file, folder, glob or Hub dataset
 val_data: str = ""  # validation text; by default files named so beside the data, or else a part held out of it
 out: str = "data"  # the folder to write into
 tokenizer: str = ""  # use this tokenizer (a file, folder or Hub id) instead of training one
 vocab_size: Count = 32000  # of the tokenizer to train; 4096 suits the 5m model
+skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 overwrite: bool = False  # replace token files that are already in `out`
 
 
@@ -31,7 +32,9 @@ def main(**overrides: Any) -> None:
             raise UserError(f"{folder / name} exists: give another --out, or --overwrite to replace it.")
     wanted = load_tokenizer(settings.tokenizer) if settings.tokenizer else settings.vocab_size
     cache = folder / ".preparing"  # on the same disk, and kept if this is interrupted
-    train, val, tokenizer = tokenize_corpus(settings.data, settings.val_data, wanted, cache)
+    corpus = TextCorpus(settings, wanted, cache)
+    parts, val = corpus.read()
+    train, tokenizer = [span for spans in parts for span in spans], corpus.tokenizer
 
     (folder / "train.bin").unlink(missing_ok=True)  # it is written last, so that it never lies beside stale files
     with core.write_atomically(folder / "tokenizer.json") as file:

@@ -1,0 +1,126 @@
+"""Continues pretraining on new text, and shows what the model gains and what it forgets.
+
+python cpt.py --base=HuggingFaceTB/SmolLM2-135M --data=corpus --mix=news=0.7,web=0.3 --replay_sources=web
+"""
+
+from typing import Any, Literal
+
+import core
+from core import Count, Positive, Settings, Share, Signed
+from interop.load import check_size, load_base
+from interop.step_folders import write_step_folder
+from loaders.mixing import Mix
+from loaders.plan import default_budget, fit_model, fit_step, make_plan, print_before_and_after
+from loaders.probes import read_probes, score_probes
+from loaders.sources import Source, check_names, corpus_sources, weighted
+from loaders.spellings import respell
+from loaders.tokenizing import Reading
+
+# These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
+# In and out
+data: str = ""  # a corpus whose sub-folders are its sources; or files, folders and Hub ids, with commas
+mix: str = ""  # weights, as in news=0.7,web=0.3; a source at 0 is only evaluated; by default shares follow size
+mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: tokens (the default) or documents
+replay_sources: str = ""  # sources of old text, with commas: validation is also grouped into new and replay
+val_data: str = ""  # validation text; by default each source's own validation files, or documents held out of it
+val_docs: Count = 64  # validation documents for each source
+best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
+base: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
+tokenizer: str = ""  # needed only if the base carries none
+import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
+trust_remote_code: bool = False  # allow the Python files that come with the model to run
+out: str = "out/cpt"  # the folder for best.pt, last.pt, log.csv and settings.json
+cache_dir: str = ""  # where tokenized text is kept; by default in `out`
+resume_from: str = ""  # the folder of a run to continue, which is only read
+overwrite: bool = False  # start afresh, replacing the run in `out`
+dry_run: bool = False  # build the cache, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+# Batch
+seq_len: Count | None = None  # tokens in a row; 2048 on a GPU, else 512, or the model's context if that is less
+global_tokens: Count | None = None  # tokens per step over all devices; 1,048,576, or fewer for little data
+batch_size: Count | None = None  # rows per device per forward pass; by default what fits
+grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
+doc_mask: bool = True  # keep the documents of a row from seeing each other
+# Budget: the first one reached ends the run. With none, 1 epoch (3 of little data), or what the machine can finish.
+max_steps: Count | None = None  # optimizer steps
+tokens: Count | None = None  # training tokens
+epochs: Positive | None = None  # passes over the source with the largest share
+time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+# Optimizer
+optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
+lr: Positive = 1e-4  # peak rate
+min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
+schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
+warmup_steps: int | None = None  # 100, or a tenth of a short run
+weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
+beta1: Share = 0.9  # AdamW's decay of the mean gradient
+beta2: Share = 0.95  # AdamW's decay of the squared gradient
+grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+# Cadence, in steps. Every run begins and ends with an evaluation.
+log_every: int = 10  # a row in log.csv
+eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
+keep_every: int = 0  # step_N.pt snapshots; 0 for none
+eval_every: int = 100  # validation and probes
+save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
+sample_every: int = 0  # print samples; 0 for never
+sample_prompts: list[str] = [""]  # what the samples continue, separated by |
+patience: int = 0  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+# Probes and Hugging Face folders
+probes: str = ""  # a CSV of year,sentence,phrase and perhaps weight, scored at each evaluation
+epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
+cutoff_year: Count | None = None  # report the gates: at least 70% known up to this year, at most 10% after it
+export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
+keep_last: int | None = None  # how many of those to keep, 0 for all; all if save_every is given, else 3
+rep_penalty: Positive = 1.1  # the repetition penalty in their generation config
+max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
+
+_USUAL_REPLAY = ("fineweb_edu_replay", "fnspid_news_1999_2023")
+
+
+def main(**overrides: Any) -> None:
+    """Trains with the settings above. Keyword arguments override them for this call."""
+    settings = core.read_settings(__name__, respell(overrides, "cpt"))
+    sources, probes = weighted(corpus_sources(settings.data), settings.mix), read_probes(settings.probes)
+    if "mode" in overrides or "corpus" in overrides:  # such a command line keeps the meaning that it had
+        usual = ",".join(source.name for source in sources if source.name in _USUAL_REPLAY)
+        settings.replay_sources = settings.replay_sources or usual
+        core.fill_in(settings, mix_by="documents")
+    groups = _replay_groups(settings, sources)
+
+    start, tokenizer = load_base(settings)
+    check_size(start.model, settings.max_params)
+    fit_model(settings, start, gpu_seq_len=2048)
+    core.fill_in(settings, mix_by="tokens", export_hf=start.is_hugging_face)
+    mix = Mix(sources, tokenizer, Reading(skip_bad_rows=settings.skip_bad_rows), settings)
+    mix.pack()
+    budget = default_budget(settings, start.model, mix, gpu_tokens=3e9)
+    fit_step(settings, budget[1], largest_rows=2**20 // settings.seq_len)
+    if not core.has_budget(settings):
+        settings.epochs, settings.tokens = budget
+    make_plan(settings, start.model, tokenizer, mix)
+    if settings.dry_run:
+        return
+
+    model = start.model.for_training(settings.seq_len, packed=settings.doc_mask)
+    with core.Run(model, tokenizer, mix, settings) as run:
+        if run.step == 0:
+            run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
+        for _step in run:
+            run.train_step()
+            if run.due(settings.eval_every):
+                run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
+            if settings.sample_every and run.due(settings.sample_every):
+                run.show_samples(settings.sample_prompts)
+            if settings.export_hf and run.saving:
+                write_step_folder(run)
+        print_before_and_after(run)
+
+
+def _replay_groups(settings: Settings, sources: list[Source]) -> dict[str, list[str]]:
+    replay = [name.strip() for name in settings.replay_sources.split(",") if name.strip()]
+    check_names(replay, sources, "--replay_sources")
+    return {"new": [source.name for source in sources if source.name not in replay], "replay": replay} if replay else {}
+
+
+if __name__ == "__main__":
+    core.run_script(main)

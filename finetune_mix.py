@@ -1,0 +1,157 @@
+"""Fine-tunes on a weighted mix of datasets, from the Hub or from disk, in rounds.
+
+torchrun --nproc_per_node 8 finetune_mix.py --base=out/best.pt --sources=mix.json
+python finetune_mix.py --data=math.jsonl,code/ --mix=math=2,code=1
+"""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import core
+from core import Count, Positive, Settings, Share, UserError
+from interop.load import load_base
+from loaders.mixing import Mix
+from loaders.plan import default_budget, fit_model, fit_step, make_plan, planned_steps, print_before_and_after
+from loaders.sources import Source, described_sources, listed_sources, weighted
+from loaders.tokenizing import Reading
+
+# Each source has a path, and may have name, weight, subset, split, val_split, revision, streaming, template and where.
+DEFAULT_MIX: list[dict[str, Any]] = [
+    {
+        "path": "HuggingFaceH4/CodeAlpaca_20K",
+        "name": "CodeAlpaca",
+        "weight": 0.45,
+        "val_split": "test",
+        "template": "### Instruction\n{prompt}\n\n### Response\n{completion}",
+    },
+    {
+        "path": "open-r1/codeforces",
+        "subset": "verifiable-prompts",
+        "weight": 0.35,
+        "where": {"language": "python"},
+        "template": "### Competitive Programming Problem ({language})\n{title}\n\n{prompt}",
+    },
+    {"path": "wikimedia/wikipedia", "subset": "20231101.ar", "weight": 0.20, "streaming": True, "template": "{text}"},
+]
+
+# These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
+# In and out
+sources: str = ""  # replaces the mix above: a JSON file with such a list, or the JSON itself
+data: str = ""  # the short way to replace it: files, folders and Hub ids, with commas
+mix: str = ""  # weights by name, as in a=2,b=1; a source at 0 is only evaluated
+mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: tokens or documents
+min_chars: int = 20  # drop a row whose text is shorter
+max_chars: int = 6000  # cut a row's text at this length; 0 for no limit
+train_on_prompt: bool = True  # for pairs and chats that have no template; false trains on their responses alone
+val_data: str = ""  # validation data; by default each source's val_split, or documents held out of it
+val_docs: Count = 256  # validation documents for each source
+best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
+base: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
+tokenizer: str = ""  # needed only if the base carries none
+import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
+trust_remote_code: bool = False  # allow the Python files that come with the model to run
+out: str = "out/mix"  # the folder for best.pt, last.pt, log.csv and settings.json
+cache_dir: str = ""  # where tokenized text is kept; by default in `out`
+resume_from: str = ""  # the folder of a run to continue, which is only read
+overwrite: bool = False  # start afresh, replacing the run in `out`
+dry_run: bool = False  # build the cache, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+# Batch
+seq_len: Count | None = None  # tokens in a row; 1024 on a GPU, else 512, or the model's context if that is less
+global_tokens: Count | None = None  # tokens per step over all devices; 24 rows, or fewer for little data
+batch_size: Count | None = None  # rows per device per forward pass; by default what fits
+grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
+doc_mask: bool = True  # keep the documents of a row from seeing each other
+# Budget: the first one reached ends the run. With none, it is rounds x steps_per_round, under one schedule.
+rounds: Count | None = None  # 10; each ends with an evaluation and model_round_NN.pt
+steps_per_round: Count | None = None  # 2000, or fewer for little data, a small machine or another budget
+max_steps: Count | None = None  # optimizer steps
+tokens: Count | None = None  # training tokens
+epochs: Positive | None = None  # passes over the source with the largest share
+time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+# Optimizer
+optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
+lr: Positive = 5e-5  # peak rate
+min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
+schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
+warmup_steps: int | None = None  # 200, or a tenth of a short run
+weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
+beta1: Share = 0.9  # AdamW's decay of the mean gradient
+beta2: Share = 0.95  # AdamW's decay of the squared gradient
+grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+# Cadence, in steps. Every run begins and ends with an evaluation.
+log_every: int = 10  # a row in log.csv
+eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
+keep_every: int = 0  # step_N.pt snapshots; 0 for none
+eval_every: int = 250  # validation, which chooses best.pt
+save_every: int | None = 500  # last.pt; auto saves by the clock
+sample_every: int = 0  # print samples; 0 for never
+sample_prompts: list[str] = [""]  # what the samples continue, separated by |
+patience: int = 0  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+
+
+def main(**overrides: Any) -> None:
+    """Trains with the settings above. Keyword arguments override them for this call."""
+    settings = core.read_settings(__name__, overrides)
+    sources = weighted(_chosen_sources(settings), settings.mix)
+    start, tokenizer = load_base(settings)
+    fit_model(settings, start, gpu_seq_len=1024)
+    reading = Reading(
+        train_on_prompt=settings.train_on_prompt,
+        min_chars=settings.min_chars,
+        max_chars=settings.max_chars,
+        skip_bad_rows=settings.skip_bad_rows,
+    )
+    mix = Mix(sources, tokenizer, reading, settings)
+    mix.pack()
+    _fit_rounds(settings, start.model, mix)
+    make_plan(settings, start.model, tokenizer, mix)
+    core.say(f"rounds    of {settings.steps_per_round:,} steps")
+    if settings.dry_run:
+        return
+
+    model = start.model.for_training(settings.seq_len, packed=settings.doc_mask)
+    with core.Run(model, tokenizer, mix, settings) as run:
+        if run.step == 0:
+            run.record(mix.evaluate(run))
+        for step in run:
+            run.train_step()
+            round_ends = step % settings.steps_per_round == 0
+            if round_ends or run.due(settings.eval_every):
+                run.record(mix.evaluate(run))
+            if settings.sample_every and run.due(settings.sample_every):
+                run.show_samples(settings.sample_prompts)
+            if round_ends:
+                run.save(Path(settings.out, f"model_round_{step // settings.steps_per_round:02}.pt"))
+        print_before_and_after(run)
+
+
+def _chosen_sources(settings: Settings) -> list[Source]:
+    if settings.sources and settings.data:
+        raise UserError("--sources and --data are both given: leave out one.")
+    if settings.sources or settings.data:
+        return described_sources(settings.sources) if settings.sources else listed_sources(settings.data)
+    chosen = described_sources(DEFAULT_MIX)
+    if not settings.mix and not settings.val_data:
+        settings.best_on = settings.best_on or chosen[0].name
+    return chosen
+
+
+def _fit_rounds(settings: Settings, model: core.LanguageModel, mix: Mix) -> None:
+    _, tokens = default_budget(settings, model, mix, gpu_tokens=10 * 2000 * 24 * settings.seq_len)
+    fit_step(settings, tokens, largest_rows=24)
+    if settings.steps_per_round is None:  # a tenth of the default run, whatever `rounds` is, so that more rounds go on
+        steps = planned_steps(settings, model, mix) if core.has_budget(settings) else math.inf
+        if math.isinf(steps) or settings.time_limit_min:
+            settings.steps_per_round = max(1, min(2000, tokens // (10 * settings.global_tokens)))
+        else:
+            settings.steps_per_round = math.ceil(steps / (settings.rounds or 10))
+    if settings.rounds or not core.has_budget(settings):
+        core.fill_in(settings, rounds=10)
+        settings.max_steps = min(settings.rounds * settings.steps_per_round, settings.max_steps or math.inf)
+    core.fill_in(settings, warmup_steps=int(min(200, planned_steps(settings, model, mix) / 10)))
+
+
+if __name__ == "__main__":
+    core.run_script(main)

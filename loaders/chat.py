@@ -1,0 +1,194 @@
+"""The one place where a conversation becomes ids and targets, for training, evaluation and sampling alike.
+
+A tokenizer with a chat template gives the `chat` format, and one without gives `plain`. So a checkpoint, which carries
+its tokenizer, carries its format.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import core
+from loaders.shapes import BadRow, Conversation, Message
+from loaders.templates import CHATML, compile_template
+
+# Unicode keeps these for a program's own use.
+_ESCAPE = "\ufdd0"  # put inside a special token that a turn spells, so that it stays text
+_SEAM = "\ufdd1"  # forces a boundary between tokens
+_PLACEHOLDER = "\ufdd2"  # stands in for a turn, to see where the template puts it
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    is_target: list[bool]
+    cuts: tuple[str, ...] = ()  # what was given up to make it fit
+
+
+def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
+    """The tokenizer that a model tuned in the `plain` or `chat` format carries."""
+    if form == "plain":
+        if tokenizer.eos_id is None:
+            raise core.UserError("the tokenizer has no EOS, so a plain response could not stop: give --format=chat.")
+        return replace(tokenizer, chat_template=None, adds_bos=tokenizer.bos_id is not None)
+    if tokenizer.chat_template is None:
+        backend = replace(tokenizer)._backend  # a copy's, since it is about to change
+        backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+        template = "{{ bos_token }}" * tokenizer.adds_bos + CHATML
+        tokenizer = replace(tokenizer, definition=backend.to_str(), chat_template=template)
+    # Whatever special token the template puts after a response is the one that ends a turn.
+    with suppress(BadRow):
+        text = ChatFormat(tokenizer)._text([{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")])
+        after = text.rpartition(_PLACEHOLDER)[2].lstrip()
+        for number, token in tokenizer.special_tokens.items():
+            if after.startswith(token) and number not in tokenizer.stop_ids:
+                return replace(tokenizer, extra_stop_ids=(*tokenizer.extra_stop_ids, number))
+    return tokenizer
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: core.Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._adds_space = tokenizer.decode(tokenizer.encode(["a"])[0], continues=True) != "a"  # as SentencePiece does
+        if tokenizer.chat_template is None:
+            return
+        from tokenizers import normalizers
+
+        # Special tokens are matched before normalising, which is when the escapes go.
+        self._backend = backend = replace(tokenizer)._backend
+        backend.encode_special_tokens, backend.post_processor = False, None
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace(_ESCAPE, ""), *filter(None, [backend.normalizer])]
+        )
+        backend.add_special_tokens([_SEAM])
+        self._special = re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")
+        roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
+        names = {role: backend.id_to_token(number) for role, number in roles.items() if number is not None}
+        self._render = compile_template(tokenizer.chat_template, **names)
+
+    def prompt_ids(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
+        """The ids that precede the next response, without the oldest turns if they would exceed `limit`."""
+
+        def ids_of(kept: list[Message]) -> list[int]:
+            if self.tokenizer.chat_template is None:
+                return self._plain(kept).ids
+            return self._backend.encode(self._text(self._escaped(kept), prompting=True), add_special_tokens=False).ids
+
+        try:
+            return ids_of(_latest_turns(messages, lambda kept: limit is None or len(ids_of(kept)) <= limit))
+        except BadRow as error:
+            raise core.UserError(f"cannot format the prompt: {error}. Change --system, or give --raw.") from None
+
+    def encode(self, conversation: Conversation, limit: int | None = None) -> Encoded:
+        """The targets are each response and its stop token. To fit `limit`, the oldest turns go first, then the
+        start of the prompt, and only then the end of the response, which then has no stop token."""
+        messages, tools, cuts = conversation.messages, conversation.tools, []
+        ids, is_target, _ = self._whole(messages, tools)
+        if limit is None or len(ids) <= limit:
+            return Encoded(ids, is_target)
+        kept = _latest_turns(messages, lambda shorter: len(self._whole(shorter, tools).ids) <= limit)
+        if len(kept) < len(messages):
+            ids, is_target, _ = self._whole(kept, tools)
+            cuts.append("lost their oldest turns")
+        n_prompt = is_target.index(True)
+        if (excess := min(len(ids) - limit, n_prompt - limit // 4)) > 0:
+            blank = self._whole([m | {"content": _PLACEHOLDER} if m["role"] == "user" else m for m in kept], tools).ids
+            n_header = core._shared_length(ids, blank)
+            start = min(n_header, (n_prompt - excess) * 3 // 4)  # the template's opening stays, if there is room
+            del ids[start : start + excess], is_target[start : start + excess]
+            cuts.append("lost the start of their prompt")
+        if any(is_target[limit:]):
+            cuts.append("lost the end of their response")
+        return Encoded(ids[:limit], is_target[:limit], tuple(cuts))
+
+    def _whole(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
+        if self.tokenizer.chat_template is None:
+            return self._plain(messages)
+        return self._templated(self._escaped(messages), self._escaped(tools))
+
+    def _plain(self, messages: Sequence[Message]) -> Encoded:
+        """Prompt and response are encoded apart, so no token can span the two."""
+        ids, waiting = self.tokenizer.start_ids, []
+        is_target = [False] * len(ids)
+        for message in messages:
+            if "tool_calls" in message:
+                raise BadRow("tool calls need a chat template: use sft.py with --format=chat")
+            if message["role"] != "assistant":
+                waiting.append(message["content"])
+                continue
+            response = " " * (not self._adds_space) + message["content"].lstrip()
+            prompt_ids, response_ids = self.tokenizer.encode(["\n\n".join(waiting), response])
+            response_ids += self.tokenizer.stop_ids[:1]
+            ids, waiting = ids + prompt_ids + response_ids, []
+            is_target += [False] * len(prompt_ids) + [True] * len(response_ids)
+        unanswered = self.tokenizer.encode(["\n\n".join(waiting)])[0] if waiting else []
+        return Encoded(ids + unanswered, is_target + [False] * len(unanswered))
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            text = re.sub(f"[{_ESCAPE}{_SEAM}\ud800-\udfff]", "\ufffd", value)
+            return self._special.sub(lambda token: token[0][0] + _ESCAPE + token[0][1:], text)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return [self._escaped(item) for item in value] if isinstance(value, list) else value
+
+    def _text(self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False) -> str:
+        return self._render(messages=messages, tools=tools, add_generation_prompt=prompting)
+
+    def _response_start(self, text: str, messages: list[Message], tools: list[Any] | None, turn: int) -> int:
+        with suppress(BadRow):
+            prompt = self._text(messages[:turn], tools, prompting=True)
+            if turn and text.startswith(prompt):
+                return len(prompt)
+        # The template rewrites earlier turns. The response starts where the text changes if it alone is replaced.
+        changed = [*messages[:turn], {"role": "assistant", "content": _PLACEHOLDER}, *messages[turn + 1 :]]
+        return core._shared_length(text, self._text(changed, tools))
+
+    def _templated(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
+        text, stop_ids = self._text(messages, tools), self.tokenizer.stop_ids
+        turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+        starts = [self._response_start(text, messages, tools, turn) for turn in turns]
+        if starts != sorted(set(starts)) or starts[-1] >= len(text):
+            raise BadRow("the chat template leaves out a response")
+        ids, begins, ends = self._tokens(text, starts)
+        is_target = [False] * len(ids)
+        firsts = [bisect_right(ends, start) for start in starts]
+        for turn, first, bound in zip(turns, firsts, [*firsts[1:], len(ids)], strict=True):
+            stop = next((index + 1 for index in range(first, bound) if ids[index] in stop_ids), None)
+            if stop is None:  # the template ends a turn with mere text
+                stop = min(bound, bisect_left(begins, len(self._text(messages[: turn + 1], tools))))
+                if turn == turns[-1]:
+                    ids, stop = ids[:stop] + stop_ids[:1], stop + len(stop_ids[:1])
+            is_target[first:stop] = [True] * (stop - first)
+        return Encoded(ids, is_target[: len(ids)])
+
+    def _tokens(self, text: str, starts: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+        """Ids, and where each begins and ends. A prompt ends at each of `starts`, so no token may span one."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        ids, spans = encoding.ids, encoding.offsets
+        ends = [end for _, end in spans]
+        seams = [s for s in starts if (index := bisect_right(ends, s)) < len(spans) and spans[index][0] < s]
+        if seams:
+            pieces = [text[start:stop] for start, stop in zip([0, *seams], [*seams, len(text)], strict=True)]
+            encoding, seam_id = (
+                self._backend.encode(_SEAM.join(pieces), add_special_tokens=False),
+                self._backend.token_to_id(_SEAM),
+            )
+            ids, spans, shift = [], [], 0
+            for number, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                if number == seam_id:
+                    shift += 1
+                else:
+                    ids.append(number)
+                    spans.append((begin - shift, end - shift))
+        return ids, [begin for begin, _ in spans], [end for _, end in spans]
+
+
+def _latest_turns(messages: Sequence[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
+    """The system prompt and as many of the latest exchanges as fit: the last one, if none does."""
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    cuts = [len(system), *(i for i, message in enumerate(messages) if message["role"] == "user" and i > len(system))]
+    first_fit = bisect_left(cuts[:-1], True, key=lambda cut: fits([*system, *messages[cut:]]))
+    return [*system, *messages[cuts[first_fit] :]]

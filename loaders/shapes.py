@@ -1,0 +1,167 @@
+"""Recognises what a record holds: a document, a pair or a conversation."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from json import dumps, loads
+from typing import Any, NamedTuple
+
+from core import UserError
+
+_TEXT_COLUMNS = ("text", "content", "body", "document")
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_PAIR_COLUMNS = (
+    ("instruction", "output"), ("instruction", "response"), ("prompt", "response"), ("prompt", "completion"),
+    ("question", "answer"), ("question", "response"), ("input", "output"),
+)  # fmt: skip
+_ROLES = {
+    "system": "system", "developer": "system", "user": "user", "human": "user",
+    "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant",
+    "function_call": "assistant", "tool_call": "assistant",
+    "tool": "tool", "function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool",
+}  # fmt: skip
+
+Message = dict[str, Any]
+
+
+class BadRow(Exception):
+    """A record that is wrong. It stops the run, unless `skip_bad_rows` is set."""
+
+
+class EmptyRow(Exception):
+    """A record with nothing to learn from. It is skipped and counted."""
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    is_pair: bool = False
+
+
+def _cell_text(value: Any, name: str) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+        value = "".join(part["text"] for part in value)
+    if not isinstance(value, str | int | float):
+        raise BadRow(f"{name!r} holds {'null' if value is None else f'a {type(value).__name__}'} and not text")
+    return str(value).encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+
+
+def column(columns: Mapping[str, Any], name: str) -> Any:
+    if name.strip().lower() not in columns:
+        raise BadRow(f"no column {name!r}, only {list(columns)}")
+    return columns[name.strip().lower()]
+
+
+def fill_template(template: str, columns: Mapping[str, Any]) -> str:
+    """Replaces each {column}, and nothing else: no attribute, index or format is evaluated."""
+    cells = []
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0][0]
+        if (value := column(columns, match[1])) is None:
+            raise BadRow(f"{match[1]!r} holds null and not text; the columns are {list(columns)}")
+        cells.append(_cell_text(value, match[1]))
+        return cells[-1]
+
+    text = re.sub(r"\{\{|\}\}|\{(\w[\w .-]*)\}", fill, template)
+    if not cells:
+        raise UserError(f"the template {template!r} names no column: write one as {{text}}.")
+    if not "".join(cells).strip():
+        raise EmptyRow("empty text")
+    return text
+
+
+def recognise(
+    columns: Mapping[str, Any], prompt_field: str = "", response_field: str = "", *, prefer_text: bool
+) -> str | Conversation:
+    text = next((name for name in _TEXT_COLUMNS if name in columns), None)
+    chat = next((name for name in _CHAT_COLUMNS if columns.get(name) is not None), None)
+    pair = next((pair for pair in _PAIR_COLUMNS if all(name in columns for name in pair)), None)
+    if prompt_field or response_field:
+        usual = pair or [next((p[side] for p in _PAIR_COLUMNS if p[side] in columns), "prompt") for side in (0, 1)]
+        return _pair(columns, prompt_field or usual[0], response_field or usual[1])
+    if text and prefer_text:
+        if columns[text] is None:
+            raise BadRow(f"{text!r} holds null and not text; the columns are {list(columns)}")
+        return _cell_text(columns[text], text)
+    if chat:
+        return _conversation(_decoded(columns[chat]), columns)
+    if {"chosen", "rejected"} <= columns.keys():
+        raise UserError("this is a preference dataset: to tune on its better answers, give --response_field=chosen.")
+    if pair:
+        return _pair(columns, *pair)
+    remedy = (
+        "name its text column 'text', or give a template" if prefer_text else "give --prompt_field and --response_field"
+    )
+    raise BadRow(f"no known columns, only {list(columns)}: {remedy}")
+
+
+def _decoded(value: Any) -> Any:
+    """Tables often keep a nested value as JSON text."""
+    with suppress(ValueError, RecursionError):
+        return loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _pair(columns: Mapping[str, Any], prompt_name: str, response_name: str) -> Conversation:
+    prompt, response = column(columns, prompt_name), column(columns, response_name)
+    if prompt is None:
+        raise EmptyRow("empty prompt")
+    if isinstance(response, list) and len(response) > 1 and isinstance(response[0], dict) and "role" in response[0]:
+        return _conversation(
+            [*(prompt if isinstance(prompt, list) and prompt[0] != response[0] else []), *response], columns
+        )
+    if (
+        prompt_name == "instruction"
+        and (extra := _cell_text(columns.get("input") or columns.get("context") or "", "input")).strip()
+    ):
+        prompt = f"{_cell_text(prompt, prompt_name)}\n\n{extra}"
+    asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+    answered = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
+    conversation = _conversation(asked + answered, columns)
+    if not any(message["content"].strip() for message in conversation.messages[:-1]):
+        raise EmptyRow("empty prompt")
+    return conversation._replace(is_pair=not isinstance(prompt, list))
+
+
+def _conversation(turns: Any, columns: Mapping[str, Any]) -> Conversation:
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise BadRow("the conversation is not a list of turns")
+    messages = [_message(turn) for turn in turns]
+    while messages and messages[-1]["role"] != "assistant":  # nothing after the last response is learned from
+        messages.pop()
+    if not messages:
+        raise EmptyRow("no assistant turn")
+    if any(m["role"] == "assistant" and not m["content"].strip() and "tool_calls" not in m for m in messages):
+        raise EmptyRow("empty response")
+    if (system := columns.get("system") or columns.get("system_prompt")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _cell_text(system, "system")})
+    tools = _decoded(columns.get("tools"))
+    return Conversation(messages, tools if isinstance(tools, list) and tools else None)
+
+
+def _message(turn: Mapping[str, Any]) -> Message:
+    turn = {key.lower(): value for key, value in turn.items() if value is not None}  # Arrow fills gaps with nulls
+    speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
+    if speaker not in _ROLES:
+        raise BadRow(f"the role {speaker[:40]!r} is unknown")
+    content = turn.pop("content", None) if "content" in turn else turn.pop("value", "")
+    calls = _decoded(turn.pop("tool_calls", None) or turn.pop("function_call", None))
+    if speaker in ("function_call", "tool_call"):
+        content, calls = "", _decoded(content)
+    if _ROLES[speaker] == "tool" and isinstance(content, dict):
+        content = dumps(content, ensure_ascii=False)
+    message = turn | {"role": _ROLES[speaker], "content": _cell_text(content, "content")}
+    if calls:
+        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    return message
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """As templates expect it: under "function", and with the arguments as an object."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow("a tool call has no name")
+    named = {"name": function["name"], "arguments": _decoded(function.get("arguments") or {})}
+    return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": named}

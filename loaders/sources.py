@@ -1,0 +1,215 @@
+"""What a source of data is, the ways in which a user names several, and the order in which one is read."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, islice
+from json import loads
+from pathlib import Path
+from typing import Any
+
+import core
+from core import UserError
+from interop.hub import looks_like_hub_id
+from loaders.cache import build_once, files_digest
+from loaders.hf_datasets import dataset_shards, hub_commit, is_saved_dataset, open_dataset
+from loaders.readers import TABLE_SUFFIXES, Record, document_size, find_data_files, read_records
+from loaders.text_files import COMPRESSED_SUFFIXES, content_suffix, open_text
+
+_HUGE_BYTES = 2**28
+_SOURCE_KEYS: dict[str, Any] = {"weight": int | float, "streaming": bool, "where": dict} | dict.fromkeys(
+    ["path", "name", "subset", "split", "val_split", "revision", "template"], str
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str  # a file, folder, glob or Hub id
+    name: str = ""
+    weight: float | None = None  # None: by its size
+    subset: str = ""
+    split: str = ""
+    val_split: str = ""
+    revision: str = ""
+    streaming: bool = False
+    template: str = ""
+    where: dict[str, Any] = field(default_factory=dict)
+    val_path: str = ""
+    only_loose_files: bool = False  # those that lie beside a corpus's sub-folders
+
+    @property
+    def is_on_hub(self) -> bool:
+        is_file_name = content_suffix(Path(self.path)) in {*TABLE_SUFFIXES, ".txt"}
+        return "/" in self.path and looks_like_hub_id(self.path) and not is_file_name
+
+    @property
+    def _needs_datasets(self) -> bool:
+        return self.is_on_hub or bool(self.subset) or is_saved_dataset(Path(self.path))
+
+    @cached_property
+    def _all_files(self) -> list[Path]:
+        if self._needs_datasets:
+            return [] if self.is_on_hub else core.list_files(self.path)
+        return [
+            path for path in find_data_files(self.path) if not self.only_loose_files or path.parent == Path(self.path)
+        ]
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """Beside a file named for training, those named for validation or testing are not part of it."""
+        files, wanted = self._all_files, core.split_of(Path(self.split or "train"))
+        if self._needs_datasets:
+            return files
+        if wanted != "train":
+            files = [p for p in files if (core.split_of(p) == wanted if wanted else self.split in p.as_posix())]
+        elif any(core.split_of(path) == "train" for path in files):
+            files = [path for path in files if core.split_of(path) in (None, "train")]
+        if not files:
+            raise UserError(f"{self.path} has no file named for the split {self.split!r}: check the name.")
+        return files
+
+    @cached_property
+    def validation(self) -> "Source | None":
+        """Its own validation data, if it has any."""
+        if self.val_path:
+            return Source(self.val_path, self.name, template=self.template)
+        if self.val_split:
+            return replace(self, split=self.val_split, val_split="")
+        left_out = set(self._all_files) - set(self.files) if not self.split else ()
+        return replace(self, split="val") if any(core.split_of(path) == "val" for path in left_out) else None
+
+    @cached_property
+    def text_bytes(self) -> float:
+        """Roughly how much text it holds; infinite for a stream, whose size is unknown."""
+        if self.is_on_hub:
+            return math.inf if self.streaming else 0
+        return sum(p.stat().st_size * (3 if p.suffix in (*COMPRESSED_SUFFIXES, ".parquet") else 1) for p in self.files)
+
+    @property
+    def is_huge(self) -> bool:
+        """Whether it is read only as far as the budget needs."""
+        return self.streaming or self.text_bytes > _HUGE_BYTES
+
+    @cached_property
+    def content_key(self) -> str:
+        """Says what text it gives. For the Hub that is its name, so that a cache works with no network."""
+        content = self.path if self.is_on_hub else files_digest(self.files)
+        chosen = (self.subset, self.split, self.revision) if self._needs_datasets else ()
+        return repr((content, chosen, self.template, sorted(self.where.items())))
+
+    def records(self, cache: Path, *, interleaved: bool) -> Iterator[Record]:
+        """All of it, in a fixed order. If `interleaved`, any first stretch comes from many of its files."""
+        if self._needs_datasets:
+            revision = self._pinned_revision(cache) if self.is_on_hub else ""
+            dataset = open_dataset(self.path, self.subset, self.split or "train", revision, self.streaming)
+            readers = dataset_shards(dataset, self.path)
+        else:
+            size = document_size(self.files)
+            readers = [read_records(path, size) for path in self.files]
+        return _interleave(readers, 8 if self.is_on_hub else 64) if interleaved else chain(*readers)
+
+    def _pinned_revision(self, cache: Path) -> str:
+        def pin(folder: Path) -> None:
+            (folder / "commit").write_text(hub_commit(self.path, self.revision))
+
+        return (build_once(cache, ["commit", self.path, self.revision], pin) / "commit").read_text()
+
+
+def _interleave(readers: list[Iterator[Record]], n_open: int) -> Iterator[Record]:
+    waiting = [readers[core._shuffled(place, len(readers), seed=0)] for place in range(len(readers))]
+    turns: deque[Iterator[Record]] = deque()
+    while turns or waiting:
+        reader = waiting.pop() if waiting and len(turns) < n_open else turns.popleft()
+        if records := list(islice(reader, 16)):
+            yield from records
+            turns.append(reader)
+
+
+def _named(sources: Sequence[Source]) -> list[Source]:
+    """Names each source after its path, or its folder where two would clash. Names become columns of log.csv."""
+
+    def short_name(source: Source) -> str:
+        path = Path(re.split(r"[*?\[]", source.path)[0]).absolute()
+        return source.name or (path.name.partition(".")[0] if path.is_file() else path.name)
+
+    names = [short_name(source) for source in sources]
+    names = [
+        f"{source.subset or Path(source.path).parent.name}_{name}"
+        if names.count(name) > 1 and not source.name
+        else name
+        for source, name in zip(sources, names, strict=True)
+    ]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"two sources are both named {repeated[0]!r}: rename one.")
+    return [replace(source, name=name) for source, name in zip(sources, names, strict=True)]
+
+
+def listed_sources(data: str) -> list[Source]:
+    """One source for each name between commas."""
+    if not data:
+        raise UserError("there is nothing to train on: give a file, folder, glob or Hub id as --data.")
+    return _named([Source(path.strip()) for path in ([data] if Path(data).exists() else data.split(","))])
+
+
+def corpus_sources(data: str) -> list[Source]:
+    """One source for each sub-folder, unless those are splits or there are none."""
+    root = Path(data).expanduser()
+    if not data or not root.is_dir() or is_saved_dataset(root):
+        return listed_sources(data)
+    files = find_data_files(str(root))
+    folders = sorted({path.relative_to(root).parts[0] for path in files if path.parent != root})
+    if not folders or any(core.split_of(Path(name, "-")) == "train" for name in folders):
+        return listed_sources(data)
+    loose = [Source(str(root), only_loose_files=True)] * any(path.parent == root for path in files)
+    return _named([*(Source(str(root / name), name) for name in folders), *loose])
+
+
+def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
+    """From a list of objects, its JSON, or a file with that JSON."""
+    entries: Any = described
+    if isinstance(described, str):
+        origin, text = "--sources", described
+        if not described.lstrip().startswith(("[", "{")):
+            with open_text(Path(origin := described)) as file:
+                text = file.read()
+        try:
+            entries = loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{origin} is not valid JSON ({error}): mend it.") from None
+    if not isinstance(entries, list) or not entries or not all(isinstance(e, dict) and e.get("path") for e in entries):
+        raise UserError('--sources must be a list of objects that each have a "path".')
+    entries = [{key: value for key, value in entry.items() if value is not None} for entry in entries]
+    for key, value in (pair for entry in entries for pair in entry.items()):
+        if key not in _SOURCE_KEYS:
+            raise UserError(f"--sources has the unknown key {key!r}: the keys are {', '.join(_SOURCE_KEYS)}.")
+        if not isinstance(value, _SOURCE_KEYS[key]):
+            kind = getattr(_SOURCE_KEYS[key], "__name__", "number")
+            raise UserError(f"in --sources, {key!r} must be a {kind}, not {value!r}.")
+    weighted = any("weight" in entry for entry in entries)
+    return _named([Source(**{"weight": 1.0 if weighted else None} | entry) for entry in entries])
+
+
+def check_names(names: Sequence[str], sources: Sequence[Source], flag: str) -> None:
+    known = [source.name for source in sources]
+    if unknown := [name for name in names if name not in known]:
+        raise UserError(f"{flag} names {unknown[0]!r}, but the sources are {', '.join(known)}: correct it.")
+
+
+def weighted(sources: Sequence[Source], mix: str) -> list[Source]:
+    """Applies a mix such as `a=0.7,b=0.3`. A source that it leaves out is not used; one at 0 is only evaluated."""
+    if mix:
+        try:
+            weights = {name.strip(): float(weight) for name, weight in (p.rsplit("=", 1) for p in mix.split(","))}
+        except ValueError:
+            raise UserError(f"--mix must look like news=0.7,web=0.3, not {mix!r}.") from None
+        check_names(list(weights), sources, "--mix")
+        if unused := [source.name for source in sources if source.name not in weights]:
+            core.warn(f"--mix leaves out {', '.join(unused)}.")
+        sources = [replace(source, weight=weights[source.name]) for source in sources if source.name in weights]
+    given = [source.weight for source in sources if source.weight is not None]
+    if given and (not all(0 <= weight < math.inf for weight in given) or not any(given)):
+        raise UserError(f"the weights of the mix are {given}: none may be negative, and one must be above 0.")
+    return list(sources)

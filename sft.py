@@ -1,0 +1,180 @@
+"""Tunes a model on instructions or conversations. The loss is on the responses and their stop tokens.
+
+python sft.py --base=out/best.pt --data=chats.jsonl
+python sample.py --ckpt out/sft/best.pt --chat
+"""
+
+import math
+from typing import Any, Literal
+
+import core
+from core import Count, Positive, Settings, Share, Signed
+from interop.load import check_size, load_base
+from interop.step_folders import write_step_folder
+from interop.vocabulary import welcome_tokens
+from loaders.cache import cache_dir_of
+from loaders.chat import ChatFormat, with_format
+from loaders.mixing import Mix
+from loaders.plan import default_budget, fit_model, fit_step, make_plan, planned_steps, print_before_and_after
+from loaders.probes import read_probes, score_probes
+from loaders.sources import Source, listed_sources, weighted
+from loaders.spellings import respell
+from loaders.tokenizing import Reading, first_conversations
+
+# These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
+# In and out
+data: str = ""  # pairs, Alpaca, messages or ShareGPT: files, folders and Hub ids, with commas
+mix: str = ""  # weights by name, as in a=2,b=1; by default shares follow size
+mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: documents (examples) or tokens
+prompt_field: str = ""  # the column of the prompt, if it has an unusual name
+response_field: str = ""  # the column of the response, likewise
+format: Literal["auto", "plain", "chat"] = "auto"  # plain or chat; auto is plain for pairs on a model with no template
+train_on_prompt: bool = False  # put the loss on every token
+val_data: str = ""  # validation examples; by default each source's own validation files, or a slice held out of it
+val_docs: Count = 256  # validation examples for each source
+best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
+base: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
+tokenizer: str = ""  # needed only if the base carries none
+import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
+trust_remote_code: bool = False  # allow the Python files that come with the model to run
+out: str = "out/sft"  # the folder for best.pt, last.pt, log.csv and settings.json
+cache_dir: str = ""  # where tokenized text is kept; by default in `out`
+resume_from: str = ""  # the folder of a run to continue, which is only read
+overwrite: bool = False  # start afresh, replacing the run in `out`
+dry_run: bool = False  # build the cache, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+# Batch
+seq_len: Count | None = None  # tokens in a row and in the longest example; what the data needs, up to 2048
+global_tokens: Count | None = None  # tokens per step over all devices; 65,536, or fewer for little data
+batch_size: Count | None = None  # rows per device per forward pass; by default what fits
+grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
+doc_mask: bool = True  # keep the documents of a row from seeing each other
+# Budget: the first one reached ends the run. With none, 3 epochs (1 of much data), or what the machine can finish.
+max_steps: Count | None = None  # optimizer steps
+tokens: Count | None = None  # training tokens
+epochs: Positive | None = None  # passes over the source with the largest share
+time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+# Optimizer
+optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
+lr: Positive | None = None  # peak rate; 1e-4 at a width of 576, and in inverse proportion for others
+min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
+schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
+warmup_steps: int | None = None  # 100, or a tenth of a short run
+weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
+beta1: Share = 0.9  # AdamW's decay of the mean gradient
+beta2: Share = 0.95  # AdamW's decay of the squared gradient
+grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+# Cadence, in steps. Every run begins and ends with an evaluation.
+log_every: int = 10  # a row in log.csv
+eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
+keep_every: int = 0  # step_N.pt snapshots; 0 for none
+eval_every: int | None = None  # validation and probes; a tenth of the run
+save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
+sample_every: int | None = None  # print answers; a third of the run; 0 for never
+sample_prompts: list[str] = []  # what to ask, separated by |; by default two prompts from the data
+patience: int = 3  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+# Probes and Hugging Face folders
+probes: str = ""  # a CSV of year,sentence,phrase and perhaps weight, scored at each evaluation
+epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
+cutoff_year: Count | None = None  # report the gates: at least 70% known up to this year, at most 10% after it
+export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
+keep_last: int | None = None  # how many of those to keep, 0 for all; all if save_every is given, else 3
+rep_penalty: Positive = 1.1  # the repetition penalty in their generation config
+max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
+
+
+def main(**overrides: Any) -> None:
+    """Trains with the settings above. Keyword arguments override them for this call."""
+    settings = core.read_settings(__name__, respell(overrides, "sft"))
+    sources, probes = weighted(listed_sources(settings.data), settings.mix), read_probes(settings.probes)
+    start, base_tokenizer = load_base(settings)
+    check_size(start.model, settings.max_params)
+    reading = Reading(
+        conversations_only=True,
+        prompt_field=settings.prompt_field,
+        response_field=settings.response_field,
+        train_on_prompt=settings.train_on_prompt,
+        max_tokens=settings.seq_len or min(start.model.context, 2048),
+        skip_bad_rows=settings.skip_bad_rows,
+    )
+    tokenizer = _choose_format(settings, base_tokenizer, sources, reading)
+    mix = Mix(sources, tokenizer, reading, settings)
+    _fit_to_data(settings, start, mix, reading, padded_budget="mode" in overrides)
+    make_plan(settings, start.model, tokenizer, mix)
+    if settings.dry_run:
+        return
+
+    if tokenizer.chat_template and not base_tokenizer.chat_template:
+        welcome_tokens(start.model, base_tokenizer, tokenizer)
+    model, chat = start.model.for_training(settings.seq_len, packed=settings.doc_mask), ChatFormat(tokenizer)
+    with core.Run(model, tokenizer, mix, settings) as run:
+        if run.step == 0:
+            run.record(mix.evaluate(run) | score_probes(run, probes, settings))
+        for _step in run:
+            run.train_step()
+            if run.due(settings.eval_every):
+                run.record(mix.evaluate(run) | score_probes(run, probes, settings))
+            if settings.sample_every and run.due(settings.sample_every):
+                run.show_samples(
+                    settings.sample_prompts, 128, lambda text: chat.prompt_ids([{"role": "user", "content": text}])
+                )
+            if settings.export_hf and run.saving:
+                write_step_folder(run)
+        print_before_and_after(run)
+
+
+def _choose_format(
+    settings: Settings, tokenizer: core.Tokenizer, sources: list[Source], reading: Reading
+) -> core.Tokenizer:
+    """Looks at each source's first examples, which also give the prompts to sample."""
+    firsts = [e for source in sources for e in first_conversations(source, reading, cache_dir_of(settings))]
+    if settings.format == "auto":
+        settings.format = "plain" if all(e.is_pair for e in firsts) and not tokenizer.chat_template else "chat"
+    asked = [next((m["content"] for m in example.messages if m["role"] == "user"), "") for example in firsts]
+    settings.sample_prompts = (
+        settings.sample_prompts or [text for text in dict.fromkeys(asked) if 0 < len(text) < 500][:2]
+    )
+    origin = "the model's own template" if tokenizer.chat_template else "ChatML"
+    core.say(f"format    {settings.format}" + f", in {origin}" * (settings.format == "chat"))
+    return with_format(tokenizer, settings.format)
+
+
+def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, reading: Reading, padded_budget: bool) -> None:
+    if not any(ingredient.cached.in_parts for ingredient in mix.ingredients):  # short rows make attention cheap
+        parts = [part for i in mix.ingredients for part in (*i.cached.parts, i.val_documents)]
+        longest = max(int(part.lengths.max(initial=0)) for part in parts)
+        core.fill_in(settings, seq_len=min(reading.max_tokens or 0, max(256, -(-longest // 128) * 128)))
+    width = start.model.head.size(1) if start.model.head is not None else 576
+    core.fill_in(
+        settings, seq_len=reading.max_tokens, lr=min(1e-3, 1e-4 * 576 / width), export_hf=start.is_hugging_face
+    )
+    fit_model(settings, start, settings.seq_len)
+    mix.pack()
+    if padded_budget:
+        _unpad_budget(settings, mix, reading.max_tokens or settings.seq_len)
+    budget = default_budget(settings, start.model, mix, gpu_tokens=3e9)
+    fit_step(settings, budget[1], largest_rows=2**16 // settings.seq_len)
+    if not core.has_budget(settings):
+        settings.epochs, settings.tokens = budget
+    steps = planned_steps(settings, start.model, mix)
+    steps = 2000 if math.isinf(steps) else steps
+    core.fill_in(
+        settings, eval_every=int(min(500, max(10, steps / 10))), sample_every=int(min(1500, max(30, steps / 3)))
+    )
+
+
+def _unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
+    """`--mode sft` lines were sized for one padded row per example. This keeps their numbers of examples."""
+    example_tokens = settings.seq_len / mix.documents_per_row
+    for name in ("tokens", "global_tokens"):
+        if padded := getattr(settings, name):
+            setattr(settings, name, max(1, round(padded / padded_len * example_tokens)))
+            core.say(f"{name} {padded:,} counts as {padded // padded_len:,} examples")
+    if settings.batch_size and settings.global_tokens:  # or one batch of packed rows could exceed the whole step
+        rank_rows = max(1, round(settings.global_tokens / (settings.seq_len * core._world_size())))
+        settings.global_tokens = rank_rows * settings.seq_len * core._world_size()
+        settings.batch_size = max(n for n in range(1, settings.batch_size + 1) if rank_rows % n == 0)
+
+
+if __name__ == "__main__":
+    core.run_script(main)

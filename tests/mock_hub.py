@@ -1,0 +1,86 @@
+"""A Hugging Face Hub on loopback that serves folders as repositories."""
+
+import hashlib
+import http.server
+import json
+import os
+import re
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+COMMIT = "c0" * 20
+
+
+def _etag(path):
+    return hashlib.sha1(path.read_bytes()).hexdigest()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        path = unquote(urlsplit(self.path).path)
+        name, rest = re.match(r"(?:/api)?(?:/models|/datasets)?/([^/]+/?[^/]*)(.*)", path).groups()
+        folder, inner = self.server.repositories.get(name), "/".join(rest.split("/")[3:])
+        if folder is None:
+            gated = "gated" in name
+            return self.answer(401 if gated else 404, b"{}", {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"})
+        if rest.startswith(("/resolve/", "/tree/")) and not (folder / inner).exists():
+            return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        if rest.startswith("/resolve/"):
+            return self.send_file(folder / inner)
+        if rest.startswith("/tree/"):
+            listed = (folder / inner).glob("**/*" if "recursive=true" in self.path.lower() else "*")
+            content = [self.entry(file, folder) for file in sorted(listed)]
+        elif rest.startswith("/paths-info/"):
+            asked = [folder / name for name in (json.loads(body) if body.startswith("{") else parse_qs(body))["paths"]]
+            content = [self.entry(file, folder) for file in asked if file.exists()]
+        else:
+            files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*.*")]
+            content = {"id": name, "sha": COMMIT, "siblings": files}
+        return self.answer(200, json.dumps(content).encode(), {})
+
+    do_HEAD = do_POST = do_GET
+
+    def entry(self, file, folder):
+        about = {"type": "file", "size": file.stat().st_size, "oid": _etag(file)} if file.is_file() else {}
+        return {"type": "directory", "oid": COMMIT, "path": str(file.relative_to(folder))} | about
+
+    def send_file(self, file):
+        content, headers = file.read_bytes(), {"X-Repo-Commit": COMMIT, "ETag": f'"{_etag(file)}"'}
+        if wanted := re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            first, last = int(wanted[1]), min(int(wanted[2] or len(content)), len(content) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+            content = content[first : last + 1]
+        drop = self.command == "GET" and self.server.should_drop(file)
+        self.answer(206 if wanted else 200, content, headers, drop)
+
+    def answer(self, status, content, headers, drop=False):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content[: len(content) // 2] if drop else content)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def mock_hub(repositories, should_drop=lambda _: False):
+    """Yields the environment that points a process at it. Afterwards that environment has no network."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
+        hub.repositories, hub.should_drop = (
+            {name: Path(path).resolve() for name, path in repositories.items()},
+            should_drop,
+        )
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        try:
+            yield os.environ | {
+                "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+                "HF_HOME": str(Path("hf_home").resolve()),
+            }
+        finally:
+            hub.shutdown()

@@ -1,0 +1,376 @@
+"""Conversations to ids and targets, sft.py, and chatting."""
+
+import io
+import json
+import sys
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import torch.nn.functional as F
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import core
+import sft
+from interop.tokenizer_files import load_tokenizer
+from interop.vocabulary import welcome_tokens
+from loaders.bpe import train_bpe
+from loaders.chat import ChatFormat, with_format
+from loaders.mixing import Mix
+from loaders.shapes import Conversation, recognise
+from loaders.sources import Source
+from loaders.templates import CHATML
+from loaders.tokenizing import Reading
+from tests.helpers import (
+    BYTES,
+    CPU,
+    ROOT,
+    column,
+    hf_folder,
+    lively_model,
+    load,
+    open_model,
+    prose,
+    read_log,
+    sampled,
+    write_jsonl,
+)
+from tools import export
+
+TEMPLATES = {
+    "chatml": CHATML,
+    "llama3": (
+        "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|/head|>{{ '\\n\\n' }}"
+        "{% generation %}{{ m.content | trim }}<|eot|>{% endgeneration %}{% endfor %}"
+        "{% if add_generation_prompt %}<|head|>assistant<|/head|>{{ '\\n\\n' }}{% endif %}"
+    ),
+    # The system prompt moves into the last user turn.
+    "mistral": (
+        "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+        "{{ bos_token }}{% for m in messages %}"
+        "{% if m.role == 'user' %}[INST]{% if m is sameas last and messages[0].role == 'system' %}"
+        "{{ messages[0].content + '\\n' }}"
+        "{% endif %}{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content + eos_token }}"
+        "{% elif m.role != 'system' %}{{ raise_exception('no such role') }}{% endif %}{% endfor %}"
+    ),
+    # Earlier turns lose their reasoning.
+    "qwen3": (
+        "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"
+        "{{ m.content if loop.last or m.role != 'assistant' else m.content.split('</think>')[-1] }}"
+        "<|im_end|>{{ '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+    ),
+}
+STOPS = {"chatml": "<|im_end|>", "llama3": "<|eot|>", "mistral": "<|endoftext|>", "qwen3": "<|im_end|>"}
+BACKEND = tokenizers.Tokenizer.from_str(train_bpe([prose(80), "assistant\n\n\n user system" * 9], 330))
+BACKEND.add_special_tokens(["<s>", "<|head|>", "<|/head|>", "<|eot|>", "[INST]", "[/INST]"])
+TOKENIZER = core.Tokenizer(BACKEND.to_str(), bos_id=BACKEND.token_to_id("<s>"), eos_id=0, pad_id=0)
+FORMATS = {
+    name: ChatFormat(with_format(replace(TOKENIZER, chat_template=text), "chat")) for name, text in TEMPLATES.items()
+}
+PLAIN = ChatFormat(with_format(TOKENIZER, "plain"))
+
+
+def turns(*contents, system=None):
+    messages = [{"role": ["user", "assistant"][index % 2], "content": text} for index, text in enumerate(contents)]
+    return [{"role": "system", "content": system}] * bool(system) + messages
+
+
+def spelled(ids, backend=BACKEND):
+    return backend.decode(ids, skip_special_tokens=False)
+
+
+def targets(encoded, backend=BACKEND):
+    runs = groupby(zip(encoded.ids, encoded.is_target, strict=True), key=lambda pair: pair[1])
+    return [spelled([number for number, _ in run], backend) for is_target, run in runs if is_target]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("system", [None, "Be a cat."])
+def test_ids_equal_transformers_and_targets_are_responses_and_stop_tokens(name, system):
+    messages = turns(
+        "the cat?", "<think>hm</think>the cat", "the cat", "a dog", "and?", "<think>so</think>mat", system=system
+    )
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=BACKEND, bos_token="<s>", eos_token="<|endoftext|>", chat_template=TEMPLATES[name]
+    )
+    got = FORMATS[name].encode(Conversation(messages))
+    assert got.ids == theirs.apply_chat_template(messages, return_dict=False)
+    assert FORMATS[name].prompt_ids(messages[:-1]) == theirs.apply_chat_template(
+        messages[:-1], add_generation_prompt=True, return_dict=False
+    )
+    first = "the cat" if name == "qwen3" else "<think>hm</think>the cat"
+    assert targets(got) == [text + STOPS[name] for text in (first, "a dog", "<think>so</think>mat")]
+
+
+PIECES = st.lists(
+    st.sampled_from(
+        ["the", " cat", "ca", "t", " ", "\n", "é😀", "<|im_end|>", "<|endoftext|>", "[INST]", "<s>", "<|eot|>"]
+    ),
+    min_size=1,
+    max_size=5,
+)
+TEXTS = PIECES.map("".join).filter(str.strip)
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, "plain"])
+@given(TEXTS, TEXTS)
+def test_the_sampling_prompt_is_a_prefix_of_the_row_and_text_adds_no_control_id(name, prompt, response):
+    chat = FORMATS.get(name, PLAIN)
+    got, harmless = chat.encode(Conversation(turns(prompt, response))), chat.encode(Conversation(turns("a", "b")))
+    assert got.ids[: got.is_target.index(True)] == chat.prompt_ids(turns(prompt))
+    controls = [[number for number in row.ids if number in TOKENIZER.special_tokens] for row in (got, harmless)]
+    assert controls[0] == controls[1]
+    shown = {"plain": " " + response.lstrip(), "llama3": response.strip()}.get(name, response)
+    assert targets(got) == [shown + STOPS.get(name, "<|endoftext|>")]
+
+
+def test_plain_has_one_bos_and_one_space_also_under_sentencepiece():
+    assert spelled(PLAIN.encode(Conversation(turns("a", "  b"))).ids) == "<s>a b<|endoftext|>"
+    pieces = load_tokenizer(str(ROOT / "tests/checkpoints/model_args/tokenizer.model"))
+    got = ChatFormat(with_format(pieces, "plain")).encode(Conversation(turns("the", "for")))
+    assert got.ids == [1, *pieces.encode(["the for"])[0], 2]
+
+
+def test_a_template_with_no_stop_token_gets_eos_at_the_end():
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+    )
+    got = ChatFormat(replace(TOKENIZER, chat_template=template)).encode(Conversation(turns("a", "cat", "c", "dog")))
+    assert targets(got) == ["cat;", "dog;<|endoftext|>"]
+
+
+def sharegpt(*pairs):
+    return {"conversations": [{"from": who, "value": text} for who, text in pairs]}
+
+
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("row", "seen", "learned"),
+    [
+        ({"prompt": "Q", "completion": "A"}, "user\nQ", ["A"]),
+        ({"question": "Q", "answer": 42}, "user\nQ", ["42"]),
+        ({"instruction": "Q", "input": "I", "output": "A", "text": "no"}, "user\nQ\n\nI<", ["A"]),
+        ({"instruction": "Q", "input": None, "output": "A", "system": "S"}, "S<|im_end|>\n<|im_start|>user\nQ<", ["A"]),
+        ({"prompt": turns("Q"), "completion": turns("", "A")[1:]}, "user\nQ", ["A"]),
+        ({"messages": turns([{"type": "text", "text": "Q"}], "A", "unanswered")}, "user\nQ", ["A"]),
+        ({"messages": json.dumps(turns("", "A", "Q", "B")[1:])}, "user\nQ", ["A", "B"]),
+        (
+            sharegpt(
+                ("human", "Q"),
+                ("function_call", '{"name": "add", "arguments": {"a": 1}}'),
+                ("observation", "R"),
+                ("gpt", "A"),
+            ),
+            "tool\nR",
+            [CALL, "A"],
+        ),
+        (
+            {
+                "tools": [{"name": "add"}],
+                "messages": [
+                    *turns("Q"),
+                    {
+                        "role": "assistant",
+                        "content": None,
+                        "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}],
+                    },
+                    {"role": "tool", "content": "R"},
+                    {"role": "assistant", "content": "A", "tool_calls": None},
+                ],
+            },
+            '<tools>\n[{"name": "add"}]',
+            [CALL, "A"],
+        ),
+    ],
+)
+def test_each_shape_of_row(row, seen, learned):
+    got = FORMATS["chatml"].encode(recognise(row, prefer_text=False))
+    assert seen in spelled(got.ids)
+    assert targets(got) == [text + "<|im_end|>" for text in learned]
+
+
+def test_too_long_an_example_loses_old_turns_then_its_prompts_start_then_its_responses_end():
+    chat = ChatFormat(with_format(BYTES, "chat"))
+
+    def fitted(*contents):
+        got = chat.encode(Conversation(turns(*contents, system="S")), 80)
+        assert len(got.ids) <= 80
+        return spelled(got.ids, BYTES._backend), targets(got, BYTES._backend), got.cuts
+
+    text, learned, cuts = fitted("old" * 9, "gone", "one", "1", "two", "2")
+    assert (learned, cuts) == (["1<|im_end|>", "2<|im_end|>"], ("lost their oldest turns",))
+    assert text.startswith("<|im_start|>system\nS<|im_end|>\n<|im_start|>user\none")
+    text, learned, cuts = fitted("START" + "." * 99 + "END", "answer")
+    assert (learned, cuts) == (["answer<|im_end|>"], ("lost the start of their prompt",))
+    assert "S<|im_end|>\n<|im_start|>user\n..." in text
+    assert "END<|im_end|>" in text
+    _, learned, cuts = fitted("Q", "x" * 99)
+    assert (learned, cuts[-1]) == (["x" * 60], "lost the end of their response")
+
+
+def pairs(count):
+    return [{"prompt": f"the {n} cat?", "response": f"a dog {n} " + "ran " * (n % 5)} for n in range(count)]
+
+
+def test_a_packed_batch_has_the_loss_and_gradients_of_its_examples_one_by_one():
+    write_jsonl("a.jsonl", pairs(12))
+    write_jsonl("v.jsonl", [{"prompt": "a", "response": "b"}])
+    settings = core.read_settings("sft", {"seq_len": 64, "val_data": "v.jsonl"})
+    mix = Mix([Source("a.jsonl", "a")], PLAIN.tokenizer, Reading(train_on_prompt=False), settings)
+    mix.pack()
+    assert len(mix) < 6
+    model, alone = lively_model(vocab_size=TOKENIZER.size), 0
+    for row in pairs(12):
+        prompt, response = TOKENIZER.encode([row["prompt"], " " + row["response"]])
+        logits = model(torch.tensor([[TOKENIZER.bos_id, *prompt, *response]]))[0][0, len(prompt) :]
+        alone += F.cross_entropy(logits, torch.tensor([*response, 0]), reduction="sum")
+    packed = model.loss(core.Batch.of([mix[number] for number in range(len(mix))]))
+    torch.testing.assert_close(packed, alone)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, list(model.parameters())) for loss in (packed, alone)), atol=1e-3, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("form", ["plain", "chat"])
+def test_eight_overfitted_rows_stop_by_themselves_here_and_in_transformers(base, form, capsys):
+    rows = [
+        {"prompt": f"{n}?", "response": word} for n, word in enumerate("cat dog bird sat ran flew mat tree".split())
+    ]
+    write_jsonl("a.jsonl", rows)
+    write_jsonl("v.jsonl", [{"prompt": "9?", "response": "cat"}])
+    sft.main(
+        base=base,
+        data="a.jsonl",
+        val_data="v.jsonl",
+        format=form,
+        max_steps=200,
+        lr=1e-2,
+        patience=0,
+        sample_every=0,
+        **CPU,
+    )
+    export.main(ckpt="out/sft/last.pt", out="hf", dtype="float32")
+    pipeline = transformers.pipeline("text-generation", "hf", device="cpu")
+    for row in rows:
+        (ours,) = sampled(capsys, ckpt="out/sft/last.pt", prompt=row["prompt"], temperature=0)
+        assert (ours["text"].strip(), ours["stop"]) == (row["response"], "eos")
+        asked = turns(row["prompt"]) if form == "chat" else row["prompt"]
+        theirs = pipeline(asked, do_sample=False, max_new_tokens=20, return_tensors=True)[0]["generated_token_ids"]
+        assert theirs == ours["prompt_ids"] + ours["ids"]
+
+
+def test_the_defaults_fit_fifty_examples_and_the_plan_shows_a_real_one(base, capsys):
+    write_jsonl("a.jsonl", [*pairs(50), {"prompt": "a", "response": " "}, {"prompt": "a", "response": None}])
+    sft.main(base=base, data="a.jsonl", **CPU)
+    printed, losses = capsys.readouterr().out, column(read_log("out/sft"), "val_loss")
+    for expected in (
+        "format    plain",
+        "2 dropped: empty response",
+        "| the 0 cat?[[ a dog 0 <|endoftext|>]]",
+        "3.00 epochs",
+        "| -> ",
+    ):
+        assert expected in printed
+    assert losses[-1] < losses[0]
+    sft.main(base=base, data="a.jsonl", train_on_prompt=True, dry_run=True)
+    assert " 0 cat? a dog 0 <|endoftext|>]]" in capsys.readouterr().out
+
+
+def test_mode_sft_counts_an_example_as_a_whole_row(base, capsys):
+    write_jsonl("a.jsonl", pairs(60)[:30])
+    write_jsonl("b.jsonl", pairs(60)[30:])
+    line = f"--mode sft --base {base} --sft-jsonl a.jsonl,b.jsonl --seq 128 --micro-bs 8"
+    line += f" --tokens {108 * 128} --global-tokens 1536"
+    sft.main(**core._parse_flags(line.split()), **CPU)
+    printed = capsys.readouterr().out
+    assert "counts as 108 examples" in printed
+    assert float(printed.split(" epochs;")[0].split()[-1]) == pytest.approx(2, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"q": "a", "r": "b"}], r"line 1: no known columns, only \['q', 'r'\]: give --prompt_field"),
+        ([sharegpt(("narrator", "a"))], "line 1: the role 'narrator' is unknown"),
+        ([*pairs(1), sharegpt(("human", "a"), ("gpt", "b"))], "line 2: a conversation in a file of pairs"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c"}], "preference dataset"),
+        (
+            [sharegpt(("human", "a")), sharegpt(("human", "a"), ("gpt", ""))],
+            "nothing in.*no assistant turn.*empty response",
+        ),
+        ([{"messages": "hello"}], "not a list of turns"),
+        (pairs(1), "too few"),
+    ],
+)
+def test_bad_data_is_refused(base, rows, message):
+    with pytest.raises(core.UserError, match=message):
+        sft.main(base=base, data=write_jsonl("a.jsonl", rows))
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ raise_exception('roles must alternate') }}", "{{ messages.__class__.__mro__[0] }}", "{% if %}"]
+)
+def test_a_template_that_raises_or_reaches_out_of_its_sandbox_is_refused(template):
+    hf_folder("hf", "llama")
+    Path("hf/chat_template.jinja").write_text(template)
+    with pytest.raises(core.UserError, match=r"chat template (refuses it|is broken)"):
+        sft.main(base="hf", data=write_jsonl("a.jsonl", pairs(5)))
+
+
+def test_other_columns_can_be_named(base, capsys):
+    write_jsonl("a.jsonl", [{"ask": f"q{n}", "chosen": "yes", "rejected": "no"} for n in range(5)])
+    sft.main(base=base, data="a.jsonl", prompt_field="ask", response_field="chosen", dry_run=True)
+    assert "q0[[ yes<|endoftext|>]]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_new_tokens_get_sensible_rows_and_survive_saving(family, capsys):
+    hf_folder("hf", family)
+    Path("hf/tokenizer.json").write_text(
+        Path("hf/tokenizer.json").read_text("utf-8").replace("<|im_", "<|other_"), "utf-8"
+    )
+    model, old, *_ = open_model("hf")
+    ids = torch.tensor([[5, 6, 7]])
+    before = model(ids)[0]
+    welcome_tokens(model, old, with_format(old, "chat"))
+    expected = torch.cat([before, before.mean(-1, keepdim=True), before[..., :1]], -1)
+    torch.testing.assert_close(model(ids)[0], expected, atol=1e-4, rtol=0)
+
+    sft.main(base="hf", data=write_jsonl("a.jsonl", pairs(20)), format="chat", max_steps=1, **CPU)
+    assert load("out/sft/best.pt")["tokenizer"]["extra_stop_ids"] == (301,)
+    for ckpt in ("out/sft", "out/sft/latest"):
+        assert sampled(capsys, ckpt=ckpt, prompt="a", max_new_tokens=1)[0]["prompt_ids"][0] == 300
+    assert (
+        sampled(capsys, ckpt="out/sft", prompt="a", raw=True, max_new_tokens=1)[0]["prompt_ids"] == old.encode(["a"])[0]
+    )
+
+
+def test_chat_keeps_history_in_the_cache_drops_old_turns_and_resets(monkeypatch, capsys):
+    hf_folder("hf", "llama")
+    Path("hf/chat_template.jinja").write_text(CHATML)
+    n_read, hidden = [], core.Transformer.hidden
+    monkeypatch.setattr(
+        core.Transformer, "hidden", lambda self, ids, *rest: n_read.append(ids.size(1)) or hidden(self, ids, *rest)
+    )
+    monkeypatch.setattr(sys, "stdin", io.StringIO("first\n\nsecond\n" + "the cat\n" * 4 + "/reset\nfirst\n"))
+    replies = sampled(capsys, ckpt="hf", chat=True, system="S", temperature=0, max_new_tokens=3)
+    model, tokenizer, *_ = open_model("hf")
+    prompts = [tokenizer.decode(reply["prompt_ids"]) for reply in replies]
+    assert prompts[1] == f"system\nS\nuser\nfirst\nassistant\n{replies[0]['text']}\nuser\nsecond\nassistant\n"
+    assert n_read[3] <= len(replies[1]["prompt_ids"]) - len(replies[0]["prompt_ids"])
+    assert prompts[5].startswith("system\nS\nuser\n")
+    assert "first" not in prompts[5]
+    assert replies[6] == replies[0]
+    for reply in replies:
+        assert (
+            model(torch.tensor([reply["prompt_ids"] + reply["ids"][:-1]]))[0][0, -3:].argmax(-1).tolist()
+            == reply["ids"]
+        )
