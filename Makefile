@@ -20,6 +20,7 @@ lint: setup
 
 bench: setup
 	$(PYTHON) -m bench.throughput
+	$(PYTHON) -m bench.data_path
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
 setup: .venv/ready

@@ -1,9 +1,11 @@
 """A language model and what trains it. Needs only torch and numpy.
 
 The sections read top to bottom: settings, machine, tokenizer, rows, loss, model, generation, optimizer, schedule,
-checkpoints, log, and `Run`, which holds the one training step that every recipe uses.
+checkpoints, log, engine, and `Run`, which holds the one training step that every recipe uses. In a hurry, read
+`Transformer` and `Run.train_step`.
 """
 
+import ast
 import atexit
 import csv
 import ctypes
@@ -42,6 +44,12 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.optim.adamw import adamw
 from torch.utils.checkpoint import checkpoint as recompute
+
+# What later releases keep working. Other names are shared within the project, and may change.
+__all__ = [
+    "IGNORE", "KVCache", "Row", "Rows", "Run", "Sampler", "Tokenizer", "UserError",
+    "generate", "get_model", "load_checkpoint", "read_settings", "run_script",
+]  # fmt: skip
 
 # ======================================================================================================================
 # Settings
@@ -95,7 +103,9 @@ def _convert_setting(name: str, value: Any, hint: Any) -> Any:
     elif value is True:
         raise UserError(f"--{name} needs a value, as in --{name}=VALUE.")
     elif hint is str:
-        return "" if value is None else dumps(value) if isinstance(value, list) else text
+        text = dumps(value) if isinstance(value, list) else "" if value is None else text
+        is_prose = name in ("prompt", "system")
+        return os.path.expanduser(text) if text.startswith("~") and not is_prose else text  # bash does not, after a =
     elif hint == list[str]:
         return [str(item) for item in value] if isinstance(value, list | tuple) else text.split("|")
     elif get_origin(hint) is Literal:
@@ -192,11 +202,11 @@ def run_script(main: Callable[..., object]) -> None:
 # ======================================================================================================================
 
 
-def _rank() -> int:
+def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
-def _world_size() -> int:
+def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -204,9 +214,11 @@ def pick_device(name: str = "auto") -> torch.device:
     """The device that `name` means for this process."""
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # less memory lost to fragments
-    has_mps = torch.backends.mps.is_available() and _world_size() == 1  # MPS has no collectives
+    has_mps = torch.backends.mps.is_available() and world_size() == 1  # MPS has no collectives
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise UserError(f"--device={name} would put every rank on one GPU: give --device=cuda.")
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     present = ["cpu"] if name == "cpu" else [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -230,18 +242,35 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
+    _set_up_thread(device)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
         torch.set_float32_matmul_precision("high")  # TF32
     elif device.type == "cpu":
         _keep_freed_memory()
-    if max_vram_gib and device.type != "cpu":
-        share = min(1.0, max_vram_gib * 2**30 / _gpu_bytes(device))
+    if device.type == "cuda" or (max_vram_gib and device.type == "mps"):  # also lifts the cap of a notebook's last run
+        share = min(1.0, (max_vram_gib or math.inf) * 2**30 / _gpu_bytes(device))
         torch.get_device_module(device).set_per_process_memory_fraction(share)
-    if _world_size() > 1 and not dist.is_initialized():
+    if world_size() > 1 and not dist.is_initialized():
         on_gpu = device.type == "cuda"
         dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+        atexit.register(_leave_ranks)  # not sooner: a later run in this process could not meet them again
+
+
+def _set_up_thread(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or pinning memory would open a context on GPU 0 from every rank
+
+
+def _leave_ranks() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else "MPS"
 
 
 def _keep_freed_memory() -> None:
@@ -287,12 +316,17 @@ def _explain_memory_errors() -> Iterator[None]:
         ) from None
 
 
-def _sum_over_ranks(values: Sequence[float], device: torch.device) -> list[float]:
-    if _world_size() == 1:
-        return list(values)
-    totals = torch.tensor(values, dtype=torch.float64, device=device)
+def _sum_over_ranks(device: torch.device, **values: float) -> dict[str, float]:
+    if world_size() == 1:
+        return values
+    totals = torch.tensor(list(values.values()), dtype=torch.float64, device=device)
     dist.all_reduce(totals)
-    return totals.tolist()
+    return dict(zip(values, totals.tolist(), strict=True))
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in a message of ours."""
+    return (str(error).strip() or type(error).__name__).partition("\n")[0][:200].rstrip(".")
 
 
 def printable(text: str) -> str:
@@ -302,12 +336,12 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     """Prints once, however many ranks there are."""
-    if _rank() == 0:
+    if rank() == 0:
         print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:
-    if _rank() == 0:
+    if rank() == 0:
         print(printable(f"warning: {text}"), file=sys.stderr, flush=True)
 
 
@@ -341,7 +375,7 @@ class Tokenizer:
         """Reads a tokenizer.json. Its special tokens are told by what it adds to a text, and by their usual names."""
         try:
             bare = cls(path.read_text(encoding="utf-8-sig"))
-            marked = bare._backend.encode("a")
+            marked = bare.backend.encode("a")
         except UserError:
             raise
         except Exception as error:  # tokenizers raises plain Exception
@@ -357,7 +391,7 @@ class Tokenizer:
         return cls(bare.definition, bos_id, before is not None, named(_EOS_NAMES, after), named(_PAD_NAMES))
 
     @cached_property
-    def _backend(self) -> Any:
+    def backend(self) -> Any:
         with needs("a tokenizer", "pip install tokenizers"):
             import tokenizers
         backend = tokenizers.Tokenizer.from_str(self.definition)
@@ -368,15 +402,15 @@ class Tokenizer:
 
     @cached_property
     def size(self) -> int:
-        return max(self._backend.get_vocab().values()) + 1
+        return max(self.backend.get_vocab().values()) + 1
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        return {number: t.content for number, t in self._backend.get_added_tokens_decoder().items() if t.special}
+        return {number: t.content for number, t in self.backend.get_added_tokens_decoder().items() if t.special}
 
     @cached_property
     def vocabulary_digest(self) -> str:
-        return digest(repr(sorted(self._backend.get_vocab().items())))
+        return digest(repr(sorted(self.backend.get_vocab().items())))
 
     @property
     def start_ids(self) -> list[int]:
@@ -391,14 +425,14 @@ class Tokenizer:
         """How many bytes of text each id stands for."""
         byte_level = "ByteLevel" in dumps(loads(self.definition)["decoder"])
         lengths = np.zeros(self.size, np.int64)
-        for token, number in self._backend.get_vocab().items():
+        for token, number in self.backend.get_vocab().items():
             lengths[number] = len(token if byte_level else re.sub("▁|^<0x..>$", " ", token).encode())
         lengths[list(self.special_tokens)] = 0
         return lengths
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with no special tokens."""
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids that begin a training document with this text. With neither text nor BOS, the EOS before it."""
@@ -408,7 +442,7 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, continues: bool = False) -> str:
         """The text of ids. If they continue a text, a leading space is kept that SentencePiece would drop."""
         before = self.encode(["a"])[0] if continues else []
-        return self._backend.decode([*before, *ids])[len(self._backend.decode(before)) :]
+        return self.backend.decode([*before, *ids])[len(self.backend.decode(before)) :]
 
 
 # ======================================================================================================================
@@ -439,7 +473,7 @@ class Rows(Protocol):
     def __getitem__(self, number: int) -> Row: ...
 
 
-def _shuffled(number: int, count: int, seed: int) -> int:
+def shuffled(number: int, count: int, seed: int) -> int:
     """Which of `count` items comes at place `number`, each epoch in a new order.
 
     A Feistel network permutes the integers of a bit width with no table, so a billion rows cost no memory.
@@ -578,15 +612,15 @@ class Windows:
         return 1 + max(0, math.ceil((self.n_tokens - 1 - self._seq_len) / self._stride))
 
     def __getitem__(self, number: int) -> Row:
-        start = _shuffled(number, len(self), self._seed) * self._stride
+        start = shuffled(number, len(self), self._seed) * self._stride
         ids, mask = self._read(start, start + self._seq_len + 1)
-        row = _empty_row(self._seq_len)  # the last window may be short
+        row = empty_row(self._seq_len)  # the last window may be short
         row.inputs[: len(ids) - 1] = ids[:-1]
         row.targets[: len(ids) - 1] = np.where(mask, ids, IGNORE)[1:]
         return row
 
 
-def _empty_row(seq_len: int) -> Row:
+def empty_row(seq_len: int) -> Row:
     return Row(np.zeros(seq_len, np.int64), np.full(seq_len, IGNORE))
 
 
@@ -626,9 +660,10 @@ def _matmul_dtype(x: Tensor) -> torch.dtype:
 class _CrossEntropy(nn.Module):
     """Each token's loss and, if asked, its gradient with respect to the logits. To change the loss, change this."""
 
-    def __init__(self, soft_cap: float | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.soft_cap = soft_cap
+        self.soft_cap: float | None = None
+        self.grad_scale = nn.Buffer(torch.ones(()), persistent=False)  # keeps small gradients above float16's zero
 
     def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         scores = logits.float()
@@ -641,7 +676,7 @@ class _CrossEntropy(nn.Module):
         grad = log_probs.exp_().scatter_add_(1, targets[:, None], torch.full_like(losses, -1))  # softmax - one-hot
         if self.soft_cap:
             grad *= 1 - (scores / self.soft_cap).square()
-        return losses, grad.to(logits.dtype)
+        return losses, (grad * self.grad_scale if logits.dtype == torch.float16 else grad).to(logits.dtype)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -663,14 +698,20 @@ class _ChunkedLoss(torch.autograd.Function):
             total += losses.sum()
             if hidden_grad is not None:
                 hidden_grad[part] = grad @ matrix
-            if weight_grad is not None:  # scaled down and up again: the sum over a chunk could overflow float16
-                weight_grad.add_(grad.T @ (states[part] / 64), alpha=64)
+            if weight_grad is not None:
+                weight_grad += grad.T @ states[part]
         ctx.save_for_backward(hidden_grad, weight_grad)
+        ctx.scaled_by = criterion.grad_scale if states.dtype == torch.float16 else 1
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
+        return (
+            *(None if grad is None else grad * (scale / ctx.scaled_by) for grad in ctx.saved_tensors),
+            None,
+            None,
+            None,
+        )
 
 
 # ======================================================================================================================
@@ -707,8 +748,11 @@ class LanguageModel(nn.Module):
     architecture: str  # tells a checkpoint's reader how to rebuild the model
     vocab_size: int
     context: int  # the most tokens that it reads at once
-    criterion: _CrossEntropy
-    _is_compiled = False  # whether `Run` has compiled its layers for training
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.criterion = _CrossEntropy()
+        self._is_compiled = False  # whether `Run` has compiled its layers for training
 
     @property
     def network(self) -> nn.Module:
@@ -819,7 +863,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), x.roll(x.size(-1) // 2, -1), sin.to(x.dtype))
 
 
-def _visible(positions: Tensor, n_cached: int) -> Tensor:
+def visible_keys(positions: Tensor, n_cached: int) -> Tensor:
     """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
     slots = torch.arange(n_cached + positions.size(1), device=positions.device)
     distance = slots[n_cached:, None] - slots
@@ -931,11 +975,10 @@ class Transformer(LanguageModel):
         self.layers = nn.ModuleList(_Block(config) for _ in range(config.n_layer))
         self.norm = _RMSNorm(config.n_embd, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else _Linear(config.n_embd, config.vocab_size, bias=False)
-        self.criterion = _CrossEntropy()
         if weights is None:
             self._initialise()
         else:
-            _load_weights(self, weights, assign=True)
+            load_weights(self, weights, assign=True)
 
     def _initialise(self) -> None:
         """Every layer starts as the identity and the first prediction is uniform, so no warm-up is needed."""
@@ -971,7 +1014,7 @@ class Transformer(LanguageModel):
             sparse = (
                 self._is_compiled and self.training and ids.is_cuda and n_new % 128 == 0 and not self.config.dropout
             )
-            mask = _visible_blocks(positions) if sparse else _visible(positions, n_cached)
+            mask = _visible_blocks(positions) if sparse else visible_keys(positions, n_cached)
         x, rope = self.embed_tokens(ids), _rope_table(self.config, positions)
         for layer in self.layers:
             x = layer(x, rope, mask, cache)
@@ -997,7 +1040,7 @@ def get_model(config: Mapping[str, Any]) -> Transformer:
     return Transformer(ModelConfig.of(config))
 
 
-def _load_weights(module: nn.Module, weights: Mapping[str, Tensor], *, assign: bool = False) -> None:
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], *, assign: bool = False) -> None:
     try:
         module.load_state_dict(weights, assign=assign)
     except RuntimeError as error:
@@ -1010,9 +1053,9 @@ class _UserModel(LanguageModel):
 
     architecture = "model.py"
 
-    def __init__(self, module: nn.Module, config: Mapping[str, Any]) -> None:
+    def __init__(self, module: nn.Module, config: Mapping[str, Any], code_digest: str) -> None:
         super().__init__()
-        self.module, self._config = module, dict(config)
+        self.module, self._config, self.code_digest = module, dict(config), code_digest
         self.vocab_size, self.context = config["vocab_size"], config["seq_len"]
 
     @property
@@ -1055,8 +1098,9 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
         raise UserError(f"{path} has no get_model(config): add one that returns your nn.Module.")
     module = source.get_model(dict(config))
     if weights is not None:
-        _load_weights(module, weights)
-    return module if isinstance(module, Transformer) else _UserModel(module, config)
+        load_weights(module, weights)
+    code_digest = digest(ast.unparse(ast.parse(Path(path).read_bytes())))  # comments and layout may change
+    return module if isinstance(module, Transformer) else _UserModel(module, config, code_digest)
 
 
 # ======================================================================================================================
@@ -1086,7 +1130,7 @@ class Sampler:
         return likeliest.gather(1, torch.multinomial(probs, 1, generator=generator))[:, 0]
 
 
-def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     """How many items two sequences have in common at their start."""
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
@@ -1109,7 +1153,7 @@ def generate(
     generator = torch.Generator(device).manual_seed(seed)  # its own, so that sampling leaves training as it was
     history, running = [list(prompt) for prompt in prompts], [True] * len(prompts)
     width = min(max(map(len, history)), model.context)
-    cache.length = _shared_length(cache._row, history[0][-width:-1])
+    cache.length = shared_length(cache._row, history[0][-width:-1])
     for _ in range(max_new_tokens):
         if width > model.context:  # read the last three quarters anew: cached keys cannot be moved
             width, cache.length = max(1, model.context * 3 // 4), 0
@@ -1180,12 +1224,11 @@ class _Optimizer:
     def step(self, lr: float) -> None:
         for group, members in self.groups.items():
             weights = {name: weight for name, weight in members.items() if weight.grad is not None}
-            if weights and group != "norms" and self.settings.weight_decay:
-                # By `lr`, not by the group's rate, which would wipe out the embedding in a few hundred steps.
-                torch._foreach_mul_(list(weights.values()), 1 - lr * self.settings.weight_decay)
-            (self._muon if group == "muon" else self._adamw)(weights, lr * self.rates[group])
+            # Weights shrink by `lr` times the decay. By the group's rate, the embedding would soon be wiped out.
+            decay = 0.0 if group == "norms" else self.settings.weight_decay / self.rates[group]
+            (self._muon if group == "muon" else self._adamw)(weights, lr * self.rates[group], decay)
 
-    def _adamw(self, weights: Mapping[str, Any], rate: float) -> None:
+    def _adamw(self, weights: Mapping[str, Any], rate: float, decay: float) -> None:
         for name, weight in weights.items():
             if name not in self.state:
                 zeros = partial(torch.zeros_like, weight)
@@ -1193,11 +1236,11 @@ class _Optimizer:
         means, squares, steps = ([self.state[name][key] for name in weights] for key in ("mean", "square", "step"))
         adamw(
             list(weights.values()), [weight.grad for weight in weights.values()], means, squares, [], steps,
-            lr=rate, beta1=self.settings.beta1, beta2=self.settings.beta2, eps=1e-10, weight_decay=0.0,
+            lr=rate, beta1=self.settings.beta1, beta2=self.settings.beta2, eps=1e-10, weight_decay=decay,
             fused=True, amsgrad=False, maximize=False,
         )  # fmt: skip
 
-    def _muon(self, weights: Mapping[str, Any], rate: float) -> None:
+    def _muon(self, weights: Mapping[str, Any], rate: float, decay: float) -> None:
         by_shape = defaultdict(list)
         for name, weight in weights.items():
             if name not in self.state:
@@ -1211,7 +1254,7 @@ class _Optimizer:
                 slot.copy_(_wide(weight.grad.div_(weight.grad.norm() + 1e-20)))
             size = 0.2 * shape[1] ** 0.5  # makes the update as large as AdamW's, so both take the same `lr`
             for update, weight in zip(_orthogonalise(stack), alike, strict=True):
-                _wide(weight).add_(update, alpha=-rate * size)
+                _wide(weight).mul_(1 - rate * decay).add_(update, alpha=-rate * size)
 
 
 # ======================================================================================================================
@@ -1229,13 +1272,17 @@ class _State:
     step: int = 0
     rows: int = 0  # the position in the data
     elapsed_s: float = 0.0
-    step_s: float = 0.0  # how long the latest step took
+    step_s: float = 0.0  # how long a step takes
     pause_s: float = 0.0  # the longest time spent between two steps, on evaluating, sampling and saving
     best_loss: float = math.inf
     stale_evals: int = 0  # since the best one
     validated_on: str = ""  # a digest of the rows that gave `best_loss`
     loss_scale: float = 1.0
     bad_steps: int = 0  # in a row, with a loss or gradient that is not finite
+
+
+def power_of_two_below(number: float) -> int:
+    return 2 ** int(math.log2(max(1, number)))
 
 
 def has_budget(settings: Settings) -> bool:
@@ -1261,11 +1308,15 @@ class _Schedule:
 
     def __init__(self, settings: Settings, epoch_rows: int, rows_that_fit: int, state: _State) -> None:
         self.settings, self.state = settings, state
-        rank_rows = max(1, settings.global_tokens // (settings.seq_len * _world_size()))
-        if settings.batch_size is None:
-            settings.batch_size = max(n for n in range(1, rows_that_fit + 1) if rank_rows % n == 0)
-        settings.grad_accum_steps = settings.grad_accum_steps or max(1, rank_rows // settings.batch_size)
-        self.step_rows = settings.batch_size * settings.grad_accum_steps * _world_size()
+        wanted_rows = max(world_size(), settings.global_tokens // settings.seq_len)
+        if settings.batch_size or settings.grad_accum_steps:
+            fill_in(settings, batch_size=min(rows_that_fit, wanted_rows // world_size()))
+            fill_in(settings, grad_accum_steps=max(1, wanted_rows // (settings.batch_size * world_size())))
+            self.step_rows = settings.batch_size * settings.grad_accum_steps * world_size()
+        else:  # exactly the step that was asked for, on any number of ranks: a last batch may be short
+            self.step_rows, rank_rows = wanted_rows, math.ceil(wanted_rows / world_size())
+            settings.grad_accum_steps = math.ceil(rank_rows / rows_that_fit)
+            settings.batch_size = math.ceil(rank_rows / settings.grad_accum_steps)
         settings.global_tokens = self.step_rows * settings.seq_len
 
         # `epochs` cuts the last step short rather than start on the next epoch.
@@ -1275,10 +1326,9 @@ class _Schedule:
         self.steps: float = min(steps, settings.max_steps or math.inf)
         self.limit_s = 60 * (settings.time_limit_min or math.inf)
 
-        if settings.warmup_steps is None:
-            settings.warmup_steps = int(min(100, self.steps / 10))
-        if settings.min_lr is None:
-            settings.min_lr = settings.lr / 10 if settings.schedule == "cosine" else 0.0
+        self._warms_by_clock = settings.warmup_steps is None
+        fill_in(settings, warmup_steps=int(min(100, self.steps / 10)))
+        fill_in(settings, min_lr=settings.lr / 10 if settings.schedule == "cosine" else 0.0)
         if settings.min_lr > settings.lr:
             raise UserError(f"--min_lr={settings.min_lr:g} is above --lr={settings.lr:g}: lower it.")
 
@@ -1291,6 +1341,11 @@ class _Schedule:
     def rows_from(self, start: int) -> range:
         return range(start, min(start + self.step_rows, self.row_limit))
 
+    def warm_up_share(self, step: int) -> float:
+        """Above 1 once the warm-up is over. One that the user did not set takes at most a tenth of a time limit."""
+        by_steps = step / self.settings.warmup_steps if self.settings.warmup_steps else math.inf
+        return max(by_steps, 10 * self.time_share) if self._warms_by_clock else by_steps
+
     def rate(self) -> float:
         """The rate of the coming step."""
         settings, step = self.settings, self.state.step
@@ -1301,36 +1356,41 @@ class _Schedule:
             "cosine": (1 + math.cos(math.pi * done)) / 2,
             "constant": 1.0,
         }[settings.schedule]
-        warmth = min(1.0, (step + 1) / max(1, settings.warmup_steps))
-        return warmth * (settings.min_lr + height * (settings.lr - settings.min_lr))
+        return min(1.0, self.warm_up_share(step + 1)) * (settings.min_lr + height * (settings.lr - settings.min_lr))
+
+    @property
+    def is_stale(self) -> bool:
+        return 0 < self.settings.patience <= self.state.stale_evals
 
     def end_reason(self) -> str | None:
         if self.state.step >= self.steps:
             return "the budget is spent"
         if self.time_share >= 1:
             return "the time is up"
-        if self.settings.patience and self.state.stale_evals >= self.settings.patience:
-            return f"no gain in {self.state.stale_evals} evaluations (--patience)"
-        return None
+        return f"no gain in {self.state.stale_evals} evaluations" if self.is_stale else None
+
+
+def planned_steps(settings: Settings, epoch_rows: int | None) -> tuple[float, int]:
+    """The steps that the budget allows, a time limit aside, and the rows in each. Without `epoch_rows`, epochs too."""
+    trial = Settings(**vars(settings) | {"epochs": settings.epochs if epoch_rows else None})
+    schedule = _Schedule(trial, epoch_rows or 0, 2**16 // settings.seq_len + 1, _State())
+    return schedule.steps, schedule.step_rows
 
 
 def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int, machine: str) -> float:
     """The most rows that a run can take, so that no more data is read than that. Infinite if only an epoch tells."""
-    trial = Settings(**vars(settings) | {"epochs": settings.epochs if epoch_rows else None})
-    schedule = _Schedule(trial, epoch_rows or 0, 2**16 // settings.seq_len + 1, _State())
-    top_flops = _world_size() * (
-        1e15 if machine == "cuda" else 1e13 if machine == "mps" else 2.5e11 * torch.get_num_threads()
-    )
-    by_clock = schedule.step_rows + schedule.limit_s * top_flops / (6 * n_parameters * settings.seq_len)
-    rows = min(schedule.steps * schedule.step_rows, by_clock)
-    return min(rows, schedule.row_limit) if trial.epochs else rows
+    steps, step_rows = planned_steps(settings, epoch_rows)
+    top_flops = world_size() * {"cuda": 1e15, "mps": 1e13}.get(machine, 2.5e11 * torch.get_num_threads())
+    by_clock = 60 * (settings.time_limit_min or math.inf) * top_flops / (6 * n_parameters * settings.seq_len)
+    by_epochs = settings.epochs * epoch_rows if settings.epochs and epoch_rows else math.inf
+    return min(steps * step_rows, by_clock + step_rows, by_epochs)
 
 
 # ======================================================================================================================
 # Checkpoints
 # ======================================================================================================================
 
-_FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 1
+FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 1
 KAGGLE_INPUT = Path("/kaggle/input")
 
 
@@ -1359,7 +1419,7 @@ def write_atomically(path: Path) -> Iterator[IO[bytes]]:
             unfinished.unlink()
 
 
-def _host_weights(module: nn.Module, precision: torch.dtype = torch.float32) -> dict[str, Tensor]:
+def host_weights(module: nn.Module, precision: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """The state dict on the CPU, with tied weights still one tensor."""
     weights = module.state_dict(keep_vars=True)
     copies = {
@@ -1369,7 +1429,7 @@ def _host_weights(module: nn.Module, precision: torch.dtype = torch.float32) -> 
     return {name: copies[weight] for name, weight in weights.items()}
 
 
-def _read_torch_file(path: Path, *, mmap: bool = True) -> Any:
+def read_torch_file(path: Path, *, mmap: bool = True) -> Any:
     """The file's tensors, on the CPU, and plain values. Nothing in it is executed."""
     if not path.is_file():
         raise UserError(f"there is no checkpoint at {path}: check the path.")
@@ -1388,16 +1448,16 @@ def _read_torch_file(path: Path, *, mmap: bool = True) -> Any:
         raise UserError(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
 
 
-def _check_format(saved: Any, path: Path) -> dict[str, Any]:
-    if not isinstance(saved, dict) or _FORMAT_KEY not in saved:
+def check_format(saved: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(saved, dict) or FORMAT_KEY not in saved:
         raise _ForeignFile(f"{path} is not a stockpot checkpoint: name a best.pt or last.pt that a recipe wrote.")
-    if saved[_FORMAT_KEY] > _FORMAT_VERSION:
+    if saved[FORMAT_KEY] > _FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer stockpot: update this one.")
     return saved
 
 
 def _read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
-    return _check_format(_read_torch_file(path, mmap=mmap), path)
+    return check_format(read_torch_file(path, mmap=mmap), path)
 
 
 class Pretrained(NamedTuple):
@@ -1421,6 +1481,8 @@ class Pretrained(NamedTuple):
                 f"the tokenizer has {tokenizer.size} ids and the model only {self.model.vocab_size}: "
                 "give the one that it was trained with as --tokenizer."
             )
+        if given and not self.tokenizer and given.size < 0.9 * self.model.vocab_size - 64:
+            warn(f"the tokenizer has only {given.size} ids and the model {self.model.vocab_size}: is it the right one?")
         return self._replace(tokenizer=tokenizer)
 
 
@@ -1429,10 +1491,10 @@ def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
     path = Path(path)
     if path.is_dir():
         path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
-    return _restore(_read_checkpoint(path), model_file)
+    return restore(_read_checkpoint(path), model_file)
 
 
-def _restore(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
+def restore(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
     if model_file:
         model = load_user_model(model_file, saved["config"], saved["model"])
     elif saved["architecture"] == Transformer.architecture:
@@ -1452,7 +1514,7 @@ def _identify_run(model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows,
         "seq_len": settings.seq_len,
         "seed": settings.seed,
         "optimizer": settings.optimizer,
-        "model": model.architecture,
+        "model": model.code_digest if isinstance(model, _UserModel) else model.architecture,
         "base": digest(*glimpses) if settings.base else None,
         "tokenizer": tokenizer and tokenizer.vocabulary_digest,
         "stride": getattr(settings, "stride", None),
@@ -1468,7 +1530,7 @@ class _RunFolder:
         self.best_loss = math.inf  # of best.pt, which may be newer than last.pt
 
     def _differences(self, saved: Mapping[str, Any]) -> str:
-        was, opaque = saved["run"], ("base", "tokenizer", "data")
+        was, opaque = saved["run"], ("model", "base", "tokenizer", "data")
         changed = [name for name, value in self.identity.items() if was.get(name, value) != value]
         return ", ".join(n if n in opaque else f"{n} (was {was[n]}, now {self.identity[n]})" for n in changed)
 
@@ -1560,7 +1622,7 @@ class _RunFolder:
 def _is_ours(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
         return any(
-            _FORMAT_KEY.encode() in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
+            FORMAT_KEY.encode() in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
         )
 
 
@@ -1579,29 +1641,32 @@ def _clock(seconds: float) -> str:
 class _Log:
     """log.csv and the screen. The rows travel in last.pt, so a resumed log has neither gaps nor repeats."""
 
-    def __init__(self, path: Path, rows: list[dict[str, str]]) -> None:
-        self.path, self.rows = path, rows
-        self.live = _rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
-        self.columns = dict.fromkeys([*_FIRST_COLUMNS, *(name for row in rows for name in row)])
+    def __init__(self, path: Path) -> None:
+        self.path, self.rows = path, list[dict[str, str]]()
+        self.live = rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        self._columns = dict.fromkeys(_FIRST_COLUMNS)
         self._written = self._bar_width = 0
         self._drawn_at = -math.inf
 
     def add(self, step: int, values: Mapping[str, float | None]) -> None:
         if not self.rows or self.rows[-1]["iter"] != str(step):
             self.rows.append({"iter": str(step)})
+        elif self._written == len(self.rows):
+            self._written = 0
         for name, value in values.items():
             if value is not None:
                 style = "d" if isinstance(value, int) else ".6f" if "loss" in name else ".6g"
                 self.rows[-1][name] = format(value, style)
-        if values.keys() - self.columns.keys() or self._written == len(self.rows):  # the file must be written anew
-            self.columns |= dict.fromkeys(values)
-            self._written = 0
 
     def flush(self) -> None:
-        if _rank() > 0 or self._written == len(self.rows):
+        """Appends the new rows, or writes the file anew if they bring new columns."""
+        if rank() > 0 or self._written == len(self.rows):
             return
+        names = dict.fromkeys(name for row in self.rows[self._written :] for name in row)
+        if names.keys() - self._columns.keys():
+            self._columns, self._written = self._columns | names, 0
         with self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self.columns, lineterminator="\n")
+            writer = csv.DictWriter(file, self._columns, lineterminator="\n")
             if not self._written:
                 writer.writeheader()
             writer.writerows(self.rows[self._written :])
@@ -1620,16 +1685,8 @@ class _Log:
 
 
 # ======================================================================================================================
-# Run
+# Engine: the forward and backward passes, made fast
 # ======================================================================================================================
-
-_MAX_BAD_STEPS = 10
-
-
-class _Interrupted(UserError):
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.exit_code = 128 + signal_number  # not 0, so that `pretrain && sft` does not go on
 
 
 class _Objective(nn.Module):
@@ -1660,6 +1717,94 @@ def _wrapped_in_training(modules: Sequence[Any], wrap: Callable[[Any], Any]) -> 
             module.forward = plain
 
 
+class _Engine:
+    """Precision, compiling, activation checkpointing and DDP. None of them changes what is computed."""
+
+    def __init__(self, model: LanguageModel, settings: Settings, device: torch.device) -> None:
+        self.model, self.settings, self.device = model, settings, device
+        self.precision = pick_dtype(settings.dtype, device)
+        self._objective: Any = _Objective(model)
+        self._wrappers = ExitStack()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.precision == torch.float32 else torch.autocast(self.device.type, self.precision)
+
+    def backward(self, batches: Sequence[Batch], scale: float) -> Tensor:
+        """Returns the summed loss, and leaves `scale` times its gradient, summed over the ranks, in the weights."""
+        scale *= world_size()  # DDP averages
+        if self.precision == torch.float16:
+            self.model.criterion.grad_scale.fill_(scale)
+        total = torch.zeros((), device=self.device)
+        for batch in batches:
+            with self._objective.no_sync() if self._is_shared and batch is not batches[-1] else nullcontext():
+                with self.autocast():
+                    loss = self._objective(batch.to(self.device))
+                (loss * scale).backward()
+            total += loss.detach()
+        return total
+
+    @property
+    def _is_shared(self) -> bool:
+        return isinstance(self._objective, nn.parallel.DistributedDataParallel)
+
+    def start(self, batch: Batch) -> None:
+        if self.settings.compile:
+            self._compile(batch)
+        if not self.settings.compile:
+            self._recompute_blocks()
+        if world_size() > 1:
+            self._objective = nn.parallel.DistributedDataParallel(
+                self._objective,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=not isinstance(self.model, Transformer),
+            )
+            self._rehearse(batch)  # DDP regroups its buckets after one pass, which would change a resumed run's bits
+
+    def stop(self) -> None:
+        """Leaves the model as plain as it came."""
+        self._wrappers.close()
+        self.model._is_compiled = False
+        self.model.zero_grad()
+
+    def _compile(self, batch: Batch) -> None:
+        try:
+            torch.compiler.reset()
+            self._wrappers.enter_context(_wrapped_in_training(self.model._hot_spots(), torch.compile))
+            self._recompute_blocks()
+            self.model._is_compiled = True
+            self._rehearse(batch)  # a missing compiler shows only in the first forward or backward pass
+            self._wrappers.enter_context(torch._dynamo.config.patch(suppress_errors=True))  # for shapes yet to come
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise
+            warn(f"torch.compile failed, so training runs without it: {first_line(error)}")
+            self.settings.compile = False
+            self.stop()
+
+    def _recompute_blocks(self) -> None:
+        if self.settings.activation_checkpointing:
+            wrap = partial(partial, recompute, use_reentrant=False)
+            self._wrappers.enter_context(_wrapped_in_training(self.model.blocks, wrap))
+
+    def _rehearse(self, batch: Batch) -> None:
+        self.backward([batch], 1.0)
+        self.model.zero_grad()
+
+
+# ======================================================================================================================
+# Run
+# ======================================================================================================================
+
+_MAX_BAD_STEPS = 10
+
+
+class _Interrupted(UserError):
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number  # not 0, so that `pretrain && sft` does not go on
+
+
 class Run:
     """One training run: accumulation, precision, clipping, schedule, logging, saving, resuming and stopping.
 
@@ -1669,20 +1814,34 @@ class Run:
                 if run.due(settings.eval_every):
                     run.record(run.evaluate(val_rows))
 
-    Under torchrun every rank must make the same calls.
+    Under torchrun every rank must make the same calls. `on_save` is called whenever last.pt is written.
     """
 
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows, settings: Settings) -> None:
-        self.model, self.tokenizer, self.settings, self._rows = model, tokenizer, settings, rows
+    def __init__(
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer | None,
+        rows: Rows,
+        settings: Settings,
+        on_save: Callable[["Run"], object] | None = None,
+    ) -> None:
+        self.model, self.tokenizer, self.settings = model, tokenizer, settings
         self.device = pick_device(settings.device)
-        self._precision = pick_dtype(settings.dtype, self.device)
+        self._rows, self._on_save = rows, on_save or (lambda _: None)
+        self._engine = _Engine(model, settings, self.device)
         self._folder = _RunFolder(settings, _identify_run(model, tokenizer, rows, settings))
-        self._objective: nn.Module = _Objective(model)
-        self._state = _State(loss_scale=2.0**16 if self._precision == torch.float16 else 1.0)
-        self._signal = self._agreed_signal = 0  # as this rank got it, and as all ranks know it
-        self._pause_s = self._save_s = 0.0  # by this rank's clock
-        self._save_due = self._epoch_ended = False
+        self._log = _Log(self._folder.path / "log.csv")
+        self._state = _State(loss_scale=2.0**16 if self._engine.precision == torch.float16 else 1.0)
+        self._cleanup = ExitStack()
+        self._loader = ThreadPoolExecutor(1, initializer=_set_up_thread, initargs=(self.device,))
         self._validated_on: set[str] = set()
+        self._signal = self._agreed_signal = 0  # as this rank got it, and as all ranks know it
+        self._saved_step, self._save_due, self._epoch_ended = 0, False, False
+        # By this rank's own clock
+        self._started_at = self._step_ended_at = self._saved_at = time.monotonic()
+        self._pause_s = self._save_s = 0.0
+
+    # The loop and the step --------------------------------------------------------------------------------------------
 
     @property
     def step(self) -> int:
@@ -1690,315 +1849,143 @@ class Run:
         return self._state.step
 
     @property
-    def saving(self) -> bool:
-        """Whether last.pt is about to be written, by the cadence or because the run ends."""
-        return self._save_due or self._schedule.end_reason() is not None
-
-    def history(self) -> dict[str, list[float]]:
-        """The columns of log.csv, without their empty cells."""
-        columns = {name: [float(row[name]) for row in self._log.rows if name in row] for name in self._log.columns}
-        return {name: values for name, values in columns.items() if values}
-
-    def say(self, text: str) -> None:
-        """Prints without breaking the progress bar."""
-        self._log.erase_bar()
-        say(text)
-
-    # Starting and ending ----------------------------------------------------------------------------------------------
-
-    def __enter__(self) -> "Run":
-        with ExitStack() as self._cleanup:
-            self._cleanup.enter_context(_explain_memory_errors())
-            _set_up_device(self.device, self.settings.max_vram_gib)
-            self.model.cast(torch.float32).to(self.device).train()
-            fresh = isinstance(self.model, Transformer) and not self.settings.base
-            self._optimizer = _Optimizer(self.model, self.settings, self._precision, fresh)
-            resumed_from = self._resume()
-            fitting = _rows_that_fit(self.model, self.settings, self.device)
-            self._schedule = _Schedule(self.settings, len(self._rows), fitting, self._state)
-            if self.settings.compile is None:
-                self.settings.compile = self._compiling_pays()
-            self._claim_folder(resumed_from)
-            self._print_summary(resumed_from)
-            self._clock_zero = time.monotonic() - self._state.elapsed_s
-            self._saved_step, self._saved_at = self.step, time.monotonic()
-            self._cleanup = self._cleanup.pop_all()
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._log.erase_bar()
-        if error[0] is None and self._saved_step < self.step:  # the recipe broke out of its loop
-            self._save_last()
-        self._cleanup.__exit__(*error)
-
-    def _resume(self) -> Path | None:
-        # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
-        path, saved = self._folder.find_resume(mmap=self.device.type != "cpu") or (None, {})
-        self._log = _Log(self._folder.path / "log.csv", loads(saved["resume"]["log"]) if path else [])
-        if path:
-            _load_weights(self.model.network, saved["model"])
-            for name, tensors in saved["resume"]["optimizer"].items():
-                self._optimizer.state[name] = {key: tensor.to(self.device) for key, tensor in tensors.items()}
-            first_scale, self._state = self._state.loss_scale, _State(**saved["resume"]["state"])
-            if saved["resume"]["dtype"] != str(self._precision):
-                self._state.loss_scale = first_scale
-        return path
-
-    def _claim_folder(self, resumed_from: Path | None) -> None:
-        self._folder.check(resumed_from)
-        # Also a barrier: no rank is still reading when the first begins to write.
-        steps, squares = _sum_over_ranks([self.step, self.step**2], self.device)
-        if steps**2 != squares * _world_size():
-            raise UserError(f"the nodes differ in their {self._folder.path / 'last.pt'}: copy node 0's to the others.")
-        if _rank() == 0:
-            libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
-            resolved = vars(self.settings) | {
-                "device": str(self.device),
-                "device_name": self._device_name(),
-                "dtype": str(self._precision).removeprefix("torch."),
-                "world_size": _world_size(),
-                "versions": {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries},
-            }
-            with write_atomically(self._folder.path / "settings.json") as file:
-                file.write(dumps(resolved, indent=2).encode())
-            self._folder.prepare(resumed_from)
-            self._log.flush()
-
-    def _device_name(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return f"CPU, {torch.get_num_threads()} threads" if self.device.type == "cpu" else "MPS"
-
-    def _print_summary(self, resumed_from: Path | None) -> None:
-        settings, schedule = self.settings, self._schedule
-        limits = [f"{settings.time_limit_min:g} min"] if settings.time_limit_min else []
-        if schedule.steps < math.inf:
-            rows = min(schedule.row_limit, self._state.rows + (schedule.steps - self.step) * schedule.step_rows)
-            epochs = rows / len(self._rows)
-            limits.append(f"{schedule.steps:,} steps, {rows * settings.seq_len:,} tokens, {epochs:.2f} epochs")
-        config = self.model.describe()
-        shape = ", ".join(
-            f"{k} {config[k]}" for k in ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff") if k in config
-        )
-        rates = ", ".join(f"{group} {settings.lr * rate:.3g}" for group, rate in self._optimizer.rates.items())
-        say(
-            f"model     {count_parameters(self.model):,} parameters: vocabulary {self.model.vocab_size}, {shape}\n"
-            f"machine   {_world_size()} x {self._device_name()}; {str(self._precision).removeprefix('torch.')}"
-            f"{', compiled' * settings.compile}\n"
-            f"step      {settings.global_tokens:,} tokens = seq_len {settings.seq_len} x batch_size "
-            f"{settings.batch_size} x grad_accum_steps {settings.grad_accum_steps} x {_world_size()} ranks\n"
-            f"budget    {' or '.join(limits)}; an epoch is {len(self._rows):,} rows\n"
-            f"optimizer {settings.optimizer}, {settings.schedule}, {settings.warmup_steps} warm-up steps; "
-            f"lr {settings.lr:g}: {rates}\n"
-            f"out       {settings.out}"
-            + (f", resuming at step {self.step} from {resumed_from}" if resumed_from else "")
-        )
-
-    def _compiling_pays(self) -> bool:
-        if self.device.type != "cpu":
-            return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (7, 0)
-        flops = 6 * count_parameters(self.model) * self.settings.global_tokens * self._schedule.steps
-        return flops > 1e14 and self._schedule.limit_s >= 180  # on a CPU, about three minutes of work either way
-
-    def _rehearse(self, batch: Batch) -> None:
-        self._backward(batch)
-        self.model.zero_grad()
-
-    def _start_engine(self, batch: Batch) -> None:
-        if self.settings.compile:
-            try:  # a missing compiler shows only in the first forward or backward pass
-                with ExitStack() as trial:
-                    torch.compiler.reset()
-                    trial.enter_context(_wrapped_in_training(self.model._hot_spots(), torch.compile))
-                    self._checkpoint_blocks(trial)
-                    self.model._is_compiled = True
-                    trial.callback(setattr, self.model, "_is_compiled", False)
-                    self._rehearse(batch)
-                    self._cleanup.push(trial.pop_all())
-            except Exception as error:
-                if _is_out_of_memory(error):
-                    raise
-                warn(f"torch.compile failed, so training runs without it: {str(error).strip().splitlines()[0][:200]}")
-                self.settings.compile = False
-                self.model.zero_grad()
-        if not self.settings.compile:
-            self._checkpoint_blocks(self._cleanup)
-        if _world_size() > 1:
-            self._objective = nn.parallel.DistributedDataParallel(
-                self._objective,
-                gradient_as_bucket_view=True,
-                find_unused_parameters=not isinstance(self.model, Transformer),
-            )
-            self._rehearse(batch)  # DDP regroups its buckets after one pass, which would change a resumed run's bits
-
-    def _checkpoint_blocks(self, stack: ExitStack) -> None:
-        blocks = self.model.blocks if self.settings.activation_checkpointing else []
-        stack.enter_context(_wrapped_in_training(blocks, lambda plain: partial(recompute, plain, use_reentrant=False)))
-
-    def _catch_signals(self) -> None:
-        def note(number: int, _frame: object) -> None:
-            if self._signal == number == signal.SIGINT:  # the second Ctrl-C does not wait
-                raise KeyboardInterrupt
-            self._signal = number
-
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._cleanup.callback(signal.signal, number, signal.signal(number, note))
-
-    # The loop ---------------------------------------------------------------------------------------------------------
+    def is_over(self) -> bool:
+        """Whether no step is left to take."""
+        return self._schedule.end_reason() is not None
 
     def __iter__(self) -> Iterator[int]:
         """Yields the number of each step to take, and logs and saves after it."""
-        if reason := self._schedule.end_reason():
-            say(f"This run is finished: {reason}. A larger budget goes on from here; --overwrite starts afresh.")
+        if self.is_over:
+            ways_on = "--patience=0" if self._schedule.is_stale else "A larger budget"
+            say(f"This run is finished: {self._schedule.end_reason()}. {ways_on} goes on; --overwrite starts afresh.")
             return
         self._catch_signals()
-        self._loader = self._cleanup.enter_context(
-            ThreadPoolExecutor(1, initializer=_set_up_thread, initargs=(self.device,))
-        )
         self._upcoming = self._loader.submit(self._load_step, self._state.rows)
-        self._start_engine(self._upcoming.result()[0])
-        while not reason:
+        self._engine.start(self._upcoming.result()[0])
+        while not self.is_over:
             yield self.step + 1
-            reason = self._schedule.end_reason()
-            self._log.flush()
-            if self.settings.keep_every and self.step % self.settings.keep_every == 0:
-                self.save(self._folder.path / f"step_{self.step}.pt")
-            if self.saving or self._agreed_signal:
-                self._save_last()
-            self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
-            if self._agreed_signal and not reason:
-                message = f"Stopped and saved at step {self.step}. Run the same command to resume."
-                raise _Interrupted(message + " Leave out --overwrite." * self.settings.overwrite, self._agreed_signal)
+            self._after_step()
         self.say(
-            f"Finished at step {self.step} after {_clock(self._now())}: {reason}. "
+            f"Finished at step {self.step} after {_clock(self._elapsed_s())}: {self._schedule.end_reason()}. "
             f"Best val_loss {self._folder.best_loss:.4f}, in {self._folder.path / 'best.pt'}."
         )
-
-    def _now(self) -> float:
-        return time.monotonic() - self._clock_zero
-
-    def _load_batches(self, rows: Rows, numbers: range) -> Iterator[Batch]:
-        """This rank's share of the rows. Empty ones fill it up, so all ranks make the same passes in one shape."""
-        size, mine = self.settings.batch_size, numbers[_rank() :: _world_size()]
-        for start in range(0, math.ceil(len(numbers) / _world_size()), size):
-            chosen = [rows[number] for number in mine[start : start + size]]
-            chosen += [_empty_row(self.settings.seq_len)] * (size - len(chosen))
-            yield Batch.of(chosen, pin=self.device.type == "cuda")
-
-    def _load_step(self, start: int) -> list[Batch]:
-        return list(self._load_batches(self._rows, self._schedule.rows_from(start)))
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        if self._precision == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.device.type, self._precision)
-
-    def _backward(self, batch: Batch) -> Tensor:
-        with self._autocast():
-            loss = self._objective(batch.to(self.device))
-        # The true count of targets is known only once the ranks have met; `_update` corrects for it.
-        (loss * (self._state.loss_scale * _world_size() / self.settings.global_tokens)).backward()
-        return loss.detach()
 
     def train_step(self) -> None:
         """Takes the next rows and updates the weights once."""
         state, started, rate = self._state, time.monotonic(), self._schedule.rate()
         batches, numbers = self._upcoming.result(), self._schedule.rows_from(state.rows)
         self._upcoming = self._loader.submit(self._load_step, numbers.stop)
-        dropout_seed = int(digest(f"{self.settings.seed} {state.step} {_rank()}")[:15], 16)
-        torch.manual_seed(dropout_seed)
+        torch.manual_seed(int(digest(f"{self.settings.seed} {state.step} {rank()}")[:15], 16))  # for dropout
 
-        loss_sum = torch.zeros((), device=self.device)
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else getattr(self._objective, "no_sync", nullcontext)():
-                loss_sum += self._backward(batch)
+        # The true count of targets is known only once the ranks have met, so the step's size stands in for it.
+        scale = state.loss_scale / self.settings.global_tokens
+        own_loss = self._engine.backward(batches, scale)
         grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
-        raw_norm = nn.utils.get_total_norm(grads).item()  # the step's one wait for the device
+        scaled_norm = nn.utils.get_total_norm(grads).item()  # the step's one wait for the device
+        loss_sum, n_targets = self._meet(own_loss.item(), sum(len(batch.scored) for batch in batches), started)
 
-        loss, n_targets = self._meet(loss_sum.item(), sum(len(batch.scored) for batch in batches), started)
-        grad_norm = self._update(grads, raw_norm, loss, n_targets, rate) if n_targets else None
+        loss = grad_norm = None
+        if not math.isfinite(loss_sum + scaled_norm):
+            self._skip_step(loss_sum)
+        elif n_targets:
+            to_mean = 1 / (scale * n_targets)
+            loss, grad_norm = loss_sum / n_targets, scaled_norm * to_mean
+            clipping = min(1.0, (self.settings.grad_clip or math.inf) / (grad_norm + 1e-12))
+            torch._foreach_mul_(grads, to_mean * clipping)
+            self._optimizer.step(rate)
+            state.bad_steps = 0
+            if self._engine.precision == torch.float16 and (state.step + 1) % 1000 == 0:
+                state.loss_scale *= 2
         self.model.zero_grad()
+
         self._epoch_ended = numbers.stop // len(self._rows) > state.rows // len(self._rows)
         state.step, state.rows = state.step + 1, numbers.stop
         self._step_ended_at = time.monotonic()
-        speed = round(len(numbers) * self.settings.seq_len / (self._step_ended_at - started))
-        self._report(loss / n_targets if n_targets else None, rate, grad_norm, speed)
+        self._report(loss, rate, grad_norm, len(numbers) * self.settings.seq_len / (self._step_ended_at - started))
+
+    def _load_batches(self, rows: Rows, numbers: range) -> Iterator[Batch]:
+        """This rank's share of the rows. Empty ones fill it up, so all ranks make the same passes in one shape."""
+        size, mine = self.settings.batch_size, numbers[rank() :: world_size()]
+        for start in range(0, math.ceil(len(numbers) / world_size()), size):
+            chosen = [rows[number] for number in mine[start : start + size]]
+            chosen += [empty_row(self.settings.seq_len)] * (size - len(chosen))
+            yield Batch.of(chosen, pin=self.device.type == "cuda")
+
+    def _load_step(self, start: int) -> list[Batch]:
+        return list(self._load_batches(self._rows, self._schedule.rows_from(start)))
 
     def _meet(self, loss: float, n_targets: int, started: float) -> tuple[float, float]:
-        """Sums the loss and the targets over the ranks, which also agree here on the time and on any signal."""
-        now, state = time.monotonic(), self._state
-        overdue = now - self._saved_at > min(max(120, 50 * self._save_s), 1800)  # saving takes about 2% of a run
-        by_first_rank = [self._now(), now - started, max(state.pause_s, self._pause_s), overdue]
-        signals = [self._signal == signal.SIGINT, self._signal == signal.SIGTERM]
-        totals = _sum_over_ranks([loss, n_targets, *signals, *(x * (_rank() == 0) for x in by_first_rank)], self.device)
-        state.elapsed_s, state.step_s, state.pause_s = totals[4:7]
-        self._agreed_signal = signal.SIGINT if totals[2] else signal.SIGTERM if totals[3] else 0
-        every, step = self.settings.save_every, state.step + 1
-        scheduled = bool(totals[7]) if every is None else every > 0 and step % every == 0
-        self._save_due = scheduled or self._is_timing_step(step)
-        return totals[0], totals[1]
+        """Sums the loss and the targets over the ranks, which also learn here of any signal and of rank 0's clock."""
+        now, state, leads = time.monotonic(), self._state, rank() == 0
+        save_interval = min(max(120, 50 * self._save_s), 1800)  # so that saving takes about 2% of a run
+        sums = _sum_over_ranks(
+            self.device,
+            loss=loss,
+            n_targets=n_targets,
+            interrupted=self._signal == signal.SIGINT,
+            terminated=self._signal == signal.SIGTERM,
+            elapsed_s=leads * self._elapsed_s(),
+            step_s=leads * (now - started),
+            pause_s=leads * self._pause_s,
+            save_due=leads and now - self._saved_at > save_interval,
+        )
+        state.elapsed_s, state.pause_s = sums["elapsed_s"], max(state.pause_s, sums["pause_s"])
+        state.step_s = min(sums["step_s"], 1.5 * state.step_s or math.inf)  # one stall says little of the next step
+        self._agreed_signal = signal.SIGINT if sums["interrupted"] else signal.SIGTERM if sums["terminated"] else 0
+        self._save_due = bool(sums["save_due"])
+        return sums["loss"], sums["n_targets"]
 
-    def _update(self, grads: list[Tensor], raw_norm: float, loss: float, n_targets: float, rate: float) -> float | None:
-        state, half = self._state, self._precision == torch.float16
-        if not math.isfinite(raw_norm + loss):
-            if half and math.isfinite(loss) and state.loss_scale > 2:  # an overflow, which finds the right scale
-                state.loss_scale /= 2
-                return None
-            state.bad_steps += 1
-            if state.bad_steps >= _MAX_BAD_STEPS:
-                raise UserError(
-                    f"the loss or gradient was not finite for {state.bad_steps} steps in a row; the saved checkpoints "
-                    "are intact: run again with a lower --lr, or with --dtype=float32."
-                )
-            self.say(f"step {state.step + 1} is skipped: its loss or gradient is not finite")
-            return None
-        to_mean = self.settings.global_tokens / (n_targets * state.loss_scale)
-        grad_norm, limit = raw_norm * to_mean, self.settings.grad_clip or math.inf
-        torch._foreach_mul_(grads, to_mean * min(1.0, limit / (grad_norm + 1e-12)))
-        self._optimizer.step(rate)
-        state.bad_steps = 0
-        if half and (state.step + 1) % 1000 == 0:
-            state.loss_scale *= 2
-        return grad_norm
+    def _skip_step(self, loss: float) -> None:
+        state = self._state
+        if self._engine.precision == torch.float16 and math.isfinite(loss) and state.loss_scale > 2:
+            state.loss_scale /= 2  # an overflow is how the right scale is found
+            return
+        state.bad_steps += 1
+        if state.bad_steps >= _MAX_BAD_STEPS:
+            raise UserError(
+                f"the loss or gradient was not finite for {state.bad_steps} steps in a row: go on from the last save "
+                "with a lower --lr or --dtype=float32; if that fails too, give best.pt as the --base of a new run."
+            )
+        self.say(f"step {state.step + 1} is skipped: its loss or gradient is not finite")
 
-    def _report(self, loss: float | None, rate: float, grad_norm: float | None, speed: int) -> None:
-        state, schedule = self._state, self._schedule
-        left_s = max(0, min((schedule.steps - state.step) * state.step_s, schedule.limit_s - state.elapsed_s))
-        total = f"/{schedule.steps}" if schedule.steps < math.inf else ""
-        shown = "none" if loss is None else f"{loss:.4f}"
-        line = f"step {state.step}{total}  loss {shown}  {speed:,} tok/s  ETA {_clock(left_s)}"
-        self._log.draw_bar(max(state.step / schedule.steps, schedule.time_share), line)
-        if state.step == 1 or self.due(self.settings.log_every):
-            measured = {"train_loss": loss, "lr": rate, "tok_per_s": speed, "grad_norm": grad_norm}
-            self._log.add(state.step, measured | self._position() | {"peak_gib": _peak_gib(self.device)})
-            if not self._log.live:
-                say(f"{line}  lr {rate:.2e}")
+    def _after_step(self) -> None:
+        every, keep_every = self.settings.save_every, self.settings.keep_every
+        scheduled = self._save_due if every is None else every > 0 and self.step % every == 0
+        self._log.flush()
+        if keep_every and self.step % keep_every == 0:
+            self.save(self._folder.path / f"step_{self.step}.pt")
+        if self._agreed_signal and not self.is_over:
+            self._save_last()  # first: the grace period may be short
+            self._on_save(self)
+            message = f"Stopped and saved at step {self.step}. Run the same command to resume."
+            raise _Interrupted(message + " Leave out --overwrite." * self.settings.overwrite, self._agreed_signal)
+        if self.is_over or self._is_timing_step or (scheduled and not self._state.bad_steps):
+            self._on_save(self)  # first: if it is cut short, a resumed run comes here again
+            self._save_last()
+        self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
 
-    def _position(self) -> dict[str, float]:
-        return {"elapsed_s": round(self._now(), 2), "tokens": self._state.rows * self.settings.seq_len}
-
-    def _is_timing_step(self, step: int) -> bool:
+    @property
+    def _is_timing_step(self) -> bool:
         """Under a time limit the first step is followed by all that follows the last, to learn how long it takes."""
-        return step == 1 and self._schedule.limit_s < math.inf
+        return self.step == 1 and self._schedule.limit_s < math.inf
 
     def due(self, every: int) -> bool:
         """True each `every` steps (0: never), after the last step, and at the end of each of a few long epochs."""
-        schedule, epoch_rows = self._schedule, len(self._rows)
-        horizon = schedule.steps * schedule.step_rows if schedule.steps < math.inf else self._state.rows
-        few_and_long = horizon < 11 * epoch_rows and epoch_rows >= 10 * schedule.step_rows
-        if (self._epoch_ended and few_and_long) or self._is_timing_step(self.step) or schedule.end_reason():
-            return True
-        return every > 0 and self.step % every == 0
+        schedule, epoch_steps = self._schedule, len(self._rows) / self._schedule.step_rows
+        few_and_long = (
+            epoch_steps >= 10 and (self.step if math.isinf(schedule.steps) else schedule.steps) < 11 * epoch_steps
+        )
+        ends_epoch = self._epoch_ended and few_and_long and schedule.steps - self.step > 1
+        return ends_epoch or self.is_over or self._is_timing_step or (every > 0 and self.step % every == 0)
 
-    # Evaluating, sampling, saving -------------------------------------------------------------------------------------
+    # Evaluating, sampling, reporting ----------------------------------------------------------------------------------
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Within it the model runs at the run's precision, without dropout or gradients."""
         self.model.eval()
         try:
-            with torch.no_grad(), self._autocast():
+            with torch.no_grad(), self._engine.autocast():
                 yield
         finally:
             self.model.train()
@@ -2006,21 +1993,19 @@ class Run:
     def evaluate(self, rows: Rows) -> dict[str, float]:
         """`val_loss` and, given a tokenizer, bits per byte, on the first `eval_tokens` of the rows."""
         count = min(len(rows), math.ceil(self.settings.eval_tokens / self.settings.seq_len) or len(rows))
-        losses, n_targets, n_bytes = [], 0, 0
         self._validated_on.add(f"{rows.fingerprint} {count}")
+        losses, n_targets, n_bytes = [], 0, 0
         with self.evaluating():
             for batch in self._load_batches(rows, range(count)):
                 losses.append(self.model.loss(batch.to(self.device)))
                 n_targets += len(batch.scored)
                 if self.tokenizer:
-                    ids = batch.targets.flatten()[batch.scored].numpy()
-                    n_bytes += int(self.tokenizer._byte_lengths[ids[ids < self.tokenizer.size]].sum())
-        loss, targets, size = _sum_over_ranks([sum(part.item() for part in losses), n_targets, n_bytes], self.device)
-        if not targets:
-            raise UserError(
-                "the validation rows hold no targets: check --val_data and its mask, or raise --eval_tokens."
-            )
-        return {"val_loss": loss / targets} | ({"val_bpb": loss / math.log(2) / size} if size else {})
+                    n_bytes += int(self.tokenizer._byte_lengths[batch.targets.flatten()[batch.scored].numpy()].sum())
+        sums = _sum_over_ranks(self.device, loss=sum(map(float, losses)), n_targets=n_targets, n_bytes=n_bytes)
+        if not sums["n_targets"]:
+            raise UserError("the validation rows hold no targets: check --val_data, or raise --eval_tokens.")
+        per_byte = {"val_bpb": sums["loss"] / math.log(2) / sums["n_bytes"]} if sums["n_bytes"] else {}
+        return {"val_loss": sums["loss"] / sums["n_targets"]} | per_byte
 
     def record(self, metrics: Mapping[str, float]) -> None:
         """Logs the metrics. A `val_loss` among them counts toward patience, and the lowest is kept as best.pt."""
@@ -2036,7 +2021,7 @@ class Run:
         state.validated_on = validated_on
         if loss < state.best_loss:
             state.best_loss, state.stale_evals = loss, 0
-        elif state.step > self.settings.warmup_steps:
+        elif self._schedule.warm_up_share(state.step) > 1:
             state.stale_evals += 1
         if loss < self._folder.best_loss:
             self._write(self._folder.path / "best.pt", val_loss=loss)
@@ -2046,40 +2031,60 @@ class Run:
         self, prompts: Sequence[str], max_new_tokens: int = 64, encode: Callable[[str], list[int]] | None = None
     ) -> None:
         """Prints a continuation of each prompt or, given a format's `encode`, the response to it."""
-        if _rank() > 0 or self.tokenizer is None or not prompts:
+        if rank() > 0 or self.tokenizer is None or not prompts:
             return
-        prompt_ids = list(map(encode or self.tokenizer.encode_prompt, prompts))
+        prompt_ids, seed = list(map(encode or self.tokenizer.encode_prompt, prompts)), self.settings.seed
         with self.evaluating():
-            steps = list(
-                generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), self.settings.seed)
-            )
+            steps = list(generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), seed))
         for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
             text = self.tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
             text = f"{prompt}\n-> {text.lstrip()}" if encode else prompt + text
             self.say(f"sample at step {self.step}:\n  | " + text.replace("\n", "\n  | "))
 
+    def history(self, column: str) -> list[float]:
+        """A column of log.csv, without its empty cells."""
+        return [float(row[column]) for row in self._log.rows if column in row]
+
+    def say(self, text: str) -> None:
+        """Prints without breaking the progress bar."""
+        self._log.erase_bar()
+        say(text)
+
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def _position(self) -> dict[str, float]:
+        return {"elapsed_s": round(self._elapsed_s(), 2), "tokens": self._state.rows * self.settings.seq_len}
+
+    def _report(self, loss: float | None, rate: float, grad_norm: float | None, speed: float) -> None:
+        state, schedule = self._state, self._schedule
+        left_s = max(0, min((schedule.steps - state.step) * state.step_s, schedule.limit_s - state.elapsed_s))
+        total = f"/{schedule.steps}" if schedule.steps < math.inf else ""
+        shown = "none" if loss is None else f"{loss:.4f}"
+        line = f"step {state.step}{total}  loss {shown}  {speed:,.0f} tok/s  ETA {_clock(left_s)}"
+        self._log.draw_bar(max(state.step / schedule.steps, schedule.time_share), line)
+        if state.step == 1 or self.due(self.settings.log_every):
+            measured = {"train_loss": loss, "lr": rate, "tok_per_s": round(speed), "grad_norm": grad_norm}
+            self._log.add(state.step, measured | self._position() | {"peak_gib": _peak_gib(self.device)})
+            if not self._log.live:
+                say(f"{line}  lr {rate:.2e}")
+
+    # Saving and resuming ----------------------------------------------------------------------------------------------
+
     def save(self, path: str | Path) -> None:
         """Writes the present weights as a checkpoint that samples on its own."""
         self._write(Path(path))
 
-    def _save_last(self) -> None:
-        self._log.flush()
-        state = asdict(replace(self._state, elapsed_s=self._now()))
-        resume = {"state": state, "optimizer": self._optimizer.state, "dtype": str(self._precision)}
-        self._write(self._folder.path / "last.pt", resume=resume | {"log": dumps(self._log.rows)})
-        self._saved_step, self._saved_at = self.step, time.monotonic()
-        self._save_s = self._saved_at - self._step_ended_at  # with whatever the recipe writes at a save
-
     def _write(self, path: Path, **extras: Any) -> None:
-        if _rank() > 0:
+        if rank() > 0:
             return
         if not all(weight.isfinite().all() for weight in self.model.parameters()):
             raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
         saved = {
-            _FORMAT_KEY: _FORMAT_VERSION,
+            FORMAT_KEY: _FORMAT_VERSION,
             "architecture": self.model.architecture,
             "config": self.model.describe(),
-            "model": _host_weights(self.model.network),
+            "model": host_weights(self.model.network),
             "step": self.step,
             "tokenizer": self.tokenizer and asdict(self.tokenizer),
             "optimizer": self.settings.optimizer,
@@ -2088,13 +2093,115 @@ class Run:
         with write_atomically(path) as file:
             torch.save(saved | extras, file)
 
+    def _save_last(self) -> None:
+        self._log.flush()
+        resume = {
+            "state": asdict(replace(self._state, elapsed_s=self._elapsed_s())),
+            "optimizer": self._optimizer.state,
+            "dtype": self.settings.dtype,
+            "log": dumps(self._log.rows),
+        }
+        self._write(self._folder.path / "last.pt", resume=resume)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._save_s = self._saved_at - self._step_ended_at
 
-def _set_up_thread(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # or pinning memory would open a context on GPU 0 from every rank
+    def _resume(self) -> Path | None:
+        # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
+        path, saved = self._folder.find_resume(mmap=self.device.type != "cpu") or (None, {})
+        if path:
+            load_weights(self.model.network, saved["model"])
+            for name, tensors in saved["resume"]["optimizer"].items():
+                self._optimizer.state[name] = {key: tensor.to(self.device) for key, tensor in tensors.items()}
+            self._log.rows = loads(saved["resume"]["log"])
+            first_scale, self._state = self._state.loss_scale, _State(**saved["resume"]["state"])
+            if saved["resume"]["dtype"] != self.settings.dtype:
+                self._state.loss_scale = first_scale
+        return path
 
+    # Starting and ending ----------------------------------------------------------------------------------------------
 
-@atexit.register
-def _leave_ranks() -> None:
-    if dist.is_available() and dist.is_initialized():
-        dist.destroy_process_group()
+    def __enter__(self) -> "Run":
+        settings = self.settings
+        settings.device, settings.dtype = str(self.device), str(self._engine.precision).removeprefix("torch.")
+        with _explain_memory_errors():
+            _set_up_device(self.device, settings.max_vram_gib)
+            self.model.cast(torch.float32).to(self.device).train()
+            fresh = isinstance(self.model, Transformer) and not settings.base
+            self._optimizer = _Optimizer(self.model, settings, self._engine.precision, fresh)
+            resumed_from = self._resume()
+        fitting = _rows_that_fit(self.model, settings, self.device)
+        self._schedule = _Schedule(settings, len(self._rows), fitting, self._state)
+        fill_in(settings, compile=self._compiling_pays())
+        self._claim_folder(resumed_from)
+        self._print_summary(resumed_from)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._started_at = self._saved_at - self._state.elapsed_s
+        self._cleanup.enter_context(_explain_memory_errors())
+        self._cleanup.enter_context(self._loader)
+        self._cleanup.callback(self._engine.stop)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._log.erase_bar()
+        if error[0] is None and self._saved_step < self.step:  # the recipe broke out of its loop
+            self._save_last()
+        elif error[0] not in (None, _Interrupted):
+            atexit.unregister(_leave_ranks)  # the others may be in a collective, and leaving would wait for them
+        self._cleanup.__exit__(*error)
+
+    def _compiling_pays(self) -> bool:
+        if self.device.type != "cpu":
+            return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (7, 0)
+        flops = 6 * count_parameters(self.model) * self.settings.global_tokens * self._schedule.steps
+        return flops > 2e14 and self._schedule.limit_s >= 600  # on a CPU, about ten minutes of work either way
+
+    def _claim_folder(self, resumed_from: Path | None) -> None:
+        self._folder.check(resumed_from)
+        # Also a barrier: no rank is still reading when the first begins to write.
+        sums = _sum_over_ranks(self.device, steps=self.step, squares=self.step**2)
+        if sums["steps"] ** 2 != sums["squares"] * world_size():
+            raise UserError(f"the nodes differ in their {self._folder.path / 'last.pt'}: copy node 0's to the others.")
+        if rank() == 0:
+            libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
+            versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
+            machine = {"device_name": _device_name(self.device), "world_size": world_size(), "versions": versions}
+            with write_atomically(self._folder.path / "settings.json") as file:
+                file.write(dumps(vars(self.settings) | machine, indent=2).encode())
+            self._folder.prepare(resumed_from)
+            self._log.flush()
+
+    def _print_summary(self, resumed_from: Path | None) -> None:
+        settings, schedule, config = self.settings, self._schedule, self.model.describe()
+        limits = [f"{settings.time_limit_min:g} min"] if settings.time_limit_min else []
+        if schedule.steps < math.inf:
+            rows = min(schedule.row_limit, self._state.rows + (schedule.steps - self.step) * schedule.step_rows)
+            epochs = rows / len(self._rows)
+            limits.append(f"{schedule.steps:,} steps, {rows * settings.seq_len:,} tokens, {epochs:.2f} epochs")
+        shape = [
+            f"{k} {config[k]}"
+            for k in ("vocab_size", "n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
+            if k in config
+        ]
+        rates = [f"{group} {settings.lr * rate:.3g}" for group, rate in self._optimizer.rates.items()]
+        machine = f"{world_size()} x {_device_name(self.device)}; {settings.dtype}"
+        resuming = f", resuming at step {self.step} from {resumed_from}" if resumed_from else ""
+        say(
+            f"model     {count_parameters(self.model):,} parameters: {', '.join(shape)}\n"
+            f"machine   {machine}{', compiled' if settings.compile else ''}\n"
+            f"step      {settings.global_tokens:,} tokens in rows of {settings.seq_len}: batch_size "
+            f"{settings.batch_size} x grad_accum_steps {settings.grad_accum_steps} x {world_size()} ranks\n"
+            f"budget    {' or '.join(limits)}; an epoch is {len(self._rows):,} rows\n"
+            f"optimizer {settings.optimizer}, {settings.schedule}, {settings.warmup_steps} warm-up steps; "
+            f"lr {settings.lr:g}: {', '.join(rates)}\n"
+            f"out       {settings.out}{resuming}"
+        )
+
+    def _catch_signals(self) -> None:
+        def note(number: int, _frame: object) -> None:
+            if self._signal == number == signal.SIGINT:  # the second Ctrl-C does not wait
+                raise KeyboardInterrupt
+            self._signal = number
+
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._cleanup.callback(signal.signal, number, signal.signal(number, note))

@@ -10,7 +10,7 @@ from core import Count, Positive, Settings, Share, Signed
 from interop.load import check_size, load_base
 from interop.step_folders import write_step_folder
 from loaders.mixing import Mix
-from loaders.plan import default_budget, fit_model, fit_step, make_plan, print_before_and_after
+from loaders.plan import fit_budget, fit_model, make_plan, print_before_and_after
 from loaders.probes import read_probes, score_probes
 from loaders.sources import Source, check_names, corpus_sources, weighted
 from loaders.spellings import respell
@@ -18,7 +18,7 @@ from loaders.tokenizing import Reading
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
-data: str = ""  # a corpus whose sub-folders are its sources; or files, folders and Hub ids, with commas
+data: str = ""  # a corpus whose sub-folders are its sources; or files, folders and Hub ids, with commas; or JSON
 mix: str = ""  # weights, as in news=0.7,web=0.3; a source at 0 is only evaluated; by default shares follow size
 mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: tokens (the default) or documents
 replay_sources: str = ""  # sources of old text, with commas: validation is also grouped into new and replay
@@ -93,16 +93,13 @@ def main(**overrides: Any) -> None:
     core.fill_in(settings, mix_by="tokens", export_hf=start.is_hugging_face)
     mix = Mix(sources, tokenizer, Reading(skip_bad_rows=settings.skip_bad_rows), settings)
     mix.pack()
-    budget = default_budget(settings, start.model, mix, gpu_tokens=3e9)
-    fit_step(settings, budget[1], largest_rows=2**20 // settings.seq_len)
-    if not core.has_budget(settings):
-        settings.epochs, settings.tokens = budget
+    fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**20 // settings.seq_len)
     make_plan(settings, start.model, tokenizer, mix)
     if settings.dry_run:
         return
 
     model = start.model.for_training(settings.seq_len, packed=settings.doc_mask)
-    with core.Run(model, tokenizer, mix, settings) as run:
+    with core.Run(model, tokenizer, mix, settings, on_save=write_step_folder if settings.export_hf else None) as run:
         if run.step == 0:
             run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
         for _step in run:
@@ -111,15 +108,19 @@ def main(**overrides: Any) -> None:
                 run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
-            if settings.export_hf and run.saving:
-                write_step_folder(run)
-        print_before_and_after(run)
+        print_before_and_after(run, mix, groups)
 
 
 def _replay_groups(settings: Settings, sources: list[Source]) -> dict[str, list[str]]:
     replay = [name.strip() for name in settings.replay_sources.split(",") if name.strip()]
     check_names(replay, sources, "--replay_sources")
-    return {"new": [source.name for source in sources if source.name not in replay], "replay": replay} if replay else {}
+    groups = (
+        {"new": [source.name for source in sources if source.name not in replay], "replay": replay} if replay else {}
+    )
+    for name in (source.name for source in sources):
+        if groups.get(name, [name]) != [name]:
+            raise core.UserError(f"val_loss/{name} would be both a source's and a group's: rename the source {name!r}.")
+    return groups
 
 
 if __name__ == "__main__":

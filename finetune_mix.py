@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 import core
 from core import Count, Positive, Settings, Share, UserError
+from interop.hub import read_json
 from interop.load import load_base
 from loaders.mixing import Mix
-from loaders.plan import default_budget, fit_model, fit_step, make_plan, planned_steps, print_before_and_after
+from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
 from loaders.sources import Source, described_sources, listed_sources, weighted
 from loaders.tokenizing import Reading
 
@@ -117,14 +118,14 @@ def main(**overrides: Any) -> None:
             run.record(mix.evaluate(run))
         for step in run:
             run.train_step()
-            round_ends = step % settings.steps_per_round == 0
+            round_ends = step % settings.steps_per_round == 0 or run.is_over
             if round_ends or run.due(settings.eval_every):
                 run.record(mix.evaluate(run))
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
             if round_ends:
-                run.save(Path(settings.out, f"model_round_{step // settings.steps_per_round:02}.pt"))
-        print_before_and_after(run)
+                run.save(Path(settings.out, f"model_round_{math.ceil(step / settings.steps_per_round):02}.pt"))
+        print_before_and_after(run, mix)
 
 
 def _chosen_sources(settings: Settings) -> list[Source]:
@@ -139,18 +140,22 @@ def _chosen_sources(settings: Settings) -> list[Source]:
 
 
 def _fit_rounds(settings: Settings, model: core.LanguageModel, mix: Mix) -> None:
-    _, tokens = default_budget(settings, model, mix, gpu_tokens=10 * 2000 * 24 * settings.seq_len)
-    fit_step(settings, tokens, largest_rows=24)
-    if settings.steps_per_round is None:  # a tenth of the default run, whatever `rounds` is, so that more rounds go on
-        steps = planned_steps(settings, model, mix) if core.has_budget(settings) else math.inf
-        if math.isinf(steps) or settings.time_limit_min:
-            settings.steps_per_round = max(1, min(2000, tokens // (10 * settings.global_tokens)))
-        else:
-            settings.steps_per_round = math.ceil(steps / (settings.rounds or 10))
-    if settings.rounds or not core.has_budget(settings):
+    if not settings.overwrite:  # a run that goes on keeps its rounds, or their files would be written again
+        for folder in filter(None, (settings.out, settings.resume_from)):
+            if Path(folder, "last.pt").is_file():
+                core.fill_in(settings, steps_per_round=read_json(Path(folder, "settings.json")).get("steps_per_round"))
+    by_rounds = not core.has_budget(settings)
+    fit_budget(settings, model, mix, most_tokens=10 * 2000 * 24 * settings.seq_len, most_rows=24)
+    n_rounds = 10 if by_rounds else settings.rounds or 10  # more rounds of the default length make a longer run
+    steps = budget_steps(settings, mix)
+    core.fill_in(settings, steps_per_round=2000 if math.isinf(steps) else math.ceil(steps / n_rounds))
+    if by_rounds:
+        settings.epochs = settings.tokens = None
         core.fill_in(settings, rounds=10)
+    if settings.rounds:
         settings.max_steps = min(settings.rounds * settings.steps_per_round, settings.max_steps or math.inf)
-    core.fill_in(settings, warmup_steps=int(min(200, planned_steps(settings, model, mix) / 10)))
+    if not settings.time_limit_min:
+        core.fill_in(settings, warmup_steps=int(min(200, budget_steps(settings, mix) / 10)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import pretrain; pretrain.main(data="books/", max_steps=500)
 """
 
 import importlib.util
+import math
+import os
 import re
 import sys
 import sysconfig
@@ -85,11 +87,13 @@ patience: int = 0  # stop after this many evaluations with no gain, counted afte
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, overrides, aliases={"data_dir": "data"})
+    if settings.checkpoint_path:
+        _serve_hackathon(settings)
     preset = _choose_preset(settings)
     start = _load_base(settings) if settings.base else None
     corpus = _load_corpus(settings, preset, start)
+    _fill_in_training(settings, preset, corpus.n_tokens)
     model = _build_model(settings, preset, start, corpus.tokenizer)
-    _fill_in_training(settings, preset, model, corpus.n_tokens)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
 
     with core.Run(model, corpus.tokenizer, train_rows, settings) as run:
@@ -131,11 +135,18 @@ _PRESETS = {
 _SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
 
 
+def _serve_hackathon(settings: Settings) -> None:
+    """The judge's command line has no flags for a model or a time, so `checkpoint_path` implies them."""
+    beside, final = Path(sys.argv[0]).with_name("model.py"), Path(settings.checkpoint_path).resolve()
+    settings.model = settings.model or (str(beside) if beside.is_file() else "")
+    fill_in(settings, time_limit_min=10.0)
+    folder = next(parent for parent in final.parents if parent.exists())
+    is_runs_own = final in (Path(settings.out, name).resolve() for name in ("best.pt", "last.pt"))
+    if final.is_dir() or is_runs_own or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"--checkpoint_path={final} is a folder, the run's own file, or not writable: give another.")
+
+
 def _choose_preset(settings: Settings) -> _Preset:
-    if settings.checkpoint_path:  # the hackathon's judge gives no other flags
-        beside = Path(sys.argv[0]).with_name("model.py")
-        settings.model = settings.model or (str(beside) if beside.is_file() else "")
-        fill_in(settings, time_limit_min=10.0)
     if settings.size == "auto":
         settings.size = "5m" if core.pick_device(settings.device).type == "cpu" else "100m"
     preset = _PRESETS[settings.size]
@@ -144,7 +155,8 @@ def _choose_preset(settings: Settings) -> _Preset:
         heads = settings.n_head or (preset.n_head if width % (2 * preset.n_head) == 0 else max(1, width // 64))
         sharing = max(n for n in range(1, preset.n_head // preset.n_kv_head + 1) if heads % n == 0)
         fill_in(settings, n_layer=preset.n_layer, n_embd=width, n_head=heads, n_kv_head=heads // sharing)
-        fill_in(settings, d_ff=-(-preset.d_ff * width // (preset.n_embd * 32)) * 32, seq_len=preset.seq_len)
+        fill_in(settings, d_ff=32 * math.ceil(preset.d_ff * width / preset.n_embd / 32), seq_len=preset.seq_len)
+        fill_in(settings, qk_norm=True, tie_embeddings=False, rope_theta=10000.0, norm_eps=1e-6)
         if not settings.model:
             core.ModelConfig.of(vars(settings) | {"vocab_size": 1})  # refuses a bad shape before any text is read
     return preset
@@ -169,7 +181,9 @@ def _build_model(
 ) -> core.LanguageModel:
     if start:
         fill_in(settings, vocab_size=start.model.vocab_size, seq_len=min(start.model.context, preset.seq_len))
-    fill_in(settings, vocab_size=-(-tokenizer.size // 64) * 64 if tokenizer else 32768)  # GPUs like multiples of 64
+    fill_in(
+        settings, vocab_size=64 * math.ceil(tokenizer.size / 64) if tokenizer else 32768
+    )  # GPUs like multiples of 64
     if tokenizer and tokenizer.size > settings.vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer.size} ids and the model only {settings.vocab_size}: "
@@ -186,13 +200,13 @@ def _build_model(
     return model
 
 
-def _fill_in_training(settings: Settings, preset: _Preset, model: core.LanguageModel, epoch_tokens: int) -> None:
-    fresh = isinstance(model, core.Transformer) and not settings.base
+def _fill_in_training(settings: Settings, preset: _Preset, epoch_tokens: int) -> None:
+    fresh = not settings.base and not settings.model
     fill_in(settings, lr=preset.lr if fresh else 1e-4 if settings.base else 6e-4)
     if fresh and settings.optimizer == "muon":
         fill_in(settings, warmup_steps=0)
     # A small corpus gets at least 250 steps an epoch. The budget has no say here, so that raising it changes no step.
-    small_step = max(2048, 1 << (epoch_tokens // 250).bit_length() >> 1)
+    small_step = max(2048, core.power_of_two_below(epoch_tokens / 250))
     fill_in(settings, global_tokens=min(preset.global_tokens, small_step))
     fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 2**21))
     if not core.has_budget(settings) and settings.demo:
@@ -218,6 +232,11 @@ def _is_token_file(path: Path) -> bool:
     return path.suffix.lower() in (".bin", ".npy") and not path.stem.lower().endswith("_mask")
 
 
+def _set_folder(path: Path) -> Path:
+    """The folder of a token file's dataset: shards may lie one deeper, in a folder named for their split."""
+    return path.parent.parent if core.split_of(path.parent / "-") else path.parent
+
+
 def _token_files(pattern: str) -> list[Path]:
     """The token files that a pattern names; none if they are only strays, deep in a folder of text."""
     if re.fullmatch(r"[\w-]+/[\w-]+", pattern) and not Path(pattern).parent.exists():  # a dataset on the Hub
@@ -235,7 +254,7 @@ def _find_data() -> str:
     }
     for path in [*everything["data"], *sorted(Path().iterdir()), *everything[str(core.KAGGLE_INPUT)]]:
         if _is_token_file(path) and path.is_file() and "model" not in path.stem and "args" not in path.stem:
-            return f"*{path.suffix}" if path.parent == Path() else str(path.parent)
+            return f"*{path.suffix}" if path.parent == Path() else str(_set_folder(path))
     return "data" if everything["data"] else ""
 
 
@@ -282,9 +301,7 @@ def _load_tokenizer(name: str) -> core.Tokenizer:
 
 
 def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
-    # Shards may lie in a folder of their own, named for their split.
-    folders = [path.parent.parent if path.parent.name in ("train", "val") else path.parent for path in files]
-    for path in (folder / name for folder in folders[:1] for name in ("tokenizer.json", "tokenizer.model")):
+    for path in (_set_folder(file) / name for file in files[:1] for name in ("tokenizer.json", "tokenizer.model")):
         if path.is_file() and importlib.util.find_spec("tokenizers"):
             core.say(f"tokenizer {path}")
             return _load_tokenizer(str(path))
@@ -340,17 +357,21 @@ def _open_tokens(path: Path, given_dtype: str) -> Span:
 
 def _bare_dtype(path: Path, given: str) -> str:
     """Tells the width by content: in 32-bit ids every second 16-bit half is tiny, and in 16-bit ids it is not."""
-    n_pairs = path.stat().st_size // 4
-    blocks = [
-        np.fromfile(path, "<u2", 2 * min(4096, n_pairs - i), offset=4 * i) for i in range(0, n_pairs, n_pairs // 16 + 1)
-    ]
-    low, high = np.concatenate([np.zeros(2, "<u2"), *blocks]).reshape(-1, 2).max(axis=0)
-    told = 2 if high >= 16 else 4 if low >= 256 or (low and not high) else None
-    if given == "auto" and told is None and path.stat().st_size % 4 == 0:
-        raise UserError(f"cannot tell how wide the ids in {path} are: give --token_dtype=uint16 or uint32.")
-    if given != "auto" and told != np.dtype(given).itemsize and (told == 2 or (told == 4 and not high)):
-        raise UserError(f"{path} holds {8 * told}-bit ids, not {given}: correct --token_dtype, or leave it out.")
-    return np.dtype(given).newbyteorder("<").str if given != "auto" else "<u4" if told == 4 else "<u2"
+    n_bytes, low, high = path.stat().st_size, 0, 0
+    for offset in range(0, n_bytes - 3, 4 * (n_bytes // 64 + 1)):  # 16 places
+        halves = np.fromfile(path, "<u2", 8192, offset=offset)
+        low, high = max(low, halves[::2].max()), max(high, halves[1::2].max())
+    surely_16, surely_32 = high >= 16, low > 0 and high == 0
+    if given != "auto":
+        if surely_32 if given == "uint16" else surely_16:
+            bits = 16 if surely_16 else 32
+            raise UserError(f"{path} holds {bits}-bit ids, not {given}: correct --token_dtype, or leave it out.")
+        return np.dtype(given).newbyteorder("<").str
+    if surely_16:
+        return "<u2"
+    if surely_32 or low >= 256:
+        return "<u4"
+    raise UserError(f"cannot tell how wide the ids in {path} are: give --token_dtype=uint16 or uint32.")
 
 
 def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:

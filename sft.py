@@ -15,7 +15,7 @@ from interop.vocabulary import welcome_tokens
 from loaders.cache import cache_dir_of
 from loaders.chat import ChatFormat, with_format
 from loaders.mixing import Mix
-from loaders.plan import default_budget, fit_model, fit_step, make_plan, planned_steps, print_before_and_after
+from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
 from loaders.probes import read_probes, score_probes
 from loaders.sources import Source, listed_sources, weighted
 from loaders.spellings import respell
@@ -23,7 +23,7 @@ from loaders.tokenizing import Reading, first_conversations
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
-data: str = ""  # pairs, Alpaca, messages or ShareGPT: files, folders and Hub ids, with commas
+data: str = ""  # pairs, Alpaca, messages or ShareGPT: files, folders and Hub ids, with commas; or JSON
 mix: str = ""  # weights by name, as in a=2,b=1; by default shares follow size
 mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: documents (examples) or tokens
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
@@ -56,7 +56,7 @@ epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
-lr: Positive | None = None  # peak rate; 1e-4 at a width of 576, and in inverse proportion for others
+lr: Positive | None = None  # peak rate; 2e-3 up to a width of 256, then falling with its square: 3e-5 at 2048
 min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 warmup_steps: int | None = None  # 100, or a tenth of a short run
@@ -70,7 +70,7 @@ eval_tokens: int | None = None  # the most tokens of each source in a validation
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 eval_every: int | None = None  # validation and probes; a tenth of the run
 save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
-sample_every: int | None = None  # print answers; a third of the run; 0 for never
+sample_every: int = 1000  # print answers, as also after each of a few epochs; 0 for never
 sample_prompts: list[str] = []  # what to ask, separated by |; by default two prompts from the data
 patience: int = 3  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
 # Probes and Hugging Face folders
@@ -86,20 +86,24 @@ max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, respell(overrides, "sft"))
-    sources, probes = weighted(listed_sources(settings.data), settings.mix), read_probes(settings.probes)
+    sources, probes = (
+        weighted(listed_sources(settings.data, streaming=False), settings.mix),
+        read_probes(settings.probes),
+    )
     start, base_tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
+    max_tokens = settings.seq_len or min(start.model.context, 2048)
     reading = Reading(
         conversations_only=True,
         prompt_field=settings.prompt_field,
         response_field=settings.response_field,
         train_on_prompt=settings.train_on_prompt,
-        max_tokens=settings.seq_len or min(start.model.context, 2048),
+        max_tokens=max_tokens,
         skip_bad_rows=settings.skip_bad_rows,
     )
     tokenizer = _choose_format(settings, base_tokenizer, sources, reading)
     mix = Mix(sources, tokenizer, reading, settings)
-    _fit_to_data(settings, start, mix, reading, padded_budget="mode" in overrides)
+    _fit_to_data(settings, start, mix, max_tokens, is_mode_sft="mode" in overrides)
     make_plan(settings, start.model, tokenizer, mix)
     if settings.dry_run:
         return
@@ -107,7 +111,7 @@ def main(**overrides: Any) -> None:
     if tokenizer.chat_template and not base_tokenizer.chat_template:
         welcome_tokens(start.model, base_tokenizer, tokenizer)
     model, chat = start.model.for_training(settings.seq_len, packed=settings.doc_mask), ChatFormat(tokenizer)
-    with core.Run(model, tokenizer, mix, settings) as run:
+    with core.Run(model, tokenizer, mix, settings, on_save=write_step_folder if settings.export_hf else None) as run:
         if run.step == 0:
             run.record(mix.evaluate(run) | score_probes(run, probes, settings))
         for _step in run:
@@ -115,12 +119,8 @@ def main(**overrides: Any) -> None:
             if run.due(settings.eval_every):
                 run.record(mix.evaluate(run) | score_probes(run, probes, settings))
             if settings.sample_every and run.due(settings.sample_every):
-                run.show_samples(
-                    settings.sample_prompts, 128, lambda text: chat.prompt_ids([{"role": "user", "content": text}])
-                )
-            if settings.export_hf and run.saving:
-                write_step_folder(run)
-        print_before_and_after(run)
+                run.show_samples(settings.sample_prompts, 128, encode=chat.question_ids)
+        print_before_and_after(run, mix)
 
 
 def _choose_format(
@@ -139,41 +139,29 @@ def _choose_format(
     return with_format(tokenizer, settings.format)
 
 
-def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, reading: Reading, padded_budget: bool) -> None:
+def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, max_tokens: int, is_mode_sft: bool) -> None:
     if not any(ingredient.cached.in_parts for ingredient in mix.ingredients):  # short rows make attention cheap
-        parts = [part for i in mix.ingredients for part in (*i.cached.parts, i.val_documents)]
-        longest = max(int(part.lengths.max(initial=0)) for part in parts)
-        core.fill_in(settings, seq_len=min(reading.max_tokens or 0, max(256, -(-longest // 128) * 128)))
-    width = start.model.head.size(1) if start.model.head is not None else 576
-    core.fill_in(
-        settings, seq_len=reading.max_tokens, lr=min(1e-3, 1e-4 * 576 / width), export_hf=start.is_hugging_face
-    )
+        longest = max(int(part.lengths.max()) for i in mix.ingredients for part in (*i.cached.parts, i.val_documents))
+        core.fill_in(settings, seq_len=min(max_tokens, max(256, 128 * math.ceil(longest / 128))))
+    width = max(256, start.model.head.size(1)) if start.model.head is not None else 1024
+    core.fill_in(settings, seq_len=max_tokens, lr=2e-3 * (256 / width) ** 2, export_hf=start.is_hugging_face)
     fit_model(settings, start, settings.seq_len)
     mix.pack()
-    if padded_budget:
-        _unpad_budget(settings, mix, reading.max_tokens or settings.seq_len)
-    budget = default_budget(settings, start.model, mix, gpu_tokens=3e9)
-    fit_step(settings, budget[1], largest_rows=2**16 // settings.seq_len)
-    if not core.has_budget(settings):
-        settings.epochs, settings.tokens = budget
-    steps = planned_steps(settings, start.model, mix)
-    steps = 2000 if math.isinf(steps) else steps
-    core.fill_in(
-        settings, eval_every=int(min(500, max(10, steps / 10))), sample_every=int(min(1500, max(30, steps / 3)))
-    )
+    if is_mode_sft:
+        _unpad_budget(settings, mix, max_tokens)
+    fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**16 // settings.seq_len)
+    core.fill_in(settings, eval_every=int(min(500, max(10, budget_steps(settings, mix) / 10))))
 
 
 def _unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
     """`--mode sft` lines were sized for one padded row per example. This keeps their numbers of examples."""
-    example_tokens = settings.seq_len / mix.documents_per_row
+    example_tokens = settings.seq_len / sum(float(i.share * i.per_row("documents")) for i in mix.ingredients)
     for name in ("tokens", "global_tokens"):
         if padded := getattr(settings, name):
             setattr(settings, name, max(1, round(padded / padded_len * example_tokens)))
             core.say(f"{name} {padded:,} counts as {padded // padded_len:,} examples")
-    if settings.batch_size and settings.global_tokens:  # or one batch of packed rows could exceed the whole step
-        rank_rows = max(1, round(settings.global_tokens / (settings.seq_len * core._world_size())))
-        settings.global_tokens = rank_rows * settings.seq_len * core._world_size()
-        settings.batch_size = max(n for n in range(1, settings.batch_size + 1) if rank_rows % n == 0)
+    if settings.global_tokens and not settings.grad_accum_steps:
+        settings.batch_size = None  # a batch of that many packed rows could exceed the whole step
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from json import dumps, loads
 from pathlib import Path
+
+import core
 
 Results = dict[str, list[dict[str, float]]]
 
@@ -20,6 +22,22 @@ def race(module: str, contestants: Mapping[str, Sequence[str]], rounds: int) -> 
                 raise RuntimeError(f"{name} failed:\n{done.stderr}")
             results[name].append(loads(done.stdout.splitlines()[-1]))
     return results
+
+
+def fastest(results: Results, prefix: str) -> str:
+    names = [name for name in results if name.startswith(prefix)]
+    return max(names, key=lambda name: statistics.median(run["tok_per_s"] for run in results[name]))
+
+
+def after_each_step(call: Callable[[core.Run], object]) -> None:
+    """Lets a benchmark time a recipe itself, as a user runs it."""
+    train_step = core.Run.train_step
+
+    def observed(self: core.Run) -> None:
+        train_step(self)
+        call(self)
+
+    core.Run.train_step = observed  # type: ignore[method-assign]
 
 
 def report(**figures: float) -> None:
@@ -49,4 +67,4 @@ def print_table(results: Results, figures: Sequence[str], baseline: str) -> None
             for figure in figures
         )
         print(f"| {name} | " + " | ".join(cells) + " |")
-    print(f"\nRatios are to '{baseline}', within each round: the median, and the range.")
+    print(f"\nRatios are to '{baseline}', within each round: the median, and the range.\n")

@@ -1,7 +1,7 @@
 """Training speed and peak memory at the 5m shape, beside transformers' Llama under a plain fused-AdamW loop.
 
 Both take 4,096 tokens a step, at the precision that is fastest on this CPU. The baseline runs in several
-configurations, also with the allocator setting that we use, and ratios are to the fastest of them.
+configurations, also with the allocator setting that we use, and ratios are to the plain one and to the fastest.
 """
 
 import statistics
@@ -16,7 +16,7 @@ import torch
 
 import core
 import pretrain
-from bench.harness import peak_mib, print_table, race, report
+from bench.harness import after_each_step, fastest, peak_mib, print_table, race, report
 
 rounds: core.Count = 3  # runs of each contestant
 steps: core.Count = 30  # timed steps in each run, after 3 to warm up
@@ -29,14 +29,8 @@ _VOCABULARY, _SEQ_LEN, _STEP_ROWS, _WARM_UP = 4096, 256, 16, 3
 
 
 def _stockpot(settings: core.Settings, ids: np.ndarray) -> list[float]:
-    """Runs the recipe itself, and notes the time at which each step ends."""
-    ends, train_step = [], core.Run.train_step
-
-    def timed(run: core.Run) -> None:
-        train_step(run)
-        ends.append(time.perf_counter())
-
-    core.Run.train_step = timed  # type: ignore[method-assign, assignment]
+    ends: list[float] = []
+    after_each_step(lambda _: ends.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder:
         ids.astype("<u2").tofile(Path(folder, "train.bin"))
         pretrain.main(
@@ -88,9 +82,8 @@ def main(**overrides: Any) -> None:
     }
     flags = {name: [*own, f"--steps={settings.steps}"] for name, own in contestants.items()}
     results = race("bench.throughput", flags, settings.rounds)
-    speeds = {name: statistics.median(run["tok_per_s"] for run in runs) for name, runs in results.items()}
-    fastest = max((name for name in speeds if name.startswith("transformers")), key=speeds.__getitem__)
-    print_table(results, ["tok_per_s", "peak_mib"], fastest)
+    for baseline in dict.fromkeys(["transformers", fastest(results, "transformers")]):
+        print_table(results, ["tok_per_s", "peak_mib"], baseline)
 
 
 if __name__ == "__main__":

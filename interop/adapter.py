@@ -48,7 +48,7 @@ class Adapter(core.LanguageModel):
         text_config = module.config.get_text_config()
         self.vocab_size = len(module.get_input_embeddings().weight)
         self.context = getattr(text_config, "max_position_embeddings", None) or 2048
-        self.criterion = core._CrossEntropy(getattr(text_config, "final_logit_softcapping", None))
+        self.criterion.soft_cap = getattr(text_config, "final_logit_softcapping", None)
         self._chunked, self._isolation = False, _ISOLATIONS[0]  # until `for_training` has measured
         self._visible: Tensor | None = None  # outlives the forward pass: activation checkpointing needs it again
         for block in self.blocks:
@@ -76,9 +76,9 @@ class Adapter(core.LanguageModel):
         if positions is not None:
             inputs["position_ids"] = positions
             if self._isolation == "intercept":
-                self._visible = core._visible(positions, 0)
+                self._visible = core.visible_keys(positions, 0)
             elif self._isolation == "mask":
-                inputs["attention_mask"] = torch.where(core._visible(positions, 0), 0, -math.inf)
+                inputs["attention_mask"] = torch.where(core.visible_keys(positions, 0), 0, -math.inf)
         return module(**inputs)
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -220,8 +220,9 @@ def adapt_folder(folder: Path, hf_config: Mapping[str, Any], settings: Settings,
             folder, dtype=precision, trust_remote_code=trusted, output_loading_info=True, ignore_mismatched_sizes=True
         )
     except (ValueError, OSError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise UserError(f"transformers cannot load {folder} as a causal language model: {reason}") from None
+        raise UserError(
+            f"transformers cannot load {folder} as a causal language model: {core.first_line(error)}."
+        ) from None
     for problem, key in (("lacks the tensor", "missing_keys"), ("has the wrong shape in", "mismatched_keys")):
         if found[key]:  # transformers would make it up at random
             raise UserError(f"{folder} {problem} {sorted(found[key])[0]}: download the model again.")
@@ -241,6 +242,6 @@ def adapt_config(config: Mapping[str, Any], weights: Mapping[str, Tensor] | None
             hf_config, dtype=torch.float32, trust_remote_code=trusted
         )
     if weights is not None:
-        core._load_weights(module, weights, assign=True)
+        core.load_weights(module, weights, assign=True)
         module.tie_weights()
     return Adapter(module, config["hf_config"], config["code"])

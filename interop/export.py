@@ -71,7 +71,7 @@ def _write_files(
     precision: torch.dtype,
     generation: Mapping[str, Any],
 ) -> None:
-    weights = core._host_weights(model.network, precision)
+    weights = core.host_weights(model.network, precision)
     if any(weight.isinf().any() for weight in weights.values()):
         raise UserError(f"some weights are too large for {precision}: export with another --dtype.")
     stops = tokenizer.stop_ids

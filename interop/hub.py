@@ -38,7 +38,7 @@ def locate(name: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "is neither a path here nor a model on the Hub: check the spelling, or set HF_TOKEN if it is private"
     except Exception as error:  # whatever this version's HTTP library raises
-        reason = str(error.__cause__ or error).strip().partition("\n")[0][:120]
+        reason = core.first_line(error.__cause__ or error)
         cause = f"is not a path here, is not cached and cannot be fetched ({reason}): check the name and the network"
     raise UserError(f"{name!r} {cause}.")
 
@@ -89,7 +89,7 @@ def _open_safetensors(path: Path) -> Any:
 
 def read_tensors(path: Path, precision: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Opens the file anew for each tensor: a lasting memory map would hold the weights a second time."""
-    pickled = core._read_torch_file(path) if path.suffix == ".bin" else None
+    pickled = core.read_torch_file(path) if path.suffix == ".bin" else None
     for name in pickled or _open_safetensors(path).keys():
         tensor = pickled[name] if pickled else _open_safetensors(path).get_tensor(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:

@@ -33,6 +33,8 @@ def load_model(
     path = locate(name, [*SMALL_FILES, *["*.py"] * settings.trust_remote_code])
     given = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     if path.suffix == ".safetensors" or path.name in ("config.json", "pytorch_model.bin"):
+        if path.name != "config.json" and path not in weight_files(str(path.parent)):
+            raise UserError(f"{path} is not what its folder loads: put it in a copy, named model.safetensors.")
         name, path = str(path.parent), path.parent
     if path.is_dir() and "model_type" in read_json(path / "config.json"):
         model = _from_hf_folder(name, path, settings, precision, weights)
@@ -43,11 +45,11 @@ def load_model(
         raise UserError(f"{name} holds neither a best.pt nor a model's config.json: name the checkpoint itself.")
     refuse_lfs_pointer(path)
     saved = read_any_checkpoint(path)
-    if not isinstance(saved, dict) or core._FORMAT_KEY not in saved:
+    if not isinstance(saved, dict) or core.FORMAT_KEY not in saved:
         return _from_older(saved, path, given, training)
-    adapted = core._check_format(saved, path)["architecture"] == Adapter.architecture
+    adapted = core.check_format(saved, path)["architecture"] == Adapter.architecture
     adapter = adapt_config(saved["config"], saved["model"], settings) if adapted else None
-    return core._restore(saved, getattr(settings, "model", ""), adapter).with_tokenizer(given)
+    return core.restore(saved, getattr(settings, "model", ""), adapter).with_tokenizer(given)
 
 
 def load_base(settings: Settings) -> tuple[Pretrained, core.Tokenizer]:
@@ -87,7 +89,7 @@ def _from_hf_folder(
         return load_llama(config, files, precision)
     for path in files:
         if path.suffix == ".bin":
-            core._read_torch_file(path)  # refuses, in our words, a pickle that would run code
+            core.read_torch_file(path)  # refuses, in our words, a pickle that would run code
     return adapt_folder(folder, hf_config, settings, precision)
 
 

@@ -47,7 +47,7 @@ class OlderCheckpoint(NamedTuple):
 
 def read_any_checkpoint(path: Path) -> Any:
     with torch.serialization.safe_globals([(_ModelArgs, "__main__.ModelArgs")]):
-        return core._read_torch_file(path)
+        return core.read_torch_file(path)
 
 
 def convert_older(saved: Any, path: Path) -> OlderCheckpoint:

@@ -10,7 +10,7 @@ from interop.export import write_hf_folder
 def write_step_folder(run: core.Run) -> None:
     """Exports the present weights as an SN38 submission: one bfloat16 file, and greedy generation."""
     settings, out = run.settings, Path(run.settings.out)
-    if core._rank() > 0 or run.tokenizer is None:
+    if core.rank() > 0 or run.tokenizer is None:
         return
     folder = out / f"step-{run.step:06}"
     generation = {"do_sample": False, "repetition_penalty": settings.rep_penalty, "max_new_tokens": 100}
@@ -22,7 +22,7 @@ def write_step_folder(run: core.Run) -> None:
         link.replace(out / "latest")
     except OSError as error:  # Google Drive and FAT have no links
         core.warn(f"cannot link {out / 'latest'} ({error.strerror}): the newest model is {folder}.")
-    keep = settings.keep_last if settings.keep_last is not None else 0 if settings.save_every else 3
+    core.fill_in(settings, keep_last=0 if settings.save_every else 3)  # saves by the clock would fill the disk
     older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder]
-    for path in older[:-keep] if keep else []:
+    for path in older[: -settings.keep_last] if settings.keep_last else []:
         shutil.rmtree(path)

@@ -37,7 +37,7 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
     """Applies what the files beside a tokenizer say about it."""
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     model_config = read_json(folder / "config.json") | read_json(folder / "generation_config.json")
-    backend = tokenizer._backend
+    backend = tokenizer.backend
     added = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     for number, token in added:
         if backend.id_to_token(int(number)) is None:
@@ -75,7 +75,7 @@ def standalone_definition(tokenizer: core.Tokenizer) -> str:
     """A tokenizer.json that by itself gives a prompt the ids that training gave it."""
     from tokenizers import processors
 
-    backend = replace(tokenizer)._backend  # a copy's, since it is about to change
+    backend = replace(tokenizer).backend  # a copy's, since it is about to change
     start = [(backend.id_to_token(number), number) for number in tokenizer.start_ids]
     prefix = [token for token, _ in start]
     backend.post_processor = processors.TemplateProcessing([*prefix, "$A"], [*prefix, "$A", *prefix, "$B"], start)
@@ -89,6 +89,6 @@ def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
-        **{role: None if number is None else tokenizer._backend.id_to_token(number) for role, number in roles.items()},
+        **{role: None if number is None else tokenizer.backend.id_to_token(number) for role, number in roles.items()},
         **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
     }

@@ -23,7 +23,7 @@ def welcome_tokens(model: core.LanguageModel, old: core.Tokenizer, new: core.Tok
     The end of a turn starts as EOS, which means the same, so the model can stop from the first step. The start of
     a turn begins as the average token, which disturbs no prediction.
     """
-    opening, closing = (new._backend.token_to_id(token) for token in ("<|im_start|>", "<|im_end|>"))
+    opening, closing = (new.backend.token_to_id(token) for token in ("<|im_start|>", "<|im_end|>"))
     for weight in _vocabulary_weights(model):
         if len(weight) < new.size:
             weight.data = torch.cat([weight, weight.new_zeros(new.size - len(weight), *weight.shape[1:])])

@@ -9,11 +9,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from json import dumps
 from typing import Any, NamedTuple
 
 import core
 from loaders.shapes import BadRow, Conversation, Message
 from loaders.templates import CHATML, compile_template
+
+RESPONSE_CUT = "lost the end of their response"
 
 # Unicode keeps these for a program's own use.
 _ESCAPE = "\ufdd0"  # put inside a special token that a turn spells, so that it stays text
@@ -34,7 +37,7 @@ def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
             raise core.UserError("the tokenizer has no EOS, so a plain response could not stop: give --format=chat.")
         return replace(tokenizer, chat_template=None, adds_bos=tokenizer.bos_id is not None)
     if tokenizer.chat_template is None:
-        backend = replace(tokenizer)._backend  # a copy's, since it is about to change
+        backend = replace(tokenizer).backend  # a copy's, since it is about to change
         backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
         template = "{{ bos_token }}" * tokenizer.adds_bos + CHATML
         tokenizer = replace(tokenizer, definition=backend.to_str(), chat_template=template)
@@ -57,7 +60,7 @@ class ChatFormat:
         from tokenizers import normalizers
 
         # Special tokens are matched before normalising, which is when the escapes go.
-        self._backend = backend = replace(tokenizer)._backend
+        self._backend = backend = replace(tokenizer).backend
         backend.encode_special_tokens, backend.post_processor = False, None
         backend.normalizer = normalizers.Sequence(
             [normalizers.Replace(_ESCAPE, ""), *filter(None, [backend.normalizer])]
@@ -81,10 +84,13 @@ class ChatFormat:
         except BadRow as error:
             raise core.UserError(f"cannot format the prompt: {error}. Change --system, or give --raw.") from None
 
+    def question_ids(self, text: str) -> list[int]:
+        return self.prompt_ids([{"role": "user", "content": text}])
+
     def encode(self, conversation: Conversation, limit: int | None = None) -> Encoded:
         """The targets are each response and its stop token. To fit `limit`, the oldest turns go first, then the
         start of the prompt, and only then the end of the response, which then has no stop token."""
-        messages, tools, cuts = conversation.messages, conversation.tools, []
+        (messages, tools), cuts = self._with_tools_spelled_out(conversation), []
         ids, is_target, _ = self._whole(messages, tools)
         if limit is None or len(ids) <= limit:
             return Encoded(ids, is_target)
@@ -93,15 +99,36 @@ class ChatFormat:
             ids, is_target, _ = self._whole(kept, tools)
             cuts.append("lost their oldest turns")
         n_prompt = is_target.index(True)
-        if (excess := min(len(ids) - limit, n_prompt - limit // 4)) > 0:
+        if (excess := min(len(ids) - limit, n_prompt - limit // 4)) > 0:  # the prompt keeps a quarter of the row
             blank = self._whole([m | {"content": _PLACEHOLDER} if m["role"] == "user" else m for m in kept], tools).ids
-            n_header = core._shared_length(ids, blank)
-            start = min(n_header, (n_prompt - excess) * 3 // 4)  # the template's opening stays, if there is room
+            n_header = core.shared_length(ids, blank)
+            start = min(n_header, (n_prompt - excess) * 3 // 4)  # the template's opening stays, but not all alone
             del ids[start : start + excess], is_target[start : start + excess]
             cuts.append("lost the start of their prompt")
         if any(is_target[limit:]):
-            cuts.append("lost the end of their response")
+            cuts.append(RESPONSE_CUT)
         return Encoded(ids[:limit], is_target[:limit], tuple(cuts))
+
+    def _with_tools_spelled_out(self, conversation: Conversation) -> tuple[list[Message], list[Any] | None]:
+        """Writes tools into the text where the template would drop them, and so teach a call as silence."""
+        messages, tools, template = conversation.messages, conversation.tools, self.tokenizer.chat_template or ""
+
+        def tagged(tag: str, value: object) -> str:
+            return f"<{tag}>\n{dumps(value, ensure_ascii=False)}\n</{tag}>"
+
+        def spelled(message: Message) -> Message:
+            calls = [tagged("tool_call", call["function"]) for call in message.get("tool_calls", ())]
+            return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+        if "tool_calls" not in template:
+            messages = list(map(spelled, messages))
+        if tools and "tools" not in template:
+            own = [message["content"] for message in messages[:1] if message["role"] == "system"]
+            messages = [
+                {"role": "system", "content": "\n\n".join([*own, tagged("tools", tools)])},
+                *messages[len(own) :],
+            ]
+        return messages, tools
 
     def _whole(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
         if self.tokenizer.chat_template is None:
@@ -113,8 +140,6 @@ class ChatFormat:
         ids, waiting = self.tokenizer.start_ids, []
         is_target = [False] * len(ids)
         for message in messages:
-            if "tool_calls" in message:
-                raise BadRow("tool calls need a chat template: use sft.py with --format=chat")
             if message["role"] != "assistant":
                 waiting.append(message["content"])
                 continue
@@ -144,7 +169,7 @@ class ChatFormat:
                 return len(prompt)
         # The template rewrites earlier turns. The response starts where the text changes if it alone is replaced.
         changed = [*messages[:turn], {"role": "assistant", "content": _PLACEHOLDER}, *messages[turn + 1 :]]
-        return core._shared_length(text, self._text(changed, tools))
+        return core.shared_length(text, self._text(changed, tools))
 
     def _templated(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
         text, stop_ids = self._text(messages, tools), self.tokenizer.stop_ids

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -36,16 +36,16 @@ class TextCorpus:
             self.val = first.spans(np.isin(first.hashes, self._unseen))
 
     def read(self, n_tokens: float = math.inf) -> tuple[list[list[core.Span]], list[core.Span]]:
-        def train() -> list[list[core.Span]]:
-            return [part.spans(~np.isin(part.hashes, self._unseen)) for part in self.cached.parts]
-
-        self.cached.read_until(lambda: sum(len(span) for spans in train() for span in spans) > n_tokens)
+        """Reads a huge source only as far as `n_tokens`."""
+        parts: list[list[core.Span]] = []
+        for part in self.cached.parts_from(0, wanted=lambda: sum(map(len, chain(*parts))) <= n_tokens):
+            parts.append(part.spans(~np.isin(part.hashes, self._unseen)))
         for note, count in self.cached.notes.most_common():
             core.warn(f"{self.cached.source.path}: {count:,} {note}")
         if self.val:
-            return train(), self.val
-        first, val = core.hold_out(train()[0])
-        return [first, *train()[1:]], val
+            return parts, self.val
+        first, val = core.hold_out(parts[0])
+        return [first, *parts[1:]], val
 
 
 def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache: Path) -> core.Tokenizer:

@@ -19,10 +19,6 @@ def is_saved_dataset(folder: Path) -> bool:
     )
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).partition("\n")[0][:200].rstrip(".")
-
-
 def hub_commit(name: str, revision: str) -> str:
     """The commit that a revision means now, so that what is read later continues what was read first."""
     with core.needs("a Hub dataset", "pip install datasets"):
@@ -32,7 +28,7 @@ def hub_commit(name: str, revision: str) -> str:
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         cause = "is neither a path here nor a dataset on the Hub: check it and its revision, or set HF_TOKEN"
     except Exception as error:  # whatever this version's HTTP library raises
-        cause = f"is not a path here, and the Hub cannot be reached ({_first_line(error)}): check both"
+        cause = f"is not a path here, and the Hub cannot be reached ({core.first_line(error)}): check both"
     raise UserError(f"{name!r} {cause}.")
 
 
@@ -51,7 +47,7 @@ def open_dataset(path: str, subset: str, split: str, revision: str, streaming: b
             raise ValueError(f"it has no split {split!r}, only {list(splits)}")
         return splits[split]
     except Exception as error:  # it has no common class for its failures
-        cause = _first_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+        cause = core.first_line(error.__cause__ or error)
         raise UserError(
             f"cannot open the dataset {path} ({cause}): check its subset and split, and the network."
         ) from None
@@ -75,8 +71,8 @@ def _shard_records(dataset: Any, count: int, index: int, name: str) -> Iterator[
         except Exception as error:
             if (wait := next(waits, None)) is None:
                 raise UserError(
-                    f"reading {name} keeps failing ({_first_line(error)}): check the network, then run the same "
+                    f"reading {name} keeps failing ({core.first_line(error)}): check the network, then run the same "
                     "command; the parts that were finished are kept."
                 ) from None
-            core.warn(f"reading {name} failed ({_first_line(error)}); trying again in {wait} s.")
+            core.warn(f"reading {name} failed ({core.first_line(error)}); trying again in {wait} s.")
             time.sleep(wait)

@@ -58,8 +58,8 @@ class Packed:
         return len(self._first_piece) - 1
 
     def __getitem__(self, number: int) -> core.Row:
-        index, used = core._shuffled(number, len(self), self._seed), 0
-        inputs, targets, _ = core._empty_row(self._seq_len)
+        index, used = core.shuffled(number, len(self), self._seed), 0
+        inputs, targets, _ = core.empty_row(self._seq_len)
         positions = np.zeros(self._seq_len, np.int64)
         for start, left in self._pieces[self._first_piece[index] : self._first_piece[index + 1]]:
             size = min(left, self._seq_len)

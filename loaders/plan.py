@@ -1,11 +1,15 @@
 """Fits a tuning run to the model, the data and the machine, and says what it will do and what it did."""
 
 import math
+from collections.abc import Iterable
 from itertools import groupby
+
+import numpy as np
 
 import core
 from core import Settings
-from loaders.mixing import Ingredient, Mix, deal
+from loaders.chat import RESPONSE_CUT
+from loaders.mixing import Ingredient, Mix
 
 # The arithmetic that a default budget may take where there is no CUDA GPU: about half an hour's.
 _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
@@ -27,70 +31,72 @@ def fit_model(settings: Settings, start: core.Pretrained, gpu_seq_len: int) -> N
     core.fill_in(settings, optimizer=start.optimizer or "adamw")
 
 
-def default_budget(settings: Settings, model: core.LanguageModel, mix: Mix, gpu_tokens: float) -> tuple[float, int]:
-    """Epochs and tokens: a few passes over little data or one over much, and no more than this machine can finish."""
+def fit_budget(settings: Settings, model: core.LanguageModel, mix: Mix, most_tokens: float, most_rows: int) -> None:
+    """The default budget is a few passes over little data or one over much, and no more than this machine can finish.
+
+    The default step gives that budget at least 100 steps. The user's budget has no say in it, and so can be raised.
+    """
     affordable = _AFFORDABLE_FLOPS.get(_machine(settings), math.inf) / (6 * core.count_parameters(model))
-    epoch_tokens = math.inf if mix.heaviest[1].cached.in_parts else len(mix) * settings.seq_len
+    epoch_tokens = math.inf if mix.heaviest.cached.in_parts else len(mix) * settings.seq_len
     epochs = 3.0 if epoch_tokens < 3e7 else 1.0
-    return epochs, int(min(gpu_tokens, affordable, epochs * epoch_tokens))
+    tokens = math.ceil(min(most_tokens, affordable, epochs * epoch_tokens))
+    rows = min(core.power_of_two_below(tokens / (100 * settings.seq_len)), max(1, most_rows))
+    core.fill_in(settings, global_tokens=rows * settings.seq_len)
+    if not core.has_budget(settings):
+        settings.epochs, settings.tokens = epochs, tokens
 
 
-def fit_step(settings: Settings, budget_tokens: int, largest_rows: int) -> None:
-    """Chooses a step that gives the default budget at least 100 of them. A user's budget changes no step."""
-    rows = 1 << (budget_tokens // (100 * settings.seq_len)).bit_length() >> 1
-    core.fill_in(settings, global_tokens=settings.seq_len * max(1, min(rows, largest_rows)))
+def _epoch_rows(mix: Mix) -> int | None:
+    return len(mix) if mix.heaviest.cached.is_complete else None
 
 
-def _planned_rows(settings: Settings, model: core.LanguageModel, mix: Mix) -> float:
-    epoch_rows = len(mix) if mix.heaviest[1].cached.is_complete else None
-    return core.planned_rows(settings, epoch_rows, core.count_parameters(model), _machine(settings))
-
-
-def planned_steps(settings: Settings, model: core.LanguageModel, mix: Mix) -> float:
+def budget_steps(settings: Settings, mix: Mix) -> float:
     """Infinite if only the clock, or the end of a huge source, can tell."""
-    untimed = Settings(**vars(settings) | {"time_limit_min": None})
-    return _planned_rows(untimed, model, mix) / _planned_rows(Settings(**vars(untimed) | {"max_steps": 1}), model, mix)
+    return core.planned_steps(settings, _epoch_rows(mix))[0]
 
 
 def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer, mix: Mix) -> None:
     """Reads as much as the budget needs, and prints what will be trained on."""
-    mix.read_for(_planned_rows(settings, model, mix))
-    n_rows = int(_planned_rows(settings, model, mix))
-    counts = deal(n_rows, mix.shares)
-    documents, tokens = (
-        [count * _total(i, unit) / max(1, len(i.rows)) for i, count in zip(mix.ingredients, counts, strict=True)]
-        for unit in ("n_documents", "n_tokens")
+
+    def most_rows() -> float:
+        return core.planned_rows(settings, _epoch_rows(mix), core.count_parameters(model), _machine(settings))
+
+    mix.read_for(most_rows())
+    n_rows, is_timed = math.ceil(most_rows()), bool(settings.time_limit_min)
+    fill = _print_sources(mix, n_rows, is_timed) / settings.seq_len
+    parts = [part for ingredient in mix.ingredients if ingredient.share for part in ingredient.cached.parts]
+    targets = sum(part.n_targets for part in parts) / sum(len(part.span) for part in parts)
+    core.say(
+        f"rows      {'at most ' if is_timed else ''}{n_rows:,} of {settings.seq_len} tokens, {fill:.1%} full; "
+        f"{targets:.1%} of the tokens are targets\n"
+        f"example   from {mix.heaviest.name}, with its targets between [[ and ]]:\n"
+        f"  | {_marked_example(mix.heaviest, tokenizer)}"
     )
-    width = max(len("source"), *(len(ingredient.name) for ingredient in mix.ingredients))
+
+
+def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
+    """Returns the tokens in an average row."""
+    names = [ingredient.name for ingredient in mix.ingredients]
+    documents = np.array([sum(part.n_documents for part in i.packed) for i in mix.ingredients])
+    tokens = np.array([sum(part.n_tokens for part in i.packed) for i in mix.ingredients])
+    epochs = np.array(mix.counts(n_rows)) / [max(1, len(i.rows)) for i in mix.ingredients]
+    document_shares, token_shares = (epochs * counts / (epochs @ counts) for counts in (documents, tokens))
+    width = max(map(len, ["source", *names]))
     core.say(f"{'source':<{width}}   documents         tokens  held out  of documents  of tokens  epochs")
     for index, ingredient in enumerate(mix.ingredients):
-        epochs, more = counts[index] / max(1, len(ingredient.rows)), " " if ingredient.cached.is_complete else "+"
+        more = " " if ingredient.cached.is_complete else "+"
         core.say(
-            f"{ingredient.name:<{width}} {_total(ingredient, 'n_documents'):>11,} {_total(ingredient, 'n_tokens'):>14,}"
-            f"{more}{len(ingredient.held_hashes):>9,} {documents[index] / sum(documents):>13.1%} "
-            f"{tokens[index] / sum(tokens):>10.1%} {epochs:>7.2f}"
+            f"{names[index]:<{width}} {documents[index]:>11,} {tokens[index]:>14,}{more}"
+            f"{len(ingredient.held_hashes):>9,} "
+            f"{document_shares[index]:>13.1%} {token_shares[index]:>10.1%} {epochs[index]:>7.2f}"
         )
         for note, count in ingredient.cached.notes.most_common():
             core.say(f"  {count:,} {note}")
-        if epochs > _HEAVY_REPETITION and not settings.time_limit_min:
-            core.warn(
-                f"{ingredient.name} is repeated {epochs:.0f} times and may be learned by heart: "
-                "lower its weight or the budget."
-            )
-    parts = [
-        part for ingredient in mix.ingredients if ingredient.source.weight != 0 for part in ingredient.cached.parts
-    ]
-    targets = sum(part.n_targets for part in parts) / sum(len(part.span) for part in parts)
-    core.say(
-        f"rows      {'at most ' * bool(settings.time_limit_min)}{n_rows:,} of {settings.seq_len} tokens, "
-        f"{sum(tokens) / (n_rows * settings.seq_len):.1%} full; {targets:.1%} of the tokens are targets\n"
-        f"example   from {mix.heaviest[1].name}, with its targets between [[ and ]]:\n"
-        f"  | {_marked_example(mix.heaviest[1], tokenizer)}"
-    )
-
-
-def _total(ingredient: Ingredient, unit: str) -> int:
-    return sum(getattr(part, unit) for part in ingredient.packed)
+        if ingredient.cached.notes[RESPONSE_CUT] > documents[index] / 4:
+            core.warn(f"many responses in {names[index]} are cut, and will not teach when to stop: raise --seq_len.")
+        if epochs[index] > _HEAVY_REPETITION and not is_timed:
+            core.warn(f"{names[index]} is repeated {epochs[index]:.0f} times: lower its weight, or the budget.")
+    return epochs @ tokens / n_rows
 
 
 def _marked_example(ingredient: Ingredient, tokenizer: core.Tokenizer) -> str:
@@ -99,17 +105,21 @@ def _marked_example(ingredient: Ingredient, tokenizer: core.Tokenizer) -> str:
     text, seen = "", list[int]()
     is_target = [False, *document.mask()[1:]]
     for marked, group in groupby(zip(document.ids().tolist(), is_target, strict=True), key=lambda pair: pair[1]):
-        before = len(tokenizer._backend.decode(seen, skip_special_tokens=False))
+        before = len(tokenizer.backend.decode(seen, skip_special_tokens=False))
         seen += [number for number, _ in group]
-        piece = tokenizer._backend.decode(seen, skip_special_tokens=False)[before:]
+        piece = tokenizer.backend.decode(seen, skip_special_tokens=False)[before:]
         piece = piece if len(piece) < 500 else f"{piece[:300]} ... {piece[-150:]}"
         text += f"[[{piece}]]" if marked else piece
     return text[:3000].replace("\n", "\n  | ")
 
 
-def print_before_and_after(run: core.Run) -> None:
-    history = {name: values for name, values in run.history().items() if name.startswith(("val_loss/", "probes/"))}
+def print_before_and_after(run: core.Run, mix: Mix, groups: Iterable[str] = ()) -> None:
+    names = [*(f"val_loss/{name}" for name in dict.fromkeys([*mix.val_sets, *groups])), "probes/known", "probes/median"]
+    history = {name: values for name in names if (values := run.history(name))}
     width = max(map(len, history), default=0)
     core.say(f"{'':<{width}}    before     after")
     for name, values in history.items():
         core.say(f"{name:<{width}} {values[0]:>9.4f} {values[-1]:>9.4f}  ({values[-1] - values[0]:+.4f})")
+    losses = run.history("val_loss")
+    if min(losses[1:], default=losses[-1]) < losses[-1]:
+        core.say("That is the last step. An earlier one was better: it is best.pt, which tools.export takes.")

@@ -86,7 +86,7 @@ def probe_scores(model: core.LanguageModel, tokenizer: core.Tokenizer, probes: S
 
 def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> dict[str, float]:
     """The known rate and median score. Prints the rate by year and, with a `cutoff_year`, the two gates."""
-    if not probes or core._rank() > 0 or run.tokenizer is None:
+    if not probes or core.rank() > 0 or run.tokenizer is None:
         return {}
     with run.evaluating():
         scores = probe_scores(run.model, run.tokenizer, probes)
@@ -108,4 +108,7 @@ def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> 
             f"gates: up to {cutoff} (at least {_KNOWN_BEFORE_CUTOFF:.0%}) {early}; "
             f"after it (at most {_KNOWN_AFTER_CUTOFF:.0%}) {late}"
         )
-    return {"probes/known": known(years == years), "probes/median": float(np.sort(scores)[len(scores) // 2])}
+    return {
+        "probes/known": known(np.ones(len(probes), bool)),
+        "probes/median": float(np.sort(scores)[len(scores) // 2]),
+    }

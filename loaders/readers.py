@@ -3,7 +3,9 @@
 import csv
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from json import JSONDecodeError, loads
 from pathlib import Path
@@ -13,10 +15,11 @@ import core
 from core import UserError
 from loaders.text_files import content_suffix, open_text
 
-_TEXT_SUFFIXES = frozenset(
-    ".txt .text .md .markdown .rst .tex .py .pyi .c .h .cc .cpp .hpp .cu .cs .go .rs .java .kt .scala .swift .js .jsx "
+CODE_SUFFIXES = frozenset(
+    ".py .pyi .c .h .cc .cpp .hpp .cu .cs .go .rs .java .kt .scala .swift .js .jsx "
     ".ts .tsx .rb .php .pl .lua .r .jl .hs .ml .ex .sh .sql .html .css".split()
 )
+_TEXT_SUFFIXES = CODE_SUFFIXES | {".txt", ".text", ".md", ".markdown", ".rst", ".tex"}
 _JSON_SUFFIXES, _CSV_SUFFIXES, _ARROW_SUFFIXES = (
     {".jsonl", ".ndjson", ".json"},
     {".csv", ".tsv"},
@@ -45,11 +48,17 @@ class Record(NamedTuple):
     def of(cls, origin: object, place: str, row: Any) -> "Record":
         if not isinstance(row, dict):
             return cls(str(origin), place, {}, "not an object with columns")
-        return cls(str(origin), place, {str(name).strip().lower(): value for name, value in row.items()})
+        # pandas writes a gap as NaN, the one value that differs from itself.
+        columns = {str(name).strip().lower(): value if value == value else None for name, value in row.items()}
+        return cls(str(origin), place, columns)
 
     @property
     def is_plain_text(self) -> bool:
         return not self.place
+
+
+def may_be_data(path: Path) -> bool:
+    return content_suffix(path) in _TEXT_SUFFIXES | TABLE_SUFFIXES and not _ABOUT_THE_DATA.fullmatch(path.name)
 
 
 def find_data_files(pattern: str) -> list[Path]:
@@ -146,8 +155,8 @@ def csv_records(path: Path) -> Iterator[Record]:
         lines = iter(lambda: file.readline(_MAX_RECORD_CHARS), "")
         top = list(islice(lines, 10))
         skipped, delimiter = _find_header(top, "\t" if content_suffix(path) == ".tsv" else ",")
-        # Tab-separated files seldom quote, so a quotation mark in one is no reason to refuse it.
-        reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=delimiter != "\t")
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and not _is_quoted_tsv(path) else csv.QUOTE_MINIMAL
+        reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, quoting=quoting, strict=True)
         try:
             header = next(reader, [])
             for cells in reader:
@@ -158,6 +167,14 @@ def csv_records(path: Path) -> Iterator[Record]:
                     yield Record.of(path, place, dict(zip(header, [*cells, *[""] * len(header)], strict=False)))
         except csv.Error as error:
             raise UserError(f"{path}, line {skipped + reader.line_num}: broken quoting ({error}): mend it.") from None
+
+
+def _is_quoted_tsv(path: Path) -> bool:
+    """Many tab-separated files never quote, and then a cell that begins with a quotation mark would swallow rows."""
+    with open_text(path) as file, suppress(csv.Error):
+        deque(csv.reader(file, delimiter="\t", strict=True), maxlen=0)
+        return True
+    return False
 
 
 def _find_header(top: list[str], usual: str) -> tuple[int, str]:

@@ -91,9 +91,7 @@ def recognise(
         raise UserError("this is a preference dataset: to tune on its better answers, give --response_field=chosen.")
     if pair:
         return _pair(columns, *pair)
-    remedy = (
-        "name its text column 'text', or give a template" if prefer_text else "give --prompt_field and --response_field"
-    )
+    remedy = "name the text column 'text'" if prefer_text else "give --prompt_field and --response_field"
     raise BadRow(f"no known columns, only {list(columns)}: {remedy}")
 
 
@@ -106,23 +104,18 @@ def _decoded(value: Any) -> Any:
 
 def _pair(columns: Mapping[str, Any], prompt_name: str, response_name: str) -> Conversation:
     prompt, response = column(columns, prompt_name), column(columns, response_name)
-    if prompt is None:
-        raise EmptyRow("empty prompt")
     if isinstance(response, list) and len(response) > 1 and isinstance(response[0], dict) and "role" in response[0]:
-        return _conversation(
-            [*(prompt if isinstance(prompt, list) and prompt[0] != response[0] else []), *response], columns
-        )
-    if (
-        prompt_name == "instruction"
-        and (extra := _cell_text(columns.get("input") or columns.get("context") or "", "input")).strip()
-    ):
-        prompt = f"{_cell_text(prompt, prompt_name)}\n\n{extra}"
+        repeats_prompt = not isinstance(prompt, list) or prompt[:1] == response[:1]  # as preference datasets do
+        return _conversation(response if repeats_prompt else prompt + response, columns)
+    if not isinstance(prompt, list):
+        if prompt is None or not _cell_text(prompt, prompt_name).strip():
+            raise EmptyRow("empty prompt")
+        parts = [columns.get(name) for name in ("input", "context") if name not in (prompt_name, response_name)]
+        texts = [_cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
+        prompt = "\n\n".join(filter(str.strip, texts))
     asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
     answered = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
-    conversation = _conversation(asked + answered, columns)
-    if not any(message["content"].strip() for message in conversation.messages[:-1]):
-        raise EmptyRow("empty prompt")
-    return conversation._replace(is_pair=not isinstance(prompt, list))
+    return _conversation(asked + answered, columns)._replace(is_pair=not isinstance(prompt, list))
 
 
 def _conversation(turns: Any, columns: Mapping[str, Any]) -> Conversation:

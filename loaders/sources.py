@@ -1,8 +1,9 @@
 """What a source of data is, the ways in which a user names several, and the order in which one is read."""
 
 import math
+import os
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,13 +17,26 @@ from core import UserError
 from interop.hub import looks_like_hub_id
 from loaders.cache import build_once, files_digest
 from loaders.hf_datasets import dataset_shards, hub_commit, is_saved_dataset, open_dataset
-from loaders.readers import TABLE_SUFFIXES, Record, document_size, find_data_files, read_records
+from loaders.readers import (
+    CODE_SUFFIXES,
+    TABLE_SUFFIXES,
+    Record,
+    document_size,
+    find_data_files,
+    may_be_data,
+    read_records,
+)
 from loaders.text_files import COMPRESSED_SUFFIXES, content_suffix, open_text
 
 _HUGE_BYTES = 2**28
 _SOURCE_KEYS: dict[str, Any] = {"weight": int | float, "streaming": bool, "where": dict} | dict.fromkeys(
     ["path", "name", "subset", "split", "val_split", "revision", "template"], str
 )
+
+
+def _is_local(path: str) -> bool:
+    is_file_name = content_suffix(Path(path)) in {*TABLE_SUFFIXES, ".txt"}
+    return "/" not in path or is_file_name or not looks_like_hub_id(path)
 
 
 @dataclass(frozen=True)
@@ -37,49 +51,55 @@ class Source:
     streaming: bool = False
     template: str = ""
     where: dict[str, Any] = field(default_factory=dict)
-    val_path: str = ""
+    val_path: str = ""  # validation data, whose files are not trained on even if they lie within `path`
+    shares_val_path: bool = False  # with other sources: then it is not this one's own
     only_loose_files: bool = False  # those that lie beside a corpus's sub-folders
 
     @property
     def is_on_hub(self) -> bool:
-        is_file_name = content_suffix(Path(self.path)) in {*TABLE_SUFFIXES, ".txt"}
-        return "/" in self.path and looks_like_hub_id(self.path) and not is_file_name
+        return not _is_local(self.path)
 
     @property
     def _needs_datasets(self) -> bool:
         return self.is_on_hub or bool(self.subset) or is_saved_dataset(Path(self.path))
 
     @cached_property
-    def _all_files(self) -> list[Path]:
-        if self._needs_datasets:
-            return [] if self.is_on_hub else core.list_files(self.path)
-        return [
-            path for path in find_data_files(self.path) if not self.only_loose_files or path.parent == Path(self.path)
-        ]
+    def _files_by_split(self) -> dict[str | None, list[Path]]:
+        has_held_files = self.val_path and _is_local(self.val_path)
+        held = {path.resolve() for path in core.list_files(self.val_path)} if has_held_files else set()
+        by_split = defaultdict(list)
+        for path in find_data_files(self.path):
+            if path.resolve() not in held and (not self.only_loose_files or path.parent == Path(self.path)):
+                by_split[None if content_suffix(path) in CODE_SUFFIXES else core.split_of(path)].append(path)
+        return by_split
 
     @cached_property
     def files(self) -> list[Path]:
         """Beside a file named for training, those named for validation or testing are not part of it."""
-        files, wanted = self._all_files, core.split_of(Path(self.split or "train"))
         if self._needs_datasets:
-            return files
+            return [] if self.is_on_hub else core.list_files(self.path)
+        by_split, wanted = self._files_by_split, core.split_of(Path(self.split or "train"))
+        files = sorted(chain(*by_split.values()))
         if wanted != "train":
-            files = [p for p in files if (core.split_of(p) == wanted if wanted else self.split in p.as_posix())]
-        elif any(core.split_of(path) == "train" for path in files):
-            files = [path for path in files if core.split_of(path) in (None, "train")]
-        if not files:
+            files = by_split[wanted] if wanted else [path for path in files if self.split in path.as_posix()]
+        elif by_split["train"] and (others := by_split["val"] + by_split["test"]):
+            core.say(f"not training on {len(others)} files named for validation or testing, such as {others[0]}")
+            files = sorted(by_split["train"] + by_split[None])
+        if not files and self.split:
             raise UserError(f"{self.path} has no file named for the split {self.split!r}: check the name.")
+        if not files:
+            raise UserError(f"all of {self.path} is also validation data: give other data for one of the two.")
         return files
 
     @cached_property
     def validation(self) -> "Source | None":
         """Its own validation data, if it has any."""
-        if self.val_path:
-            return Source(self.val_path, self.name, template=self.template)
+        if self.val_path and not self.shares_val_path:
+            return Source(self.val_path, self.name, template=self.template, where=self.where)
         if self.val_split:
             return replace(self, split=self.val_split, val_split="")
-        left_out = set(self._all_files) - set(self.files) if not self.split else ()
-        return replace(self, split="val") if any(core.split_of(path) == "val" for path in left_out) else None
+        has_files = not self._needs_datasets and all(self._files_by_split[split] for split in ("train", "val"))
+        return replace(self, split="val") if has_files and self.split in ("", "train") else None
 
     @cached_property
     def text_bytes(self) -> float:
@@ -119,7 +139,7 @@ class Source:
 
 
 def _interleave(readers: list[Iterator[Record]], n_open: int) -> Iterator[Record]:
-    waiting = [readers[core._shuffled(place, len(readers), seed=0)] for place in range(len(readers))]
+    waiting = [readers[core.shuffled(place, len(readers), seed=0)] for place in range(len(readers))]
     turns: deque[Iterator[Record]] = deque()
     while turns or waiting:
         reader = waiting.pop() if waiting and len(turns) < n_open else turns.popleft()
@@ -147,24 +167,32 @@ def _named(sources: Sequence[Source]) -> list[Source]:
     return [replace(source, name=name) for source, name in zip(sources, names, strict=True)]
 
 
-def listed_sources(data: str) -> list[Source]:
-    """One source for each name between commas."""
+def listed_sources(data: str, *, streaming: bool = True) -> list[Source]:
+    """One source for each name between commas, or those of a JSON list. `streaming` applies to bare Hub ids."""
     if not data:
         raise UserError("there is nothing to train on: give a file, folder, glob or Hub id as --data.")
-    return _named([Source(path.strip()) for path in ([data] if Path(data).exists() else data.split(","))])
+    if re.match(r"\s*\[\s*\{", data):
+        return described_sources(data)
+    paths = [data] if Path(data).exists() else [os.path.expanduser(path.strip()) for path in data.split(",")]
+    return _named([Source(path, streaming=streaming and not _is_local(path)) for path in paths])
 
 
 def corpus_sources(data: str) -> list[Source]:
     """One source for each sub-folder, unless those are splits or there are none."""
-    root = Path(data).expanduser()
-    if not data or not root.is_dir() or is_saved_dataset(root):
+    root = Path(data)
+    if not data or not os.path.isdir(data) or is_saved_dataset(root):
         return listed_sources(data)
-    files = find_data_files(str(root))
-    folders = sorted({path.relative_to(root).parts[0] for path in files if path.parent != root})
-    if not folders or any(core.split_of(Path(name, "-")) == "train" for name in folders):
+    files = [path for path in core.list_files(data) if may_be_data(path)]
+    names = sorted({path.relative_to(root).parts[0] for path in files if path.parent != root})
+    splits = {name: split for name in names if (split := core.split_of(Path(name, "-")))}
+    if not names or "train" in splits.values():
         return listed_sources(data)
-    loose = [Source(str(root), only_loose_files=True)] * any(path.parent == root for path in files)
-    return _named([*(Source(str(root / name), name) for name in folders), *loose])
+    for name in splits:
+        core.warn(f"not training on {root / name}, because of its name; to validate on it, give it as --val_data.")
+    sources = [Source(str(root / name), name) for name in names if name not in splits]
+    if any(path.parent == root for path in files):
+        sources.append(Source(data, only_loose_files=True))
+    return _named(sources) or listed_sources(data)
 
 
 def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:

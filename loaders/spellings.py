@@ -14,7 +14,7 @@ _OUR_NAMES = {
     "wd": "weight_decay",
     "ckpt": "activation_checkpointing",
     "mode": None,  # only checked
-    "resume": None,  # we always do
+    "resume": "resume_from",
 }
 
 
@@ -23,4 +23,5 @@ def respell(flags: Mapping[str, Any], mode: str) -> dict[str, Any]:
     if (given := flags.get("mode", mode)) != mode:
         advice = f"run {given}.py with these flags" if given in ("cpt", "sft") else f"give --mode={mode}, or none"
         raise UserError(f"this is {mode}.py, and --mode is {given}: {advice}.")
+    flags = {name: value for name, value in flags.items() if (name, value) != ("resume", True)}  # we always do
     return {ours: value for name, value in flags.items() if (ours := _OUR_NAMES.get(name, name))}

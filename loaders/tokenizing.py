@@ -82,10 +82,10 @@ class CachedSource:
         self.in_parts = source.streaming or (source.is_huge and not reading.conversations_only)
         self._key = [source.content_key, repr(tokenizer), repr(reading), str(self.in_parts)]
         self._records: Iterator[Record] = iter(())
-        self._position = -1  # of `_records`
+        self._position, self._ended = -1, False  # of `_records`
         self._kind_of_file: dict[str, str] = {}
-        self.read_until(lambda: any(len(part.lengths) for part in self.parts))
-        if not any(len(part.lengths) for part in self.parts):
+        (first,) = self.parts_from(0, wanted=lambda: not self.parts)
+        if not len(first.lengths):
             reasons = ", ".join(f"{count:,} {note}" for note, count in self.notes.most_common(3)) or "it holds no text"
             raise UserError(f"nothing in {source.path} can be trained on ({reasons}): check the data.")
 
@@ -97,15 +97,16 @@ class CachedSource:
     def notes(self) -> Counter[str]:
         return sum((part.notes for part in self.parts), Counter())
 
-    def read_until(self, is_enough: Callable[[], bool]) -> None:
+    def parts_from(self, first: int, wanted: Callable[[], bool]) -> Iterator[Documents]:
+        """The parts from that one on, tokenizing further ones for as long as they are `wanted`."""
+        yield from self.parts[first:]
         with ExitStack() as held:
-            while not self.is_complete and not is_enough():
+            while not self.is_complete and wanted():
                 key = [*self._key, str(len(self.parts))]
                 if not cache_folder(self._cache, key).is_dir():
-                    held.enter_context(
-                        cache_lock(self._cache)
-                    )  # to the end, or ranks would each read it from the start
+                    held.enter_context(cache_lock(self._cache))  # kept, or each rank would read from the start
                 self.parts.append(Documents(build_once(self._cache, key, self._write_part)))
+                yield self.parts[-1]
 
     def _example(self, record: Record, chat: ChatFormat, notes: Counter[str]) -> _Example:
         found, reading = self._reading.example(record, self.source), self._reading
@@ -132,7 +133,7 @@ class CachedSource:
                 n_chars += len(batch[-1].text)
             except (BadRow, EmptyRow, RecursionError) as error:
                 if not isinstance(error, EmptyRow) and not self._reading.skip_bad_rows:
-                    remedy = "Mend it, or give --skip_bad_rows"
+                    remedy = "Mend it, or give --skip_bad_rows if such rows are few"
                     raise UserError(f"{record.origin}, {record.place or 'as text'}: {error}. {remedy}.") from None
                 notes[f"dropped: {error if len(notes) < 20 else 'other faults'}"] += 1
             if n_chars >= wanted_chars:

@@ -20,7 +20,7 @@ def main(**overrides):
         run._optimizer.step = lambda _: gradient.update({k: w.grad.clone() for k, w in model.named_parameters()})
         for _ in run:
             run.train_step()
-    if core._rank() == 0:
+    if core.rank() == 0:
         torch.save(gradient, "gradient.pt")
 
 

@@ -159,6 +159,7 @@ CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
         ({"question": "Q", "answer": 42}, "user\nQ", ["42"]),
         ({"instruction": "Q", "input": "I", "output": "A", "text": "no"}, "user\nQ\n\nI<", ["A"]),
         ({"instruction": "Q", "input": None, "output": "A", "system": "S"}, "S<|im_end|>\n<|im_start|>user\nQ<", ["A"]),
+        ({"context": "C", "question": "Q", "answer": "A"}, "user\nQ\n\nC<", ["A"]),
         ({"prompt": turns("Q"), "completion": turns("", "A")[1:]}, "user\nQ", ["A"]),
         ({"messages": turns([{"type": "text", "text": "Q"}], "A", "unanswered")}, "user\nQ", ["A"]),
         ({"messages": json.dumps(turns("", "A", "Q", "B")[1:])}, "user\nQ", ["A", "B"]),
@@ -197,13 +198,21 @@ def test_each_shape_of_row(row, seen, learned):
     assert targets(got) == [text + "<|im_end|>" for text in learned]
 
 
+@pytest.mark.parametrize("name", ["llama3", "plain"])
+def test_tools_reach_a_format_that_knows_none(name):
+    row = sharegpt(("human", "Q"), ("function_call", '{"name": "add", "arguments": {"a": 1}}')) | {"tools": '["T"]'}
+    got = FORMATS.get(name, PLAIN).encode(recognise(row, prefer_text=False))
+    assert '<tools>\n["T"]' in spelled(got.ids)
+    assert CALL in targets(got)[0]
+
+
 def test_too_long_an_example_loses_old_turns_then_its_prompts_start_then_its_responses_end():
     chat = ChatFormat(with_format(BYTES, "chat"))
 
     def fitted(*contents):
         got = chat.encode(Conversation(turns(*contents, system="S")), 80)
         assert len(got.ids) <= 80
-        return spelled(got.ids, BYTES._backend), targets(got, BYTES._backend), got.cuts
+        return spelled(got.ids, BYTES.backend), targets(got, BYTES.backend), got.cuts
 
     text, learned, cuts = fitted("old" * 9, "gone", "one", "1", "two", "2")
     assert (learned, cuts) == (["1<|im_end|>", "2<|im_end|>"], ("lost their oldest turns",))

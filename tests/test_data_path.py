@@ -23,7 +23,7 @@ from loaders.packing import best_fit
 from loaders.readers import read_records
 from loaders.sources import Source, corpus_sources, described_sources, weighted
 from loaders.tokenizing import CachedSource, Reading, sample_examples
-from tests.helpers import BYTES, ROOT, SCRIPTS, column, train, write_jsonl
+from tests.helpers import BYTES, ROOT, SCRIPTS, column, prose, train, write_jsonl
 
 TEXTS = ['def f():\n    return "a, b"', "007", "NA", SCRIPTS.replace("\r", "")]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -157,6 +157,24 @@ def test_sub_folders_are_sources_unless_they_are_splits():
     assert (whole.files, whole.validation.files) == ([Path("d/train/a.jsonl")], [Path("d/val/a.jsonl")])
 
 
+def test_no_source_or_file_is_lost_to_its_name_or_its_neighbours():
+    for name, content in {
+        "code/train.py": "a",
+        "code/test_a.py": "b" * 99,
+        "news/a.csv": "text\nc",
+        "val/a.txt": "d",
+    }.items():
+        Path("c", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("c", name).write_text(content)
+    assert {s.name: sorted(examples(s)) for s in corpus_sources("c")} == {"code": ["a", "b" * 99], "news": ["c"]}
+
+
+def test_a_tsv_that_never_quotes_keeps_its_rows_and_nan_is_not_text():
+    Path("a.tsv").write_text('id\ttext\n1\t"No," he said\n2\tplain\n3\t"Yes\n')
+    assert examples(Source("a.tsv")) == ['"No," he said', "plain", '"Yes']
+    assert examples(Source(write_jsonl("a.jsonl", [{"text": float("nan")}, {"text": "a"}]))) == ["a"]
+
+
 def test_the_cache_follows_content_and_template_and_not_place():
     write_jsonl("a.jsonl", ROWS)
     first = cached(Source("a.jsonl")).parts[0].span.path
@@ -265,6 +283,16 @@ def test_without_weights_an_epoch_sees_each_document_once_and_no_copy_of_a_held_
     assert epochs[0] != epochs[1]
 
 
+@pytest.mark.parametrize("others", [[], [Source("b.jsonl", "b")]])
+def test_a_validation_file_within_the_data_is_not_trained_on(others):
+    write_jsonl("b.jsonl", ROWS)
+    Path("d").mkdir()
+    Path("d/held.txt").write_text(prose(99, words="ZZ ZZZ"))
+    Path("d/rest.txt").write_text(prose(900), "utf-8")
+    mix = mix_of(Source("d", "d"), *others, val_data="d/held.txt")
+    assert "Z" not in "".join(texts_in(mix, range(len(mix))))
+
+
 @pytest.fixture
 def huge(monkeypatch):
     monkeypatch.setattr(sources, "_HUGE_BYTES", 1000)
@@ -285,6 +313,12 @@ def test_a_huge_source_is_read_only_as_far_as_needed_and_a_larger_budget_only_ap
         whole.val_sets["huge"], range(len(whole.val_sets["huge"]))
     )
     assert len(everything) == len(set(everything)) == 5000
+
+
+def test_a_fraction_of_an_epoch_is_not_measured_on_the_part_read_so_far(huge):
+    mix = mix_of(Source("huge", "huge"), epochs=0.1)
+    mix.read_for(60)
+    assert 0.1 * len(mix) >= 60
 
 
 def test_pretraining_on_a_huge_source_goes_on_into_later_parts_as_one_run_would(huge):

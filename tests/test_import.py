@@ -180,6 +180,13 @@ def test_a_broken_folder_is_refused_with_its_cause(family, damage, message):
     assert not Path("ran").exists()
 
 
+def test_a_weights_file_that_its_folder_would_not_load_is_refused():
+    hf_folder("hf", "llama")
+    assert open_model("hf/model.safetensors").tokenizer
+    with pytest.raises(core.UserError, match="not what its folder loads"):
+        open_model(shutil.copy("hf/model.safetensors", "hf/tuned.safetensors"))
+
+
 def test_a_tokenizer_that_does_not_fit_is_refused():
     hf_folder("hf", "llama")
     small_tokenizer(".", 290)

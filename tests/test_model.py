@@ -66,7 +66,7 @@ def test_packed_documents_do_not_see_each_other():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_gpus_block_mask_covers_the_dense_one_and_skips_other_documents():
     positions = torch.cat([torch.arange(n) for n in (100, 200, 84, 128, 512)]).view(2, 512)
-    blocks, dense = core._visible_blocks(positions), core._visible(positions, 0)
+    blocks, dense = core._visible_blocks(positions), core.visible_keys(positions, 0)
     assert torch.equal(blocks.to_dense().bool(), dense.view(2, 1, 4, 128, 4, 128).any(5).any(3))
     q, k, v = (torch.randn(2, heads, 512, 16) for heads in (4, 2, 2))
     torch.testing.assert_close(core._attend(q, k, v, blocks, 0), core._attend(q, k, v, dense, 0))

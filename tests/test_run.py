@@ -51,6 +51,17 @@ def test_float16_gradients_are_unscaled_before_clipping():
     assert column(read_log(), "grad_norm")[-1] == pytest.approx(expected, rel=0.02)
 
 
+def test_the_loss_scale_keeps_small_float16_gradients_from_vanishing():
+    model, batch = lively_model(vocab_size=2000), core.Batch.of(rows_with_targets([16], seq_len=16))
+    model.norm.weight.data *= 3  # sharp predictions: most probabilities are below what float16 holds
+    engine, n_zeros = core._Engine(model, run_settings(dtype="float16"), torch.device("cpu")), []
+    for scale in (1.0, 256.0):
+        model.zero_grad()
+        engine.backward([batch], scale)
+        n_zeros.append(int((model.head.grad == 0).sum()))
+    assert n_zeros[1] < n_zeros[0] / 10
+
+
 def test_a_step_with_no_targets_changes_nothing_and_empty_validation_is_an_error():
     model, rows = lively_model(), rows_with_targets([0, 0])
     with core.Run(model, None, rows, run_settings(seq_len=128, global_tokens=256)) as training:
@@ -124,13 +135,13 @@ def clock(monkeypatch):
     """A clock on which a pass takes 1 s, an evaluation 5 s and a write 2 s."""
     now = [0.0]
     monkeypatch.setattr(core, "time", type("time", (), {"monotonic": lambda: now[0]}))
-    for name, seconds in (("_backward", 1), ("evaluate", 5), ("_write", 2)):
+    for owner, name, seconds in ((core._Engine, "backward", 1), (core.Run, "evaluate", 5), (core.Run, "_write", 2)):
 
-        def slow(*args, plain=getattr(core.Run, name), seconds=seconds, **kwargs):  # noqa: B008
+        def slow(*args, plain=getattr(owner, name), seconds=seconds, **kwargs):  # noqa: B008
             now[0] += seconds
             return plain(*args, **kwargs)
 
-        monkeypatch.setattr(core.Run, name, slow)
+        monkeypatch.setattr(owner, name, slow)
     return now
 
 
@@ -141,6 +152,21 @@ def test_a_time_limit_decays_the_rate_and_includes_the_last_save(tokens, clock, 
     assert column(log, "lr")[0] == 0.01
     assert column(log, "lr")[-1] < 0.001
     assert log[-1]["val_loss"]
+
+
+def test_one_stalled_step_does_not_end_a_timed_run(tokens, clock, monkeypatch):
+    plain = core._Engine.backward
+
+    def stalling(*arguments):
+        clock[0] += 40 * (30 < clock[0] < 31.5)
+        return plain(*arguments)
+
+    monkeypatch.setattr(core._Engine, "backward", stalling)
+    assert 50 < len(train(tokens, time_limit_min=2)) < 60
+
+
+def test_the_default_warm_up_fits_a_short_time_limit(tokens, clock):
+    assert max(column(train(tokens, time_limit_min=1.5, optimizer="adamw", lr=0.01), "lr")) == 0.01
 
 
 def test_the_clock_carries_over_to_a_resumed_run(tokens, clock, capsys):

@@ -185,3 +185,19 @@ def test_a_model_of_ones_own_scores_as_its_forward_does_and_samples(text, capsys
     row.targets[:3] = core.IGNORE
     expected = model.network(ids[:, 3:-1], ids[:, 4:])[1] * (ids.size(1) - 4)
     torch.testing.assert_close(model.loss(core.Batch.of([row])), expected)
+
+
+def test_changed_code_in_ones_own_model_is_another_run_but_a_comment_is_not(tokens):
+    for steps, code in enumerate((MODEL_PY, MODEL_PY + "# a note\n"), 1):
+        Path("mine.py").write_text(code)
+        assert len(train(tokens, model="mine.py", max_steps=steps)) == steps
+    Path("mine.py").write_text(MODEL_PY.replace("tanh", "sigmoid"))
+    with pytest.raises(core.UserError, match="differs in model"):
+        train(tokens, model="mine.py", max_steps=3)
+
+
+@pytest.mark.parametrize("path", ["tokens", "out/last.pt", "tokens/val.bin/final.pt"])
+def test_a_bad_checkpoint_path_is_found_before_training(tokens, path):
+    with pytest.raises(core.UserError, match="--checkpoint_path"):
+        train(tokens, checkpoint_path=path, max_steps=1)
+    assert not Path("out").exists()

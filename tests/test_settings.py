@@ -1,6 +1,7 @@
 import ast
 import collections
 import inspect
+import os
 import sys
 
 import pytest
@@ -52,6 +53,11 @@ def test_a_bad_flag_is_named(argument, message):
 def test_values_survive_the_command_line(seed, lr, data):
     got = parse(f"--seed={seed}", "--lr", repr(lr), f"--data={data}")
     assert (got.seed, got.lr, got.data) == (seed, lr, data)
+
+
+def test_a_tilde_is_the_home_folder_in_a_path():
+    assert parse("--out=~/run").out == os.path.expanduser("~/run")
+    assert core.read_settings("sample", {"prompt": "~/run"}).prompt == "~/run"
 
 
 def test_editing_a_constant_changes_the_default_and_an_override_does_not(monkeypatch):

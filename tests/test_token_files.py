@@ -90,7 +90,7 @@ def test_each_token_is_a_target_once_in_every_epoch(sizes, seq_len, epoch):
 
 def test_the_order_is_shuffled_anew_by_epoch_and_seed():
     orders = [
-        [core._shuffled(n + 500 * epoch, 500, seed) for n in range(500)] for epoch, seed in ((0, 0), (1, 0), (0, 1))
+        [core.shuffled(n + 500 * epoch, 500, seed) for n in range(500)] for epoch, seed in ((0, 0), (1, 0), (0, 1))
     ]
     assert np.abs(np.corrcoef([*orders, range(500)]) - np.eye(4)).max() < 0.15
 
@@ -102,9 +102,10 @@ def test_the_ranks_together_see_each_row_once(sizes, n_ranks, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", str(n_ranks))
     for rank in range(n_ranks):
         monkeypatch.setenv("RANK", str(rank))
-        settings = run_settings(seq_len=8, global_tokens=96, batch_size=2, epochs=1, max_steps=None)
+        settings = run_settings(seq_len=8, global_tokens=88, epochs=1, max_steps=None)
         training = core.Run(lively_model(), None, rows, settings)
-        training._schedule = schedule = core._Schedule(settings, len(rows), 1, core._State())
+        training._schedule = schedule = core._Schedule(settings, len(rows), 2, core._State())
+        assert schedule.step_rows == 11
         for step in range(schedule.steps):
             for batch in training._load_step(step * schedule.step_rows):
                 seen += batch.targets.flatten()[batch.scored].tolist()
@@ -164,6 +165,14 @@ def test_two_files_and_token_files_are_enough_and_only_torch_and_numpy_are_impor
     done = run([sys.executable, "-c", script, "--max_steps=2", *(f"--{k}={v}" for k, v in TINY.items())], cwd=tokens)
     assert "1,100 training and 300 validation tokens" in done.stdout
     assert load(tokens / "out/best.pt")["config"]["vocab_size"] == 32768
+
+
+def test_shards_in_folders_named_for_their_split_are_found_together(tokens, capsys):
+    for split in ("train", "val"):
+        Path("data", split).mkdir(parents=True)
+        shutil.move(tokens / f"{split}.bin", f"data/{split}/0.bin")
+    train("", max_steps=1)
+    assert "data: 1,100 training and 300 validation" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("place", ["data/set", "kaggle/set"])

@@ -118,6 +118,7 @@ def test_exporting_at_every_step_does_not_change_the_run(corpus):
         ({"max_params": 1000}, "above --max_params"),
         ({"replay_sources": "wbe"}, "--replay_sources names 'wbe'"),
         ({"best_on": "wbe"}, "--best_on names 'wbe'"),
+        ({"resume": "./otu/last.pt"}, "--resume_from: there is no"),
         ({"data": ""}, "--data"),
         ({"data": "corpus/nwes"}, "no file or folder"),
         ({"probes": "corpus/news/part-0.jsonl"}, "probes need the columns"),
@@ -204,6 +205,19 @@ def test_rounds_share_one_schedule_and_each_ends_in_an_evaluation_and_a_model(ba
     assert [row["iter"] for row in log if row["val_loss/math"] and row["val_loss/tale"]] == ["0", "4", "8", "12"]
     assert column(log, "lr") == sorted(column(log, "lr"), reverse=True)
     assert [load(f"out/mix/model_round_0{number}.pt")["step"] for number in (1, 2, 3)] == [4, 8, 12]
+
+
+def test_a_longer_budget_adds_rounds_and_replaces_none_that_was_whole(base, mix_file):
+    for steps in (20, 25):
+        finetune_mix.main(base=base, sources=mix_file, max_steps=steps, **CPU)
+    assert [load(path)["step"] for path in sorted(Path("out/mix").glob("model_round_*"))] == [*range(2, 25, 2), 25]
+
+
+def test_a_signal_also_writes_a_step_folder(base, corpus, monkeypatch):
+    monkeypatch.setattr(core.Run, "due", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(core.UserError, match="saved at step 2"):
+        cpt.main(base=base, data=corpus, export_hf=True, **CPU)
+    assert os.readlink("out/cpt/latest") == "step-000002"
 
 
 def test_two_ranks_killed_and_resumed_equal_the_uninterrupted_run(base, mix_file):

@@ -1,0 +1,87 @@
+"""The data path: how true the mix is, how full the rows are, and how fast caching and packing go.
+
+python -m bench.data_path --data=books/    # any text; by default the source of Python's standard library
+"""
+
+import sysconfig
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import core
+from bench.harness import spread
+from loaders.bpe import train_bpe
+from loaders.mixing import Mix
+from loaders.packing import best_fit
+from loaders.sources import Source
+from loaders.tokenizing import CachedSource, Reading, sample_examples, text_of
+
+data: str = ""  # text to cut the benchmark's documents from
+rounds: core.Count = 5  # of each timing
+
+_SEQ_LEN = 2048
+_REQUEST = {"A": (0.6, 5.5), "B": (0.3, 7.0), "C": (0.1, 8.5)}  # weight, and the log of a typical document's length
+
+
+def _seconds(work: Callable[..., object], *arguments: Any, **options: Any) -> float:
+    started = time.perf_counter()
+    work(*arguments, **options)
+    return time.perf_counter() - started
+
+
+def _write_source(folder: Path, name: str, text: str) -> tuple[Source, list[str]]:
+    """About 10 MB of documents of log-normal lengths."""
+    (weight, log_length), rng = _REQUEST[name], np.random.default_rng(ord(name))
+    lengths = rng.lognormal(log_length, 1.0, int(6e6 / np.exp(log_length))).astype(int) + 1
+    starts = rng.integers(len(text), size=len(lengths))
+    documents = [text[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+    (folder / f"{name}.jsonl").write_text("".join(dumps({"text": document}) + "\n" for document in documents))
+    return Source(str(folder / f"{name}.jsonl"), name, weight), documents
+
+
+def _measure_mix(sources: list[Source], tokenizer: core.Tokenizer, cache: Path, unit: str) -> None:
+    """Counts the tokens and documents that are really in the first 4,000 rows."""
+    chosen = core.Settings(seq_len=_SEQ_LEN, seed=0, doc_mask=True, mix_by=unit, val_docs=64, val_data="", best_on="")
+    mix = Mix(sources, tokenizer, Reading(), core.Settings(**vars(chosen), cache_dir=cache))
+    mix.pack()
+    measured, n_tokens, n_rows = Counter[str](), 0, 4000
+    for number in range(n_rows):
+        row, turn = mix[number], np.subtract(mix.counts(number + 1), mix.counts(number)).argmax()
+        n_documents = int((row.targets == tokenizer.eos_id).sum())
+        in_row = int((row.inputs != tokenizer.eos_id).sum()) + n_documents  # padding is EOS's id too
+        measured[sources[turn].name] += in_row if unit == "tokens" else n_documents
+        n_tokens += in_row
+    shares = ", ".join(f"{measured[s.name] / measured.total():.2%} for {s.weight:.0%}" for s in sources)
+    print(f"mix by {unit}: {shares}; rows {n_tokens / (n_rows * _SEQ_LEN):.2%} full")
+
+
+def main(**overrides: Any) -> None:
+    settings = core.read_settings(__name__, overrides, machine=())
+    with tempfile.TemporaryDirectory() as name:
+        folder, origin = Path(name), Source(settings.data or str(Path(sysconfig.get_path("stdlib"), "*.py")))
+        pieces = list(map(text_of, sample_examples(origin, Reading(), folder)))
+        tokenizer = core.Tokenizer(train_bpe(pieces, 16384), eos_id=0)
+        written = [_write_source(folder, name, "".join(pieces)) for name in _REQUEST]
+        for unit in ("tokens", "documents"):
+            _measure_mix([source for source, _ in written], tokenizer, folder / "cache", unit)
+        for source, documents in written:
+            speeds: dict[str, list[float]] = {"encode_batch": [], "encode_batch_fast": []}
+            for number in range(settings.rounds):
+                ours = _seconds(CachedSource, source, tokenizer, Reading(), folder / f"cache{number}")
+                for method, ratios in speeds.items():
+                    ratios.append(_seconds(getattr(tokenizer.backend, method), documents) / ours)
+            against = "; ".join(f"{spread(ratios)} of {method}" for method, ratios in speeds.items())
+            print(f"caching documents of {sum(map(len, documents)) // len(documents):,} characters: {against}")
+    lengths = np.random.default_rng(0).lognormal(5.5, 1.0, 10**6).astype(np.int64) % _SEQ_LEN + 1
+    times = [_seconds(best_fit, lengths, _SEQ_LEN) for _ in range(settings.rounds)]
+    print(f"packing a million documents: {spread(times)} s")
+
+
+if __name__ == "__main__":
+    core.run_script(main)
