@@ -3,13 +3,15 @@
 python -m bench.sft_speed --data=gsm8k/train.jsonl    # rows with a question and an answer; pip install trl
 
 All tune every weight with fused AdamW, at the precision that is fastest on this CPU, on about 8 examples a step, with
-the loss on the answers. The rivals get our allocator setting and the faster of transformers' attention kernels.
+the loss on the answers. The rivals get our allocator setting.
 """
 
 import importlib.util
 import random
+import statistics
 import tempfile
 import time
+from itertools import pairwise
 from json import loads
 from pathlib import Path
 from typing import Any, Literal
@@ -23,11 +25,11 @@ from bench.harness import after_each_step, fastest, peak_mib, print_table, race,
 data: str = ""  # a JSONL file of questions and answers
 base: str = "HuggingFaceTB/SmolLM2-135M"  # the model to tune
 rounds: core.Count = 3  # runs of each contestant
-steps: core.Count = 8  # timed steps in each run, after 2 to warm up
+steps: core.Count = 7  # timed steps in each run, after 3 to warm up
 contestant: Literal["all", "stockpot", "padded", "trl", "trl_packed"] = "all"  # the rest are one contestant's process
-attention: str = "eager"  # the rivals' attention kernel
+attention: str = "sdpa"  # the rivals' attention kernel
 
-_EXAMPLES, _ROWS, _SEQ_LEN, _WARM_UP = 8, 3, 512, 2  # 3 packed rows hold about 8 of GSM8K's examples
+_EXAMPLES, _ROWS, _SEQ_LEN, _WARM_UP = 8, 3, 512, 3  # 3 packed rows hold about 8 of GSM8K's examples
 _Marks = list[tuple[float, int]]  # for each step, when it ended and its real tokens
 
 
@@ -117,13 +119,14 @@ def main(**overrides: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             run = _stockpot if settings.contestant == "stockpot" else _trl
             marks = _padded(settings) if settings.contestant == "padded" else run(settings, folder)
-        seconds = marks[-1][0] - marks[_WARM_UP - 1][0]
-        report(tok_per_s=sum(n_tokens for _, n_tokens in marks[_WARM_UP:]) / seconds, peak_mib=peak_mib())
+        # The median step: a padded loop's heap grows with each new shape, which a long run would not go on paying for.
+        speeds = [n_tokens / (end - start) for (start, _), (end, n_tokens) in pairwise(marks[_WARM_UP - 1 :])]
+        report(tok_per_s=statistics.median(speeds), peak_mib=peak_mib())
         return
     contestants = {
         "stockpot": ["--contestant=stockpot"],
-        "transformers, padded, SDPA": ["--contestant=padded", "--attention=sdpa"],
-        "transformers, padded, eager attention": ["--contestant=padded"],
+        "transformers, padded, SDPA": ["--contestant=padded"],
+        "transformers, padded, eager attention": ["--contestant=padded", "--attention=eager"],
     }
     if importlib.util.find_spec("trl"):
         contestants |= {"TRL": ["--contestant=trl"], "TRL, packing": ["--contestant=trl_packed"]}

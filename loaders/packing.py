@@ -1,5 +1,6 @@
 """Packs whole documents into rows, and chains the rows of a source's parts."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
@@ -50,6 +51,7 @@ class Packed:
         offsets = seq_len * (np.arange(len(owner)) - (np.cumsum(n_pieces) - n_pieces)[owner])
         piece_starts, left = starts[owner] + offsets, lengths[owner] - offsets
         rows = best_fit(np.minimum(left, seq_len), seq_len)
+        rows = np.argsort(np.argsort(-np.bincount(rows), kind="stable"))[rows]  # renumbered: most documents first
         order = np.argsort(rows, kind="stable")
         self._pieces = np.stack([piece_starts, left], axis=1)[order]  # where each starts, and its document's rest
         self._first_piece = np.concatenate([[0], np.cumsum(np.bincount(rows))])
@@ -57,8 +59,20 @@ class Packed:
     def __len__(self) -> int:
         return len(self._first_piece) - 1
 
+    def _row_at(self, number: int) -> int:
+        """Shuffles within bands of like rows and takes one from each in turn, as one row may hold a hundred documents
+        and the next only one. So any stretch of a run has its share of short ones."""
+        n_bands = min(256, math.isqrt(len(self)))
+        band_size = len(self) // n_bands
+        epoch, place = divmod(number, len(self))
+        if place >= n_bands * band_size:  # the few that are left over
+            return place
+        turn = epoch * band_size + place // n_bands
+        band = core.shuffled(turn * n_bands + place % n_bands, n_bands, self._seed)
+        return band * band_size + core.shuffled(turn, band_size, self._seed + band + 1)
+
     def __getitem__(self, number: int) -> core.Row:
-        index, used = core.shuffled(number, len(self), self._seed), 0
+        index, used = self._row_at(number), 0
         inputs, targets, _ = core.empty_row(self._seq_len)
         positions = np.zeros(self._seq_len, np.int64)
         for start, left in self._pieces[self._first_piece[index] : self._first_piece[index + 1]]:
