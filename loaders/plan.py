@@ -27,7 +27,7 @@ def fit_model(settings: Settings, start: core.Pretrained, gpu_seq_len: int) -> N
     """Chooses what follows from the model and the machine."""
     on_gpu, n_parameters = _machine(settings) == "cuda", core.count_parameters(start.model)
     core.fill_in(settings, seq_len=min(start.model.context, gpu_seq_len if on_gpu else 512))
-    core.fill_in(settings, eval_tokens=2**20 if on_gpu else max(2048, int(1e12 / n_parameters)))
+    core.fill_in(settings, eval_tokens=2**20 if on_gpu else max(4096, int(2.5e11 / n_parameters)))
     core.fill_in(settings, optimizer=start.optimizer or "adamw")
 
 
