@@ -103,7 +103,8 @@ def _convert_setting(name: str, value: Any, hint: Any) -> Any:
     elif value is True:
         raise UserError(f"--{name} needs a value, as in --{name}=VALUE.")
     elif hint is str:
-        text = dumps(value) if isinstance(value, list) else "" if value is None else text
+        if isinstance(value, list | None):  # from Python: a list of sources, or nothing
+            return dumps(value) if value else ""
         is_prose = name in ("prompt", "system")
         return os.path.expanduser(text) if text.startswith("~") and not is_prose else text  # bash does not, after a =
     elif hint == list[str]:
@@ -1392,6 +1393,7 @@ def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int, 
 
 FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 1
 KAGGLE_INPUT = Path("/kaggle/input")
+_RUN_FILES = re.compile(r"(best|last|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")  # what `overwrite` gives up
 
 
 class _ForeignFile(UserError):
@@ -1534,14 +1536,16 @@ class _RunFolder:
         changed = [name for name, value in self.identity.items() if was.get(name, value) != value]
         return ", ".join(n if n in opaque else f"{n} (was {was[n]}, now {self.identity[n]})" for n in changed)
 
+    def _foreign(self, path: Path) -> UserError:
+        return UserError(
+            f"{path} is another program's, and stays: to go on from it, give --base={path} and another --out."
+        )
+
     def _read_own(self, path: Path, mmap: bool = True) -> dict[str, Any]:
         try:
             saved = _read_checkpoint(path, mmap=mmap)
         except _ForeignFile:
-            raise UserError(
-                f"{path} was written by another program, and stays as it is: "
-                f"to go on from it, give --base={path} and another --out."
-            ) from None
+            raise self._foreign(path) from None
         if differences := self._differences(saved):
             ways_out = "give another --out, or --overwrite" if self._holds(path) else "leave out --resume_from"
             raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.")
@@ -1575,34 +1579,29 @@ class _RunFolder:
     def check(self, resumed_from: Path | None) -> None:
         """Refuses, before anything is written, a folder in which this run would replace another's work."""
         base = Path(self.settings.base).resolve()
-        is_replaced = self._holds(base) and (base.is_file() or base.name.startswith("step-"))
-        if self.settings.base and (base == self.path.resolve() or is_replaced):
+        if self.settings.base and (base == self.path.resolve() or (self._holds(base) and _RUN_FILES.match(base.name))):
             raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
-        going_on = self._holds(resumed_from)
-        for path in [] if going_on else self.path.glob("step-*/config.json"):
-            if "stockpot" not in path.read_text(encoding="utf-8"):
-                raise UserError(
-                    f"{path.parent} is another program's: to go on from it, give it as --base with another --out."
-                )
-        for path in sorted(self.path.glob("best.pt" if going_on else "*.pt")):
-            if self.settings.overwrite and not going_on and (not zipfile.is_zipfile(path) or _is_ours(path)):
-                continue
-            saved = self._read_own(path)
-            if path.name == "best.pt":
-                self.best_loss = saved["val_loss"]
-                if resumed_from is None:
-                    warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
+        if not self._holds(resumed_from):
+            for path in sorted([*self.path.glob("*.pt"), *self.path.glob("step-*/")]):
+                if _is_foreign(path):
+                    raise self._foreign(path)
+                if path.is_file() and not self.settings.overwrite:
+                    self._read_own(path)
+            if self.settings.overwrite:
+                return
+        if (self.path / "best.pt").exists():
+            self.best_loss = self._read_own(self.path / "best.pt")["val_loss"]
+            if resumed_from is None:
+                warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
 
     def prepare(self, resumed_from: Path | None) -> None:
         """Clears what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
         if self._holds(resumed_from):
             return
         for path in self.path.iterdir() if self.settings.overwrite else []:
-            if re.fullmatch(r"(best|last|step_\d+|model_round_\d+)\.pt", path.name) or (
-                path.name == "latest" and path.is_symlink()
-            ):
+            if _RUN_FILES.fullmatch(path.name) and (path.is_symlink() or path.is_file()):
                 path.unlink()
-            elif re.fullmatch(r"step-\d{6}", path.name):
+            elif _RUN_FILES.fullmatch(path.name) and not _is_foreign(path):
                 shutil.rmtree(path)
         if resumed_from:
             best = resumed_from.with_name("best.pt")
@@ -1619,11 +1618,15 @@ class _RunFolder:
             shutil.copyfileobj(old, new)
 
 
-def _is_ours(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return any(
+def _is_foreign(path: Path) -> bool:
+    """Whether a checkpoint or an exported folder lacks our mark. A file too damaged to tell is taken as ours."""
+    if path.is_dir():
+        return not any(b"stockpot" in config.read_bytes() for config in path.glob("config.json"))
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return not any(
             FORMAT_KEY.encode() in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
         )
+    return False
 
 
 # ======================================================================================================================
@@ -2095,8 +2098,10 @@ class Run:
 
     def _save_last(self) -> None:
         self._log.flush()
+        # Otherwise the last pause is forgiven: counted, it could end the run on resuming, with no last evaluation.
+        elapsed_s = self._elapsed_s() if self.is_over else self._state.elapsed_s
         resume = {
-            "state": asdict(replace(self._state, elapsed_s=self._elapsed_s())),
+            "state": asdict(replace(self._state, elapsed_s=elapsed_s)),
             "optimizer": self._optimizer.state,
             "dtype": self.settings.dtype,
             "log": dumps(self._log.rows),

@@ -155,8 +155,11 @@ def csv_records(path: Path) -> Iterator[Record]:
         lines = iter(lambda: file.readline(_MAX_RECORD_CHARS), "")
         top = list(islice(lines, 10))
         skipped, delimiter = _find_header(top, "\t" if content_suffix(path) == ".tsv" else ",")
+        spaced = any(f"{delimiter} " in header for header in top[skipped : skipped + 1])  # typed as "a, b, c"
         quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and not _is_quoted_tsv(path) else csv.QUOTE_MINIMAL
-        reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, quoting=quoting, strict=True)
+        reader = csv.reader(
+            chain(top[skipped:], lines), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+        )
         try:
             header = next(reader, [])
             for cells in reader:

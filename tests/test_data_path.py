@@ -169,6 +169,11 @@ def test_no_source_or_file_is_lost_to_its_name_or_its_neighbours():
     assert {s.name: sorted(examples(s)) for s in corpus_sources("c")} == {"code": ["a", "b" * 99], "news": ["c"]}
 
 
+def test_a_csv_typed_with_spaces_after_its_commas():
+    Path("a.csv").write_text('id, text\n1, "one, two"\n')
+    assert examples(Source("a.csv")) == ["one, two"]
+
+
 def test_a_tsv_that_never_quotes_keeps_its_rows_and_nan_is_not_text():
     Path("a.tsv").write_text('id\ttext\n1\t"No," he said\n2\tplain\n3\t"Yes\n')
     assert examples(Source("a.tsv")) == ['"No," he said', "plain", '"Yes']

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import core
 from interop.export import write_hf_folder
+from loaders.bpe import train_bpe
 from tests.helpers import SCRIPTS, assert_same_logits, edit_json, hf_folder, open_model, sampled, some_ids, train
 from tests.test_import import LLAMA3, OLDER, SAMPLES, assert_reference_logits
 from tools import export
@@ -69,6 +70,14 @@ def test_bfloat16_is_the_default_and_the_live_weights_are_not_rounded(family):
     write_hf_folder(model, tokenizer, Path("exported"))
     assert {tensor.dtype for tensor in load_file("exported/model.safetensors").values()} == {torch.bfloat16}
     assert_same_logits(model(ids)[0], reference(ids).logits)
+
+
+# Not Qwen2: transformers 5 forces Qwen's own rule on it, and we write a Qwen2 only where one came in with that rule.
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_transformers_keeps_our_splitting_rule_whatever_the_architecture(family):
+    hf_folder("hf", family)
+    Path("hf/tokenizer.json").write_text(train_bpe([" किताबें" * 9], 300), encoding="utf-8")
+    assert len(exported("hf")[1](" किताबें").input_ids) == 1
 
 
 def test_only_an_earlier_export_is_replaced():

@@ -1,0 +1,21 @@
+"""What was stored in each released format still opens. Never make these files again: add a folder for a new version."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pretrain
+from tests.helpers import CPU, ROOT, column, read_log, sampled
+
+FLAGS = CPU | {"n_layer": 1, "n_embd": 16, "n_head": 2, "seq_len": 16, "global_tokens": 64, "schedule": "constant"}
+
+
+def test_a_run_in_format_1_samples_and_resumes(capsys):
+    stored = Path(shutil.copytree(ROOT / "tests/checkpoints/format_1", "stored"))
+    (got,) = sampled(capsys, ckpt=stored / "best.pt", prompt="the cat", temperature=0, max_new_tokens=6)
+    assert got["text"] == " ran ran ran ran ran ran"
+    pretrain.main(data=stored, resume_from=stored, max_steps=40, eval_every=20, **FLAGS)
+    assert "resuming at step 20" in capsys.readouterr().out
+    uninterrupted = [2.993, 2.5907, 2.307, 2.3052]
+    assert column(read_log(), "val_loss") == pytest.approx(uninterrupted, abs=1e-3)
