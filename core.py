@@ -664,7 +664,7 @@ class _CrossEntropy(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.soft_cap: float | None = None
-        self.grad_scale = nn.Buffer(torch.ones(()), persistent=False)  # keeps small gradients above float16's zero
+        self.grad_scale = torch.tensor(1.0)  # keeps small gradients above float16's zero; a float would recompile
 
     def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         scores = logits.float()
@@ -1012,10 +1012,9 @@ class Transformer(LanguageModel):
             positions = torch.arange(n_cached, n_cached + n_new, device=ids.device)[None]
         mask: _Mask = None
         if needs_mask:
-            sparse = (
-                self._is_compiled and self.training and ids.is_cuda and n_new % 128 == 0 and not self.config.dropout
-            )
-            mask = _visible_blocks(positions) if sparse else visible_keys(positions, n_cached)
+            # FlexAttention is fast only when compiled, has no dropout, and has no backward pass on a CPU.
+            can_flex = self._is_compiled and self.training and ids.is_cuda and not self.config.dropout
+            mask = _visible_blocks(positions) if can_flex and n_new % 128 == 0 else visible_keys(positions, n_cached)
         x, rope = self.embed_tokens(ids), _rope_table(self.config, positions)
         for layer in self.layers:
             x = layer(x, rope, mask, cache)
@@ -1736,7 +1735,7 @@ class _Engine:
         """Returns the summed loss, and leaves `scale` times its gradient, summed over the ranks, in the weights."""
         scale *= world_size()  # DDP averages
         if self.precision == torch.float16:
-            self.model.criterion.grad_scale.fill_(scale)
+            self.model.criterion.grad_scale = torch.full((), scale, device=self.device)
         total = torch.zeros((), device=self.device)
         for batch in batches:
             with self._objective.no_sync() if self._is_shared and batch is not batches[-1] else nullcontext():
@@ -1758,7 +1757,6 @@ class _Engine:
         if world_size() > 1:
             self._objective = nn.parallel.DistributedDataParallel(
                 self._objective,
-                broadcast_buffers=False,
                 gradient_as_bucket_view=True,
                 find_unused_parameters=not isinstance(self.model, Transformer),
             )
@@ -1975,9 +1973,8 @@ class Run:
     def due(self, every: int) -> bool:
         """True each `every` steps (0: never), after the last step, and at the end of each of a few long epochs."""
         schedule, epoch_steps = self._schedule, len(self._rows) / self._schedule.step_rows
-        few_and_long = (
-            epoch_steps >= 10 and (self.step if math.isinf(schedule.steps) else schedule.steps) < 11 * epoch_steps
-        )
+        horizon = self.step if math.isinf(schedule.steps) else schedule.steps
+        few_and_long = horizon < 11 * epoch_steps and epoch_steps >= 10
         ends_epoch = self._epoch_ended and few_and_long and schedule.steps - self.step > 1
         return ends_epoch or self.is_over or self._is_timing_step or (every > 0 and self.step % every == 0)
 
@@ -2158,7 +2155,7 @@ class Run:
         if self.device.type != "cpu":
             return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (7, 0)
         flops = 6 * count_parameters(self.model) * self.settings.global_tokens * self._schedule.steps
-        return flops > 2e14 and self._schedule.limit_s >= 600  # on a CPU, about ten minutes of work either way
+        return flops > 1e14 and self._schedule.limit_s > 300  # on a CPU, over five minutes of work either way
 
     def _claim_folder(self, resumed_from: Path | None) -> None:
         self._folder.check(resumed_from)

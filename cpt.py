@@ -114,9 +114,8 @@ def main(**overrides: Any) -> None:
 def _replay_groups(settings: Settings, sources: list[Source]) -> dict[str, list[str]]:
     replay = [name.strip() for name in settings.replay_sources.split(",") if name.strip()]
     check_names(replay, sources, "--replay_sources")
-    groups = (
-        {"new": [source.name for source in sources if source.name not in replay], "replay": replay} if replay else {}
-    )
+    new = [source.name for source in sources if source.name not in replay]
+    groups = {"new": new, "replay": replay} if replay else {}
     for name in (source.name for source in sources):
         if groups.get(name, [name]) != [name]:
             raise core.UserError(f"val_loss/{name} would be both a source's and a group's: rename the source {name!r}.")

@@ -181,9 +181,9 @@ def _build_model(
 ) -> core.LanguageModel:
     if start:
         fill_in(settings, vocab_size=start.model.vocab_size, seq_len=min(start.model.context, preset.seq_len))
-    fill_in(
-        settings, vocab_size=64 * math.ceil(tokenizer.size / 64) if tokenizer else 32768
-    )  # GPUs like multiples of 64
+    if tokenizer:
+        fill_in(settings, vocab_size=64 * math.ceil(tokenizer.size / 64))  # GPUs like multiples of 64
+    fill_in(settings, vocab_size=32768)
     if tokenizer and tokenizer.size > settings.vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer.size} ids and the model only {settings.vocab_size}: "
@@ -223,9 +223,8 @@ def _fill_in_training(settings: Settings, preset: _Preset, epoch_tokens: int) ->
 class _Corpus(NamedTuple):
     tokenizer: core.Tokenizer | None
     n_tokens: int
-    read: Callable[
-        [float], tuple[list[list[Span]], list[Span]]
-    ]  # training spans, in parts, for so many tokens; validation
+    # Given the tokens that the budget needs: the training spans of each part of the data, and the validation spans.
+    read: Callable[[float], tuple[list[list[Span]], list[Span]]]
 
 
 def _is_token_file(path: Path) -> bool:
@@ -249,13 +248,11 @@ def _token_files(pattern: str) -> list[Path]:
 
 def _find_data() -> str:
     """The first folder that holds token files, else data/ if it holds anything, else nothing."""
-    everything = {
-        root: core.list_files(root) if Path(root).is_dir() else [] for root in ("data", str(core.KAGGLE_INPUT))
-    }
-    for path in [*everything["data"], *sorted(Path().iterdir()), *everything[str(core.KAGGLE_INPUT)]]:
-        if _is_token_file(path) and path.is_file() and "model" not in path.stem and "args" not in path.stem:
+    in_data, on_kaggle = (core.list_files(str(p)) if p.is_dir() else [] for p in (Path("data"), core.KAGGLE_INPUT))
+    for path in [*in_data, *sorted(Path().glob("*.*")), *on_kaggle]:
+        if _is_token_file(path) and not re.search("model|args", path.stem):  # pytorch_model.bin, training_args.bin
             return f"*{path.suffix}" if path.parent == Path() else str(_set_folder(path))
-    return "data" if everything["data"] else ""
+    return "data" if in_data else ""
 
 
 def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None) -> _Corpus:
@@ -279,17 +276,12 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
         train, val = _split_token_files(files, settings)
         return _Corpus(tokenizer, sum(map(len, train + val)), lambda _: ([train], val))
     if start and not tokenizer:
-        raise UserError(
-            "--base carries no tokenizer, and text needs the one that it was trained with: give --tokenizer."
-        )
+        raise UserError("--base carries no tokenizer: give the one that it was trained with as --tokenizer.")
     with core.needs("training on raw text", "run this in the repository, or make token files with tools.prepare"):
         from loaders.cache import cache_dir_of
         from loaders.corpus import TextCorpus
     text = TextCorpus(settings, tokenizer or settings.vocab_size or preset.vocab_size, cache_dir_of(settings))
-    n_tokens = (
-        int(min(text.cached.source.text_bytes / 4, 1e15)) if text.cached.in_parts else len(text.cached.parts[0].span)
-    )
-    return _Corpus(text.tokenizer, n_tokens, text.read)
+    return _Corpus(text.tokenizer, text.n_tokens, text.read)
 
 
 def _load_tokenizer(name: str) -> core.Tokenizer:
@@ -301,7 +293,8 @@ def _load_tokenizer(name: str) -> core.Tokenizer:
 
 
 def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
-    for path in (_set_folder(file) / name for file in files[:1] for name in ("tokenizer.json", "tokenizer.model")):
+    folders = dict.fromkeys([files[0].parent, _set_folder(files[0])] if files else [])
+    for path in (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model")):
         if path.is_file() and importlib.util.find_spec("tokenizers"):
             core.say(f"tokenizer {path}")
             return _load_tokenizer(str(path))
@@ -311,15 +304,20 @@ def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
 
 
 def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Span], list[Span]]:
+    in_one_folder = len({path.parent for path in files}) == 1  # then that folder's name tells no file from another
+
+    def split(path: Path) -> str:
+        return core.split_of(Path(path.name) if in_one_folder else path) or "train"
+
     if settings.val_data:
         val = [path for path in core.list_files(settings.val_data) if _is_token_file(path)]
         if not val:
             raise UserError(f"--val_data={settings.val_data} holds no token files, as --data does: give .bin or .npy.")
     else:
         beside = [path for path in sorted(files[0].parent.iterdir()) if _is_token_file(path) and path not in files]
-        val = [p for p in files if core.split_of(p) == "val"] or [p for p in beside if core.split_of(p) == "val"]
+        val = [path for path in files if split(path) == "val"] or [path for path in beside if split(path) == "val"]
     held = {path.resolve() for path in val}
-    train = [p for p in files if p.resolve() not in held and (core.split_of(p) in (None, "train") or len(files) == 1)]
+    train = [path for path in files if path.resolve() not in held and (split(path) == "train" or len(files) == 1)]
     if not train:
         raise UserError(f"{settings.data} holds only validation or test files: give the training files as --data.")
     train_spans, val_spans = ([_open_tokens(path, settings.token_dtype) for path in paths] for paths in (train, val))
@@ -381,9 +379,8 @@ def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) ->
     n_rows = core.planned_rows(settings, None, core.count_parameters(model), core.pick_device(settings.device).type)
     parts, val_spans = corpus.read(n_rows * seq_len / min(1, settings.epochs or 1))
     pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
-    windows = partial(
-        core.Windows, seq_len=seq_len, vocab_size=tokenizer.size if tokenizer else model.vocab_size, pad_id=pad_id
-    )
+    n_ids = tokenizer.size if tokenizer else model.vocab_size
+    windows = partial(core.Windows, seq_len=seq_len, vocab_size=n_ids, pad_id=pad_id)
     train, val = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts], windows(val_spans)
     n_tokens = sum(part.n_tokens for part in train)
     if n_tokens <= seq_len:
@@ -397,7 +394,7 @@ def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) ->
     core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
     if len(train) == 1:
         return train[0], val
-    from loaders.packing import Chained
+    from loaders.packing import Chained  # only huge text comes in parts, and that needed loaders/ anyway
 
     return Chained(train), val
 

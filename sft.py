@@ -86,10 +86,8 @@ max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, respell(overrides, "sft"))
-    sources, probes = (
-        weighted(listed_sources(settings.data, streaming=False), settings.mix),
-        read_probes(settings.probes),
-    )
+    sources = weighted(listed_sources(settings.data, streaming=False), settings.mix)
+    probes = read_probes(settings.probes)
     start, base_tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
     max_tokens = settings.seq_len or min(start.model.context, 2048)
@@ -131,11 +129,10 @@ def _choose_format(
     if settings.format == "auto":
         settings.format = "plain" if all(e.is_pair for e in firsts) and not tokenizer.chat_template else "chat"
     asked = [next((m["content"] for m in example.messages if m["role"] == "user"), "") for example in firsts]
-    settings.sample_prompts = (
-        settings.sample_prompts or [text for text in dict.fromkeys(asked) if 0 < len(text) < 500][:2]
-    )
-    origin = "the model's own template" if tokenizer.chat_template else "ChatML"
-    core.say(f"format    {settings.format}" + f", in {origin}" * (settings.format == "chat"))
+    if not settings.sample_prompts:
+        settings.sample_prompts = [text for text in dict.fromkeys(asked) if 0 < len(text) < 500][:2]
+    template = "the model's own template" if tokenizer.chat_template else "ChatML"
+    core.say(f"format    chat, in {template}" if settings.format == "chat" else "format    plain")
     return with_format(tokenizer, settings.format)
 
 

@@ -65,9 +65,8 @@ def _subword_model(proto: Any, models: Any) -> Any:
         return models.Unigram(scored, trainer.unk_id, trainer.byte_fallback)
     # SentencePiece joins whichever two neighbours make the piece with the best score.
     scores = {piece.piece: piece.score for piece in pieces if piece.type == _NORMAL}
-    splits = (
-        (word[:cut], word[cut:]) for word in sorted(scores, key=lambda w: -scores[w]) for cut in range(len(word), 0, -1)
-    )
+    best_first = sorted(scores, key=lambda word: -scores[word])
+    splits = ((word[:cut], word[cut:]) for word in best_first for cut in range(len(word), 0, -1))
     return models.BPE(
         {piece.piece: number for number, piece in enumerate(pieces)},
         [(left, right) for left, right in splits if left in scores and right in scores],

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from json import dumps
+from json import dumps, loads
 from typing import Any, NamedTuple
 
 import core
@@ -51,24 +51,32 @@ def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
     return tokenizer
 
 
+def _template_backend(tokenizer: core.Tokenizer) -> Any:
+    """Encodes a rendered template: it matches special tokens, and only then, in normalising, drops the escapes."""
+    import tokenizers
+
+    definition = loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
+    for token in definition["added_tokens"]:
+        token["normalized"] &= not token["special"]
+    unescape = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
+    steps = [unescape, definition["normalizer"]] if definition["normalizer"] else [unescape]
+    backend = tokenizers.Tokenizer.from_str(
+        dumps(definition | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+    )
+    backend.add_special_tokens([_SEAM])
+    return backend
+
+
 class ChatFormat:
     def __init__(self, tokenizer: core.Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._adds_space = tokenizer.decode(tokenizer.encode(["a"])[0], continues=True) != "a"  # as SentencePiece does
         if tokenizer.chat_template is None:
             return
-        from tokenizers import normalizers
-
-        # Special tokens are matched before normalising, which is when the escapes go.
-        self._backend = backend = replace(tokenizer).backend
-        backend.encode_special_tokens, backend.post_processor = False, None
-        backend.normalizer = normalizers.Sequence(
-            [normalizers.Replace(_ESCAPE, ""), *filter(None, [backend.normalizer])]
-        )
-        backend.add_special_tokens([_SEAM])
+        self._backend = _template_backend(tokenizer)
         self._special = re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")
         roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
-        names = {role: backend.id_to_token(number) for role, number in roles.items() if number is not None}
+        names = {role: self._backend.id_to_token(number) for role, number in roles.items() if number is not None}
         self._render = compile_template(tokenizer.chat_template, **names)
 
     def prompt_ids(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
@@ -77,7 +85,7 @@ class ChatFormat:
         def ids_of(kept: list[Message]) -> list[int]:
             if self.tokenizer.chat_template is None:
                 return self._plain(kept).ids
-            return self._backend.encode(self._text(self._escaped(kept), prompting=True), add_special_tokens=False).ids
+            return self._backend.encode(self._text(self._escaped(kept), prompting=True)).ids
 
         try:
             return ids_of(_latest_turns(messages, lambda kept: limit is None or len(ids_of(kept)) <= limit))
@@ -191,16 +199,13 @@ class ChatFormat:
 
     def _tokens(self, text: str, starts: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
         """Ids, and where each begins and ends. A prompt ends at each of `starts`, so no token may span one."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        encoding = self._backend.encode(text)
         ids, spans = encoding.ids, encoding.offsets
         ends = [end for _, end in spans]
         seams = [s for s in starts if (index := bisect_right(ends, s)) < len(spans) and spans[index][0] < s]
         if seams:
             pieces = [text[start:stop] for start, stop in zip([0, *seams], [*seams, len(text)], strict=True)]
-            encoding, seam_id = (
-                self._backend.encode(_SEAM.join(pieces), add_special_tokens=False),
-                self._backend.token_to_id(_SEAM),
-            )
+            encoding, seam_id = self._backend.encode(_SEAM.join(pieces)), self._backend.token_to_id(_SEAM)
             ids, spans, shift = [], [], 0
             for number, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
                 if number == seam_id:

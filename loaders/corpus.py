@@ -28,6 +28,7 @@ class TextCorpus:
             tokenizer = _trained_tokenizer(source, reading, tokenizer, cache)
         self.tokenizer, self.cached = tokenizer, CachedSource(source, tokenizer, reading, cache)
         first = self.cached.parts[0]
+        self.n_tokens = int(min(source.text_bytes / 4, 1e15)) if self.cached.in_parts else len(first.span)
         if source.validation:
             held = CachedSource(source.validation, tokenizer, reading, cache).parts[0]
             self._unseen, self.val = held.hashes, [held.span]

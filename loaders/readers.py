@@ -20,11 +20,9 @@ CODE_SUFFIXES = frozenset(
     ".ts .tsx .rb .php .pl .lua .r .jl .hs .ml .ex .sh .sql .html .css".split()
 )
 _TEXT_SUFFIXES = CODE_SUFFIXES | {".txt", ".text", ".md", ".markdown", ".rst", ".tex"}
-_JSON_SUFFIXES, _CSV_SUFFIXES, _ARROW_SUFFIXES = (
-    {".jsonl", ".ndjson", ".json"},
-    {".csv", ".tsv"},
-    {".parquet", ".arrow"},
-)
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_CSV_SUFFIXES = {".csv", ".tsv"}
+_ARROW_SUFFIXES = {".parquet", ".arrow"}
 TABLE_SUFFIXES = _JSON_SUFFIXES | _CSV_SUFFIXES | _ARROW_SUFFIXES
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|manifest|dataset_infos?|meta|metadata|stats)\.(md|txt|json)", re.I)
 _USUAL_COLUMNS = frozenset(

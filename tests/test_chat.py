@@ -68,7 +68,8 @@ TEMPLATES = {
 }
 STOPS = {"chatml": "<|im_end|>", "llama3": "<|eot|>", "mistral": "<|endoftext|>", "qwen3": "<|im_end|>"}
 BACKEND = tokenizers.Tokenizer.from_str(train_bpe([prose(80), "assistant\n\n\n user system" * 9], 330))
-BACKEND.add_special_tokens(["<s>", "<|head|>", "<|/head|>", "<|eot|>", "[INST]", "[/INST]"])
+BACKEND.add_special_tokens(["<|head|>", "<|/head|>", "<|eot|>", "[INST]", "[/INST]"])
+BACKEND.add_special_tokens([tokenizers.AddedToken("<s>", normalized=True, special=True)])  # as GPT-2's is
 TOKENIZER = core.Tokenizer(BACKEND.to_str(), bos_id=BACKEND.token_to_id("<s>"), eos_id=0, pad_id=0)
 FORMATS = {
     name: ChatFormat(with_format(replace(TOKENIZER, chat_template=text), "chat")) for name, text in TEMPLATES.items()

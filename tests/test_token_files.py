@@ -132,12 +132,12 @@ def corpus_of(data, **flags):
     return corpus, pretrain._cut_rows(settings, corpus, lively_model(vocab_size=1000))
 
 
-@pytest.mark.parametrize("data", ["d", "d/*.bin", "d/x_train_*.bin"])
+@pytest.mark.parametrize("data", ["dev", "dev/*.bin", "dev/x_?.bin"])
 def test_validation_test_and_mask_files_are_not_shards(data):
-    Path("d").mkdir()
-    for name, first in (("x_train_1", 100), ("x_train_2", 200), ("x_val_0", 300), ("x_test", 400)):
-        np.arange(first, first + 20, dtype="<u2").tofile(f"d/{name}.bin")
-    (np.arange(20) % 2).astype("u1").tofile("d/x_train_2_mask.bin")
+    Path("dev").mkdir()
+    for name, first in (("x_1", 100), ("x_2", 200), ("x_val_0", 300), ("x_test", 400)):
+        np.arange(first, first + 20, dtype="<u2").tofile(f"dev/{name}.bin")
+    (np.arange(20) % 2).astype("u1").tofile("dev/x_2_mask.bin")
     training, held = corpus_of(data)[1]
     assert sorted(targets_of(training)) == [*range(101, 120), *range(201, 220, 2)]
     assert sorted(targets_of(held)) == list(range(301, 320))
