@@ -414,6 +414,12 @@ class Tokenizer:
         return digest(repr(sorted(self.backend.get_vocab().items())))
 
     @property
+    def role_tokens(self) -> dict[str, str | None]:
+        """BOS, EOS and pad as text, under the names that chat templates and tokenizer_config.json use."""
+        roles = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
+        return {role: None if number is None else self.backend.id_to_token(number) for role, number in roles.items()}
+
+    @property
     def start_ids(self) -> list[int]:
         return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
 
@@ -1468,6 +1474,11 @@ class Pretrained(NamedTuple):
     tokenizer: Tokenizer | None
     optimizer: str | None = None  # what trained it, if we did
     is_hugging_face: bool = False
+
+    def required_tokenizer(self, name: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{name} carries no tokenizer: give the one that it was trained with as --tokenizer.")
+        return self.tokenizer
 
     def with_tokenizer(self, given: Tokenizer | None) -> "Pretrained":
         """Takes a tokenizer if the model has none. One that does not fit is refused."""

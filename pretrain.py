@@ -271,12 +271,11 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
     files = _token_files(settings.data)
     tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else _tokenizer_beside(files)
     if start:
-        tokenizer = start.with_tokenizer(tokenizer).tokenizer
+        start = start.with_tokenizer(tokenizer)
+        tokenizer = start.tokenizer if files else start.required_tokenizer(settings.base)
     if files:
         train, val = _split_token_files(files, settings)
         return _Corpus(tokenizer, sum(map(len, train + val)), lambda _: ([train], val))
-    if start and not tokenizer:
-        raise UserError("--base carries no tokenizer: give the one that it was trained with as --tokenizer.")
     with core.needs("training on raw text", "run this in the repository, or make token files with tools.prepare"):
         from loaders.cache import cache_dir_of
         from loaders.corpus import TextCorpus

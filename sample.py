@@ -122,12 +122,11 @@ def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
         from interop.load import load_model
     except ModuleNotFoundError:  # with only core.py beside this file, our own checkpoints still load
         given = core.Tokenizer.from_file(Path(settings.tokenizer)) if settings.tokenizer else None
-        model, tokenizer, *_ = core.load_checkpoint(settings.ckpt, settings.model).with_tokenizer(given)
+        loaded = core.load_checkpoint(settings.ckpt, settings.model).with_tokenizer(given)
     else:
-        model, tokenizer, *_ = load_model(settings.ckpt, settings, precision=precision)
-    if tokenizer is None:
-        raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
-    return model.cast(precision).to(device), tokenizer
+        loaded = load_model(settings.ckpt, settings, precision=precision)
+    tokenizer = loaded.required_tokenizer(settings.ckpt)
+    return loaded.model.cast(precision).to(device), tokenizer
 
 
 def _generate(

@@ -25,7 +25,7 @@ def looks_like_hub_id(name: str) -> bool:
 
 def locate(name: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
     """The path itself, or a folder with those files of a Hub model. A cached copy serves when there is no network."""
-    if (path := Path(name).expanduser()).exists():
+    if (path := Path(name)).exists():
         return path
     if not looks_like_hub_id(name):
         raise UserError(f"there is no file or folder {name!r}: check the path.")

@@ -55,9 +55,7 @@ def load_model(
 def load_base(settings: Settings) -> tuple[Pretrained, core.Tokenizer]:
     """The model that a tuning recipe starts from, and its tokenizer."""
     start = load_model(settings.base, settings, training=True, weights=not settings.dry_run)
-    if start.tokenizer is None:
-        raise UserError(f"{settings.base} carries no tokenizer: give the one that it was trained with as --tokenizer.")
-    return start, start.tokenizer
+    return start, start.required_tokenizer(settings.base)
 
 
 def check_size(model: core.LanguageModel, max_params: int | None) -> None:
@@ -75,9 +73,9 @@ def _from_hf_folder(
     if hf_config.get("quantization_config") or hf_config.get("quantization"):
         raise UserError(f"{name} is quantised: use the original 16- or 32-bit model.")
     brings_code = "AutoModelForCausalLM" in hf_config.get("auto_map", {})
-    if brings_code and not settings.trust_remote_code and from_hf_config(hf_config):
-        core.warn(f"{name} brings code of its own, which is not run without --trust_remote_code: it loads as stock.")
     config = None if brings_code and settings.trust_remote_code else from_hf_config(hf_config)
+    if brings_code and config:
+        core.warn(f"{name} brings code of its own, which is not run without --trust_remote_code: it loads as stock.")
     if not weights:
         code = {path.name: path.read_text("utf-8") for path in folder.glob("*.py")}
         with torch.device("meta"):

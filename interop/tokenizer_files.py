@@ -83,12 +83,11 @@ def standalone_definition(tokenizer: core.Tokenizer) -> str:
 
 
 def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
-    roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that transformers 4 and 5 both know
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
-        **{role: None if number is None else tokenizer.backend.id_to_token(number) for role, number in roles.items()},
+        **tokenizer.role_tokens,
         **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
     }

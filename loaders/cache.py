@@ -32,7 +32,7 @@ def files_digest(files: Sequence[Path]) -> str:
 
 
 def cache_dir_of(settings: core.Settings) -> Path:
-    return Path(settings.cache_dir or Path(settings.out, "cache")).expanduser()
+    return Path(settings.cache_dir or Path(settings.out, "cache"))
 
 
 def cache_folder(cache: Path, key: Sequence[str]) -> Path:

@@ -75,9 +75,7 @@ class ChatFormat:
             return
         self._backend = _template_backend(tokenizer)
         self._special = re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")
-        roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
-        names = {role: self._backend.id_to_token(number) for role, number in roles.items() if number is not None}
-        self._render = compile_template(tokenizer.chat_template, **names)
+        self._render = compile_template(tokenizer.chat_template, **tokenizer.role_tokens)
 
     def prompt_ids(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         """The ids that precede the next response, without the oldest turns if they would exceed `limit`."""

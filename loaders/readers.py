@@ -62,7 +62,7 @@ def may_be_data(path: Path) -> bool:
 def find_data_files(pattern: str) -> list[Path]:
     """The readable files that a pattern names. A file named on its own is taken whatever its suffix."""
     files = core.list_files(pattern)
-    if len(files) == 1 and Path(pattern).expanduser().is_file():
+    if len(files) == 1 and Path(pattern).is_file():
         return files
     texts = [path for path in files if content_suffix(path) in _TEXT_SUFFIXES]
     tables = [path for path in files if content_suffix(path) in TABLE_SUFFIXES]

@@ -26,10 +26,9 @@ def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     if not settings.out:
         raise UserError("give the folder to write as --out.")
-    model, tokenizer, *_ = load_model(settings.ckpt, settings)
-    if tokenizer is None:
-        raise UserError(f"{settings.ckpt} carries no tokenizer: give the one that made its data as --tokenizer.")
-    write_hf_folder(model, tokenizer, Path(settings.out), getattr(torch, settings.dtype))
+    loaded = load_model(settings.ckpt, settings)
+    tokenizer = loaded.required_tokenizer(settings.ckpt)
+    write_hf_folder(loaded.model, tokenizer, Path(settings.out), getattr(torch, settings.dtype))
     core.say(f"Wrote {settings.out} in {settings.dtype}.")
 
 
