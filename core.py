@@ -202,6 +202,11 @@ def run_script(main: Callable[..., object]) -> None:
 # Machine: device, precision, ranks, the terminal
 # ======================================================================================================================
 
+_PEAK_TFLOPS = {
+    "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
+    "L40S": 362, "A100": 312, "RTX 5090": 210, "RTX 4090": 165, "V100": 125, "L4": 121, "RTX 3090": 71, "T4": 65,
+}  # fmt: skip
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", 0))
@@ -317,12 +322,38 @@ def _explain_memory_errors() -> Iterator[None]:
         ) from None
 
 
+def _peak_flops(device: torch.device) -> float:
+    """The maker's figure for dense 16-bit matmuls, which MFU is a share of; 0 if unknown."""
+    name = _device_name(device)
+    return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name)), 0.0)
+
+
+def _sum_on_device(device: torch.device, **values: float | Tensor) -> dict[str, Tensor]:
+    """Sums each value over the ranks, without waiting for the device."""
+    totals = torch.zeros(len(values), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+    for total, value in zip(totals, values.values(), strict=True):
+        total.add_(value)  # unlike a copy from the host, this does not wait
+    if world_size() > 1:
+        dist.all_reduce(totals)
+    return dict(zip(values, totals, strict=True))
+
+
+def _read_later(values: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
+    """Sends for the values. Reading them waits only for the work that was queued until now."""
+    stacked = torch.stack(list(values.values()))
+    copy = stacked.to("cpu", non_blocking=stacked.is_cuda)
+    arrival = torch.cuda.current_stream().record_event() if stacked.is_cuda else None
+
+    def read() -> dict[str, float]:
+        if arrival is not None:
+            arrival.synchronize()
+        return dict(zip(values, copy.tolist(), strict=True))
+
+    return read
+
+
 def _sum_over_ranks(device: torch.device, **values: float) -> dict[str, float]:
-    if world_size() == 1:
-        return values
-    totals = torch.tensor(list(values.values()), dtype=torch.float64, device=device)
-    dist.all_reduce(totals)
-    return dict(zip(values, totals.tolist(), strict=True))
+    return values if world_size() == 1 else _read_later(_sum_on_device(device, **values))()
 
 
 def first_line(error: BaseException) -> str:
@@ -680,10 +711,15 @@ class _CrossEntropy(nn.Module):
         losses = -log_probs.gather(1, targets[:, None])
         if not with_grad:
             return losses, None
-        grad = log_probs.exp_().scatter_add_(1, targets[:, None], torch.full_like(losses, -1))  # softmax - one-hot
+        # The gradient is the softmax, less 1 at the target. That entry goes in last, so that compiled code never stores
+        # the rest in float32.
+        grad, at_target = log_probs.exp_(), torch.expm1(-losses)
         if self.soft_cap:
-            grad *= 1 - (scores / self.soft_cap).square()
-        return losses, (grad * self.grad_scale if logits.dtype == torch.float16 else grad).to(logits.dtype)
+            slope = 1 - (scores / self.soft_cap).square()
+            grad, at_target = grad * slope, at_target * slope.gather(1, targets[:, None])
+        if logits.dtype == torch.float16:
+            grad, at_target = grad * self.grad_scale, at_target * self.grad_scale
+        return losses, grad.to(logits.dtype).scatter_(1, targets[:, None], at_target.to(logits.dtype))
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -698,7 +734,7 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden) if with_grad else None
         weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
         total = torch.zeros((), device=hidden.device)
-        chunk = 512 if hidden.is_cpu else max(1024, 2**27 // len(weight))  # within a CPU's cache; enough to fill a GPU
+        chunk = 512 if hidden.is_cpu else 1024 * math.ceil(2**17 / len(weight))  # in a CPU's cache; enough for a GPU
         for start in range(0, len(targets), chunk):
             part = slice(start, start + chunk)
             losses, grad = criterion(states[part] @ matrix.T, targets[part], with_grad)
@@ -729,24 +765,39 @@ class _ChunkedLoss(torch.autograd.Function):
 _Mask = Tensor | BlockMask | None
 
 
-class KVCache:
-    """The keys and values of the tokens that a model has read, so that each is computed once."""
+class _Memory(NamedTuple):
+    """One layer's cached keys and values, and the slots among them that the new tokens take."""
 
-    def __init__(self) -> None:
+    keys: Tensor
+    values: Tensor
+    slots: Tensor
+
+
+class KVCache:
+    """The keys and values of the tokens that a model has read, so that each is computed once.
+
+    If `compiled`, our own model decodes through it as one compiled graph: on a GPU, one launch for each token.
+    """
+
+    def __init__(self, *, compiled: bool = False) -> None:
         self.length = 0
-        self._layers: dict[Any, Any] = {}
+        self._compiled = compiled
+        self._stores: list[Tensor] = []  # each layer's keys, then its values: [row, head, slot, head_dim]
+        self._foreign: Any = None  # where another architecture keeps its own
         self._row: list[int] = []  # the ids that were read, so that a later prompt can reuse those it begins with
 
-    def _extend(self, layer: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        stop = self.length + keys.size(2)
-        store = self._layers.get(layer)
-        if store is None or stop > store.size(3):  # doubling makes the copies cheap
-            old, store = store, keys.new_empty(2, *keys.shape[:2], 2 * stop, keys.size(3))
-            if old is not None:
-                store[:, :, :, : self.length] = old[:, :, :, : self.length]
-            self._layers[layer] = store
-        store[0, :, :, self.length : stop], store[1, :, :, self.length : stop] = keys, values
-        return store[0, :, :, :stop], store[1, :, :, :stop]
+    def _admit(self, model: "Transformer", ids: Tensor, *, whole: bool = False) -> list[_Memory]:
+        """Makes room for `ids`. The memories end with them, or are the `whole` stores, whose shape seldom changes."""
+        config, start, stop = model.config, self.length, self.length + ids.size(1)
+        if not self._stores or stop > self._stores[0].size(2):  # doubling makes the copies cheap
+            shape = (len(ids), config.n_kv_head, max(256, 2 * power_of_two_below(stop)), config.head_dim)
+            grown = [ids.new_zeros(shape, dtype=_matmul_dtype(model.head)) for _ in range(2 * config.n_layer)]
+            for old, new in zip(self._stores, grown, strict=False):
+                new[:, :, :start] = old[:, :, :start]
+            self._stores = grown
+        self.length, slots = stop, torch.arange(start, stop, device=ids.device)
+        stores = self._stores if whole else [store[:, :, :stop] for store in self._stores]
+        return [_Memory(keys, values, slots) for keys, values in zip(stores[::2], stores[1::2], strict=True)]
 
 
 class LanguageModel(nn.Module):
@@ -814,7 +865,12 @@ class LanguageModel(nn.Module):
 
     def _hot_spots(self) -> Sequence[nn.Module]:
         """Compiling a layer at a time takes the wait of one layer, and lets the all-reduce overlap the rest."""
-        return [*self.blocks, self.criterion]
+        return self.blocks
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Of training, as MFU counts them: 6 for each weight that is multiplied, not looked up."""
+        tables = [m for m in self.modules() if isinstance(m, nn.Embedding) and m.weight is not self.head]
+        return 6 * (count_parameters(self) - sum(map(count_parameters, tables)))
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -870,10 +926,10 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), x.roll(x.size(-1) // 2, -1), sin.to(x.dtype))
 
 
-def visible_keys(positions: Tensor, n_cached: int) -> Tensor:
+def visible_keys(positions: Tensor, memory: _Memory | None = None) -> Tensor:
     """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
-    slots = torch.arange(n_cached + positions.size(1), device=positions.device)
-    distance = slots[n_cached:, None] - slots
+    keys = torch.arange(memory.keys.size(2) if memory else positions.size(1), device=positions.device)
+    distance = (memory.slots if memory else keys)[:, None] - keys
     return (distance >= 0) & (distance <= positions[:, None, :, None])
 
 
@@ -893,13 +949,15 @@ def _visible_blocks(positions: Tensor) -> BlockMask:
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+    if q.size(2) == 1:  # decoding: heads that share keys pose as several queries, so that the keys are read once
+        stacked = q.reshape(len(q), k.size(1), -1, q.size(3))
+        return F.scaled_dot_product_attention(stacked, k, v, mask, dropout).reshape(q.shape)
     if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
         return _attend_by_matmul(q, k, v, mask, dropout)
     if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
         # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    causal = mask is None and q.size(2) > 1
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=q.size(1) != k.size(1))
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, enable_gqa=q.size(1) != k.size(1))
 
 
 def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
@@ -912,9 +970,21 @@ def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
     return (F.dropout(weights, dropout).view_as(scores) @ v).view(q.shape)
 
 
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (x.is_cpu and x.numel() == x.size(-1) and x.dtype == torch.float32):
+        return F.linear(x, weight, bias)
+    # For a single token the BLAS may use one thread, which cannot fill the memory bus. A batch goes to all of them.
+    parts = math.gcd(len(weight), 64)
+    y = torch.bmm(weight.view(parts, -1, x.size(-1)), x.view(-1, 1).expand(parts, -1, 1)).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
 class _Linear(nn.Linear):
     def reset_parameters(self) -> None:
         """Left to `Transformer._initialise`, or to the weights that are about to be loaded."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _project(x, self.weight, self.bias)
 
 
 class _RMSNorm(nn.RMSNorm):
@@ -934,12 +1004,12 @@ class _Attention(nn.Module):
         self.q_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, memory: _Memory | None) -> Tensor:
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q, k = _rotate(self.q_norm(q), *rope), _rotate(self.k_norm(k), *rope)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # to [row, head, token, head_dim]
-        if cache is not None:
-            k, v = cache._extend(self, k, v)
+        if memory:
+            k, v = memory.keys.index_copy_(2, memory.slots, k), memory.values.index_copy_(2, memory.slots, v)
         mixed = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -964,8 +1034,8 @@ class _Block(nn.Module):
         self.mlp = _SwiGLU(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: KVCache | None) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, cache))
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, memory: _Memory | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, memory))
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -1011,21 +1081,27 @@ class Transformer(LanguageModel):
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> "Transformer":
         return Transformer(replace(self.config, seq_len=max(seq_len, self.context), dropout=dropout), self.state_dict())
 
+    def flops_per_token(self, seq_len: int) -> int:
+        config = self.config  # attention counts in full, though half of it is masked: so do PaLM, nanoGPT and llm.c
+        return super().flops_per_token(seq_len) + 12 * config.n_layer * config.n_head * config.head_dim * seq_len
+
     def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
         n_cached, n_new = cache.length if cache else 0, ids.size(1)
         needs_mask = positions is not None or (n_cached > 0 and n_new > 1)  # without one, SDPA is faster
         if positions is None:
             positions = torch.arange(n_cached, n_cached + n_new, device=ids.device)[None]
+        memories = cache._admit(self, ids) if cache else [None] * len(self.layers)
         mask: _Mask = None
         if needs_mask:
             # FlexAttention is fast only when compiled, has no dropout, and has no backward pass on a CPU.
             can_flex = self._is_compiled and self.training and ids.is_cuda and not self.config.dropout
-            mask = _visible_blocks(positions) if can_flex and n_new % 128 == 0 else visible_keys(positions, n_cached)
+            mask = _visible_blocks(positions) if can_flex and n_new % 128 == 0 else visible_keys(positions, memories[0])
+        return self._run_layers(ids, positions, mask, memories)
+
+    def _run_layers(self, ids: Tensor, positions: Tensor, mask: _Mask, memories: Sequence[_Memory | None]) -> Tensor:
         x, rope = self.embed_tokens(ids), _rope_table(self.config, positions)
-        for layer in self.layers:
-            x = layer(x, rope, mask, cache)
-        if cache:
-            cache.length += n_new
+        for layer, memory in zip(self.layers, memories, strict=True):
+            x = layer(x, rope, mask, memory)
         return self.norm(x)
 
     def forward(
@@ -1036,9 +1112,26 @@ class Transformer(LanguageModel):
         return logits, None if targets is None else F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-        unread = slice(cache.length, None)
-        states = self.hidden(ids[:, unread], None if positions is None else positions[:, unread], cache)
-        return F.linear(states[:, -1], self.head)
+        ids, positions = ids[:, cache.length :], None if positions is None else positions[:, cache.length :]
+        if cache._compiled and ids.size(1) == 1:
+            try:
+                return self._decode_compiled(ids, positions, cache)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                warn(f"torch.compile failed, so sampling runs without it: {first_line(error)}")
+                cache._compiled, cache.length = False, cache.length - 1
+        return _project(self.hidden(ids, positions, cache)[:, -1], self.head)
+
+    def _decode_compiled(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
+        at, memories = torch.full_like(ids, cache.length), cache._admit(self, ids, whole=True)
+        for store in cache._stores:
+            torch._dynamo.mark_static_address(store, guard=False)  # or a CUDA graph may not write to it
+        decode = torch.compile(self._decode, mode="reduce-overhead" if ids.is_cuda else None, fullgraph=True)
+        fresh = partial(torch.clone, memory_format=torch.contiguous_format)  # a slice's strides would recompile
+        return decode(fresh(ids), fresh(at if positions is None else positions), memories).clone()
+
+    def _decode(self, ids: Tensor, positions: Tensor, memories: Sequence[_Memory]) -> Tensor:
+        states = self._run_layers(ids, positions, visible_keys(positions, memories[0]), memories)
+        return _project(states[:, 0], self.head)
 
 
 def get_model(config: Mapping[str, Any]) -> Transformer:
@@ -1187,18 +1280,18 @@ def generate(
 # Multiples of `lr` that suit `Transformer._initialise`. Weights from anywhere else all move at `lr`.
 _FRESH_RATES = {"muon": 3.0, "matrices": 1.0, "embedding": 100.0, "head": 4.0, "norms": 5.0}
 _MUON_MOMENTUM = 0.95
+_NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 
 
-def _orthogonalise(x: Tensor) -> Tensor:
-    """Moves every singular value of a stack of wide matrices, each of norm 1, close to 1 (Newton-Schulz)."""
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+def _orthogonalise(x: Tensor, polynomials: Sequence[tuple[float, float, float]]) -> Tensor:
+    """Moves the singular values of a stack of matrices, each of norm 1, close to 1 (Newton-Schulz)."""
+    is_tall = x.size(1) > x.size(2)
+    for a, b, c in polynomials:  # each takes s to a s + b s^3 + c s^5
+        gram = x.mT @ x if is_tall else x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = x @ factor if is_tall else factor @ x
     return x
-
-
-def _wide(matrix: Tensor) -> Tensor:
-    return matrix.T if matrix.size(0) > matrix.size(1) else matrix
 
 
 class _Optimizer:
@@ -1227,14 +1320,17 @@ class _Optimizer:
         self.rates = {group: _FRESH_RATES[group] if fresh else 1.0 for group in self.groups}
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, skip: Tensor) -> None:
+        """Changes nothing if `skip` is true, whatever the gradients hold."""
+        if skip.is_mps and skip:  # its fused AdamW cannot be told to
+            return
         for group, members in self.groups.items():
             weights = {name: weight for name, weight in members.items() if weight.grad is not None}
             # Weights shrink by `lr` times the decay. By the group's rate, the embedding would soon be wiped out.
             decay = 0.0 if group == "norms" else self.settings.weight_decay / self.rates[group]
-            (self._muon if group == "muon" else self._adamw)(weights, lr * self.rates[group], decay)
+            (self._muon if group == "muon" else self._adamw)(weights, lr * self.rates[group], decay, skip)
 
-    def _adamw(self, weights: Mapping[str, Any], rate: float, decay: float) -> None:
+    def _adamw(self, weights: Mapping[str, Any], rate: float, decay: float, skip: Tensor) -> None:
         for name, weight in weights.items():
             if name not in self.state:
                 zeros = partial(torch.zeros_like, weight)
@@ -1243,24 +1339,36 @@ class _Optimizer:
         adamw(
             list(weights.values()), [weight.grad for weight in weights.values()], means, squares, [], steps,
             lr=rate, beta1=self.settings.beta1, beta2=self.settings.beta2, eps=1e-10, weight_decay=decay,
-            fused=True, amsgrad=False, maximize=False,
+            fused=True, found_inf=None if skip.is_mps else skip.float(), amsgrad=False, maximize=False,
         )  # fmt: skip
 
-    def _muon(self, weights: Mapping[str, Any], rate: float, decay: float) -> None:
-        by_shape = defaultdict(list)
+    def _muon(self, weights: Mapping[str, Any], rate: float, decay: float, skip: Tensor) -> None:
+        by_shape, step_rate = defaultdict(list), rate * ~skip
         for name, weight in weights.items():
             if name not in self.state:
                 self.state[name] = {"mean": torch.zeros_like(weight)}
-            mean = self.state[name]["mean"].lerp_(weight.grad, 1 - _MUON_MOMENTUM)
-            weight.grad.lerp_(mean, _MUON_MOMENTUM)  # Nesterov's look ahead
-            by_shape[_wide(weight).shape].append(weight)
+            mean, grad = self.state[name]["mean"], weight.grad
+            torch.where(skip, mean, grad, out=grad)  # a gradient that equals the mean leaves it as it is
+            grad.lerp_(mean.lerp_(grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM)  # Nesterov's look ahead
+            by_shape[weight.shape].append(weight)
         for shape, alike in by_shape.items():
-            stack = alike[0].new_empty(len(alike), *shape, dtype=self.precision)
-            for slot, weight in zip(stack, alike, strict=True):
-                slot.copy_(_wide(weight.grad.div_(weight.grad.norm() + 1e-20)))
-            size = 0.2 * shape[1] ** 0.5  # makes the update as large as AdamW's, so both take the same `lr`
-            for update, weight in zip(_orthogonalise(stack), alike, strict=True):
-                _wide(weight).mul_(1 - rate * decay).add_(update, alpha=-rate * size)
+            size = 0.2 * max(shape) ** 0.5  # makes the update as large as AdamW's, so both take the same `lr`
+            shrink, stride = 1 - step_rate * decay, -step_rate * size
+            for weight, update in zip(alike, self._directions([weight.grad for weight in alike]), strict=True):
+                weight.mul_(shrink).addcmul_(update, stride)
+
+    def _directions(self, grads: Sequence[Tensor]) -> Tensor:
+        """Orthogonalises matrices of one shape. Each rank does its share of them, and gets the rest from the others."""
+        share = math.ceil(len(grads) / world_size())
+        mine = grads[0].new_zeros(share, *grads[0].shape, dtype=self.precision)
+        for slot, grad in zip(mine, grads[rank() * share :], strict=False):
+            torch.div(grad, grad.norm() + 1e-20, out=slot)
+        mine = _orthogonalise(mine, _NEWTON_SCHULZ)
+        if world_size() == 1:
+            return mine
+        everyones = mine.new_empty(world_size(), *mine.shape)
+        dist.all_gather(list(everyones), mine)
+        return everyones.flatten(0, 1)[: len(grads)]
 
 
 # ======================================================================================================================
@@ -1730,6 +1838,21 @@ def _wrapped_in_training(modules: Sequence[Any], wrap: Callable[[Any], Any]) -> 
             module.forward = plain
 
 
+def _compiled_for_any_count(criterion: Any) -> Any:
+    """Each batch has its own number of targets. Told so at once, the compiler does not start again when it changes."""
+    compiled = torch.compile(criterion)
+
+    def call(logits: Tensor, targets: Tensor, with_grad: bool) -> Any:
+        if len(targets) == 1:  # which the compiler treats as a case of its own
+            return criterion(logits, targets, with_grad)
+        targets = targets.clone()  # of a slice, it would watch the whole tensor's size too
+        for tensor in (logits, targets):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(logits, targets, with_grad)
+
+    return call
+
+
 class _Engine:
     """Precision, compiling, activation checkpointing and DDP. None of them changes what is computed."""
 
@@ -1783,6 +1906,7 @@ class _Engine:
         try:
             torch.compiler.reset()
             self._wrappers.enter_context(_wrapped_in_training(self.model._hot_spots(), torch.compile))
+            self._wrappers.enter_context(_wrapped_in_training([self.model.criterion], _compiled_for_any_count))
             self._recompute_blocks()
             self.model._is_compiled = True
             self._rehearse(batch)  # a missing compiler shows only in the first forward or backward pass
@@ -1846,6 +1970,7 @@ class Run:
         self._state = _State(loss_scale=2.0**16 if self._engine.precision == torch.float16 else 1.0)
         self._cleanup = ExitStack()
         self._loader = ThreadPoolExecutor(1, initializer=_set_up_thread, initargs=(self.device,))
+        self._peak_speed = world_size() * _peak_flops(self.device) / model.flops_per_token(settings.seq_len)
         self._validated_on: set[str] = set()
         self._signal = self._agreed_signal = 0  # as this rank got it, and as all ranks know it
         self._saved_step, self._save_due, self._epoch_ended = 0, False, False
@@ -1891,63 +2016,68 @@ class Run:
 
         # The true count of targets is known only once the ranks have met, so the step's size stands in for it.
         scale = state.loss_scale / self.settings.global_tokens
-        own_loss = self._engine.backward(batches, scale)
+        own_loss, own_targets = self._engine.backward(batches, scale), sum(len(batch.scored) for batch in batches)
+        sums = _sum_on_device(self.device, loss=own_loss, n_targets=own_targets, **self._news(started))
         grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
-        scaled_norm = nn.utils.get_total_norm(grads).item()  # the step's one wait for the device
-        loss_sum, n_targets = self._meet(own_loss.item(), sum(len(batch.scored) for batch in batches), started)
+        loss, to_mean = sums["loss"] / sums["n_targets"], 1 / (scale * sums["n_targets"])
+        grad_norm = nn.utils.get_total_norm(grads) * to_mean
+        read = _read_later(sums | {"loss": loss, "grad_norm": grad_norm})
 
-        loss = grad_norm = None
-        if not math.isfinite(loss_sum + scaled_norm):
-            self._skip_step(loss_sum)
-        elif n_targets:
-            to_mean = 1 / (scale * n_targets)
-            loss, grad_norm = loss_sum / n_targets, scaled_norm * to_mean
-            clipping = min(1.0, (self.settings.grad_clip or math.inf) / (grad_norm + 1e-12))
-            torch._foreach_mul_(grads, to_mean * clipping)
-            self._optimizer.step(rate)
-            state.bad_steps = 0
-            if self._engine.precision == torch.float16 and (state.step + 1) % 1000 == 0:
-                state.loss_scale *= 2
+        # The device itself clips, or skips, so the host never makes it wait for a decision.
+        clipping = ((self.settings.grad_clip or math.inf) / grad_norm).clamp(max=1)
+        torch._foreach_mul_(grads, (to_mean * clipping).float())
+        self._optimizer.step(rate, skip=~(loss + grad_norm).isfinite())
         self.model.zero_grad()
 
+        measured = self._take_stock(read())  # the optimizer's work keeps the device busy meanwhile
         self._epoch_ended = numbers.stop // len(self._rows) > state.rows // len(self._rows)
         state.step, state.rows = state.step + 1, numbers.stop
         self._step_ended_at = time.monotonic()
-        self._report(loss, rate, grad_norm, len(numbers) * self.settings.seq_len / (self._step_ended_at - started))
+        self._report(measured | {"lr": rate}, len(numbers) * self.settings.seq_len / (self._step_ended_at - started))
 
     def _load_batches(self, rows: Rows, numbers: range) -> Iterator[Batch]:
-        """This rank's share of the rows. Empty ones fill it up, so all ranks make the same passes in one shape."""
+        """This rank's share of the rows. Rows with no targets fill it up: all ranks make the same passes, alike."""
         size, mine = self.settings.batch_size, numbers[rank() :: world_size()]
         for start in range(0, math.ceil(len(numbers) / world_size()), size):
             chosen = [rows[number] for number in mine[start : start + size]]
-            chosen += [empty_row(self.settings.seq_len)] * (size - len(chosen))
+            if len(chosen) < size:
+                filler = rows[numbers.start]._replace(targets=np.full(self.settings.seq_len, IGNORE))
+                chosen += [filler] * (size - len(chosen))
             yield Batch.of(chosen, pin=self.device.type == "cuda")
 
     def _load_step(self, start: int) -> list[Batch]:
         return list(self._load_batches(self._rows, self._schedule.rows_from(start)))
 
-    def _meet(self, loss: float, n_targets: int, started: float) -> tuple[float, float]:
-        """Sums the loss and the targets over the ranks, which also learn here of any signal and of rank 0's clock."""
-        now, state, leads = time.monotonic(), self._state, rank() == 0
+    def _news(self, started: float) -> dict[str, float]:
+        """What the ranks tell each other in each step: any signal, and rank 0's clock."""
+        now, leads = time.monotonic(), rank() == 0
         save_interval = min(max(120, 50 * self._save_s), 1800)  # so that saving takes about 2% of a run
-        sums = _sum_over_ranks(
-            self.device,
-            loss=loss,
-            n_targets=n_targets,
-            interrupted=self._signal == signal.SIGINT,
-            terminated=self._signal == signal.SIGTERM,
-            elapsed_s=leads * self._elapsed_s(),
-            step_s=leads * (now - started),
-            pause_s=leads * self._pause_s,
-            save_due=leads and now - self._saved_at > save_interval,
-        )
+        return {
+            "interrupted": self._signal == signal.SIGINT,
+            "terminated": self._signal == signal.SIGTERM,
+            "elapsed_s": leads * self._elapsed_s(),
+            "step_s": leads * (now - started),
+            "pause_s": leads * self._pause_s,
+            "save_due": leads and now - self._saved_at > save_interval,
+        }
+
+    def _take_stock(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """Takes in the news and how the step went. Returns what it measured, unless it was skipped."""
+        state = self._state
         state.elapsed_s, state.pause_s = sums["elapsed_s"], max(state.pause_s, sums["pause_s"])
         state.step_s = min(sums["step_s"], 1.5 * state.step_s or math.inf)  # one stall says little of the next step
         self._agreed_signal = signal.SIGINT if sums["interrupted"] else signal.SIGTERM if sums["terminated"] else 0
         self._save_due = bool(sums["save_due"])
-        return sums["loss"], sums["n_targets"]
+        if not math.isfinite(sums["loss"] + sums["grad_norm"]):
+            if sums["n_targets"]:
+                self._note_bad_step(sums["loss"])
+            return {}
+        state.bad_steps = 0
+        if self._engine.precision == torch.float16 and (state.step + 1) % 1000 == 0:
+            state.loss_scale *= 2
+        return {"train_loss": sums["loss"], "grad_norm": sums["grad_norm"]}
 
-    def _skip_step(self, loss: float) -> None:
+    def _note_bad_step(self, loss: float) -> None:
         state = self._state
         if self._engine.precision == torch.float16 and math.isfinite(loss) and state.loss_scale > 2:
             state.loss_scale /= 2  # an overflow is how the right scale is found
@@ -2067,18 +2197,20 @@ class Run:
     def _position(self) -> dict[str, float]:
         return {"elapsed_s": round(self._elapsed_s(), 2), "tokens": self._state.rows * self.settings.seq_len}
 
-    def _report(self, loss: float | None, rate: float, grad_norm: float | None, speed: float) -> None:
+    def _report(self, measured: Mapping[str, float], speed: float) -> None:
         state, schedule = self._state, self._schedule
         left_s = max(0, min((schedule.steps - state.step) * state.step_s, schedule.limit_s - state.elapsed_s))
         total = f"/{schedule.steps}" if schedule.steps < math.inf else ""
-        shown = "none" if loss is None else f"{loss:.4f}"
-        line = f"step {state.step}{total}  loss {shown}  {speed:,.0f} tok/s  ETA {_clock(left_s)}"
+        loss = f"{measured['train_loss']:.4f}" if "train_loss" in measured else "none"
+        mfu = speed / self._peak_speed if self._peak_speed else None
+        pace = f"{speed:,.0f} tok/s" + (f"  MFU {mfu:.0%}" if mfu else "")
+        line = f"step {state.step}{total}  loss {loss}  {pace}  ETA {_clock(left_s)}"
         self._log.draw_bar(max(state.step / schedule.steps, schedule.time_share), line)
         if state.step == 1 or self.due(self.settings.log_every):
-            measured = {"train_loss": loss, "lr": rate, "tok_per_s": round(speed), "grad_norm": grad_norm}
-            self._log.add(state.step, measured | self._position() | {"peak_gib": _peak_gib(self.device)})
+            machine = {"tok_per_s": round(speed), "peak_gib": _peak_gib(self.device), "mfu": mfu}
+            self._log.add(state.step, {**measured, **machine, **self._position()})
             if not self._log.live:
-                say(f"{line}  lr {rate:.2e}")
+                say(f"{line}  lr {measured['lr']:.2e}")
 
     # Saving and resuming ----------------------------------------------------------------------------------------------
 

@@ -76,9 +76,9 @@ class Adapter(core.LanguageModel):
         if positions is not None:
             inputs["position_ids"] = positions
             if self._isolation == "intercept":
-                self._visible = core.visible_keys(positions, 0)
+                self._visible = core.visible_keys(positions)
             elif self._isolation == "mask":
-                inputs["attention_mask"] = torch.where(core.visible_keys(positions, 0), 0, -math.inf)
+                inputs["attention_mask"] = torch.where(core.visible_keys(positions), 0, -math.inf)
         return module(**inputs)
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -99,13 +99,13 @@ class Adapter(core.LanguageModel):
         return self._cached_logits(self._cache_takes, ids, cache)
 
     def _cached_logits(self, takes: str, ids: Tensor, cache: core.KVCache) -> Tensor:
-        length, past = cache._layers.get(self, (0, None))
+        length, past = cache._foreign or (0, None)
         if length != cache.length:  # theirs cannot be rewound
             length, past = 0, None
         self._visible = None
         output = self.module(input_ids=ids[:, length:] if takes == "new" else ids, past_key_values=past, use_cache=True)
         cache.length = ids.size(1)
-        cache._layers[self] = cache.length, output.past_key_values
+        cache._foreign = cache.length, output.past_key_values
         return output.logits[:, -1]
 
     # Self-checks ------------------------------------------------------------------------------------------------------

@@ -17,7 +17,11 @@ def main(**overrides):
     model, gradient = lively_model(), {}
     settings = run_settings(**{"seq_len": 128, "global_tokens": 1024, "grad_clip": 0} | overrides)
     with core.Run(model, None, rows_with_targets(COUNTS), settings) as run:
-        run._optimizer.step = lambda _: gradient.update({k: w.grad.clone() for k, w in model.named_parameters()})
+
+        def keep_gradient(_rate, skip):
+            gradient.update({name: weight.grad.clone() for name, weight in model.named_parameters()})
+
+        run._optimizer.step = keep_gradient
         for _ in run:
             run.train_step()
     if core.rank() == 0:

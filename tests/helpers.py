@@ -57,7 +57,7 @@ def column(log, name):
 
 
 def untimed(log):
-    return [{k: v for k, v in row.items() if k not in ("elapsed_s", "tok_per_s", "peak_gib")} for row in log]
+    return [{k: v for k, v in row.items() if k not in ("elapsed_s", "tok_per_s", "peak_gib", "mfu")} for row in log]
 
 
 def load(path="out/last.pt"):

@@ -66,7 +66,7 @@ def test_packed_documents_do_not_see_each_other():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_gpus_block_mask_covers_the_dense_one_and_skips_other_documents():
     positions = torch.cat([torch.arange(n) for n in (100, 200, 84, 128, 512)]).view(2, 512)
-    blocks, dense = core._visible_blocks(positions), core.visible_keys(positions, 0)
+    blocks, dense = core._visible_blocks(positions), core.visible_keys(positions)
     assert torch.equal(blocks.to_dense().bool(), dense.view(2, 1, 4, 128, 4, 128).any(5).any(3))
     q, k, v = (torch.randn(2, heads, 512, 16) for heads in (4, 2, 2))
     torch.testing.assert_close(core._attend(q, k, v, blocks, 0), core._attend(q, k, v, dense, 0))
@@ -129,7 +129,7 @@ def test_adamw_equals_torch_and_never_decays_norms():
         ours(ids[:, :-1], ids[:, 1:])[1].backward()
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             other.grad = mine.grad.clone()
-        optimizer.step(0.01)
+        optimizer.step(0.01, skip=torch.tensor(False))
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
@@ -144,7 +144,7 @@ def test_muon_in_stacks_equals_torchs_one_matrix_at_a_time():
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             mine.grad = torch.randn_like(mine)
             other.grad = mine.grad.clone()
-        optimizer.step(0.01)
+        optimizer.step(0.01, skip=torch.tensor(False))
         reference.step()
     for name in hidden:
         got, expected = (model.get_parameter(name) - start.get_parameter(name) for model in (ours, theirs))
