@@ -1,0 +1,70 @@
+"""What people would pick instead: transformers' Llama under a plain fused-AdamW loop with warm-up and cosine."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import core
+
+
+class Tuning(NamedTuple):
+    lr: float = 1e-3
+    rows: int = 8  # in a step
+    warm_up: float = 0.1  # a share of the steps
+    floor: float = 0.1  # the last rate, as a share of `lr`
+
+
+class Baseline:
+    def __init__(self, shape: core.ModelConfig, settings: core.Settings) -> None:
+        """`settings` has the machine's, and `lent`: whether it gets our two CPU tricks, which no user's loop has."""
+        self.device = core.pick_device(settings.device)
+        self.precision = core.pick_dtype(settings.dtype, self.device)
+        if settings.lent:
+            core._keep_freed_memory()
+        config = LlamaConfig(
+            vocab_size=shape.vocab_size, hidden_size=shape.n_embd, intermediate_size=shape.d_ff,
+            num_hidden_layers=shape.n_layer, num_attention_heads=shape.n_head, num_key_value_heads=shape.n_kv_head,
+            max_position_embeddings=shape.seq_len, tie_word_embeddings=shape.tie_embeddings, use_cache=False,
+            attn_implementation="eager" if settings.lent else "sdpa",
+        )  # fmt: skip
+        torch.manual_seed(settings.seed)
+        self.model = LlamaForCausalLM(config).to(self.device)
+        self._training_loss = torch.compile(self._loss) if settings.compile else self._loss
+
+    def _loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
+            logits = self.model(inputs).logits
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+    def _batches(self, rows: core.Rows, numbers: range, size: int) -> list[core.Batch]:
+        starts = range(0, len(numbers), size)
+        return [core.Batch.of([rows[n] for n in numbers[start : start + size]]).to(self.device) for start in starts]
+
+    def train(self, rows: core.Rows, steps: int, tuning: Tuning, batch_size: int) -> Iterator[int]:
+        """Yields the number of each step when it is done."""
+        weights: list[Any] = list(self.model.parameters())
+        groups = [
+            {"params": [weight for weight in weights if weight.ndim == 2], "weight_decay": 0.1},
+            {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+        ]
+        optimizer, warm = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), max(1, tuning.warm_up * steps)
+        for step in range(steps):
+            cosine = (1 + math.cos(math.pi * max(0, step - warm) / max(1, steps - warm))) / 2
+            for group in optimizer.param_groups:
+                group["lr"] = tuning.lr * min((step + 1) / warm, tuning.floor + (1 - tuning.floor) * cosine)
+            batches = self._batches(rows, range(step * tuning.rows, (step + 1) * tuning.rows), batch_size)
+            for batch in batches:
+                (self._training_loss(batch.inputs, batch.targets) / sum(len(b.scored) for b in batches)).backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield step + 1
+
+    @torch.no_grad()
+    def evaluate(self, rows: core.Rows, count: int) -> float:
+        batches = self._batches(rows, range(min(count, len(rows))), 8)
+        return sum(self._loss(b.inputs, b.targets).item() for b in batches) / sum(len(b.scored) for b in batches)
