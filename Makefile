@@ -4,7 +4,7 @@ ifneq ($(origin PYTHON),command line)
 PYTHON := $(VENV_PYTHON)
 endif
 
-.PHONY: demo setup test lint bench
+.PHONY: demo setup test lint bench bench-gpu
 
 demo: setup
 	$(PYTHON) pretrain.py --demo --size=5m
@@ -18,9 +18,20 @@ lint: setup
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
+# Some hours on 2 cores. On a corpus of your own: make bench DATA=novels/
 bench: setup
-	$(PYTHON) -m bench.throughput
+	$(PYTHON) -m bench.time_to_loss --data="$(DATA)"
+	$(PYTHON) -m bench.ablations --data="$(DATA)"
+	$(PYTHON) -m bench.throughput --size=5m
+	$(PYTHON) -m bench.throughput --size=100m --steps=2
+	$(PYTHON) -m bench.breakdown --data="$(DATA)"
+	$(PYTHON) -m bench.decoding
 	$(PYTHON) -m bench.data_path
+
+# Installs nothing and needs no data: make bench-gpu PYTHON=python3
+bench-gpu:
+	$(PYTHON) -m bench.throughput --device=cuda --size=gpt2 --rounds=1 --steps=5 --only="stockpot, compiled|transformers"
+	$(PYTHON) -m bench.throughput --device=cuda --size=1b --rounds=1 --steps=2 --only="stockpot, compiled"
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
 setup: .venv/ready

@@ -19,17 +19,18 @@ class Tuning(NamedTuple):
 
 
 class Baseline:
-    def __init__(self, shape: core.ModelConfig, settings: core.Settings) -> None:
-        """`settings` has the machine's, and `lent`: whether it gets our two CPU tricks, which no user's loop has."""
+    def __init__(self, shape: core.ModelConfig, settings: core.Settings, *, tricks: bool) -> None:
+        """Our CPU `tricks`, which no user's loop has: freed memory is kept, and bfloat16 attention is plain matmuls."""
         self.device = core.pick_device(settings.device)
         self.precision = core.pick_dtype(settings.dtype, self.device)
-        if settings.lent:
+        by_matmul = tricks and self.device.type == "cpu" and self.precision == torch.bfloat16
+        if tricks:
             core._keep_freed_memory()
         config = LlamaConfig(
             vocab_size=shape.vocab_size, hidden_size=shape.n_embd, intermediate_size=shape.d_ff,
             num_hidden_layers=shape.n_layer, num_attention_heads=shape.n_head, num_key_value_heads=shape.n_kv_head,
             max_position_embeddings=shape.seq_len, tie_word_embeddings=shape.tie_embeddings, use_cache=False,
-            attn_implementation="eager" if settings.lent else "sdpa",
+            attn_implementation="eager" if by_matmul else "sdpa",
         )  # fmt: skip
         torch.manual_seed(settings.seed)
         self.model = LlamaForCausalLM(config).to(self.device)
@@ -44,8 +45,8 @@ class Baseline:
         starts = range(0, len(numbers), size)
         return [core.Batch.of([rows[n] for n in numbers[start : start + size]]).to(self.device) for start in starts]
 
-    def train(self, rows: core.Rows, steps: int, tuning: Tuning, batch_size: int) -> Iterator[int]:
-        """Yields the number of each step when it is done."""
+    def train(self, rows: core.Rows, steps: int, tuning: Tuning, batch_size: int) -> Iterator[torch.Tensor]:
+        """Yields the loss of each step when it is done."""
         weights: list[Any] = list(self.model.parameters())
         groups = [
             {"params": [weight for weight in weights if weight.ndim == 2], "weight_decay": 0.1},
@@ -57,12 +58,15 @@ class Baseline:
             for group in optimizer.param_groups:
                 group["lr"] = tuning.lr * min((step + 1) / warm, tuning.floor + (1 - tuning.floor) * cosine)
             batches = self._batches(rows, range(step * tuning.rows, (step + 1) * tuning.rows), batch_size)
+            mean, n_targets = torch.zeros((), device=self.device), sum(len(batch.scored) for batch in batches)
             for batch in batches:
-                (self._training_loss(batch.inputs, batch.targets) / sum(len(b.scored) for b in batches)).backward()
+                loss = self._training_loss(batch.inputs, batch.targets) / n_targets
+                loss.backward()
+                mean += loss.detach()
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            yield step + 1
+            yield mean
 
     @torch.no_grad()
     def evaluate(self, rows: core.Rows, count: int) -> float:

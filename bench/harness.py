@@ -3,30 +3,90 @@
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from json import dumps, loads
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import core
 
-Results = dict[str, list[dict[str, float]]]
+Figures = dict[str, Any]
+Results = dict[str, list[Figures]]
+ROOT = Path(__file__).parent.parent
 
 
-def race(module: str, contestants: Mapping[str, Sequence[str]], rounds: int) -> Results:
+def timed_python(*arguments: str) -> tuple[float, str]:
+    """How long a new interpreter takes over these arguments, from its start to its exit, and what it prints."""
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    if done.returncode:
+        raise core.UserError(f"python {' '.join(arguments)} failed:\n{done.stderr}")
+    return time.perf_counter() - started, done.stdout
+
+
+def as_flags(values: Mapping[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items()]
+
+
+def compete(module: str, flags: Mapping[str, object]) -> Figures:
+    """What one contestant's process reports, and its `wall_s`."""
+    wall_s, printed = timed_python("-m", module, *as_flags(flags))
+    return {"wall_s": wall_s} | loads(printed.splitlines()[-1])
+
+
+def race(module: str, contestants: Mapping[str, Mapping[str, object]], rounds: int) -> Results:
     """Runs `module` with each contestant's flags in turn, so that a noisy minute hits all alike."""
     results: Results = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, flags in contestants.items():
-            done = subprocess.run([sys.executable, "-m", module, *flags], capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(f"{name} failed:\n{done.stderr}")
-            results[name].append(loads(done.stdout.splitlines()[-1]))
+            results[name].append(compete(module, flags))
+            print(f"{name}: {results[name][-1]['wall_s']:.0f} s", file=sys.stderr)
     return results
 
 
-def fastest(results: Results, prefix: str) -> str:
-    names = [name for name in results if name.startswith(prefix)]
-    return max(names, key=lambda name: statistics.median(run["tok_per_s"] for run in results[name]))
+def report(**figures: object) -> None:
+    """A contestant's last line, which `compete` reads."""
+    print(dumps(figures))
+
+
+@contextmanager
+def token_files(data: str, vocab_size: int) -> Iterator[Path]:
+    """`data` itself if tools.prepare made it, else a temporary folder made from its text or from Python's source."""
+    if data and Path(data, "val.bin").is_file():
+        yield Path(data).resolve()
+        return
+    from tools import prepare
+
+    with tempfile.TemporaryDirectory() as folder:
+        with redirect_stdout(sys.stderr):
+            prepare.main(data=data or Path(sysconfig.get_path("stdlib"), "*.py"), out=folder, vocab_size=vocab_size)
+        yield Path(folder)
+
+
+def now() -> float:
+    """The time, once the GPU has caught up."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def stopwatch(owner: Any, method: str) -> list[float]:
+    """A list that gets the seconds of each later call of a method."""
+    original, seconds = getattr(owner, method), []
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        started, result = time.perf_counter(), original(*arguments, **options)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    setattr(owner, method, timed)
+    return seconds
 
 
 def after_each_step(call: Callable[[core.Run], object]) -> None:
@@ -40,31 +100,38 @@ def after_each_step(call: Callable[[core.Run], object]) -> None:
     core.Run.train_step = observed  # type: ignore[method-assign]
 
 
-def report(**figures: float) -> None:
-    """A contestant's last line, which `race` reads."""
-    print(dumps(figures))
-
-
 def peak_mib() -> float:
-    """This process's peak resident memory. (getrusage would count its parent's too.)"""
+    """The peak memory of the GPU if it was used, else of this process. (getrusage would count its parent's too.)"""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
     status = Path("/proc/self/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
+def fastest(results: Results, prefix: str) -> str:
+    names = [name for name in results if name.startswith(prefix)]
+    return max(names, key=lambda name: statistics.median(run["tok_per_s"] for run in results[name]))
+
+
 def spread(values: Sequence[float], style: str = ".2f") -> str:
-    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+    extremes = f" ({min(values):{style}} to {max(values):{style}})" if len(values) > 1 else ""
+    return f"{statistics.median(values):{style}}{extremes}"
 
 
 def ratios(results: Results, name: str, baseline: str, figure: str) -> list[float]:
     return [ours[figure] / theirs[figure] for ours, theirs in zip(results[name], results[baseline], strict=True)]
 
 
+def print_row(*cells: object, heading: bool = False) -> None:
+    """A row of a Markdown table."""
+    rule = "\n|" + "---|" * len(cells) if heading else ""
+    print("\n" * heading + "| " + " | ".join(map(str, cells)) + " |" + rule, flush=True)
+
+
 def print_table(results: Results, figures: Sequence[str], baseline: str) -> None:
-    print("| | " + " | ".join(f"{figure} | ratio" for figure in figures) + " |\n|" + "---|" * (1 + 2 * len(figures)))
+    print_row("", *(title for figure in figures for title in (figure, "ratio")), heading=True)
     for name, rounds in results.items():
-        cells = (
-            f"{statistics.median(r[figure] for r in rounds):,.0f} | {spread(ratios(results, name, baseline, figure))}"
-            for figure in figures
-        )
-        print(f"| {name} | " + " | ".join(cells) + " |")
-    print(f"\nRatios are to '{baseline}', within each round: the median, and the range.\n")
+        medians = (f"{statistics.median(run[figure] for run in rounds):,.1f}" for figure in figures)
+        shares = (spread(ratios(results, name, baseline, figure)) for figure in figures)
+        print_row(name, *(cell for pair in zip(medians, shares, strict=True) for cell in pair))
+    print(f"\nRatios are to '{baseline}', within each round: the median, and the range.")

@@ -26,7 +26,7 @@ data: str = ""  # a JSONL file of questions and answers
 base: str = "HuggingFaceTB/SmolLM2-135M"  # the model to tune
 rounds: core.Count = 3  # runs of each contestant
 steps: core.Count = 7  # timed steps in each run, after 3 to warm up
-contestant: Literal["all", "stockpot", "padded", "trl", "trl_packed"] = "all"  # the rest are one contestant's process
+contestant: Literal["all", "stockpot", "padded", "trl"] = "all"  # the rest are one contestant's process
 attention: str = "sdpa"  # the rivals' attention kernel
 
 _EXAMPLES, _ROWS, _SEQ_LEN, _WARM_UP = 8, 3, 512, 3  # 3 packed rows hold about 8 of GSM8K's examples
@@ -91,10 +91,10 @@ def _trl(settings: core.Settings, folder: str) -> _Marks:
     from trl import SFTConfig, SFTTrainer
 
     model, tokenizer, pairs, bf16 = _rival(settings)
-    packed, marks = settings.contestant == "trl_packed", []
+    marks = []
     config = SFTConfig(
-        folder, use_cpu=True, bf16=bf16, max_steps=_WARM_UP + settings.steps, max_length=_SEQ_LEN, packing=packed,
-        per_device_train_batch_size=_ROWS if packed else _EXAMPLES, gradient_checkpointing=False,
+        folder, use_cpu=True, bf16=bf16, max_steps=_WARM_UP + settings.steps, max_length=_SEQ_LEN, packing=True,
+        per_device_train_batch_size=_ROWS, gradient_checkpointing=False,
         optim="adamw_torch_fused", save_strategy="no", report_to=[], disable_tqdm=True,
     )  # fmt: skip
     trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(pairs), processing_class=tokenizer)
@@ -124,14 +124,15 @@ def main(**overrides: Any) -> None:
         report(tok_per_s=statistics.median(speeds), peak_mib=peak_mib())
         return
     contestants = {
-        "stockpot": ["--contestant=stockpot"],
-        "transformers, padded, SDPA": ["--contestant=padded"],
-        "transformers, padded, eager attention": ["--contestant=padded", "--attention=eager"],
+        "stockpot": {"contestant": "stockpot"},
+        "transformers, padded, SDPA": {"contestant": "padded"},
+        "transformers, padded, eager attention": {"contestant": "padded", "attention": "eager"},
     }
     if importlib.util.find_spec("trl"):
-        contestants |= {"TRL": ["--contestant=trl"], "TRL, packing": ["--contestant=trl_packed"]}
-    shared = [f"--{name}={getattr(settings, name)}" for name in ("data", "base", "steps")]
-    results = race("bench.sft_speed", {name: own + shared for name, own in contestants.items()}, settings.rounds)
+        contestants["TRL, packing"] = {"contestant": "trl"}
+    results = race(
+        "bench.sft_speed", {name: vars(settings) | own for name, own in contestants.items()}, settings.rounds
+    )
     print_table(results, ["tok_per_s", "peak_mib"], fastest(results, "transformers"))
 
 

@@ -1,12 +1,13 @@
-"""Training speed and peak memory at the 5m shape, beside transformers' Llama under a plain fused-AdamW loop.
+"""Training speed, share of the machine's matmul peak, and peak memory, beside the baseline. Needs no data.
 
-Both take 4,096 tokens a step, at the precision that is fastest on this CPU. The baseline runs in several
-configurations, also with the allocator setting that we use, and ratios are to the plain one and to the fastest.
+python -m bench.throughput --size=100m
+
+`gpt2` is GPT-2 small's size: 12 x 768, with 124M parameters. On a CPU the larger sizes take an hour a step, so a step
+of two passes is timed, and the speed is that of a whole step: the passes' time scaled up, and one update.
 """
 
 import statistics
 import tempfile
-import time
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -16,74 +17,111 @@ import torch
 
 import core
 import pretrain
-from bench.harness import after_each_step, fastest, peak_mib, print_table, race, report
+from bench.harness import after_each_step, fastest, now, peak_mib, print_table, race, report, stopwatch
+from core import Count, Settings
 
-rounds: core.Count = 3  # runs of each contestant
-steps: core.Count = 30  # timed steps in each run, after 3 to warm up
+size: Literal["5m", "30m", "100m", "gpt2", "200m", "1b"] = "5m"  # the shape, and the tokens in a step
+rounds: Count = 3  # runs of each contestant
+steps: Count = 10  # timed steps in each run, after one to warm up
+batch_size: Count | None = None  # rows in a pass; by default what fits, and on a GPU half that for the baseline
+only: list[str] = []  # the contestants to run, by their names in the table, separated by |
+quick: bool = False  # a tiny run that only shows that the benchmark works
 contestant: Literal["all", "stockpot", "transformers"] = "all"  # the rest are for one contestant's process
-attention: str = "sdpa"  # the baseline's attention kernel
-batch_size: core.Count = 16  # the baseline's rows per forward pass
-keep_memory: bool = False  # give the baseline our allocator setting
+tricks: bool = False  # give the baseline our CPU tricks
 
-_VOCABULARY, _SEQ_LEN, _STEP_ROWS, _WARM_UP = 4096, 256, 16, 3
+_GPT2 = {"n_kv_head": 12, "vocab_size": 50304, "tie_embeddings": True}
+_CONTESTANTS: dict[str, dict[str, object]] = {
+    "stockpot": {"contestant": "stockpot", "compile": False},
+    "stockpot, compiled": {"contestant": "stockpot", "compile": True},
+    "transformers": {"contestant": "transformers"},
+    "transformers, our tricks": {"contestant": "transformers", "tricks": True},
+    "transformers, our tricks, compiled": {"contestant": "transformers", "tricks": True, "compile": True},
+}
 
 
-def _stockpot(settings: core.Settings, ids: np.ndarray) -> list[float]:
-    ends: list[float] = []
-    after_each_step(lambda _: ends.append(time.perf_counter()))
+def _stockpot(settings: Settings, shape: dict[str, Any], data: Path, step_rows: int) -> tuple[list[float], list[float]]:
+    ends, updates = list[float](), stopwatch(core._Optimizer, "step")
+    after_each_step(lambda _: ends.append(now()))
+    core.Run._write = lambda *_, **__: None  # type: ignore[method-assign]  # the baseline saves nothing either
+    flags = {name: getattr(settings, name) for name in ("device", "dtype", "compile", "batch_size")}
+    flags |= {"global_tokens": step_rows * shape["seq_len"], "max_steps": 1 + settings.steps, "eval_tokens": 1}
+    pretrain.main(data=data, out=data.with_name("out"), **shape | flags)
+    return ends, updates
+
+
+def _baseline(settings: Settings, shape: dict[str, Any], data: Path, step_rows: int) -> tuple[list[float], list[float]]:
+    from bench.baseline import Baseline, Tuning
+
+    config, updates = core.ModelConfig.of(shape), stopwatch(torch.optim.AdamW, "step")
+    baseline = Baseline(config, settings, tricks=settings.tricks)
+    if not settings.batch_size:
+        with torch.device("meta"):
+            ours = core.Transformer(config)
+        plain = Settings(seq_len=config.seq_len, max_vram_gib=None, activation_checkpointing=False)
+        fitting = core._rows_that_fit(ours, plain, baseline.device)
+        settings.batch_size = core.power_of_two_below(fitting // 2 if baseline.device.type != "cpu" else fitting)
+    rows = core.Windows([pretrain._open_tokens(data, "uint16")], config.seq_len, config.vocab_size)
+    steps = baseline.train(rows, 1 + settings.steps, Tuning(rows=step_rows), settings.batch_size)
+    return [now() for _ in steps], updates
+
+
+def _shape(size: str) -> dict[str, Any]:
+    shape = pretrain._PRESETS["100m" if size == "gpt2" else size]._asdict() | (_GPT2 if size == "gpt2" else {})
+    return {name: value for name, value in shape.items() if name != "tokens"}
+
+
+def _compete(settings: Settings) -> None:
+    shape = _shape(settings.size)
+    whole_rows = step_rows = shape["global_tokens"] // shape["seq_len"]
+    if core.pick_device(settings.device).type == "cpu":
+        step_rows = min(whole_rows, 2 * (settings.batch_size or 2048 // shape["seq_len"]))
     with tempfile.TemporaryDirectory() as folder:
-        ids.astype("<u2").tofile(Path(folder, "train.bin"))
-        pretrain.main(
-            data=folder, out=Path(folder, "out"), size="5m", device="cpu", vocab_size=_VOCABULARY,
-            global_tokens=_STEP_ROWS * _SEQ_LEN, max_steps=_WARM_UP + settings.steps, compile=bool(settings.compile),
-        )  # fmt: skip
-    return ends
+        data = Path(folder, "train.bin")
+        n_tokens = 2 * (1 + settings.steps) * step_rows * shape["seq_len"]
+        np.random.default_rng(0).integers(shape["vocab_size"], size=n_tokens, dtype="<u2").tofile(data)
+        train = _stockpot if settings.contestant == "stockpot" else _baseline
+        ends, updates = train(settings, shape, data, step_rows)
+    step_s, update_s = statistics.median(b - a for a, b in pairwise(ends)), statistics.median(updates[1:])
+    whole_s = (step_s - update_s) * whole_rows / step_rows + update_s
+    report(tok_per_s=shape["global_tokens"] / whole_s, peak_mib=peak_mib())
 
 
-def _transformers(settings: core.Settings, ids: np.ndarray) -> list[float]:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def _matmul_peak(device: torch.device, precision: torch.dtype) -> float:
+    """FLOP/s: the maker's figure for a known GPU, else the best that large square matrices reach."""
 
-    if settings.keep_memory:
-        core._keep_freed_memory()
-    shape = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 768, "vocab_size": _VOCABULARY}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "attn_implementation": settings.attention}
-    model = LlamaForCausalLM(LlamaConfig(**shape, **heads, use_cache=False))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
-    precision, ends = core.pick_dtype(settings.dtype, torch.device("cpu")), []
-    for rows in torch.from_numpy(ids).view(-1, _STEP_ROWS, _SEQ_LEN):
-        for batch in rows.split(settings.batch_size):
-            with torch.autocast("cpu", torch.bfloat16, enabled=precision == torch.bfloat16):
-                loss = model(batch, labels=batch).loss
-            (loss * len(batch) / len(rows)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        ends.append(time.perf_counter())
-    return ends
+    def speed(width: int) -> float:
+        matrix = torch.randn(width, width, device=device, dtype=precision)
+        started = now()
+        (matrix @ matrix)[0, 0].item()
+        return 2 * width**3 / (now() - started)
+
+    return core._peak_flops(device) or max(speed(width) for width in [1024, 2048] * 10)
 
 
 def main(**overrides: Any) -> None:
-    settings = core.read_settings(__name__, overrides, machine=("compile", "dtype"))
+    settings = core.read_settings(__name__, overrides, machine=("device", "dtype", "compile", "seed"))
     if settings.contestant != "all":
-        ids = np.random.default_rng(0).integers(_VOCABULARY, size=(_WARM_UP + settings.steps) * _STEP_ROWS * _SEQ_LEN)
-        ends = (_stockpot if settings.contestant == "stockpot" else _transformers)(settings, ids)
-        step_s = statistics.median(end - start for start, end in pairwise(ends[_WARM_UP - 1 :]))
-        report(tok_per_s=_STEP_ROWS * _SEQ_LEN / step_s, peak_mib=peak_mib())
+        _compete(settings)
         return
-    ours, theirs = ["--contestant=stockpot"], ["--contestant=transformers"]
-    tuned = [*theirs, "--attention=eager", "--keep_memory"]
-    contestants = {
-        "stockpot": ours,
-        "stockpot, compiled": [*ours, "--compile"],
-        "transformers, float32": [*theirs, "--dtype=float32"],
-        "transformers": theirs,
-        "transformers, eager attention, our allocator setting": tuned,
-        "transformers, the same in 2 passes of 8 rows": [*tuned, "--batch_size=8"],
-    }
-    flags = {name: [*own, f"--steps={settings.steps}"] for name, own in contestants.items()}
-    results = race("bench.throughput", flags, settings.rounds)
-    for baseline in dict.fromkeys(["transformers", fastest(results, "transformers")]):
+    if settings.quick:
+        vars(settings).update(rounds=1, steps=1, batch_size=1, only=["stockpot", "transformers"])
+    chosen = {name: own for name, own in _CONTESTANTS.items() if name in settings.only or not any(settings.only)}
+    if not chosen:
+        raise core.UserError(f"--only names no contestant: choose from {' | '.join(_CONTESTANTS)}.")
+    results = race("bench.throughput", {name: vars(settings) | own for name, own in chosen.items()}, settings.rounds)
+    rivals = [name for name in results if name.startswith("transformers")]
+    for baseline in dict.fromkeys([rivals[0], fastest(results, "transformers")] if rivals else [*results][:1]):
         print_table(results, ["tok_per_s", "peak_mib"], baseline)
+
+    device, best = core.pick_device(settings.device), results[fastest(results, "")]
+    with torch.device("meta"):
+        model = core.get_model(_shape(settings.size))
+    flops = statistics.median(run["tok_per_s"] for run in best) * model.flops_per_token(model.context)
+    peak = _matmul_peak(device, core.pick_dtype(settings.dtype, device))
+    print(
+        f"'{fastest(results, '')}' runs at {flops / peak:.0%} of the matmul peak of {peak / 1e9:,.0f} GFLOP/s "
+        f"({core._device_name(device)}; {core.count_parameters(model):,} parameters)."
+    )
 
 
 if __name__ == "__main__":
