@@ -1039,6 +1039,21 @@ class _Block(nn.Module):
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
+def _factor_bigrams(rows: Sequence[Row], vocab_size: int, n_factors: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Counts pairs of tokens. The logits that follow token i are then about `log_prior + after @ before[i]`."""
+    codes = np.concatenate([(row.inputs * vocab_size + row.targets)[row.targets != IGNORE] for row in rows])
+    codes, counts = map(torch.from_numpy, np.unique(codes, return_counts=True))
+    first, second = codes // vocab_size, codes % vocab_size
+    prior = F.normalize(torch.bincount(second, counts, vocab_size).float() + 1, p=1, dim=0)
+    lift = torch.log1p(counts / (100 * prior[second]))  # over the prior, which weighs as much as 100 pairs
+    root = prior.sqrt()  # the fit should be best for common tokens
+    weighted = torch.sparse_coo_tensor(
+        torch.stack([first, second]), lift * root[first] * root[second], (vocab_size,) * 2, check_invariants=False
+    )
+    left, strengths, right = torch.svd_lowrank(weighted, min(n_factors, vocab_size), niter=1)
+    return prior.log()[:, None], left * strengths.sqrt() / root[:, None], right * strengths.sqrt() / root[:, None]
+
+
 class Transformer(LanguageModel):
     """Hugging Face's Qwen3 with `qk_norm` and its Llama without, down to the names of the weights."""
 
@@ -1052,6 +1067,7 @@ class Transformer(LanguageModel):
         self.layers = nn.ModuleList(_Block(config) for _ in range(config.n_layer))
         self.norm = _RMSNorm(config.n_embd, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else _Linear(config.n_embd, config.vocab_size, bias=False)
+        self._is_primed = False
         if weights is None:
             self._initialise()
         else:
@@ -1070,6 +1086,26 @@ class Transformer(LanguageModel):
                 nn.init.normal_(weight, std=0.001)
             else:
                 nn.init.normal_(weight, std=weight.size(1) ** -0.5)
+
+    @torch.no_grad()
+    def _prime(self, rows: Sequence[Row]) -> None:
+        """Gives a new, untied model what its first hundreds of steps would learn: which token follows which, and that
+        near tokens matter most. Channel 0 of the embedding is a constant, which serves as the bias that it lacks.
+        """
+        width = self.config.n_embd
+        log_prior, before, after = _factor_bigrams(rows, self.vocab_size, max(1, min(256, width * 15 // 16 - 1)))
+        constant, room = width**0.5 / 4, width * 15 / 16
+        scale = room**0.5 / before.norm(dim=1).max().clamp(min=1e-6)
+        # Noise tells rare tokens apart, and makes all rows equally long, so that the final norm changes none.
+        noise = F.normalize(torch.randn(self.vocab_size, width - 1 - before.size(1)))
+        noise *= (room - (scale * before).square().sum(1, keepdim=True)).clamp(min=0).sqrt()
+        self.embed_tokens.weight.copy_(3 * F.pad(torch.cat([scale * before, noise], 1), (1, 0), value=constant))
+        self.head.copy_(torch.cat([(log_prior - log_prior.mean()) / constant, after / scale, 0 * noise], 1))
+        for name, weight in self.named_parameters():
+            if name.endswith(("q_proj.weight", "k_proj.weight")):
+                weight[:, 0] = 2 / constant  # what all queries and keys share, RoPE turns into a score for nearness
+                weight /= 5**0.5  # back to outputs of size 1
+        self._is_primed = True
 
     @property
     def head(self) -> Tensor:
@@ -1277,10 +1313,13 @@ def generate(
 # Optimizer
 # ======================================================================================================================
 
-# Multiples of `lr` that suit `Transformer._initialise`. Weights from anywhere else all move at `lr`.
+# Multiples of `lr` that suit `Transformer._initialise` and `_prime`. Weights from anywhere else all move at `lr`.
 _FRESH_RATES = {"muon": 3.0, "matrices": 1.0, "embedding": 100.0, "head": 4.0, "norms": 5.0}
-_MUON_MOMENTUM = 0.95
+_PRIMED_RATES = {"muon": 6.0, "matrices": 1.0, "embedding": 30.0, "head": 1.0, "norms": 20.0}
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# For small steps, of which those five would take a third. Each is the minimax fit to 1 over what the one before leaves
+# (Amsel et al., 2025), with 3% to spare for rounding. Together they take 0.02..1 to 0.89..1.11.
+_QUICK_NEWTON_SCHULZ = [(7.5069, -20.3128, 14.0726), (3.1690, -2.2500, 0.4403), (2.2174, -1.5318, 0.3710)]
 
 
 def _orthogonalise(x: Tensor, polynomials: Sequence[tuple[float, float, float]]) -> Tensor:
@@ -1301,7 +1340,8 @@ class _Optimizer:
     """
 
     def __init__(self, model: LanguageModel, settings: Settings, precision: torch.dtype, fresh: bool) -> None:
-        self.settings, self.precision = settings, precision
+        self.settings, self.precision, self._is_fresh = settings, precision, fresh
+        self.is_primed = isinstance(model, Transformer) and model._is_primed
         self.groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.state: dict[str, dict[str, Tensor]] = {}  # by the weight's name
         for name, weight in model.named_parameters():
@@ -1317,7 +1357,11 @@ class _Optimizer:
             else:
                 group = "matrices"
             self.groups[group][name] = weight
-        self.rates = {group: _FRESH_RATES[group] if fresh else 1.0 for group in self.groups}
+
+    @property
+    def rates(self) -> dict[str, float]:
+        known = _PRIMED_RATES if self.is_primed else _FRESH_RATES
+        return {group: known[group] if self._is_fresh else 1.0 for group in self.groups}
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor) -> None:
@@ -1343,13 +1387,13 @@ class _Optimizer:
         )  # fmt: skip
 
     def _muon(self, weights: Mapping[str, Any], rate: float, decay: float, skip: Tensor) -> None:
-        by_shape, step_rate = defaultdict(list), rate * ~skip
+        by_shape, step_rate, momentum = defaultdict(list), rate * ~skip, 0.9 if self.is_primed else 0.95
         for name, weight in weights.items():
             if name not in self.state:
                 self.state[name] = {"mean": torch.zeros_like(weight)}
             mean, grad = self.state[name]["mean"], weight.grad
             torch.where(skip, mean, grad, out=grad)  # a gradient that equals the mean leaves it as it is
-            grad.lerp_(mean.lerp_(grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM)  # Nesterov's look ahead
+            grad.lerp_(mean.lerp_(grad, 1 - momentum), momentum)  # Nesterov's look ahead
             by_shape[weight.shape].append(weight)
         for shape, alike in by_shape.items():
             size = 0.2 * max(shape) ** 0.5  # makes the update as large as AdamW's, so both take the same `lr`
@@ -1363,7 +1407,8 @@ class _Optimizer:
         mine = grads[0].new_zeros(share, *grads[0].shape, dtype=self.precision)
         for slot, grad in zip(mine, grads[rank() * share :], strict=False):
             torch.div(grad, grad.norm() + 1e-20, out=slot)
-        mine = _orthogonalise(mine, _NEWTON_SCHULZ)
+        is_quick = self.is_primed and self.settings.global_tokens < 2**15
+        mine = _orthogonalise(mine, _QUICK_NEWTON_SCHULZ if is_quick else _NEWTON_SCHULZ)
         if world_size() == 1:
             return mine
         everyones = mine.new_empty(world_size(), *mine.shape)
@@ -2243,6 +2288,7 @@ class Run:
         resume = {
             "state": asdict(replace(self._state, elapsed_s=elapsed_s)),
             "optimizer": self._optimizer.state,
+            "primed": self._optimizer.is_primed,
             "dtype": self.settings.dtype,
             "log": dumps(self._log.rows),
         }
@@ -2257,6 +2303,7 @@ class Run:
             load_weights(self.model.network, saved["model"])
             for name, tensors in saved["resume"]["optimizer"].items():
                 self._optimizer.state[name] = {key: tensor.to(self.device) for key, tensor in tensors.items()}
+            self._optimizer.is_primed = saved["resume"].get("primed", False)  # a run keeps the rates it began with
             self._log.rows = loads(saved["resume"]["log"])
             first_scale, self._state = self._state.loss_scale, _State(**saved["resume"]["state"])
             if saved["resume"]["dtype"] != self.settings.dtype:

@@ -52,11 +52,14 @@ tie_embeddings: bool | None = None  # share the embedding with the output matrix
 rope_theta: Positive | None = None  # the base of the rotary angles (10000)
 norm_eps: Positive | None = None  # RMSNorm's epsilon (1e-6)
 dropout: Share = 0.0  # on attention and both residual branches; can help over many epochs
+prime: bool | None = None  # start from the data's counts of token pairs; on for a new model of ours, unless tied
 # Batch
 seq_len: Count | None = None  # tokens in a row
 stride: Count | None = None  # tokens from one training row to the next; below seq_len, rows overlap
 batch_size: Count | None = None  # rows per device per forward pass; by default what fits
-global_tokens: Count | None = None  # tokens per step over all devices; the size's, or fewer for a small corpus
+global_tokens: Count | None = (
+    None  # tokens per step over all devices; the size's, or fewer for little data or few `tokens`
+)
 grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
 # Budget: the first one reached ends the run. With none, it is the size's tokens or 4 epochs.
 max_steps: Count | None = None  # optimizer steps
@@ -94,7 +97,8 @@ def main(**overrides: Any) -> None:
     corpus = _load_corpus(settings, preset, start)
     _fill_in_training(settings, preset, corpus.n_tokens)
     model = _build_model(settings, preset, start, corpus.tokenizer)
-    train_rows, val_rows = _cut_rows(settings, corpus, model)
+    train_rows, val_rows, first_part = _cut_rows(settings, corpus, model)
+    _prime(settings, model, first_part)
 
     with core.Run(model, corpus.tokenizer, train_rows, settings) as run:
         for _step in run:
@@ -200,13 +204,27 @@ def _build_model(
     return model
 
 
+def _prime(settings: Settings, model: core.LanguageModel, windows: Callable[..., core.Rows]) -> None:
+    """Counts up to 4M training tokens, in long rows, which are quick to read."""
+    if isinstance(model, core.Transformer) and not (settings.base or model.config.tie_embeddings):
+        fill_in(settings, prime=not settings.model)
+        if settings.prime:
+            rows = windows(seq_len=2**13)
+            model._prime([rows[number] for number in range(min(len(rows), 2**9))])
+    elif settings.prime:
+        raise UserError("--prime needs a new model of ours with no --tie_embeddings: leave it out.")
+    fill_in(settings, prime=False)
+
+
 def _fill_in_training(settings: Settings, preset: _Preset, epoch_tokens: int) -> None:
     fresh = not settings.base and not settings.model
     fill_in(settings, lr=preset.lr if fresh else 1e-4 if settings.base else 6e-4)
     if fresh and settings.optimizer == "muon":
         fill_in(settings, warmup_steps=0)
-    # A small corpus gets at least 250 steps an epoch. The budget has no say here, so that raising it changes no step.
+    # A small corpus gets at least 250 steps an epoch, and a small budget as many in all.
     small_step = max(2048, core.power_of_two_below(epoch_tokens / 250))
+    if fresh and settings.tokens:
+        small_step = min(small_step, max(1024, core.power_of_two_below(settings.tokens / 250)))
     fill_in(settings, global_tokens=min(preset.global_tokens, small_step))
     fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 2**21))
     if not core.has_budget(settings) and settings.demo:
@@ -371,7 +389,10 @@ def _bare_dtype(path: Path, given: str) -> str:
     raise UserError(f"cannot tell how wide the ids in {path} are: give --token_dtype=uint16 or uint32.")
 
 
-def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
+def _cut_rows(
+    settings: Settings, corpus: _Corpus, model: core.LanguageModel
+) -> tuple[core.Rows, core.Rows, Callable[..., core.Rows]]:
+    """The training and validation rows, and a way to cut anew the part of the data that any budget reads."""
     tokenizer, seq_len = corpus.tokenizer, settings.seq_len
     if settings.stride and settings.stride > seq_len:
         raise UserError(f"--stride={settings.stride} is above --seq_len={seq_len} and would skip tokens: lower it.")
@@ -391,11 +412,12 @@ def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) ->
         if not rows.has_targets:
             raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
     core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
+    first_part = partial(windows, parts[0], seed=settings.seed)
     if len(train) == 1:
-        return train[0], val
+        return train[0], val, first_part
     from loaders.packing import Chained  # only huge text comes in parts, and that needed loaders/ anyway
 
-    return Chained(train), val
+    return Chained(train), val, first_part
 
 
 if __name__ == "__main__":

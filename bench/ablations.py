@@ -1,0 +1,70 @@
+"""What each default is worth: pretrain.py on one budget, with one default at a time taken away.
+
+python -m bench.ablations --data=novels/ --tokens=2e5
+
+The run on half the tokens is the yardstick: a default that is worth as much loss halves the time.
+"""
+
+import csv
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import core
+import pretrain
+from bench.harness import print_row, race, ratios, report, spread, token_files
+
+data: str = ""  # text, or a folder from tools.prepare; by default the source of Python's standard library
+tokens: core.Count = 200_000  # each run's budget
+rounds: core.Count = 3  # runs of each
+only: list[str] = []  # what to take away, by the names in the table, separated by |; by default all
+quick: bool = False  # a tiny run that only shows that the benchmark works
+contestant: str = ""  # be the process of this row
+
+
+def _changes(budget: int) -> dict[str, dict[str, Any]]:
+    """Flags of pretrain.py and, where there is no flag, constants of core.py."""
+    return {
+        "the defaults": {},
+        "half the tokens": {"tokens": budget // 2},
+        "no priming": {"prime": False},
+        "AdamW for Muon": {"optimizer": "adamw"},
+        "the preset's whole step": {"global_tokens": pretrain._PRESETS["5m"].global_tokens},
+        "one rate for all weights": {"_PRIMED_RATES": dict.fromkeys(core._PRIMED_RATES, 1.0)},
+        "five Newton-Schulz steps": {"_QUICK_NEWTON_SCHULZ": core._NEWTON_SCHULZ},
+        "no QK-norm": {"qk_norm": False},
+        "cosine with warm-up": {"schedule": "cosine", "warmup_steps": budget // 10240},
+        "glibc's own allocator settings": {"_keep_freed_memory": lambda: None},
+    }
+
+
+def _train(settings: core.Settings) -> None:
+    flags = {"data": settings.data, "size": "5m", "tokens": settings.tokens, "seed": settings.seed, "sample_every": 0}
+    for name, value in _changes(settings.tokens)[settings.contestant].items():
+        (vars(core) if name.startswith("_") else flags)[name] = value
+    with tempfile.TemporaryDirectory() as out:
+        pretrain.main(out=out, device=settings.device, eval_tokens=2**9 if settings.quick else 2**15, **flags)
+        *_, last = csv.DictReader(Path(out, "log.csv").read_text().splitlines())
+    report(val_loss=float(last["val_loss"]))
+
+
+def main(**overrides: Any) -> None:
+    settings = core.read_settings(__name__, overrides, machine=("device", "seed"))
+    if settings.contestant:
+        _train(settings)
+        return
+    if settings.quick:
+        settings.tokens, settings.rounds, settings.only = 2**10, 1, ["no priming"]
+    plain, *others = _changes(settings.tokens)
+    names = [plain, *(name for name in others if name in settings.only or not any(settings.only))]
+    with token_files(settings.data, pretrain._PRESETS["5m"].vocab_size) as settings.data:
+        results = race("bench.ablations", {n: vars(settings) | {"contestant": n} for n in names}, settings.rounds)
+    print_row("", "val_loss", "change", "time, as a ratio", heading=True)
+    for name, runs in results.items():
+        loss = runs[0]["val_loss"]  # the same in every round
+        change = loss - results[plain][0]["val_loss"]
+        print_row(name, f"{loss:.3f}", f"{change:+.3f}", spread(ratios(results, name, plain, "wall_s")))
+
+
+if __name__ == "__main__":
+    core.run_script(main)
