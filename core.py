@@ -1315,7 +1315,7 @@ def generate(
 
 # Multiples of `lr` that suit `Transformer._initialise` and `_prime`. Weights from anywhere else all move at `lr`.
 _FRESH_RATES = {"muon": 3.0, "matrices": 1.0, "embedding": 100.0, "head": 4.0, "norms": 5.0}
-_PRIMED_RATES = {"muon": 6.0, "matrices": 1.0, "embedding": 30.0, "head": 1.0, "norms": 20.0}
+_PRIMED_RATES = {"muon": 4.0, "matrices": 1.0, "embedding": 30.0, "head": 2.0, "norms": 10.0}
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 # For small steps, of which those five would take a third. Each is the minimax fit to 1 over what the one before leaves
 # (Amsel et al., 2025), with 3% to spare for rounding. Together they take 0.02..1 to 0.89..1.11.

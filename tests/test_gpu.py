@@ -6,7 +6,7 @@ import torch
 import core
 import cpt
 import sample
-from tests.helpers import column, load, read_log, train
+from tests.helpers import BYTES, column, lively_model, load, read_log, rows_with_targets, run_settings, train
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
@@ -40,6 +40,32 @@ def test_packed_documents_under_flex_attention_follow_the_cpu(text, capsys):
         cpt.main(data=text, out=device, device=device, max_steps=5, global_tokens=512, log_every=1)
     assert "compile failed" not in capsys.readouterr().err
     assert column(read_log("cuda"), "train_loss") == pytest.approx(column(read_log("cpu"), "train_loss"), abs=0.03)
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+def test_a_step_never_makes_the_gpu_wait(dtype):
+    rows = rows_with_targets([128, 50, 9, 128])
+    settings = run_settings(device="cuda", dtype=dtype, seq_len=128, global_tokens=256, max_steps=3, compile=False)
+    with core.Run(lively_model(), None, rows, settings) as training:
+        for step in training:
+            torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")  # the first allocates
+            try:
+                training.train_step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    assert training.step == 3
+
+
+@needs_cuda
+def test_compiled_decoding_gives_the_eager_tokens(capsys):
+    model, greedy = lively_model(vocab_size=259, seq_len=512).cuda(), core.Sampler(temperature=0)
+    eager, compiled = (
+        list(core.generate(model, BYTES, [[1, 2, 3]], 40, greedy, cache=core.KVCache(compiled=flag)))
+        for flag in (False, True)
+    )
+    assert compiled == eager
+    assert "compile failed" not in capsys.readouterr().err
 
 
 @needs_cuda

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import core
@@ -57,7 +57,7 @@ def test_attention_starts_on_the_near_tokens(qk_norm, monkeypatch):
     assert 1.5 < near - far < 4
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+
 @given(st.lists(st.sampled_from([core.IGNORE, 0, 1, 2]), min_size=1), st.sampled_from([2, 4, 32]), st.integers(3, 40))
 def test_any_data_and_shape_give_a_finite_start(targets, width, vocab_size):
     ids = np.array([0, *targets]).clip(0)
