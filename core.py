@@ -65,7 +65,7 @@ Settings = SimpleNamespace
 # The machine. Every training recipe takes these beside its own.
 device: str = "auto"  # cuda, cuda:N, mps or cpu; auto takes the first of them that exists
 dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic; trained weights stay float32
-compile: bool | None = None  # torch.compile; by default on CUDA, and on a CPU when the run repays the wait
+compile: bool | None = None  # torch.compile; by default for training on CUDA, or on a CPU if it repays the wait
 activation_checkpointing: bool = False  # recompute each layer in the backward pass: slower, in far less memory
 max_vram_gib: Positive | None = None  # the most GPU memory that each process may take
 seed: int = 1337  # of the initial weights, the order of the data, dropout and sampling
@@ -1042,8 +1042,8 @@ class _Block(nn.Module):
 def _factor_bigrams(rows: Sequence[Row], vocab_size: int, n_factors: int) -> tuple[Tensor, Tensor, Tensor]:
     """Counts pairs of tokens. The logits that follow token i are then about `log_prior + after @ before[i]`."""
     codes = np.concatenate([(row.inputs * vocab_size + row.targets)[row.targets != IGNORE] for row in rows])
-    codes, counts = map(torch.from_numpy, np.unique(codes, return_counts=True))
-    first, second = codes // vocab_size, codes % vocab_size
+    pairs, counts = map(torch.from_numpy, np.unique(codes, return_counts=True))
+    first, second = pairs // vocab_size, pairs % vocab_size
     prior = F.normalize(torch.bincount(second, counts, vocab_size).float() + 1, p=1, dim=0)
     lift = torch.log1p(counts / (100 * prior[second]))  # over the prior, which weighs as much as 100 pairs
     root = prior.sqrt()  # the fit should be best for common tokens
@@ -1104,7 +1104,7 @@ class Transformer(LanguageModel):
         for name, weight in self.named_parameters():
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 weight[:, 0] = 2 / constant  # what all queries and keys share, RoPE turns into a score for nearness
-                weight /= 5**0.5  # back to outputs of size 1
+                weight.div_(5**0.5)  # back to outputs of size 1
         self._is_primed = True
 
     @property

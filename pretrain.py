@@ -57,9 +57,7 @@ prime: bool | None = None  # start from the data's counts of token pairs; on for
 seq_len: Count | None = None  # tokens in a row
 stride: Count | None = None  # tokens from one training row to the next; below seq_len, rows overlap
 batch_size: Count | None = None  # rows per device per forward pass; by default what fits
-global_tokens: Count | None = (
-    None  # tokens per step over all devices; the size's, or fewer for little data or few `tokens`
-)
+global_tokens: Count | None = None  # tokens per step over all devices; the size's, or fewer in a small run
 grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
 # Budget: the first one reached ends the run. With none, it is the size's tokens or 4 epochs.
 max_steps: Count | None = None  # optimizer steps

@@ -37,13 +37,12 @@ top_k: int = 50  # choose among this many of the likeliest tokens; 0 for all
 top_p: _TopP = 1.0  # choose among the likeliest tokens that add up to this probability
 repetition_penalty: Positive = 1.0  # above 1, discourages tokens that are already in the text
 num_samples: Count = 1  # continuations of the prompt, generated in one batch
-compile: bool = False  # compile the decoding step: a wait of a minute or so, which a GPU repays on long texts
 json: bool = False  # print one object a line: prompt, prompt_ids, ids, text and stop
 
 
 def main(**overrides: Any) -> None:
     """Samples with the settings above. Keyword arguments override them for this call."""
-    settings = core.read_settings(__name__, overrides, machine=("device", "dtype", "seed"))
+    settings = core.read_settings(__name__, overrides, machine=("device", "dtype", "compile", "seed"))
     if settings.chat and (settings.raw or settings.num_samples > 1):
         raise UserError("--chat gives one formatted response to each turn: leave out --raw and --num_samples.")
     prompt = _given_prompt(settings, "prompt" in overrides)
@@ -70,7 +69,7 @@ def _chat(lines: Iterator[str], model: core.LanguageModel, tokenizer: core.Token
     if not tokenizer.chat_template:
         core.warn("this model has no chat template, so turns are joined as plain prompts and responses.")
     turns: list[dict[str, str]]
-    ids_of, cache, turns = _formatter(model, tokenizer, settings), core.KVCache(compiled=settings.compile), []
+    ids_of, cache, turns = _formatter(model, tokenizer, settings), core.KVCache(compiled=bool(settings.compile)), []
     for line in filter(str.strip, lines):
         if line.strip() == "/reset":
             turns.clear()
@@ -153,7 +152,7 @@ def _generate(
 
     if not settings.json:
         _show(lead)
-    cache = cache or core.KVCache(compiled=settings.compile)
+    cache = cache or core.KVCache(compiled=bool(settings.compile))
     for chosen in core.generate(model, tokenizer, prompts, settings.max_new_tokens, sampler, settings.seed, cache):
         for ids, token in zip(samples, chosen, strict=True):
             ids += [] if token is None else [token]

@@ -57,7 +57,6 @@ def test_attention_starts_on_the_near_tokens(qk_norm, monkeypatch):
     assert 1.5 < near - far < 4
 
 
-
 @given(st.lists(st.sampled_from([core.IGNORE, 0, 1, 2]), min_size=1), st.sampled_from([2, 4, 32]), st.integers(3, 40))
 def test_any_data_and_shape_give_a_finite_start(targets, width, vocab_size):
     ids = np.array([0, *targets]).clip(0)

@@ -73,9 +73,10 @@ def test_a_step_with_no_targets_changes_nothing_and_empty_validation_is_an_error
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_training_approaches_the_entropy_of_the_data(tokens, optimizer):
-    log = train(tokens, max_steps=60, optimizer=optimizer, lr=4e-3)
-    assert float(log[0]["train_loss"]) == pytest.approx(math.log(64), abs=0.01)
+@pytest.mark.parametrize("prime", [True, False])
+def test_training_approaches_the_entropy_of_the_data(tokens, optimizer, prime):
+    log = train(tokens, max_steps=60, optimizer=optimizer, lr=4e-3, prime=prime)
+    assert prime or float(log[0]["train_loss"]) == pytest.approx(math.log(64), abs=0.01)
     assert math.log(2) - 0.05 < float(log[-1]["val_loss"]) < 1.0
     assert list(log[0])[:5] == ["iter", "train_loss", "val_loss", "lr", "elapsed_s"]
     assert json.loads(Path("out/settings.json").read_text())["n_kv_head"] == 2
@@ -236,5 +237,5 @@ def test_running_out_of_memory_names_the_settings(tokens, monkeypatch):
 
 def test_a_notebook_gets_a_progress_bar(tokens, monkeypatch, capsys):
     monkeypatch.setitem(core.sys.modules, "ipykernel", core)
-    train(tokens, max_steps=2)
+    train(tokens, max_steps=2, prime=False)
     assert "\r[######------] step 1/2  loss 4.1" in capsys.readouterr().out

@@ -129,7 +129,7 @@ def test_stride_overlaps_windows():
 def corpus_of(data, **flags):
     settings = core.read_settings("pretrain", {"data": data, "seq_len": 8, "global_tokens": 8, "lr": 1} | flags)
     corpus = pretrain._load_corpus(settings, pretrain._PRESETS["5m"], None)
-    return corpus, pretrain._cut_rows(settings, corpus, lively_model(vocab_size=1000))
+    return corpus, pretrain._cut_rows(settings, corpus, lively_model(vocab_size=1000))[:2]
 
 
 @pytest.mark.parametrize("data", ["dev", "dev/*.bin", "dev/x_?.bin"])
