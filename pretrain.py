@@ -206,7 +206,8 @@ def _prime(settings: Settings, model: core.LanguageModel, windows: Callable[...,
     """Counts up to 4M training tokens, in long rows, which are quick to read."""
     if isinstance(model, core.Transformer) and not (settings.base or model.config.tie_embeddings):
         fill_in(settings, prime=not settings.model)
-        if settings.prime:
+        resumes = settings.resume_from or (Path(settings.out, "last.pt").exists() and not settings.overwrite)
+        if settings.prime and not resumes:
             rows = windows(seq_len=2**13)
             model._prime([rows[number] for number in range(min(len(rows), 2**9))])
     elif settings.prime:
