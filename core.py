@@ -1051,7 +1051,8 @@ def _factor_bigrams(rows: Sequence[Row], vocab_size: int, n_factors: int) -> tup
         torch.stack([first, second]), lift * root[first] * root[second], (vocab_size,) * 2, check_invariants=False
     )
     left, strengths, right = torch.svd_lowrank(weighted, min(n_factors, vocab_size), niter=1)
-    return prior.log()[:, None], left * strengths.sqrt() / root[:, None], right * strengths.sqrt() / root[:, None]
+    sizes = strengths.sqrt().copysign(left.pow(3).sum(0))  # the solver's signs change with the number of threads
+    return prior.log()[:, None], left * sizes / root[:, None], right * sizes / root[:, None]
 
 
 class Transformer(LanguageModel):

@@ -111,3 +111,14 @@ def test_a_small_budget_gets_smaller_steps(budget, step):
     np.save("train.npy", np.arange(2**21, dtype=np.uint16) % 8)
     train("train.npy", global_tokens=None, tokens=budget, max_steps=1, eval_tokens=16)
     assert json.loads(Path("out/settings.json").read_text())["global_tokens"] == step
+
+
+def test_the_start_does_not_depend_on_the_signs_that_the_solver_happens_to_give(monkeypatch):
+    expected, solve = primed(chain(2000)), torch.svd_lowrank
+
+    def flipped(*arguments, **options):
+        left, strengths, right = solve(*arguments, **options)
+        return -left, strengths, -right
+
+    monkeypatch.setattr(torch, "svd_lowrank", flipped)
+    torch.testing.assert_close(primed(chain(2000)).state_dict(), expected.state_dict())
