@@ -975,7 +975,7 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     # For a single token the BLAS may use one thread, which cannot fill the memory bus. A batch goes to all of them.
     parts = math.gcd(len(weight), 64)
-    y = torch.bmm(weight.view(parts, -1, x.size(-1)), x.view(-1, 1).expand(parts, -1, 1)).view(*x.shape[:-1], -1)
+    y = torch.bmm(x.view(1, -1).expand(parts, 1, -1), weight.view(parts, -1, x.size(-1)).mT).view(*x.shape[:-1], -1)
     return y if bias is None else y + bias.to(y.dtype)
 
 

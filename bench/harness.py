@@ -31,7 +31,7 @@ def timed_python(*arguments: str) -> tuple[float, str]:
 
 
 def as_flags(values: Mapping[str, object]) -> list[str]:
-    return [f"--{name}={value}" for name, value in values.items()]
+    return [f"--{name}={'|'.join(value) if isinstance(value, list) else value}" for name, value in values.items()]
 
 
 def compete(module: str, flags: Mapping[str, object]) -> Figures:
