@@ -4,7 +4,7 @@ ifneq ($(origin PYTHON),command line)
 PYTHON := $(VENV_PYTHON)
 endif
 
-.PHONY: demo setup test lint bench bench-gpu
+.PHONY: demo setup test soak lint bench bench-gpu
 
 demo: setup
 	$(PYTHON) pretrain.py --demo --size=5m
@@ -12,6 +12,10 @@ demo: setup
 
 test: setup
 	$(PYTHON) -m pytest -q -n 2
+
+# The long campaign of faults and fuzzing: about 15 minutes on 2 cores
+soak: setup
+	$(PYTHON) -m pytest -q -n 2 --soak --hypothesis-profile=soak tests/test_faults.py tests/test_fuzz.py
 
 lint: setup
 	$(PYTHON) -m ruff check .
@@ -27,6 +31,8 @@ bench: setup
 	$(PYTHON) -m bench.breakdown --data="$(DATA)"
 	$(PYTHON) -m bench.decoding
 	$(PYTHON) -m bench.data_path
+	$(PYTHON) -m bench.scale --data="$(DATA)"
+	$(PYTHON) -m bench.memory
 
 # Installs nothing and needs no data: make bench-gpu PYTHON=python3
 bench-gpu:

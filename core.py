@@ -1,15 +1,17 @@
 """A language model and what trains it. Needs only torch and numpy.
 
-The sections read top to bottom: settings, machine, tokenizer, rows, loss, model, generation, optimizer, schedule,
-checkpoints, log, engine, and `Run`, which holds the one training step that every recipe uses. In a hurry, read
-`Transformer` and `Run.train_step`.
+The sections read top to bottom: settings, machine, tokenizer, rows, loss, model, LoRA, generation, optimizer,
+schedule, memory, checkpoints, log, engine, signals, and `Run`, which holds the one training step that every recipe
+uses. In a hurry, read `Transformer` and `Run.train_step`.
 """
 
+import _thread
 import ast
 import atexit
 import csv
 import ctypes
 import difflib
+import errno
 import glob
 import hashlib
 import importlib.util
@@ -20,22 +22,26 @@ import pickle
 import re
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
 from decimal import Decimal
 from functools import cached_property, partial
 from json import dumps, loads
+from operator import index as whole_number
 from pathlib import Path
 from types import SimpleNamespace, UnionType
 from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin
 
+import filelock  # torch brings it
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -67,6 +73,7 @@ device: str = "auto"  # cuda, cuda:N, mps or cpu; auto takes the first of them t
 dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic; trained weights stay float32
 compile: bool | None = None  # torch.compile; by default for training on CUDA, or on a CPU if it repays the wait
 activation_checkpointing: bool = False  # recompute each layer in the backward pass: slower, in far less memory
+shard: bool = False  # split the weights and optimizer state among the GPUs (FSDP2), for a model too large for one
 max_vram_gib: Positive | None = None  # the most GPU memory that each process may take
 seed: int = 1337  # of the initial weights, the order of the data, dropout and sampling
 
@@ -77,7 +84,7 @@ class UserError(Exception):
     exit_code = 1
 
     def _render_traceback_(self) -> list[str]:  # IPython's hook: a notebook shows only the message too
-        return [f"error: {self}"]
+        return [printable(f"error: {self}")]
 
 
 @contextmanager
@@ -87,6 +94,18 @@ def needs(purpose: str, remedy: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise UserError(f"{purpose} needs '{error.name}', which is missing: {remedy}.") from None
+
+
+@contextmanager
+def parsing(path: Path | str) -> Iterator[None]:
+    """Wraps code that takes apart what another program wrote, where any value can be missing or of the wrong kind."""
+    try:
+        yield
+    except BaseException as error:  # tokenizers raises a plain Exception, or Rust's panic, which is not even that
+        if isinstance(error, UserError | OSError | KeyboardInterrupt) or _is_out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"{path} is malformed ({cause}): mend it, or fetch it again.") from None
 
 
 def _convert_setting(name: str, value: Any, hint: Any) -> Any:
@@ -187,7 +206,7 @@ def run_script(main: Callable[..., object]) -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a cp1252 console must not end a run
     try:
-        with _explain_memory_errors():
+        with _explain_failures():
             main(**_parse_flags(sys.argv[1:]))
     except BrokenPipeError:  # piped into `head`
         os._exit(141)
@@ -310,16 +329,21 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def _explain_memory_errors() -> Iterator[None]:
+def _explain_failures() -> Iterator[None]:
+    """Those of the machine, for which a traceback would only hide the cause."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        raise UserError(
-            "out of memory: lower --batch_size (accumulation keeps the run the same) or add --activation_checkpointing;"
-            " failing that, lower --seq_len or the model's size, or raise --max_vram_gib if you set it."
-        ) from None
+        if _is_out_of_memory(error):
+            raise UserError(
+                "out of memory: lower --batch_size (accumulation keeps the run the same), or add "
+                "--activation_checkpointing, --shard on several GPUs, or --lora_rank in tuning; failing that, lower "
+                "--seq_len or the model's size, or raise --max_vram_gib if you set it."
+            ) from None
+        if world_size() > 1 and (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            cause = re.sub(r"^\[.*?\] |\. .*", "", first_line(error))
+            raise UserError(f"rank {rank()} lost another ({cause}): see its message, if any, then run again.") from None
+        raise
 
 
 def _peak_flops(device: torch.device) -> float:
@@ -354,6 +378,40 @@ def _read_later(values: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
 
 def _sum_over_ranks(device: torch.device, **values: float) -> dict[str, float]:
     return values if world_size() == 1 else _read_later(_sum_on_device(device, **values))()
+
+
+def _from_each_rank(value: Any) -> list[Any]:
+    """Every rank's value. It waits for them all."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _from_first_rank(tensor: Tensor, device: torch.device) -> Tensor:
+    """Rank 0's tensor, on the device. The other ranks give any of the same shape."""
+    tensor = tensor.to(device) if rank() == 0 else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if world_size() > 1:
+        dist.broadcast(tensor := tensor.contiguous(), 0)
+    return tensor
+
+
+# Under `shard`, weights, gradients and the optimizer's state are DTensors. These three pass a plain tensor through.
+def _own_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "placements") else tensor
+
+
+def _all_parts(tensor: Any) -> Tensor:
+    """Every rank must ask."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "placements") else tensor
+
+
+def _split_like(weight: Any, whole: Tensor) -> Tensor:
+    if not hasattr(weight, "placements") or whole.ndim == 0:
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
 def first_line(error: BaseException) -> str:
@@ -528,6 +586,17 @@ def shuffled(number: int, count: int, seed: int) -> int:
             return index
 
 
+def file_stamps(paths: Iterable[Path | None]) -> tuple[tuple[Path, int, int], ...]:
+    """Changes when one of the files is written to or replaced."""
+    return tuple((path, (status := path.stat()).st_size, status.st_mtime_ns) for path in paths if path)
+
+
+def check_stamps(stamps: Iterable[tuple[Path, int, int]]) -> None:
+    for stamp in stamps:
+        if not stamp[0].exists() or file_stamps(stamp[:1]) != (stamp,):
+            raise UserError(f"{stamp[0]} has changed since the run began: restore it, then run the same command.")
+
+
 @dataclass(frozen=True)
 class Span:
     """Tokens `start` to `stop` of a file. Each read opens it anew: a lasting memory map keeps what it touched."""
@@ -538,6 +607,7 @@ class Span:
     stop: int
     header_bytes: int = 0
     mask_path: Path | None = None  # one byte for each token: 1 if it is a target
+    stamps: tuple[tuple[Path, int, int], ...] = ()  # of files that must not change while they are read
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -549,9 +619,11 @@ class Span:
         return replace(self, start=start, stop=stop)
 
     def _read(self, path: Path, dtype: str, header_bytes: int) -> np.ndarray:
-        values = np.fromfile(path, dtype, len(self), offset=header_bytes + self.start * np.dtype(dtype).itemsize)
+        offset = header_bytes + self.start * np.dtype(dtype).itemsize
+        values = np.fromfile(path, dtype, len(self), offset=offset) if path.exists() else np.empty(0)
+        check_stamps(self.stamps)
         if len(values) < len(self):
-            raise UserError(f"{path} has shrunk since the run began: restore it, then run the same command.")
+            raise UserError(f"{path} is cut short or gone: if it is in the cache, delete its folder and run again.")
         return values
 
     def ids(self) -> np.ndarray:
@@ -573,7 +645,7 @@ def list_files(pattern: str) -> list[Path]:
             files += [] if os.path.isdir(match) else [Path(match)]
             for folder, folders, names in os.walk(match, followlinks=True):
                 kept = [] if "CACHEDIR.TAG" in names else sorted(folders + names)
-                kept = [entry for entry in kept if not entry.startswith((".", "__pycache__", "__MACOSX"))]
+                kept = [entry for entry in kept if not entry.startswith((".", "~$", "__pycache__", "__MACOSX"))]
                 folders[:] = [entry for entry in kept if os.path.isdir(os.path.join(folder, entry))]
                 files += [Path(folder, entry) for entry in kept if entry not in folders]
     return list({path.resolve(): path for path in files}.values())
@@ -617,7 +689,11 @@ class Windows:
         seed: int = 0,
         stride: int | None = None,
         pad_id: int | None = None,
+        origin: str = "",
     ) -> None:
+        self.origin = (
+            origin  # a digest of a source that is read only in part, of which the fingerprint knows too little
+        )
         self._spans = [span for span in spans if len(span)]
         self._starts = np.cumsum([0, *map(len, self._spans)])
         self._seq_len, self._stride, self._vocab_size = seq_len, stride or seq_len, vocab_size
@@ -811,6 +887,9 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.criterion = _CrossEntropy()
         self._is_compiled = False  # whether `Run` has compiled its layers for training
+        self._frozen: dict[
+            Tensor, tuple[Tensor, _LoRA | None]
+        ] = {}  # under LoRA: each weight's exact value, and change
 
     @property
     def network(self) -> nn.Module:
@@ -868,9 +947,9 @@ class LanguageModel(nn.Module):
         return self.blocks
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Of training, as MFU counts them: 6 for each weight that is multiplied, not looked up."""
-        tables = [m for m in self.modules() if isinstance(m, nn.Embedding) and m.weight is not self.head]
-        return 6 * (count_parameters(self) - sum(map(count_parameters, tables)))
+        """Of training, as MFU counts them: 6 for each weight that is multiplied, not looked up; 4 if it is frozen."""
+        tables = {m.weight for m in self.modules() if isinstance(m, nn.Embedding) and m.weight is not self.head}
+        return sum((4 + 2 * weight.requires_grad) * weight.numel() for weight in set(self.parameters()) - tables)
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -899,6 +978,10 @@ class ModelConfig:
     def of(cls, values: Mapping[str, Any]) -> "ModelConfig":
         """Takes the keys that it knows, and derives KV heads, `d_ff` and the head size where they are missing."""
         known = {field.name: values[field.name] for field in fields(cls) if values.get(field.name) is not None}
+        for name in ("vocab_size", "seq_len", "n_layer", "n_head", "n_kv_head", "n_embd", "d_ff", "head_dim"):
+            if not 1 <= whole_number(known.get(name, 1)) <= (4096 if name == "n_layer" else 2**31):
+                raise UserError(f"{name} cannot be {known[name]}: check the model's shape.")
+        known |= {name: float(known[name]) for name in ("rope_theta", "norm_eps") if name in known}
         width, heads = known["n_embd"], known["n_head"]
         if "head_dim" not in known and width % (2 * heads):
             raise UserError(f"--n_head={heads} must divide --n_embd={width} into heads of even size: change one.")
@@ -1240,6 +1323,50 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
 
 
 # ======================================================================================================================
+# LoRA (Hu et al., 2021): the base is frozen, and each matrix in its layers learns a low-rank change
+# ======================================================================================================================
+
+
+class _LoRA(nn.Module):
+    def __init__(self, weight: Tensor, is_transposed: bool, lora_rank: int, alpha: float) -> None:
+        super().__init__()
+        n_out, n_in = weight.T.shape if is_transposed else weight.shape
+        self.is_transposed, self.scale = is_transposed, alpha / lora_rank
+        self.down, self.up = _Linear(n_in, lora_rank, bias=False), _Linear(lora_rank, n_out, bias=False)
+        nn.init.uniform_(self.down.weight, -(n_in**-0.5), n_in**-0.5)
+        nn.init.zeros_(self.up.weight)  # so the model starts as the base
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.up(self.down(x) * self.scale)
+
+    def change(self) -> Tensor:
+        """What merging adds to the matrix, on the CPU."""
+        change = self.scale * self.up.weight.detach().cpu() @ self.down.weight.detach().cpu()
+        return change.T if self.is_transposed else change
+
+
+def _add_lora(model: LanguageModel, lora_rank: int, alpha: float, held_in: torch.dtype) -> None:
+    """Frozen matrices are rounded to `held_in`. Their exact values stay on the host, for checkpoints."""
+    inside = dict.fromkeys(module for block in model.blocks for module in block.modules())
+    linears: list[Any] = [m for m in inside if type(m) in (_Linear, nn.Linear) or type(m).__name__ == "Conv1D"]
+    if not linears:
+        raise UserError("--lora_rank finds no linear layers in this model's blocks: leave it out.")
+    for weight in model.parameters():
+        model._frozen[weight] = weight.data.cpu(), None
+        weight.requires_grad_(False).data = weight.data.to(held_in if weight.ndim > 1 else weight.dtype)
+    for linear in linears:
+        linear.lora = _LoRA(linear.weight, not isinstance(linear, nn.Linear), lora_rank, alpha)  # GPT-2's are (in, out)
+        linear.register_forward_hook(_with_lora)
+        model._frozen[linear.weight] = model._frozen[linear.weight][0], linear.lora
+    for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
+        table.register_forward_hook(lambda _table, _inputs, output: output.float())  # the residual stream's precision
+
+
+def _with_lora(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + linear.lora(inputs[0])
+
+
+# ======================================================================================================================
 # Generation
 # ======================================================================================================================
 
@@ -1315,6 +1442,7 @@ def generate(
 # ======================================================================================================================
 
 # Multiples of `lr` that suit `Transformer._initialise` and `_prime`. Weights from anywhere else all move at `lr`.
+# Stored runs go on with these constants, so new values need a new mark in the checkpoint, as `primed` is.
 _FRESH_RATES = {"muon": 3.0, "matrices": 1.0, "embedding": 100.0, "head": 4.0, "norms": 5.0}
 _PRIMED_RATES = {"muon": 4.0, "matrices": 1.0, "embedding": 30.0, "head": 2.0, "norms": 10.0}
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
@@ -1334,6 +1462,10 @@ def _orthogonalise(x: Tensor, polynomials: Sequence[tuple[float, float, float]])
     return x
 
 
+def _trained_weights(model: nn.Module) -> dict[str, Any]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 class _Optimizer:
     """Muon (Jordan et al., 2024) for the hidden matrices and torch's fused AdamW for the rest, or AdamW for all.
 
@@ -1341,11 +1473,15 @@ class _Optimizer:
     """
 
     def __init__(self, model: LanguageModel, settings: Settings, precision: torch.dtype, fresh: bool) -> None:
-        self.settings, self.precision, self._is_fresh = settings, precision, fresh
+        self.settings, self.precision = settings, precision
+        multiples, self._momentum, self._polynomials = _FRESH_RATES if fresh else {}, 0.95, _NEWTON_SCHULZ
         self.is_primed = isinstance(model, Transformer) and model._is_primed
+        if self.is_primed:
+            multiples, self._momentum = _PRIMED_RATES, 0.9
+            self._polynomials = _QUICK_NEWTON_SCHULZ if settings.global_tokens < 2**15 else _NEWTON_SCHULZ
         self.groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.state: dict[str, dict[str, Tensor]] = {}  # by the weight's name
-        for name, weight in model.named_parameters():
+        for name, weight in _trained_weights(model).items():
             owner = model.get_submodule(name.rpartition(".")[0])
             if weight.ndim < 2:
                 group = "norms"
@@ -1358,11 +1494,7 @@ class _Optimizer:
             else:
                 group = "matrices"
             self.groups[group][name] = weight
-
-    @property
-    def rates(self) -> dict[str, float]:
-        known = _PRIMED_RATES if self.is_primed else _FRESH_RATES
-        return {group: known[group] if self._is_fresh else 1.0 for group in self.groups}
+        self.rates = {group: multiples.get(group, 1.0) for group in self.groups}
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor) -> None:
@@ -1379,20 +1511,21 @@ class _Optimizer:
         for name, weight in weights.items():
             if name not in self.state:
                 zeros = partial(torch.zeros_like, weight)
-                self.state[name] = {"mean": zeros(), "square": zeros(), "step": weight.new_zeros(())}
-        means, squares, steps = ([self.state[name][key] for name in weights] for key in ("mean", "square", "step"))
+                self.state[name] = {"mean": zeros(), "square": zeros(), "step": _own_part(weight).new_zeros(())}
+        own, grads = [_own_part(w) for w in weights.values()], [_own_part(w.grad) for w in weights.values()]
+        means, squares, steps = ([_own_part(self.state[n][key]) for n in weights] for key in ("mean", "square", "step"))
         adamw(
-            list(weights.values()), [weight.grad for weight in weights.values()], means, squares, [], steps,
+            own, grads, means, squares, [], steps,
             lr=rate, beta1=self.settings.beta1, beta2=self.settings.beta2, eps=1e-10, weight_decay=decay,
             fused=True, found_inf=None if skip.is_mps else skip.float(), amsgrad=False, maximize=False,
         )  # fmt: skip
 
     def _muon(self, weights: Mapping[str, Any], rate: float, decay: float, skip: Tensor) -> None:
-        by_shape, step_rate, momentum = defaultdict(list), rate * ~skip, 0.9 if self.is_primed else 0.95
+        by_shape, step_rate, momentum = defaultdict(list), rate * ~skip, self._momentum
         for name, weight in weights.items():
             if name not in self.state:
                 self.state[name] = {"mean": torch.zeros_like(weight)}
-            mean, grad = self.state[name]["mean"], weight.grad
+            mean, grad = _own_part(self.state[name]["mean"]), _own_part(weight.grad)
             torch.where(skip, mean, grad, out=grad)  # a gradient that equals the mean leaves it as it is
             grad.lerp_(mean.lerp_(grad, 1 - momentum), momentum)  # Nesterov's look ahead
             by_shape[weight.shape].append(weight)
@@ -1400,16 +1533,16 @@ class _Optimizer:
             size = 0.2 * max(shape) ** 0.5  # makes the update as large as AdamW's, so both take the same `lr`
             shrink, stride = 1 - step_rate * decay, -step_rate * size
             for weight, update in zip(alike, self._directions([weight.grad for weight in alike]), strict=True):
-                weight.mul_(shrink).addcmul_(update, stride)
+                _own_part(weight).mul_(shrink).addcmul_(_own_part(_split_like(weight, update)), stride)
 
     def _directions(self, grads: Sequence[Tensor]) -> Tensor:
         """Orthogonalises matrices of one shape. Each rank does its share of them, and gets the rest from the others."""
         share = math.ceil(len(grads) / world_size())
-        mine = grads[0].new_zeros(share, *grads[0].shape, dtype=self.precision)
-        for slot, grad in zip(mine, grads[rank() * share :], strict=False):
-            torch.div(grad, grad.norm() + 1e-20, out=slot)
-        is_quick = self.is_primed and self.settings.global_tokens < 2**15
-        mine = _orthogonalise(mine, _QUICK_NEWTON_SCHULZ if is_quick else _NEWTON_SCHULZ)
+        mine = _own_part(grads[0]).new_zeros(share, *grads[0].shape, dtype=self.precision)
+        for number, grad in enumerate(map(_all_parts, grads)):
+            if number // share == rank():
+                torch.div(grad, grad.norm() + 1e-20, out=mine[number % share])
+        mine = _orthogonalise(mine, self._polynomials)
         if world_size() == 1:
             return mine
         everyones = mine.new_empty(world_size(), *mine.shape)
@@ -1439,6 +1572,10 @@ class _State:
     validated_on: str = ""  # a digest of the rows that gave `best_loss`
     loss_scale: float = 1.0
     bad_steps: int = 0  # in a row, with a loss or gradient that is not finite
+    ended_epoch: bool = False  # whether the last step did
+    is_midway: bool = (
+        False  # saved in haste: the step is taken, but what follows it, such as an evaluation, is not done
+    )
 
 
 def power_of_two_below(number: float) -> int:
@@ -1448,19 +1585,6 @@ def power_of_two_below(number: float) -> int:
 def has_budget(settings: Settings) -> bool:
     """Whether the user gave a budget, which then displaces the recipe's own."""
     return any(getattr(settings, name) is not None for name in _BUDGETS)
-
-
-def _rows_that_fit(model: LanguageModel, settings: Settings, device: torch.device) -> int:
-    """A cautious `batch_size`. A CPU gains nothing from more tokens than its caches hold."""
-    if device.type == "cpu":
-        return max(1, 2048 // settings.seq_len)
-    memory = min(_gpu_bytes(device), (settings.max_vram_gib or math.inf) * 2**30)
-    spare = 0.8 * memory - 18 * count_parameters(model) - 2**31  # weights, gradients, optimizer; the loss's chunk
-    per_layer = [5 * sum(sum(w.shape) for w in block.parameters() if w.ndim == 2) for block in model.blocks] or [1]
-    per_token = max(per_layer) + sum(per_layer) / 16 if settings.activation_checkpointing else sum(per_layer)
-    if isinstance(model, _UserModel):
-        per_token += 12 * model.vocab_size  # it holds all its logits
-    return max(1, int(min(spare / per_token, 65536) // settings.seq_len))
 
 
 class _Schedule:
@@ -1547,46 +1671,151 @@ def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int, 
 
 
 # ======================================================================================================================
+# Memory: an estimate, which chooses the default batch and warns before step 1
+# ======================================================================================================================
+
+
+def _bytes_needed(model: LanguageModel, settings: Settings, device: torch.device) -> tuple[float, float]:
+    """What each process holds in any case, and for each row in a pass."""
+    n_weights, is_16_bit = count_parameters(model), settings.dtype != "float32"
+    widths = [sum(sum(w.shape) for w in block.parameters() if w.ndim == 2) for block in model.blocks] or [1]
+    if lora_rank := getattr(settings, "lora_rank", 0):
+        held: float = (2 if is_16_bit and device.type != "cpu" else 4) * n_weights + 16 * lora_rank * sum(widths)
+    elif settings.shard:  # its part of what follows, and the whole weights while it evaluates
+        held = (16 / world_size() + 4) * n_weights
+    else:  # weights, gradients and two moments; autocast's copy; DDP's buckets
+        held = (16 + 2 * is_16_bit + 4 * (world_size() > 1)) * n_weights
+    per_token = 5 * (max(widths) + sum(widths) / 16 if settings.activation_checkpointing else sum(widths))
+    if isinstance(model, _UserModel):
+        per_token += 12 * model.vocab_size  # it holds all its logits
+    return held + (2**29 if device.type == "cpu" else 2**31), per_token * settings.seq_len  # torch; the loss's chunk
+
+
+def _bytes_available(settings: Settings, device: torch.device) -> float:
+    if device.type != "cpu":
+        return min(_gpu_bytes(device), (settings.max_vram_gib or math.inf) * 2**30)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    with suppress(OSError, ValueError):  # a container's limit
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _rows_that_fit(model: LanguageModel, settings: Settings, device: torch.device) -> int:
+    """A cautious `batch_size`. A CPU gains nothing from more tokens than its caches hold."""
+    if device.type == "cpu":
+        return max(1, 2048 // settings.seq_len)
+    held, per_row = _bytes_needed(model, settings, device)
+    return max(1, int(min((0.8 * _bytes_available(settings, device) - held) / per_row, 65536 / settings.seq_len)))
+
+
+def _estimate_memory(model: LanguageModel, settings: Settings, device: torch.device) -> str:
+    """For the summary. If the run will not fit, it warns at once, and names the least change with which it would."""
+    available = _bytes_available(settings, device)
+
+    def needed(**changes: Any) -> float:
+        trial = Settings(**vars(settings) | changes)
+        held, per_row = _bytes_needed(model, trial, device)
+        return held + trial.batch_size * per_row
+
+    estimate = f"about {needed() / 2**30:.1f} GiB for each process, of {available / 2**30:.1f}"
+    if needed() > available:
+        smaller: list[dict[str, Any]] = [
+            {"batch_size": settings.batch_size >> n} for n in range(1, settings.batch_size.bit_length())
+        ]
+        larger_steps: list[dict[str, Any]] = [{}, *[{"shard": True}] * (world_size() > 1)]
+        larger_steps += [{"lora_rank": 16}] * hasattr(settings, "lora_rank")
+        frugal = [{}, *smaller, {"batch_size": 1, "activation_checkpointing": True}]
+        remedies = (step | more for step in larger_steps for more in frugal)
+        flags = next((remedy for remedy in remedies if needed(**remedy) <= available), {})
+        advice = " ".join(f"--{name}={value}".lower() for name, value in flags.items())
+        advice = advice or "--shard over more GPUs, or take a smaller model or --seq_len"
+        warn(f"this run may not fit in memory: it needs {estimate}. Give {advice}.")
+    return estimate
+
+
+# ======================================================================================================================
 # Checkpoints
 # ======================================================================================================================
 
 FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 1
 KAGGLE_INPUT = Path("/kaggle/input")
-_RUN_FILES = re.compile(r"(best|last|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")  # what `overwrite` gives up
+# What `overwrite` gives up, and what a killed run leaves half written
+_RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
+_LITTER = re.compile(rf"\.?({_RUN_FILES.pattern}|settings\.json)\.tmp|\.step-\d{{6}}\.old")
 
 
 class _ForeignFile(UserError):
     """A sound torch file that stockpot did not write."""
 
 
+class _DamagedFile(UserError):
+    """One that is cut short, or fails its checksums."""
+
+
 @contextmanager
-def write_atomically(path: Path) -> Iterator[IO[bytes]]:
-    """Whatever happens, `path` holds either its old content or all of the new."""
-    unfinished = path.with_name(path.name + ".tmp")
+def writing(path: Path) -> Iterator[None]:
+    """Explains a write that fails."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
+        yield
     except (OSError, RuntimeError) as error:  # torch.save wraps the OSError of a full disk
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise UserError(f"cannot write {path} ({cause.strerror}): make room, or choose another place.") from None
+        remedy = "check its permissions" if isinstance(cause, PermissionError) else "make room"
+        raise UserError(f"cannot write {path} ({cause.strerror}): {remedy}, or choose another place.") from None
+
+
+@contextmanager
+def write_atomically(path: Path, *, keep_old_as: Path | None = None) -> Iterator[IO[bytes]]:
+    """Whatever happens, `path` holds either its old content or all of the new."""
+    unfinished = path.with_name(path.name + ".tmp")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if keep_old_as:
+                keep_old_as.unlink(missing_ok=True)  # first, so that the disk never holds three
+            with unfinished.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_old_as and path.exists():
+                try:
+                    os.link(path, keep_old_as)
+                except OSError:  # Google Drive and FAT have no links, so there `path` is gone for a moment
+                    path.replace(keep_old_as)
+            unfinished.replace(path)
     finally:
         with suppress(OSError):
             unfinished.unlink()
 
 
-def host_weights(module: nn.Module, precision: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """The state dict on the CPU, with tied weights still one tensor."""
-    weights = module.state_dict(keep_vars=True)
-    copies = {
-        weight: weight.detach().to("cpu", precision if weight.is_floating_point() else weight.dtype)
-        for weight in set(weights.values())
-    }
+def sync_files(folder: Path) -> None:
+    """Before a folder is renamed into place. Or a machine that vanishes may keep the name, and not the content."""
+    for path in folder.iterdir():
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def discard(path: Path) -> None:
+    """Deletes a file, link or folder. A folder first loses its name, so that no half of it passes for the whole."""
+    with writing(path):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path if path.name[0] == "." else path.rename(path.with_name(f".{path.name}.old")))
+        else:
+            path.unlink(missing_ok=True)
+
+
+def host_weights(model: LanguageModel, precision: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    """The state dict on the CPU, with any LoRA merged, and with tied weights still one tensor."""
+
+    def on_host(weight: Tensor) -> Tensor:
+        exact, lora = model._frozen.get(weight, (weight.detach(), None))
+        merged = exact + lora.change() if lora else exact
+        return merged.to("cpu", precision if merged.is_floating_point() else merged.dtype)
+
+    weights = model.network.state_dict(keep_vars=True)
+    weights = {name: weight for name, weight in weights.items() if not (model._frozen and weight.requires_grad)}
+    copies = {weight: on_host(weight) for weight in set(weights.values())}
     return {name: copies[weight] for name, weight in weights.items()}
 
 
@@ -1605,8 +1834,10 @@ def read_torch_file(path: Path, *, mmap: bool = True) -> Any:
             f"{path} is not a plain checkpoint: loading it would run code{f' ({wanted[1]})' if wanted else ''}. "
             "If you trust it, save its tensors alone."
         ) from None
-    except (zipfile.BadZipFile, RuntimeError, EOFError, ValueError):
-        raise UserError(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
+    except Exception as error:  # a wrong bit in an archive's index can raise anything
+        if _is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise  # the machine's fault, and not the file's
+        raise _DamagedFile(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
 
 
 def check_format(saved: Any, path: Path) -> dict[str, Any]:
@@ -1684,21 +1915,50 @@ def _identify_run(model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows,
         "base": digest(*glimpses) if settings.base else None,
         "tokenizer": tokenizer and tokenizer.vocabulary_digest,
         "stride": getattr(settings, "stride", None),
+        "lora_rank": (lora_rank := getattr(settings, "lora_rank", 0)),
+        "lora_alpha": settings.lora_alpha if lora_rank else None,
         "data": rows.fingerprint,
+        "data files": getattr(rows, "origin", ""),
     }
 
 
+def _run_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """A key that an older checkpoint lacks is taken as equal, but none of those had LoRA."""
+    was, opaque = {"lora_rank": 0, **was}, ("model", "base", "tokenizer", "data", "data files")
+    changed = [name for name, value in now.items() if was.get(name, value) != value]
+    return ", ".join(name if name in opaque else f"{name} (was {was[name]}, now {now[name]})" for name in changed)
+
+
 class _RunFolder:
-    """Decides where a run goes on from, and keeps it from harming what `out` already holds."""
+    """Decides where a run goes on from, and keeps it from harming what `out` already holds. Only rank 0 looks there."""
 
     def __init__(self, settings: Settings, identity: dict[str, Any]) -> None:
         self.settings, self.identity, self.path = settings, identity, Path(settings.out)
+        self.resumed_from: Path | None = None
         self.best_loss = math.inf  # of best.pt, which may be newer than last.pt
+        self._lock = filelock.FileLock(self.path / ".lock", timeout=0)  # the kernel's, which dies with its holder
 
-    def _differences(self, saved: Mapping[str, Any]) -> str:
-        was, opaque = saved["run"], ("model", "base", "tokenizer", "data")
-        changed = [name for name, value in self.identity.items() if was.get(name, value) != value]
-        return ", ".join(n if n in opaque else f"{n} (was {was[n]}, now {self.identity[n]})" for n in changed)
+    def open(self, mmap: bool) -> dict[str, Any]:
+        """Takes the folder for this run. Returns the checkpoint to resume from, which is empty for a new run."""
+        if Path(self._lock.lock_file).exists():
+            self._take_lock()
+        saved = self._find_resume(mmap)
+        self._check()
+        self._take_lock()  # not sooner: a run that is refused leaves nothing behind
+        return saved
+
+    def close(self) -> None:
+        self._lock.release(force=True)
+
+    def _take_lock(self) -> None:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise UserError(f"another run is using --out={self.path}: stop it, or give another --out.") from None
+            except NotImplementedError:
+                warn(f"the disk of {self.path} has no locks: take care that no other run uses this folder.")
 
     def _foreign(self, path: Path) -> UserError:
         return UserError(
@@ -1710,42 +1970,49 @@ class _RunFolder:
             saved = _read_checkpoint(path, mmap=mmap)
         except _ForeignFile:
             raise self._foreign(path) from None
-        if differences := self._differences(saved):
+        if differences := _run_differences(saved["run"], self.identity):
             ways_out = "give another --out, or --overwrite" if self._holds(path) else "leave out --resume_from"
             raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.")
         return saved
 
-    def find_resume(self, mmap: bool) -> tuple[Path, dict[str, Any]] | None:
-        """The last.pt in `out`, else that of `resume_from`, else the furthest of this run's under /kaggle/input."""
+    def _find_resume(self, mmap: bool) -> dict[str, Any]:
+        """The latest sound save in `out`, else in `resume_from`, else the furthest of this run's on Kaggle."""
         named = Path(self.settings.resume_from)
-        named = named / "last.pt" if named.is_dir() else named
-        if self.settings.resume_from and not named.is_file():
-            raise UserError(f"--resume_from: there is no {named}: give the folder of a run that has saved.")
-        candidates = [named] if self.settings.resume_from else []
+        candidates = (_saves_in(named) if named.is_dir() else [named]) if self.settings.resume_from else []
+        if self.settings.resume_from and not any(path.is_file() for path in candidates):
+            raise UserError(f"--resume_from: there is no last.pt at {named}: give the folder of a run that has saved.")
         if not self.settings.overwrite:
-            candidates = [*self.path.glob("last.pt")] or candidates or self._on_kaggle()
-        if not candidates:
-            return None
-        saved = self._read_own(candidates[0], mmap)
-        if "resume" not in saved:
-            raise UserError(f"{candidates[0]} holds only weights: resume from a last.pt, or give this as --base.")
-        return candidates[0], saved
+            candidates = _saves_in(self.path) or candidates or self._on_kaggle()
+        for path in candidates:
+            with suppress(_DamagedFile):
+                saved, self.resumed_from = self._read_own(path, mmap), path
+                if "resume" not in saved:
+                    raise UserError(f"{path} holds only weights: resume from a last.pt, or give this as --base.")
+                if path.name == "previous.pt" and path != named:
+                    warn(f"{path.with_name('last.pt')} is damaged or gone: going back to step {saved['step']}.")
+                return saved
+        if candidates:
+            raise UserError(
+                f"{candidates[0]} is damaged, and there is no older save: restore it, or start a new run from the "
+                "best.pt beside it, with --base and another --out."
+            )
+        return {}
 
     def _on_kaggle(self) -> list[Path]:
         steps = {}
-        for path in KAGGLE_INPUT.rglob("last.pt"):
+        for path in [*KAGGLE_INPUT.rglob("last.pt"), *KAGGLE_INPUT.rglob("previous.pt")]:
             try:
                 steps[path] = self._read_own(path)["step"]
             except UserError as error:
                 warn(f"not resuming from there: {str(error).rpartition(':')[0]}.")
         return sorted(steps, key=steps.__getitem__, reverse=True)
 
-    def check(self, resumed_from: Path | None) -> None:
+    def _check(self) -> None:
         """Refuses, before anything is written, a folder in which this run would replace another's work."""
         base = Path(self.settings.base).resolve()
         if self.settings.base and (base == self.path.resolve() or (self._holds(base) and _RUN_FILES.match(base.name))):
             raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
-        if not self._holds(resumed_from):
+        if not self._holds(self.resumed_from):
             for path in sorted([*self.path.glob("*.pt"), *self.path.glob("step-*/")]):
                 if _is_foreign(path):
                     raise self._foreign(path)
@@ -1753,26 +2020,50 @@ class _RunFolder:
                     self._read_own(path)
             if self.settings.overwrite:
                 return
-        if (self.path / "best.pt").exists():
-            self.best_loss = self._read_own(self.path / "best.pt")["val_loss"]
-            if resumed_from is None:
-                warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
+        self.best_loss = self._loss_of(self.path / "best.pt")
+        if self.best_loss < math.inf and self.resumed_from is None:
+            warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
 
-    def prepare(self, resumed_from: Path | None) -> None:
-        """Clears what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
-        if self._holds(resumed_from):
-            return
-        for path in self.path.iterdir() if self.settings.overwrite else []:
-            if _RUN_FILES.fullmatch(path.name) and (path.is_symlink() or path.is_file()):
-                path.unlink()
-            elif _RUN_FILES.fullmatch(path.name) and not _is_foreign(path):
-                shutil.rmtree(path)
-        if resumed_from:
-            best = resumed_from.with_name("best.pt")
-            if best.is_file() and (loss := self._read_own(best)["val_loss"]) < self.best_loss:
-                self._copy_in(best, "best.pt")
+    def _loss_of(self, best: Path) -> float:
+        try:
+            return self._read_own(best)["val_loss"] if best.is_file() else math.inf
+        except _DamagedFile:
+            warn(f"{best} is damaged: the next evaluation writes a new one.")
+            return math.inf
+
+    def check_room(self, essential: float, snapshots: float) -> None:
+        """Given the bytes that the run's files will take at most. Those that it has already count as room."""
+        tops = [path for path in self.path.iterdir() if _RUN_FILES.fullmatch(path.name) or _LITTER.fullmatch(path.name)]
+        files = [file for top in tops if not top.is_symlink() for file in (top, *top.glob("*")) if file.is_file()]
+        disk = shutil.disk_usage(self.path)
+        room = disk.free if disk.total else math.inf  # some network disks do not tell
+        renewed = sum(file.stat().st_size for file in files if file.stem.startswith(("best", "last", "previous")))
+        owned = sum(file.stat().st_size for file in files)
+        if (missing := essential - room - (owned if self.settings.overwrite else renewed)) > 0:
+            raise UserError(
+                f"the disk of {self.path} lacks {missing / 2**20:,.0f} MiB for the checkpoints, which take up to "
+                f"{essential / 2**20:,.0f}: make room, or give another --out."
+            )
+        if (missing := essential + snapshots - room - owned) > 0:
+            warn(
+                f"the disk of {self.path} lacks {missing / 2**20:,.0f} MiB for the snapshots: make room, or keep fewer."
+            )
+
+    def prepare(self) -> None:
+        """Clears litter and what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
+        last, source = self.path / "last.pt", self.resumed_from
+        gives_up = self.settings.overwrite and not self._holds(source)
+        for path in sorted(self.path.iterdir()):
+            is_ours = _RUN_FILES.fullmatch(path.name) and gives_up and (path.is_symlink() or not _is_foreign(path))
+            if is_ours or _LITTER.fullmatch(path.name):
+                discard(path)
+        if source and not self._holds(source):
+            if (loss := self._loss_of(source.with_name("best.pt"))) < self.best_loss:
+                self._copy_in(source.with_name("best.pt"), "best.pt")
                 self.best_loss = loss
-            self._copy_in(resumed_from, "last.pt")
+            self._copy_in(source, last.name)
+        elif source and source.name == "previous.pt":
+            source.replace(last)  # or the next save would keep the damaged file, and drop this one
 
     def _holds(self, path: Path | None) -> bool:
         return path is not None and path.resolve().parent == self.path.resolve()
@@ -1780,6 +2071,10 @@ class _RunFolder:
     def _copy_in(self, source: Path, name: str) -> None:
         with source.open("rb") as old, write_atomically(self.path / name) as new:
             shutil.copyfileobj(old, new)
+
+
+def _saves_in(folder: Path) -> list[Path]:
+    return [path for path in (folder / "last.pt", folder / "previous.pt") if path.is_file()]
 
 
 def _is_foreign(path: Path) -> bool:
@@ -1805,6 +2100,11 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def _column_name(name: str) -> str:
+    """Names come from data, and a spreadsheet must find in them neither a new line nor a cell that is a formula."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]|(?:^|(?<=[;,]))[ \"]*[=+\-@]", "_", name)
+
+
 class _Log:
     """log.csv and the screen. The rows travel in last.pt, so a resumed log has neither gaps nor repeats."""
 
@@ -1823,7 +2123,7 @@ class _Log:
         for name, value in values.items():
             if value is not None:
                 style = "d" if isinstance(value, int) else ".6f" if "loss" in name else ".6g"
-                self.rows[-1][name] = format(value, style)
+                self.rows[-1][_column_name(name)] = format(value, style)
 
     def flush(self) -> None:
         """Appends the new rows, or writes the file anew if they bring new columns."""
@@ -1832,7 +2132,7 @@ class _Log:
         names = dict.fromkeys(name for row in self.rows[self._written :] for name in row)
         if names.keys() - self._columns.keys():
             self._columns, self._written = self._columns | names, 0
-        with self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self._columns, lineterminator="\n")
             if not self._written:
                 writer.writeheader()
@@ -1857,7 +2157,7 @@ class _Log:
 
 
 class _Objective(nn.Module):
-    """Makes the loss a forward pass, which is where DDP expects every weight to be used."""
+    """Makes the loss a forward pass, which is where DDP and FSDP expect every weight to be used."""
 
     def __init__(self, model: LanguageModel) -> None:
         super().__init__()
@@ -1900,24 +2200,69 @@ def _compiled_for_any_count(criterion: Any) -> Any:
 
 
 class _Engine:
-    """Precision, compiling, activation checkpointing and DDP. None of them changes what is computed."""
+    """Precision, compiling, activation checkpointing, DDP and FSDP. None of them changes what is computed."""
 
     def __init__(self, model: LanguageModel, settings: Settings, device: torch.device) -> None:
         self.model, self.settings, self.device = model, settings, device
         self.precision = pick_dtype(settings.dtype, device)
         self._objective: Any = _Objective(model)
         self._wrappers = ExitStack()
+        self._shards: dict[Tensor, Tensor] = {}  # for each weight of the caller's model, the one that is trained
+
+    def place(self) -> None:
+        """Moves the weights to the device. Under `shard` they go to a twin, which becomes `self.model`.
+
+        The caller's model is then hollow, but within `gathered`. So all that evaluates, samples, saves or exports gets
+        a plain model, and may use it on one rank alone.
+        """
+        if not self.settings.shard:
+            self.model.to(self.device)
+            return
+        from torch.distributed.fsdp import fully_shard
+
+        plain, mesh = self.model, dist.init_device_mesh(self.device.type, (world_size(),))
+        uncopied: dict[int, Any] = {id(w): nn.Parameter(w.data, w.requires_grad) for w in plain.parameters()}
+        self.model = deepcopy(plain, uncopied | {id(buffer): buffer for buffer in plain.buffers()})
+        self._objective = _Objective(self.model)
+        try:
+            for module in (*self.model.blocks, self._objective):
+                fully_shard(module, mesh=mesh)
+        except ValueError as error:
+            raise UserError(f"this model cannot be sharded ({first_line(error)}): leave out --shard.") from None
+        self._shards = dict(zip(plain.parameters(), self.model.parameters(), strict=True))
+        for weight in self._shards:
+            weight.data = torch.full((), math.nan, device=self.device).expand(weight.shape)
+
+    def gather(self, device: torch.device | None) -> None:
+        """Fills a hollow model. Every rank must call it; one that names no device only lends its parts."""
+        for weight, shard in self._shards.items():
+            whole = _all_parts(shard)
+            if device:
+                weight.data = whole.to(device)
+
+    @contextmanager
+    def gathered(self, device: torch.device | None) -> Iterator[None]:
+        before = {weight: weight.data for weight in self._shards}
+        try:
+            self.gather(device)
+            yield
+        finally:
+            for weight, data in before.items():
+                weight.data = data
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.precision == torch.float32 else torch.autocast(self.device.type, self.precision)
 
-    def backward(self, batches: Sequence[Batch], scale: float) -> Tensor:
+    def backward(
+        self, batches: Sequence[Batch], scale: float, before_pass: Callable[[], None] = lambda: None
+    ) -> Tensor:
         """Returns the summed loss, and leaves `scale` times its gradient, summed over the ranks, in the weights."""
-        scale *= world_size()  # DDP averages
+        scale *= world_size()  # DDP and FSDP average
         if self.precision == torch.float16:
             self.model.criterion.grad_scale = torch.full((), scale, device=self.device)
         total = torch.zeros((), device=self.device)
         for batch in batches:
+            before_pass()
             with self._objective.no_sync() if self._is_shared and batch is not batches[-1] else nullcontext():
                 with self.autocast():
                     loss = self._objective(batch.to(self.device))
@@ -1934,7 +2279,7 @@ class _Engine:
             self._compile(batch)
         if not self.settings.compile:
             self._recompute_blocks()
-        if world_size() > 1:
+        if world_size() > 1 and not self.settings.shard:
             self._objective = nn.parallel.DistributedDataParallel(
                 self._objective,
                 gradient_as_bucket_view=True,
@@ -1975,16 +2320,86 @@ class _Engine:
 
 
 # ======================================================================================================================
-# Run
+# Signals
 # ======================================================================================================================
 
-_MAX_BAD_STEPS = 10
+_GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills after 10 s, and torchrun after 30.
 
 
 class _Interrupted(UserError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number  # not 0, so that `pretrain && sft` does not go on
+
+
+class _Signals:
+    """Notes Ctrl-C and SIGTERM. If the run has not ended `_GRACE_S` later, `rescue` saves it, and says how to leave.
+
+    A thread keeps the time: Python runs no handler while the main one is in a long kernel or a collective.
+    """
+
+    def __init__(self, rescue: Callable[[], _Interrupted | None]) -> None:
+        self.number, self.is_overdue = 0, False
+        self._rescue, self._left = rescue, threading.Event()
+        self._error: BaseException | None = None  # for the main thread to raise
+        self._leaving = threading.Lock()  # taken once
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        with ExitStack() as undo:
+            undo.callback(self._left.set)
+            undo.enter_context(writer)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                undo.callback(signal.signal, number, signal.signal(number, self._note))
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+            threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
+            yield
+
+    def _note(self, number: int, _frame: object) -> None:
+        self.number = self.number or number
+        if error := self._error:
+            self._error = None
+            raise error
+
+    def _watch(self, reader: socket.socket) -> None:
+        with reader:
+            heard = (
+                byte[0] for byte in iter(partial(reader.recv, 1), b"") if byte[0] in (signal.SIGINT, signal.SIGTERM)
+            )
+            if not (first := next(heard, 0)):
+                return
+            self.number, first_at = first, time.monotonic()
+            threading.Thread(target=self._wait_for_the_step, daemon=True).start()
+            # torchrun passes a second Ctrl-C on as SIGTERM. It also passes on the first, so one `pkill` comes twice.
+            has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
+            for number in heard if first == signal.SIGINT else ():
+                if time.monotonic() > first_at + 0.5 if has_launcher else number == signal.SIGINT:
+                    self._leave(KeyboardInterrupt())
+            self._left.wait()  # with no reader, the next signal would print an error
+
+    def _wait_for_the_step(self) -> None:
+        self.is_overdue = not self._left.wait(_GRACE_S)
+        if self.is_overdue and (error := self._rescue()):
+            self._leave(error)
+
+    def _leave(self, error: BaseException) -> None:
+        """Raises the error in the main thread. If that stays busy, it ends the process, unless that is a notebook's."""
+        if self._left.is_set() or not self._leaving.acquire(blocking=False):
+            return
+        self._error = error
+        _thread.interrupt_main()
+        if not self._left.wait(1) and "ipykernel" not in sys.modules:
+            print(error, file=sys.stderr, flush=True)
+            os._exit(128 + self.number)
+
+
+# ======================================================================================================================
+# Run
+# ======================================================================================================================
+
+_MAX_BAD_STEPS = 10
 
 
 class Run:
@@ -1996,7 +2411,9 @@ class Run:
                 if run.due(settings.eval_every):
                     run.record(run.evaluate(val_rows))
 
-    Under torchrun every rank must make the same calls. `on_save` is called whenever last.pt is written.
+    Under torchrun every rank must make the same calls. `on_start` is called before a new run, but not a resumed one,
+    and `on_save` whenever last.pt is written in good order. `snapshots` is how many more copies of the weights the
+    recipe will write, for which the disk should have room.
     """
 
     def __init__(
@@ -2006,20 +2423,25 @@ class Run:
         rows: Rows,
         settings: Settings,
         on_save: Callable[["Run"], object] | None = None,
+        *,
+        on_start: Callable[[], object] = lambda: None,
+        snapshots: float = 0,
     ) -> None:
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
         self.device = pick_device(settings.device)
-        self._rows, self._on_save = rows, on_save or (lambda _: None)
+        self._rows, self._on_save, self._on_start, self._snapshots = rows, on_save, on_start, snapshots
         self._engine = _Engine(model, settings, self.device)
         self._folder = _RunFolder(settings, _identify_run(model, tokenizer, rows, settings))
         self._log = _Log(self._folder.path / "log.csv")
         self._state = _State(loss_scale=2.0**16 if self._engine.precision == torch.float16 else 1.0)
         self._cleanup = ExitStack()
         self._loader = ThreadPoolExecutor(1, initializer=_set_up_thread, initargs=(self.device,))
-        self._peak_speed = world_size() * _peak_flops(self.device) / model.flops_per_token(settings.seq_len)
+        self._host = torch.device("cpu") if rank() == 0 else None  # where whole weights are gathered to be written
         self._validated_on: set[str] = set()
-        self._signal = self._agreed_signal = 0  # as this rank got it, and as all ranks know it
-        self._saved_step, self._save_due, self._epoch_ended = 0, False, False
+        self._signals, self._agreed_signal = _Signals(self._rescue), 0  # as this rank got it, and as all ranks know it
+        self._save_due = self._has_stopped = False
+        self._unsaved: _State | None = None  # the state to save in haste, if there is progress and the weights fit it
+        self._steady = threading.RLock()  # held while the weights change or last.pt is written
         # By this rank's own clock
         self._started_at = self._step_ended_at = self._saved_at = time.monotonic()
         self._pause_s = self._save_s = 0.0
@@ -2036,17 +2458,23 @@ class Run:
         """Whether no step is left to take."""
         return self._schedule.end_reason() is not None
 
+    @property
+    def _is_finished(self) -> bool:
+        return self.is_over and not self._state.is_midway
+
     def __iter__(self) -> Iterator[int]:
         """Yields the number of each step to take, and logs and saves after it."""
-        if self.is_over:
+        if self._is_finished:
             ways_on = "--patience=0" if self._schedule.is_stale else "A larger budget"
             say(f"This run is finished: {self._schedule.end_reason()}. {ways_on} goes on; --overwrite starts afresh.")
             return
-        self._catch_signals()
-        self._upcoming = self._loader.submit(self._load_step, self._state.rows)
-        self._engine.start(self._upcoming.result()[0])
-        while not self.is_over:
-            yield self.step + 1
+        if threading.current_thread() is threading.main_thread():
+            self._cleanup.enter_context(self._signals.caught())
+        if not self.is_over:
+            self._upcoming = self._loader.submit(self._load_step, self._state.rows)
+            self._engine.start(self._upcoming.result()[0])
+        while not self._is_finished:
+            yield self.step if self._state.is_midway else self.step + 1
             self._after_step()
         self.say(
             f"Finished at step {self.step} after {_clock(self._elapsed_s())}: {self._schedule.end_reason()}. "
@@ -2056,30 +2484,37 @@ class Run:
     def train_step(self) -> None:
         """Takes the next rows and updates the weights once."""
         state, started, rate = self._state, time.monotonic(), self._schedule.rate()
+        if state.is_midway:  # resumed, for what follows a step that was already taken
+            state.is_midway = False
+            return
         batches, numbers = self._upcoming.result(), self._schedule.rows_from(state.rows)
         self._upcoming = self._loader.submit(self._load_step, numbers.stop)
         torch.manual_seed(int(digest(f"{self.settings.seed} {state.step} {rank()}")[:15], 16))  # for dropout
 
         # The true count of targets is known only once the ranks have met, so the step's size stands in for it.
-        scale = state.loss_scale / self.settings.global_tokens
-        own_loss, own_targets = self._engine.backward(batches, scale), sum(len(batch.scored) for batch in batches)
-        sums = _sum_on_device(self.device, loss=own_loss, n_targets=own_targets, **self._news(started))
-        grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        scale, own_targets = state.loss_scale / self.settings.global_tokens, sum(len(b.scored) for b in batches)
+        own_loss = self._engine.backward(batches, scale, self._stop_together_if_overdue)
+        grads = [_own_part(weight.grad) for weight in self._engine.model.parameters() if weight.grad is not None]
+        squares = nn.utils.get_total_norm(grads).square() / (1 if self.settings.shard else world_size())
+        sums = _sum_on_device(self.device, loss=own_loss, n_targets=own_targets, squares=squares, **self._news(started))
         loss, to_mean = sums["loss"] / sums["n_targets"], 1 / (scale * sums["n_targets"])
-        grad_norm = nn.utils.get_total_norm(grads) * to_mean
+        grad_norm = sums["squares"].sqrt() * to_mean
         read = _read_later(sums | {"loss": loss, "grad_norm": grad_norm})
 
         # The device itself clips, or skips, so the host never makes it wait for a decision.
         clipping = ((self.settings.grad_clip or math.inf) / grad_norm).clamp(max=1)
         torch._foreach_mul_(grads, (to_mean * clipping).float())
-        self._optimizer.step(rate, skip=~(loss + grad_norm).isfinite())
-        self.model.zero_grad()
+        with self._steady:
+            self._unsaved = None  # half an update must never be saved
+            self._optimizer.step(rate, skip=~(loss + grad_norm).isfinite())
+            self._engine.model.zero_grad()
 
-        measured = self._take_stock(read())  # the optimizer's work keeps the device busy meanwhile
-        self._epoch_ended = numbers.stop // len(self._rows) > state.rows // len(self._rows)
-        state.step, state.rows = state.step + 1, numbers.stop
-        self._step_ended_at = time.monotonic()
-        self._report(measured | {"lr": rate}, len(numbers) * self.settings.seq_len / (self._step_ended_at - started))
+            measured = self._take_stock(read())  # the optimizer's work keeps the device busy meanwhile
+            state.ended_epoch = numbers.stop // len(self._rows) > state.rows // len(self._rows)
+            state.step, state.rows, self._step_ended_at = state.step + 1, numbers.stop, time.monotonic()
+            speed = len(numbers) * self.settings.seq_len / (self._step_ended_at - started)
+            self._report(measured | {"lr": rate}, speed)
+            self._unsaved = replace(state, is_midway=True)
 
     def _load_batches(self, rows: Rows, numbers: range) -> Iterator[Batch]:
         """This rank's share of the rows. Rows with no targets fill it up: all ranks make the same passes, alike."""
@@ -2099,8 +2534,8 @@ class Run:
         now, leads = time.monotonic(), rank() == 0
         save_interval = min(max(120, 50 * self._save_s), 1800)  # so that saving takes about 2% of a run
         return {
-            "interrupted": self._signal == signal.SIGINT,
-            "terminated": self._signal == signal.SIGTERM,
+            "interrupted": self._signals.number == signal.SIGINT,
+            "terminated": self._signals.number == signal.SIGTERM,
             "elapsed_s": leads * self._elapsed_s(),
             "step_s": leads * (now - started),
             "pause_s": leads * self._pause_s,
@@ -2129,7 +2564,7 @@ class Run:
             state.loss_scale /= 2  # an overflow is how the right scale is found
             return
         state.bad_steps += 1
-        if state.bad_steps >= _MAX_BAD_STEPS:
+        if state.bad_steps >= min(_MAX_BAD_STEPS, self._schedule.steps):
             raise UserError(
                 f"the loss or gradient was not finite for {state.bad_steps} steps in a row: go on from the last save "
                 "with a lower --lr or --dtype=float32; if that fails too, give best.pt as the --base of a new run."
@@ -2143,12 +2578,13 @@ class Run:
         if keep_every and self.step % keep_every == 0:
             self.save(self._folder.path / f"step_{self.step}.pt")
         if self._agreed_signal and not self.is_over:
-            self._save_last()  # first: the grace period may be short
-            self._on_save(self)
-            message = f"Stopped and saved at step {self.step}. Run the same command to resume."
-            raise _Interrupted(message + " Leave out --overwrite." * self.settings.overwrite, self._agreed_signal)
+            with self._steady:
+                self._save_last()  # first: the grace period may be short
+                self._export()
+                _from_each_rank(None)  # if a rank left sooner, torchrun would stop the one that writes
+                raise self._interruption(self._agreed_signal)
         if self.is_over or self._is_timing_step or (scheduled and not self._state.bad_steps):
-            self._on_save(self)  # first: if it is cut short, a resumed run comes here again
+            self._export()  # first: if it is cut short, a resumed run comes here again
             self._save_last()
         self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
 
@@ -2162,17 +2598,19 @@ class Run:
         schedule, epoch_steps = self._schedule, len(self._rows) / self._schedule.step_rows
         horizon = self.step if math.isinf(schedule.steps) else schedule.steps
         few_and_long = horizon < 11 * epoch_steps and epoch_steps >= 10
-        ends_epoch = self._epoch_ended and few_and_long and schedule.steps - self.step > 1
+        ends_epoch = self._state.ended_epoch and few_and_long and schedule.steps - self.step > 1
         return ends_epoch or self.is_over or self._is_timing_step or (every > 0 and self.step % every == 0)
 
     # Evaluating, sampling, reporting ----------------------------------------------------------------------------------
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Within it the model runs at the run's precision, without dropout or gradients."""
+        """Within it the model runs at the run's precision, without dropout or gradients. Under `shard`, only here
+        does it hold its weights, and every rank must enter.
+        """
         self.model.eval()
         try:
-            with torch.no_grad(), self._engine.autocast():
+            with self._engine.gathered(self.device), torch.no_grad(), self._engine.autocast():
                 yield
         finally:
             self.model.train()
@@ -2184,6 +2622,7 @@ class Run:
         losses, n_targets, n_bytes = [], 0, 0
         with self.evaluating():
             for batch in self._load_batches(rows, range(count)):
+                self._stop_together_if_overdue()
                 losses.append(self.model.loss(batch.to(self.device)))
                 n_targets += len(batch.scored)
                 if self.tokenizer:
@@ -2218,10 +2657,12 @@ class Run:
         self, prompts: Sequence[str], max_new_tokens: int = 64, encode: Callable[[str], list[int]] | None = None
     ) -> None:
         """Prints a continuation of each prompt or, given a format's `encode`, the response to it."""
-        if rank() > 0 or self.tokenizer is None or not prompts:
+        if self.tokenizer is None or not prompts:
             return
         prompt_ids, seed = list(map(encode or self.tokenizer.encode_prompt, prompts)), self.settings.seed
         with self.evaluating():
+            if rank() > 0:
+                return
             steps = list(generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), seed))
         for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
             text = self.tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
@@ -2230,7 +2671,7 @@ class Run:
 
     def history(self, column: str) -> list[float]:
         """A column of log.csv, without its empty cells."""
-        return [float(row[column]) for row in self._log.rows if column in row]
+        return [float(cell) for row in self._log.rows if (cell := row.get(_column_name(column)))]
 
     def say(self, text: str) -> None:
         """Prints without breaking the progress bar."""
@@ -2264,83 +2705,212 @@ class Run:
         """Writes the present weights as a checkpoint that samples on its own."""
         self._write(Path(path))
 
-    def _write(self, path: Path, **extras: Any) -> None:
-        if rank() > 0:
-            return
-        if not all(weight.isfinite().all() for weight in self.model.parameters()):
-            raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
+    def _write(self, path: Path, keep_old_as: Path | None = None, **extras: Any) -> None:
+        with self._engine.gathered(self._host):
+            if rank() > 0:
+                return
+            weights = host_weights(self.model)
+            if not all(weight.isfinite().all() for weight in self.model.parameters()):
+                raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
         saved = {
             FORMAT_KEY: _FORMAT_VERSION,
             "architecture": self.model.architecture,
             "config": self.model.describe(),
-            "model": host_weights(self.model.network),
+            "model": weights,
             "step": self.step,
             "tokenizer": self.tokenizer and asdict(self.tokenizer),
             "optimizer": self.settings.optimizer,
             "run": self._folder.identity,
         }
-        with write_atomically(path) as file:
+        with write_atomically(path, keep_old_as=keep_old_as) as file:
             torch.save(saved | extras, file)
 
-    def _save_last(self) -> None:
-        self._log.flush()
-        # Otherwise the last pause is forgiven: counted, it could end the run on resuming, with no last evaluation.
-        elapsed_s = self._elapsed_s() if self.is_over else self._state.elapsed_s
-        resume = {
-            "state": asdict(replace(self._state, elapsed_s=elapsed_s)),
-            "optimizer": self._optimizer.state,
-            "primed": self._optimizer.is_primed,
-            "dtype": self.settings.dtype,
-            "log": dumps(self._log.rows),
-        }
-        self._write(self._folder.path / "last.pt", resume=resume)
-        self._saved_step, self._saved_at = self.step, time.monotonic()
-        self._save_s = self._saved_at - self._step_ended_at
+    def _export(self) -> None:
+        if self._on_save:
+            with self._engine.gathered(self._host):
+                self._on_save(self)
 
-    def _resume(self) -> Path | None:
-        # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
-        path, saved = self._folder.find_resume(mmap=self.device.type != "cpu") or (None, {})
-        if path:
+    def _save_last(self, state: _State | None = None) -> None:
+        """Until the run is finished, the save before this one stays, as previous.pt, in case last.pt is damaged."""
+
+        def whole(tensor: Tensor) -> Tensor:
+            return _all_parts(tensor).to(self._host or "meta") if self.settings.shard else tensor
+
+        with self._steady:
+            state = state or self._state
+            # Otherwise the last pause is forgiven: counted, it could end the run on resuming, with no last evaluation.
+            elapsed_s = self._elapsed_s() if self.is_over and not state.is_midway else state.elapsed_s
+            resume = {
+                "state": asdict(replace(state, elapsed_s=elapsed_s)),
+                "optimizer": {
+                    name: {k: whole(v) for k, v in own.items()} for name, own in self._optimizer.state.items()
+                },
+                "primed": self._optimizer.is_primed,
+                "dtype": self.settings.dtype,
+                "log": dumps(self._log.rows),
+            }
+            if self.model._frozen:
+                resume["lora"] = {name: weight.detach() for name, weight in _trained_weights(self.model).items()}
+            self._write(self._folder.path / "last.pt", self._folder.path / "previous.pt", resume=resume)
+            self._unsaved, self._saved_at = None, time.monotonic()
+            self._save_s = self._saved_at - self._step_ended_at
+
+    def _save_in_haste(self) -> None:
+        """Saves the last whole step, though the next one, or an evaluation, is under way."""
+        with self._steady:
+            if self._unsaved and not self._unsaved.bad_steps:
+                self._save_last(self._unsaved)
+
+    def _rescue(self) -> _Interrupted | None:
+        """From another thread, when a signal is overdue. The other ranks stay, as rank 0's device may wait for them."""
+        with self._steady:
+            if rank() > 0 or self.settings.shard or self._has_stopped:
+                return None
+            try:
+                self._save_in_haste()
+            except UserError as error:
+                return _Interrupted(f"error: {error}", self._signals.number)
+            return self._interruption(self._signals.number)
+
+    def _stop_together_if_overdue(self) -> None:
+        """A sharded run needs every rank to save. So where its steps are long, they ask each other between passes."""
+        may_be_slow = self.settings.shard and (self._state.step_s > _GRACE_S or not self.model.training)
+        if may_be_slow and (number := max(_from_each_rank(self._signals.number * self._signals.is_overdue))):
+            self._save_in_haste()
+            _from_each_rank(None)
+            raise self._interruption(number)
+
+    def _interruption(self, signal_number: int) -> _Interrupted:
+        self._has_stopped = True
+        saved = " and saved" * (self.step > 0 and self._unsaved is None)
+        message = f"Stopped{saved} at step {self.step}. Run the same command to resume."
+        return _Interrupted(message + " Leave out --overwrite." * self.settings.overwrite, signal_number)
+
+    def _restore_progress(self, saved: Mapping[str, Any]) -> None:
+        progress = {key: value for key, value in saved.get("resume", {}).items() if key not in ("optimizer", "lora")}
+        progress = _from_each_rank(progress)[0]
+        if not progress:
+            self._on_start()
+            return
+        first_scale, self._state = self._state.loss_scale, _State(**progress["state"])
+        self._log.rows = loads(progress["log"])
+        if progress["dtype"] != self.settings.dtype:
+            self._state.loss_scale = first_scale
+        if isinstance(self.model, Transformer):  # a run keeps the rates that it began with
+            self.model._is_primed = progress.get("primed", False)
+        if hasattr(self.settings, "prime"):
+            self.settings.prime = progress.get("primed", False)
+
+    def _restore_weights(self, saved: Mapping[str, Any]) -> None:
+        """Under LoRA the base comes from `base` again, since the checkpoint's own weights are merged."""
+        weights = _trained_weights(self.model) if self.model._frozen else self.model.network.state_dict()
+        if saved and not self.model._frozen:
             load_weights(self.model.network, saved["model"])
-            for name, tensors in saved["resume"]["optimizer"].items():
-                self._optimizer.state[name] = {key: tensor.to(self.device) for key, tensor in tensors.items()}
-            self._optimizer.is_primed = saved["resume"].get("primed", False)  # a run keeps the rates it began with
-            self._log.rows = loads(saved["resume"]["log"])
-            first_scale, self._state = self._state.loss_scale, _State(**saved["resume"]["state"])
-            if saved["resume"]["dtype"] != self.settings.dtype:
-                self._state.loss_scale = first_scale
-        return path
+        for name, weight in weights.items():
+            if self.model._frozen or world_size() > 1:
+                source = saved["resume"]["lora"][name] if saved and self.model._frozen else weight.data
+                weight.data.copy_(_from_first_rank(source, self.device))
+
+    def _restore_optimizer(self, saved: Mapping[str, Any]) -> None:
+        stored, weights = saved["resume"]["optimizer"] if saved else {}, _trained_weights(self._engine.model)
+        shapes = {name: {key: tensor.shape for key, tensor in own.items()} for name, own in stored.items()}
+        for name, own in _from_each_rank(shapes)[0].items():
+            tensors = stored.get(name) or {key: torch.empty(shape) for key, shape in own.items()}
+            self._optimizer.state[name] = {
+                key: _split_like(weights[name], _from_first_rank(tensor, self.device))
+                for key, tensor in tensors.items()
+            }
 
     # Starting and ending ----------------------------------------------------------------------------------------------
 
     def __enter__(self) -> "Run":
-        settings = self.settings
-        settings.device, settings.dtype = str(self.device), str(self._engine.precision).removeprefix("torch.")
-        with _explain_memory_errors():
-            _set_up_device(self.device, settings.max_vram_gib)
-            self.model.cast(torch.float32).to(self.device).train()
-            fresh = isinstance(self.model, Transformer) and not settings.base
-            self._optimizer = _Optimizer(self.model, settings, self._engine.precision, fresh)
-            resumed_from = self._resume()
-        fitting = _rows_that_fit(self.model, settings, self.device)
-        self._schedule = _Schedule(settings, len(self._rows), fitting, self._state)
-        fill_in(settings, compile=self._compiling_pays())
-        self._claim_folder(resumed_from)
-        self._print_summary(resumed_from)
-        self._saved_step, self._saved_at = self.step, time.monotonic()
-        self._started_at = self._saved_at - self._state.elapsed_s
-        self._cleanup.enter_context(_explain_memory_errors())
-        self._cleanup.enter_context(self._loader)
-        self._cleanup.callback(self._engine.stop)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(_explain_failures())
+            cleanup.callback(self._folder.close)
+            self._start()
+            cleanup.enter_context(self._loader)
+            cleanup.callback(self._engine.stop)
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._log.erase_bar()
-        if error[0] is None and self._saved_step < self.step:  # the recipe broke out of its loop
-            self._save_last()
-        elif error[0] not in (None, _Interrupted):
+        if error[0] is None:
+            with self._cleanup:
+                if self._unsaved:  # the recipe broke out of its loop
+                    self._log.flush()
+                    self._save_last()
+                if self._is_finished and rank() == 0:
+                    discard(self._folder.path / "previous.pt")
+                self._engine.gather(torch.device("cpu"))  # the caller gets its model back whole
+            return
+        if not self._has_stopped or self._signals.is_overdue:
             atexit.unregister(_leave_ranks)  # the others may be in a collective, and leaving would wait for them
+        has_failed = isinstance(error[1], Exception) and not self._has_stopped
+        if has_failed and self._unsaved and rank() == 0 and not self.settings.shard:
+            with suppress(Exception):  # the first error is the one to show
+                self._save_in_haste()
+            if not self._unsaved:
+                warn(f"the run failed, but is saved at step {self.step}: the same command resumes it.")
         self._cleanup.__exit__(*error)
+
+    def _start(self) -> None:
+        settings, model, device = self.settings, self.model, self.device
+        lora_rank = getattr(settings, "lora_rank", 0)
+        settings.device, settings.dtype = str(device), str(self._engine.precision).removeprefix("torch.")
+        settings.shard &= world_size() > 1
+        if settings.shard and lora_rank:
+            raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
+        if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
+            settings.overwrite = False  # or each restart by torchrun would give up the run so far
+        _set_up_device(device, settings.max_vram_gib)
+        self._agree_with_first_rank()
+        # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
+        saved = self._in_folder(partial(self._folder.open, mmap=device.type != "cpu")) or {}
+        model.cast(torch.float32).train()
+        self._restore_progress(saved)
+
+        fitting = min(_from_each_rank(_rows_that_fit(model, settings, device)))
+        self._schedule = _Schedule(settings, len(self._rows), fitting, self._state)
+        fill_in(settings, compile=self._compiling_pays())
+        memory = _estimate_memory(model, settings, device)
+        if lora_rank:
+            torch.manual_seed(settings.seed)
+            held_in = torch.float32 if device.type == "cpu" else self._engine.precision
+            _add_lora(model, lora_rank, settings.lora_alpha, held_in)
+        if self.step:
+            self._restore_weights(saved)
+        self._engine.place()
+        fresh = isinstance(model, Transformer) and not settings.base
+        self._optimizer = _Optimizer(self._engine.model, settings, self._engine.precision, fresh)
+        self._restore_optimizer(saved)
+
+        self._in_folder(self._prepare_folder)
+        self._folder.best_loss = _from_each_rank(self._folder.best_loss)[0]
+        self._print_summary(memory)
+        self._peak_speed = world_size() * _peak_flops(device) / model.flops_per_token(settings.seq_len)
+        self._saved_at = time.monotonic()
+        self._started_at = self._saved_at - self._state.elapsed_s
+
+    def _agree_with_first_rank(self) -> None:
+        """Nodes read their own files. Their data must be the same, and the numbers that rank 0 derived hold for all."""
+        numbers = {k: v for k, v in vars(self.settings).items() if type(v) in (int, float) and k != "max_vram_gib"}
+        identities, all_numbers = zip(*_from_each_rank((self._folder.identity, numbers)), strict=True)
+        for number, identity in enumerate(identities):
+            if differences := _run_differences(identities[0], identity):
+                raise UserError(f"rank {number} differs from rank 0 in {differences}: give all nodes the same.")
+        vars(self.settings).update(all_numbers[0])
+
+    def _in_folder(self, work: Callable[[], Any]) -> Any:
+        """Only rank 0 does the work, so nodes need share no folder. If it is refused, they all are."""
+        result, refusal = None, None
+        try:
+            result = work() if rank() == 0 else None
+        except UserError as error:
+            refusal = error
+        if message := _from_each_rank(refusal and str(refusal))[0]:
+            raise refusal or UserError(message)
+        return result
 
     def _compiling_pays(self) -> bool:
         if self.device.type != "cpu":
@@ -2348,39 +2918,41 @@ class Run:
         flops = 6 * count_parameters(self.model) * self.settings.global_tokens * self._schedule.steps
         return flops > 1e14 and self._schedule.limit_s > 300  # on a CPU, over five minutes of work either way
 
-    def _claim_folder(self, resumed_from: Path | None) -> None:
-        self._folder.check(resumed_from)
-        # Also a barrier: no rank is still reading when the first begins to write.
-        sums = _sum_over_ranks(self.device, steps=self.step, squares=self.step**2)
-        if sums["steps"] ** 2 != sums["squares"] * world_size():
-            raise UserError(f"the nodes differ in their {self._folder.path / 'last.pt'}: copy node 0's to the others.")
-        if rank() == 0:
-            libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
-            versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
-            machine = {"device_name": _device_name(self.device), "world_size": world_size(), "versions": versions}
-            with write_atomically(self._folder.path / "settings.json") as file:
-                file.write(dumps(vars(self.settings) | machine, indent=2).encode())
-            self._folder.prepare(resumed_from)
-            self._log.flush()
+    def _prepare_folder(self) -> None:
+        settings, steps = self.settings, self._schedule.steps
+        if not self.is_over:
+            weights, groups = 4 * count_parameters(self.model), self._optimizer.groups
+            moments = sum((4 if group == "muon" else 8) * w.numel() for group in groups for w in groups[group].values())
+            kept = steps // settings.keep_every if settings.keep_every and steps < math.inf else 0
+            # Two of last.pt and two of best.pt: the old one stays until the new one is whole.
+            self._folder.check_room(2 * (weights + moments) + 2 * weights, (kept + self._snapshots) * weights)
+        libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
+        versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
+        machine = {"device_name": _device_name(self.device), "world_size": world_size(), "versions": versions}
+        with write_atomically(self._folder.path / "settings.json") as file:
+            file.write(dumps(vars(settings) | machine, indent=2).encode())
+        self._folder.prepare()
+        self._log.flush()
 
-    def _print_summary(self, resumed_from: Path | None) -> None:
+    def _print_summary(self, memory: str) -> None:
         settings, schedule, config = self.settings, self._schedule, self.model.describe()
         limits = [f"{settings.time_limit_min:g} min"] if settings.time_limit_min else []
         if schedule.steps < math.inf:
             rows = min(schedule.row_limit, self._state.rows + (schedule.steps - self.step) * schedule.step_rows)
             epochs = rows / len(self._rows)
             limits.append(f"{schedule.steps:,} steps, {rows * settings.seq_len:,} tokens, {epochs:.2f} epochs")
-        shape = [
-            f"{k} {config[k]}"
-            for k in ("vocab_size", "n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
-            if k in config
-        ]
+        sizes = ("vocab_size", "n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
+        shape = ", ".join(f"{name} {config[name]}" for name in sizes if name in config)
+        n_weights = count_parameters(self.model)
+        n_lora = sum(weight.numel() for weight in _trained_weights(self.model).values()) if self.model._frozen else 0
+        lora = f"; frozen, with {n_lora:,} more in LoRA" if n_lora else ""
         rates = [f"{group} {settings.lr * rate:.3g}" for group, rate in self._optimizer.rates.items()]
         machine = f"{world_size()} x {_device_name(self.device)}; {settings.dtype}"
-        resuming = f", resuming at step {self.step} from {resumed_from}" if resumed_from else ""
+        resuming = f", resuming at step {self.step} from {self._folder.resumed_from}" if self.step else ""
         say(
-            f"model     {count_parameters(self.model):,} parameters: {', '.join(shape)}\n"
-            f"machine   {machine}{', compiled' if settings.compile else ''}\n"
+            f"model     {n_weights - n_lora:,} parameters: {shape}{lora}\n"
+            f"machine   {machine}{', compiled' * settings.compile}{', sharded' * settings.shard}\n"
+            f"memory    {memory}\n"
             f"step      {settings.global_tokens:,} tokens in rows of {settings.seq_len}: batch_size "
             f"{settings.batch_size} x grad_accum_steps {settings.grad_accum_steps} x {world_size()} ranks\n"
             f"budget    {' or '.join(limits)}; an epoch is {len(self._rows):,} rows\n"
@@ -2388,13 +2960,3 @@ class Run:
             f"lr {settings.lr:g}: {', '.join(rates)}\n"
             f"out       {settings.out}{resuming}"
         )
-
-    def _catch_signals(self) -> None:
-        def note(number: int, _frame: object) -> None:
-            if self._signal == number == signal.SIGINT:  # the second Ctrl-C does not wait
-                raise KeyboardInterrupt
-            self._signal = number
-
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._cleanup.callback(signal.signal, number, signal.signal(number, note))

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import core
 from core import Count, Positive, Settings, Share, Signed
 from interop.load import check_size, load_base
-from interop.step_folders import write_step_folder
+from interop.step_folders import plan_step_folders
 from loaders.mixing import Mix
-from loaders.plan import fit_budget, fit_model, make_plan, print_before_and_after
+from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
 from loaders.probes import read_probes, score_probes
 from loaders.sources import Source, check_names, corpus_sources, weighted
 from loaders.spellings import respell
@@ -48,7 +48,7 @@ epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
-lr: Positive = 1e-4  # peak rate
+lr: Positive | None = None  # peak rate; 1e-4, or 1e-3 under LoRA
 min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 warmup_steps: int | None = None  # 100, or a tenth of a short run
@@ -56,6 +56,9 @@ weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm w
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # AdamW's decay of the squared gradient
 grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+# LoRA
+lora_rank: int = 0  # freeze the base and train a change of this rank to its layers, in far less memory; 0 tunes it all
+lora_alpha: Positive = 32.0  # the change is scaled by this over the rank, so that one lr suits any rank
 # Cadence, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
@@ -89,7 +92,7 @@ def main(**overrides: Any) -> None:
 
     start, tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
-    fit_model(settings, start, gpu_seq_len=2048)
+    fit_model(settings, start, gpu_seq_len=2048, lr=1e-4)
     core.fill_in(settings, mix_by="tokens", export_hf=start.is_hugging_face)
     mix = Mix(sources, tokenizer, Reading(skip_bad_rows=settings.skip_bad_rows), settings)
     mix.pack()
@@ -99,7 +102,7 @@ def main(**overrides: Any) -> None:
         return
 
     model = start.model.for_training(settings.seq_len, packed=settings.doc_mask)
-    with core.Run(model, tokenizer, mix, settings, on_save=write_step_folder if settings.export_hf else None) as run:
+    with core.Run(model, tokenizer, mix, settings, **plan_step_folders(settings, budget_steps(settings, mix))) as run:
         if run.step == 0:
             run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
         for _step in run:

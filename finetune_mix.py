@@ -73,7 +73,7 @@ epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
-lr: Positive = 5e-5  # peak rate
+lr: Positive | None = None  # peak rate; 5e-5, or 5e-4 under LoRA
 min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 warmup_steps: int | None = None  # 200, or a tenth of a short run
@@ -81,6 +81,9 @@ weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm w
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # AdamW's decay of the squared gradient
 grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+# LoRA
+lora_rank: int = 0  # freeze the base and train a change of this rank to its layers, in far less memory; 0 tunes it all
+lora_alpha: Positive = 32.0  # the change is scaled by this over the rank, so that one lr suits any rank
 # Cadence, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
@@ -97,7 +100,7 @@ def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides)
     sources = weighted(_chosen_sources(settings), settings.mix)
     start, tokenizer = load_base(settings)
-    fit_model(settings, start, gpu_seq_len=1024)
+    fit_model(settings, start, gpu_seq_len=1024, lr=5e-5)
     reading = Reading(
         train_on_prompt=settings.train_on_prompt,
         min_chars=settings.min_chars,
@@ -113,7 +116,7 @@ def main(**overrides: Any) -> None:
         return
 
     model = start.model.for_training(settings.seq_len, packed=settings.doc_mask)
-    with core.Run(model, tokenizer, mix, settings) as run:
+    with core.Run(model, tokenizer, mix, settings, snapshots=settings.rounds or 10) as run:
         if run.step == 0:
             run.record(mix.evaluate(run))
         for step in run:
@@ -142,7 +145,7 @@ def _chosen_sources(settings: Settings) -> list[Source]:
 def _fit_rounds(settings: Settings, model: core.LanguageModel, mix: Mix) -> None:
     if not settings.overwrite:  # a run that goes on keeps its rounds, or their files would be written again
         for folder in filter(None, (settings.out, settings.resume_from)):
-            if Path(folder, "last.pt").is_file():
+            if any(Path(folder, name).is_file() for name in ("last.pt", "previous.pt")):
                 core.fill_in(settings, steps_per_round=read_json(Path(folder, "settings.json")).get("steps_per_round"))
     by_rounds = not core.has_budget(settings)
     fit_budget(settings, model, mix, most_tokens=10 * 2000 * 24 * settings.seq_len, most_rows=24)

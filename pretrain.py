@@ -95,10 +95,11 @@ def main(**overrides: Any) -> None:
     corpus = _load_corpus(settings, preset, start)
     _fill_in_training(settings, preset, corpus.n_tokens)
     model = _build_model(settings, preset, start, corpus.tokenizer)
-    train_rows, val_rows, first_part = _cut_rows(settings, corpus, model)
-    _prime(settings, model, first_part)
+    train_rows, val_rows = _cut_rows(settings, corpus, model)
 
-    with core.Run(model, corpus.tokenizer, train_rows, settings) as run:
+    with core.Run(
+        model, corpus.tokenizer, train_rows, settings, on_start=partial(_prime, settings, model, corpus)
+    ) as run:
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):
@@ -199,20 +200,18 @@ def _build_model(
     else:
         model = core.get_model(vars(settings))
     fill_in(settings, **{name: model.describe().get(name) for name in _SHAPE})
+    can_prime = isinstance(model, core.Transformer) and not (start or model.config.tie_embeddings)
+    fill_in(settings, prime=can_prime and not settings.model)
+    if settings.prime and not can_prime:
+        raise UserError("--prime needs a new model of ours with no --tie_embeddings: leave it out.")
     return model
 
 
-def _prime(settings: Settings, model: core.LanguageModel, windows: Callable[..., core.Rows]) -> None:
-    """Counts up to 4M training tokens, in long rows, which are quick to read."""
-    if isinstance(model, core.Transformer) and not (settings.base or model.config.tie_embeddings):
-        fill_in(settings, prime=not settings.model)
-        resumes = settings.resume_from or (Path(settings.out, "last.pt").exists() and not settings.overwrite)
-        if settings.prime and not resumes:
-            rows = windows(seq_len=2**13)
-            model._prime([rows[number] for number in range(min(len(rows), 2**9))])
-    elif settings.prime:
-        raise UserError("--prime needs a new model of ours with no --tie_embeddings: leave it out.")
-    fill_in(settings, prime=False)
+def _prime(settings: Settings, model: Any, corpus: "_Corpus") -> None:
+    """Counts up to 4M training tokens, from the part that any budget reads, in long rows, which are quick to read."""
+    if settings.prime:
+        rows = corpus.windows(corpus.read(0)[0][0], model, seq_len=2**13, seed=settings.seed)
+        model._prime([rows[number] for number in range(min(len(rows), 2**9))])
 
 
 def _fill_in_training(settings: Settings, preset: _Preset, epoch_tokens: int) -> None:
@@ -242,6 +241,13 @@ class _Corpus(NamedTuple):
     n_tokens: int
     # Given the tokens that the budget needs: the training spans of each part of the data, and the validation spans.
     read: Callable[[float], tuple[list[list[Span]], list[Span]]]
+    origin: str = ""
+
+    def windows(self, spans: list[Span], model: core.LanguageModel, **options: Any) -> core.Windows:
+        tokenizer = self.tokenizer
+        pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
+        n_ids = tokenizer.size if tokenizer else model.vocab_size
+        return core.Windows(spans, vocab_size=n_ids, pad_id=pad_id, origin=self.origin, **options)
 
 
 def _is_token_file(path: Path) -> bool:
@@ -254,13 +260,18 @@ def _set_folder(path: Path) -> Path:
 
 
 def _token_files(pattern: str) -> list[Path]:
-    """The token files that a pattern names; none if they are only strays, deep in a folder of text."""
+    """The token files that a pattern names; none if they are only strays in a folder of text."""
     if re.fullmatch(r"[\w-]+/[\w-]+", pattern) and not Path(pattern).parent.exists():  # a dataset on the Hub
         return []
     files = core.list_files(pattern)
     found = [path for path in files if _is_token_file(path)]
-    meant = any(path.parent == Path(pattern) or core.split_of(path) for path in found)
-    return found if meant or 2 * sum(p.stat().st_size for p in found) >= sum(p.stat().st_size for p in files) else []
+    texts = [path for path in files if path.suffix.lower() in (".txt", ".jsonl", ".csv", ".parquet")]
+    n_found, n_text, n_all = (sum(path.stat().st_size for path in paths) for paths in (found, texts, files))
+    is_plausible = 4 * n_found >= n_text or any(
+        path.stem == "tokenizer" for path in files
+    )  # as the tokens of that text
+    meant = any((is_plausible and path.parent == Path(pattern)) or core.split_of(path) for path in found)
+    return found if meant or 2 * n_found >= n_all else []
 
 
 def _find_data() -> str:
@@ -297,7 +308,7 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
         from loaders.cache import cache_dir_of
         from loaders.corpus import TextCorpus
     text = TextCorpus(settings, tokenizer or settings.vocab_size or preset.vocab_size, cache_dir_of(settings))
-    return _Corpus(text.tokenizer, text.n_tokens, text.read)
+    return _Corpus(text.tokenizer, text.n_tokens, text.read, text.cached.origin)
 
 
 def _load_tokenizer(name: str) -> core.Tokenizer:
@@ -330,7 +341,7 @@ def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Span
         if not val:
             raise UserError(f"--val_data={settings.val_data} holds no token files, as --data does: give .bin or .npy.")
     else:
-        beside = [path for path in sorted(files[0].parent.iterdir()) if _is_token_file(path) and path not in files]
+        beside = sorted(filter(_is_token_file, {*files[0].parent.iterdir()} - {*files}))
         val = [path for path in files if split(path) == "val"] or [path for path in beside if split(path) == "val"]
     held = {path.resolve() for path in val}
     train = [path for path in files if path.resolve() not in held and (split(path) == "train" or len(files) == 1)]
@@ -342,15 +353,15 @@ def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Span
 
 def _open_tokens(path: Path, given_dtype: str) -> Span:
     """A bare, llm.c, .npy or Megatron token file, with its mask if it has one."""
-    n_bytes, index, mask = path.stat().st_size, path.with_suffix(".idx"), path.with_name(f"{path.stem}_mask.bin")
+    n_bytes, index, mask = path.stat().st_size, _companion(path, ".idx"), _companion(path, "_mask.bin")
     if n_bytes == 0:
         raise UserError(f"{path} is empty: make it again, or remove it.")
     header, offset, promised = np.fromfile(path, "<i4", 3).tolist(), 0, None
-    megatron = np.fromfile(index, "u1", 18).tobytes() if index.is_file() else b""
+    megatron = np.fromfile(index, "u1", 18).tobytes() if index else b""
     if path.suffix.lower() == ".npy":
         try:
             array = np.lib.format.open_memmap(path, "r")
-        except ValueError:
+        except Exception:  # numpy's parser of the header has no class of its own for errors
             array = np.empty(0, float)  # type: ignore[assignment]
         if array.ndim != 1 or array.dtype.kind not in "iu":
             raise UserError(f"{path} is not a whole 1-D array of integers: save the ids as one.")
@@ -364,9 +375,14 @@ def _open_tokens(path: Path, given_dtype: str) -> Span:
     count, extra = divmod(n_bytes - offset, np.dtype(width).itemsize)
     if extra or promised not in (None, count):
         raise UserError(f"{path} is cut short, or does not hold {np.dtype(width)} ids: copy or make it again.")
-    if mask.is_file() and mask.stat().st_size != count:
+    if mask and mask.stat().st_size != count:
         raise UserError(f"{mask} has {mask.stat().st_size} entries for {count} tokens: make the two again together.")
-    return Span(path, width, 0, count, offset, mask if mask.is_file() else None)
+    return Span(path, width, 0, count, offset, mask, core.file_stamps([path, mask]))
+
+
+def _companion(path: Path, ending: str) -> Path | None:
+    spellings = (ending, ending.upper(), ending[:-3] + ending[-3:].upper())
+    return next((other for spelling in spellings if (other := path.with_name(path.stem + spelling)).is_file()), None)
 
 
 def _bare_dtype(path: Path, given: str) -> str:
@@ -388,18 +404,14 @@ def _bare_dtype(path: Path, given: str) -> str:
     raise UserError(f"cannot tell how wide the ids in {path} are: give --token_dtype=uint16 or uint32.")
 
 
-def _cut_rows(
-    settings: Settings, corpus: _Corpus, model: core.LanguageModel
-) -> tuple[core.Rows, core.Rows, Callable[..., core.Rows]]:
-    """The training and validation rows, and a way to cut anew the part of the data that any budget reads."""
-    tokenizer, seq_len = corpus.tokenizer, settings.seq_len
+def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
+    """The training and validation rows."""
+    seq_len = settings.seq_len
     if settings.stride and settings.stride > seq_len:
         raise UserError(f"--stride={settings.stride} is above --seq_len={seq_len} and would skip tokens: lower it.")
     n_rows = core.planned_rows(settings, None, core.count_parameters(model), core.pick_device(settings.device).type)
     parts, val_spans = corpus.read(n_rows * seq_len / min(1, settings.epochs or 1))
-    pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
-    n_ids = tokenizer.size if tokenizer else model.vocab_size
-    windows = partial(core.Windows, seq_len=seq_len, vocab_size=n_ids, pad_id=pad_id)
+    windows = partial(corpus.windows, model=model, seq_len=seq_len)
     train, val = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts], windows(val_spans)
     n_tokens = sum(part.n_tokens for part in train)
     if n_tokens <= seq_len:
@@ -411,12 +423,11 @@ def _cut_rows(
         if not rows.has_targets:
             raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
     core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
-    first_part = partial(windows, parts[0], seed=settings.seed)
     if len(train) == 1:
-        return train[0], val, first_part
+        return train[0], val
     from loaders.packing import Chained  # only huge text comes in parts, and that needed loaders/ anyway
 
-    return Chained(train), val, first_part
+    return Chained(train), val
 
 
 if __name__ == "__main__":

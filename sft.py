@@ -10,7 +10,7 @@ from typing import Any, Literal
 import core
 from core import Count, Positive, Settings, Share, Signed
 from interop.load import check_size, load_base
-from interop.step_folders import write_step_folder
+from interop.step_folders import plan_step_folders
 from interop.vocabulary import welcome_tokens
 from loaders.cache import cache_dir_of
 from loaders.chat import ChatFormat, with_format
@@ -56,7 +56,7 @@ epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
-lr: Positive | None = None  # peak rate; 2e-3 up to a width of 256, then falling with its square: 3e-5 at 2048
+lr: Positive | None = None  # peak rate; 2e-3 up to a width of 256, then falling with its square; more under LoRA
 min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 warmup_steps: int | None = None  # 100, or a tenth of a short run
@@ -64,6 +64,9 @@ weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm w
 beta1: Share = 0.9  # AdamW's decay of the mean gradient
 beta2: Share = 0.95  # AdamW's decay of the squared gradient
 grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+# LoRA
+lora_rank: int = 0  # freeze the base and train a change of this rank to its layers, in far less memory; 0 tunes it all
+lora_alpha: Positive = 32.0  # the change is scaled by this over the rank, so that one lr suits any rank
 # Cadence, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
@@ -109,7 +112,7 @@ def main(**overrides: Any) -> None:
     if tokenizer.chat_template and not base_tokenizer.chat_template:
         welcome_tokens(start.model, base_tokenizer, tokenizer)
     model, chat = start.model.for_training(settings.seq_len, packed=settings.doc_mask), ChatFormat(tokenizer)
-    with core.Run(model, tokenizer, mix, settings, on_save=write_step_folder if settings.export_hf else None) as run:
+    with core.Run(model, tokenizer, mix, settings, **plan_step_folders(settings, budget_steps(settings, mix))) as run:
         if run.step == 0:
             run.record(mix.evaluate(run) | score_probes(run, probes, settings))
         for _step in run:
@@ -141,8 +144,8 @@ def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, max_token
         longest = max(int(part.lengths.max()) for i in mix.ingredients for part in (*i.cached.parts, i.val_documents))
         core.fill_in(settings, seq_len=min(max_tokens, max(256, 128 * math.ceil(longest / 128))))
     width = max(256, start.model.head.size(1)) if start.model.head is not None else 1024
-    core.fill_in(settings, seq_len=max_tokens, lr=2e-3 * (256 / width) ** 2, export_hf=start.is_hugging_face)
-    fit_model(settings, start, settings.seq_len)
+    core.fill_in(settings, seq_len=max_tokens, export_hf=start.is_hugging_face)
+    fit_model(settings, start, settings.seq_len, lr=2e-3 * (256 / width) ** 2)
     mix.pack()
     if is_mode_sft:
         _unpad_budget(settings, mix, max_tokens)

@@ -57,7 +57,7 @@ def _baseline(settings: Settings, shape: dict[str, Any], data: Path, step_rows: 
     if not settings.batch_size:
         with torch.device("meta"):
             ours = core.Transformer(config)
-        plain = Settings(seq_len=config.seq_len, max_vram_gib=None, activation_checkpointing=False)
+        plain = core.read_settings("pretrain", {"seq_len": config.seq_len, "dtype": settings.dtype})
         fitting = core._rows_that_fit(ours, plain, baseline.device)
         settings.batch_size = core.power_of_two_below(fitting // 2 if baseline.device.type != "cpu" else fitting)
     rows = core.Windows([pretrain._open_tokens(data, "uint16")], config.seq_len, config.vocab_size)

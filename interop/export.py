@@ -1,6 +1,5 @@
 """Writes a model as a Hugging Face folder that transformers 4 and 5 load with no custom code."""
 
-import os
 import shutil
 from collections.abc import Mapping
 from json import dumps
@@ -41,8 +40,7 @@ def write_hf_folder(
         _write_files(model, tokenizer, unfinished, precision, generation or {})
         for path in unfinished.iterdir():
             path.chmod(unfinished.stat().st_mode & 0o666)  # safetensors leaves its file readable to the owner alone
-            with path.open("ab") as file:
-                os.fsync(file.fileno())
+        core.sync_files(unfinished)
         if folder.exists():
             folder.rename(replaced)
         unfinished.rename(folder)
@@ -50,7 +48,9 @@ def write_hf_folder(
     except Exception as error:
         if not isinstance(error, OSError) and "I/O error" not in str(error):  # safetensors' word for a full disk
             raise
-        raise UserError(f"cannot write {folder} ({error}): make room, or choose another place.") from None
+        raise UserError(
+            f"cannot write {folder} ({error}): make room, check its permissions, or choose another place."
+        ) from None
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 
@@ -71,7 +71,7 @@ def _write_files(
     precision: torch.dtype,
     generation: Mapping[str, Any],
 ) -> None:
-    weights = core.host_weights(model.network, precision)
+    weights = core.host_weights(model, precision)
     if any(weight.isinf().any() for weight in weights.values()):
         raise UserError(f"some weights are too large for {precision}: export with another --dtype.")
     stops = tokenizer.stop_ids

@@ -65,8 +65,9 @@ def weight_files(name: str) -> list[Path]:
     for single in _WEIGHT_FILES:
         stem, suffix = single.split(".")
         folder = locate(name, [f"{stem}*.{suffix}", f"{single}.index.json"])
-        shards = read_json(folder / f"{single}.index.json").get("weight_map", {}).values()
-        files = [folder / single] if (folder / single).is_file() else [folder / shard for shard in sorted(set(shards))]
+        with core.parsing(index := folder / f"{single}.index.json"):
+            shards = [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        files = [folder / single] if (folder / single).is_file() else shards
         for path in files:
             if not path.is_file():
                 raise UserError(f"the shard {path} is missing: download the model again.")

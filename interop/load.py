@@ -72,8 +72,9 @@ def _from_hf_folder(
     hf_config = read_json(folder / "config.json")
     if hf_config.get("quantization_config") or hf_config.get("quantization"):
         raise UserError(f"{name} is quantised: use the original 16- or 32-bit model.")
-    brings_code = "AutoModelForCausalLM" in hf_config.get("auto_map", {})
-    config = None if brings_code and settings.trust_remote_code else from_hf_config(hf_config)
+    with core.parsing(folder / "config.json"):
+        brings_code = "AutoModelForCausalLM" in hf_config.get("auto_map", {})
+        config = None if brings_code and settings.trust_remote_code else from_hf_config(hf_config)
     if brings_code and config:
         core.warn(f"{name} brings code of its own, which is not run without --trust_remote_code: it loads as stock.")
     if not weights:
@@ -92,7 +93,8 @@ def _from_hf_folder(
 
 
 def _from_older(saved: object, path: Path, given: core.Tokenizer | None, training: bool) -> Pretrained:
-    model, tokenizer_path, documents_have_bos = convert_older(saved, path)
+    with core.parsing(path):
+        model, tokenizer_path, documents_have_bos = convert_older(saved, path)
     tokenizer = given or (load_tokenizer(str(tokenizer_path)) if tokenizer_path else None)
     if tokenizer and tokenizer.size <= model.vocab_size - 128:  # more than padding explains
         raise UserError(

@@ -1,13 +1,24 @@
 """Hugging Face folders written as a run goes: step-NNNNNN/, and a link `latest` to the newest."""
 
-import shutil
+import math
 from pathlib import Path
+from typing import Any
 
 import core
 from interop.export import write_hf_folder
 
 
-def write_step_folder(run: core.Run) -> None:
+def plan_step_folders(settings: core.Settings, n_steps: float) -> dict[str, Any]:
+    """The arguments with which `core.Run` writes them, and expects their room on the disk."""
+    if not settings.export_hf:
+        return {}
+    core.fill_in(settings, keep_last=0 if settings.save_every else 3)  # saves by the clock would fill the disk
+    n_saves = math.ceil(n_steps / settings.save_every) if settings.save_every and n_steps < math.inf else 4
+    n_folders = min(n_saves, settings.keep_last + 1) if settings.keep_last else n_saves
+    return {"on_save": _write_step_folder, "snapshots": n_folders / 2}  # in 16 bits
+
+
+def _write_step_folder(run: core.Run) -> None:
     """Exports the present weights as an SN38 submission: one bfloat16 file, and greedy generation."""
     settings, out = run.settings, Path(run.settings.out)
     if core.rank() > 0 or run.tokenizer is None:
@@ -22,7 +33,6 @@ def write_step_folder(run: core.Run) -> None:
         link.replace(out / "latest")
     except OSError as error:  # Google Drive and FAT have no links
         core.warn(f"cannot link {out / 'latest'} ({error.strerror}): the newest model is {folder}.")
-    core.fill_in(settings, keep_last=0 if settings.save_every else 3)  # saves by the clock would fill the disk
     older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder]
     for path in older[: -settings.keep_last] if settings.keep_last else []:
-        shutil.rmtree(path)
+        core.discard(path)

@@ -23,8 +23,9 @@ def find_tokenizer(path: Path) -> core.Tokenizer | None:
     if file:
         refuse_lfs_pointer(file)
         is_json = file.read_bytes().lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
-        tokenizer = core.Tokenizer.from_file(file) if is_json else convert_sentencepiece(file)
-        return _with_conventions(tokenizer, file.parent) if file.stem == "tokenizer" else tokenizer
+        with core.parsing(f"{file} or a config beside it"):
+            tokenizer = core.Tokenizer.from_file(file) if is_json else convert_sentencepiece(file)
+            return _with_conventions(tokenizer, file.parent) if file.stem == "tokenizer" else tokenizer
     if (path / "vocab.json").is_file():  # GPT-2's older files leave the splitting rule to a class
         with core.needs("a tokenizer with no tokenizer.json", "install the transformers extra"):
             from transformers import AutoTokenizer

@@ -49,7 +49,7 @@ def cache_lock(cache: Path) -> Iterator[None]:
             yield
     except OSError as error:
         raise core.UserError(
-            f"cannot build the cache in {cache} ({error}): make room, or change --cache_dir."
+            f"cannot build the cache in {cache} ({error.strerror}): make room, or change --cache_dir."
         ) from None
 
 
@@ -65,6 +65,7 @@ def build_once(cache: Path, key: Sequence[str], build: Callable[[Path], object])
                 shutil.rmtree(unfinished, ignore_errors=True)  # left by a process that was killed
                 unfinished.mkdir()
                 build(unfinished)
+                core.sync_files(unfinished)
                 unfinished.rename(folder)
             finally:
                 shutil.rmtree(unfinished, ignore_errors=True)
@@ -75,14 +76,21 @@ class Documents:
     """A cached stretch of a source: the tokens of its documents end to end, and what was left out."""
 
     def __init__(self, folder: Path) -> None:
-        about = loads((folder / "about.json").read_text())
+        try:
+            about = loads((folder / "about.json").read_text())
+            self.lengths = np.fromfile(folder / "lengths", "<u4").astype(np.int64)
+            self.hashes = np.fromfile(folder / "hashes", "<u8")  # of the text: equal for exact copies
+            n_bytes = self.lengths.sum() * np.dtype(about["dtype"]).itemsize
+            is_whole = len(self.hashes) == len(self.lengths) and (folder / "ids").stat().st_size == n_bytes
+        except (FileNotFoundError, ValueError):
+            is_whole = False
+        if not is_whole:
+            raise core.UserError(f"the cached tokens in {folder} are damaged: delete that folder, and run again.")
         self.n_records: int = about["records"]
         self.is_last: bool = about["last"]
         self.n_targets: int = about["targets"]
         self.notes: Counter[str] = Counter(about["notes"])
-        self.lengths = np.fromfile(folder / "lengths", "<u4").astype(np.int64)
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self.hashes = np.fromfile(folder / "hashes", "<u8")  # of the text: equal for exact copies
         mask_path = folder / "mask" if about["masked"] else None
         self.span = core.Span(folder / "ids", about["dtype"], 0, int(self.lengths.sum()), mask_path=mask_path)
         self.digest: str = about["digest"]

@@ -1,6 +1,7 @@
 """Turns raw text into the tokens that pretraining reads: tokenizer, cache and validation split."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -27,7 +28,7 @@ class TextCorpus:
         if isinstance(tokenizer, int):
             tokenizer = _trained_tokenizer(source, reading, tokenizer, cache)
         self.tokenizer, self.cached = tokenizer, CachedSource(source, tokenizer, reading, cache)
-        first = self.cached.parts[0]
+        first, self._reported = self.cached.parts[0], Counter[str]()
         self.n_tokens = int(min(source.text_bytes / 4, 1e15)) if self.cached.in_parts else len(first.span)
         if source.validation:
             held = CachedSource(source.validation, tokenizer, reading, cache).parts[0]
@@ -41,8 +42,9 @@ class TextCorpus:
         parts: list[list[core.Span]] = []
         for part in self.cached.parts_from(0, wanted=lambda: sum(map(len, chain(*parts))) <= n_tokens):
             parts.append(part.spans(~np.isin(part.hashes, self._unseen)))
-        for note, count in self.cached.notes.most_common():
+        for note, count in (self.cached.notes - self._reported).most_common():
             core.warn(f"{self.cached.source.path}: {count:,} {note}")
+        self._reported = self.cached.notes
         if self.val:
             return parts, self.val
         first, val = core.hold_out(parts[0])

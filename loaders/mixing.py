@@ -114,6 +114,10 @@ class Mix:
         return core.digest(repr([(i.rows.fingerprint, i.share) for i in self.ingredients if i.share]))
 
     @property
+    def origin(self) -> str:
+        return "".join(ingredient.cached.origin for ingredient in self.ingredients if ingredient.share)
+
+    @property
     def heaviest(self) -> Ingredient:
         return max(self.ingredients, key=lambda ingredient: ingredient.weight)
 

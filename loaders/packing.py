@@ -95,6 +95,10 @@ class Chained:
     def fingerprint(self) -> str:
         return self._parts[0].fingerprint
 
+    @property
+    def origin(self) -> str:
+        return getattr(self._parts[0], "origin", "")
+
     def __len__(self) -> int:
         return sum(map(len, self._parts))
 

@@ -23,12 +23,14 @@ def _machine(settings: Settings) -> str:
     return core.pick_device(settings.device).type
 
 
-def fit_model(settings: Settings, start: core.Pretrained, gpu_seq_len: int) -> None:
-    """Chooses what follows from the model and the machine."""
+def fit_model(settings: Settings, start: core.Pretrained, gpu_seq_len: int, lr: float) -> None:
+    """Chooses what follows from the model and the machine. `lr` is the recipe's rate for tuning all weights."""
     on_gpu, n_parameters = _machine(settings) == "cuda", core.count_parameters(start.model)
     core.fill_in(settings, seq_len=min(start.model.context, gpu_seq_len if on_gpu else 512))
     core.fill_in(settings, eval_tokens=2**20 if on_gpu else max(4096, int(2.5e11 / n_parameters)))
-    core.fill_in(settings, optimizer=start.optimizer or "adamw")
+    if settings.lora_rank:  # it does best at about ten times the rate
+        core.fill_in(settings, optimizer="adamw", lr=max(lr, min(10 * lr, 1e-3)))
+    core.fill_in(settings, optimizer=start.optimizer or "adamw", lr=lr)
 
 
 def fit_budget(settings: Settings, model: core.LanguageModel, mix: Mix, most_tokens: float, most_rows: int) -> None:

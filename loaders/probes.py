@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,8 +68,9 @@ def read_probes(path: str) -> list[Probe]:
 
 @torch.no_grad()
 def probe_scores(model: core.LanguageModel, tokenizer: core.Tokenizer, probes: Sequence[Probe]) -> np.ndarray:
-    """The log-probability of each phrase, in float32 whatever the run's precision."""
-    bos, device = [] if tokenizer.bos_id is None else [tokenizer.bos_id], next(model.parameters()).device
+    """The log-probability of each phrase, in float32 whatever the run's precision, if the weights are."""
+    weight = next(model.parameters())
+    bos, device = [] if tokenizer.bos_id is None else [tokenizer.bos_id], weight.device
     prompts = [bos + ids or tokenizer.encode_prompt("") for ids in tokenizer.encode([probe.prompt for probe in probes])]
     phrases = tokenizer.encode([" " + probe.phrase for probe in probes])
     rows = [(prompt + phrase)[-model.context - 1 :] for prompt, phrase in zip(prompts, phrases, strict=True)]
@@ -77,7 +79,7 @@ def probe_scores(model: core.LanguageModel, tokenizer: core.Tokenizer, probes: S
     for batch in (order[start : start + size] for start in range(0, len(order), size)):
         width = len(rows[batch[-1]])
         ids = torch.tensor([rows[index] + [0] * (width - len(rows[index])) for index in batch], device=device)
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False) if weight.dtype == torch.float32 else nullcontext():
             probs = model(ids[:, :-1])[0].float().softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
         for index, logs in zip(batch, (probs + 1e-10).log().cpu(), strict=True):
             scores[index] = logs[: len(rows[index]) - 1][-len(phrases[index]) :].sum()
@@ -86,9 +88,11 @@ def probe_scores(model: core.LanguageModel, tokenizer: core.Tokenizer, probes: S
 
 def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> dict[str, float]:
     """The known rate and median score. Prints the rate by year and, with a `cutoff_year`, the two gates."""
-    if not probes or core.rank() > 0 or run.tokenizer is None:
+    if not probes or run.tokenizer is None:
         return {}
     with run.evaluating():
+        if core.rank() > 0:
+            return {}
         scores = probe_scores(run.model, run.tokenizer, probes)
     years, weights = np.array([probe.year for probe in probes]), np.array([probe.weight for probe in probes])
 

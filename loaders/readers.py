@@ -9,10 +9,11 @@ from contextlib import suppress
 from itertools import chain, islice
 from json import JSONDecodeError, loads
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import core
 from core import UserError
+from loaders.shapes import MAX_DEPTH, nests_too_deep
 from loaders.text_files import content_suffix, open_text
 
 CODE_SUFFIXES = frozenset(
@@ -32,6 +33,7 @@ _USUAL_COLUMNS = frozenset(
 _MAX_RECORD_CHARS = 2**26
 _MAX_JSON_CHARS = 2**31
 _DOCUMENT_CHARS = 8192
+_TOO_DEEP = f"nested over {MAX_DEPTH} levels deep"
 
 
 class Record(NamedTuple):
@@ -46,6 +48,10 @@ class Record(NamedTuple):
     def of(cls, origin: object, place: str, row: Any) -> "Record":
         if not isinstance(row, dict):
             return cls(str(origin), place, {}, "not an object with columns")
+        if nests_too_deep(row):
+            return cls(str(origin), place, {}, _TOO_DEEP)
+        if any(isinstance(value, str) and len(value) > _MAX_RECORD_CHARS for value in row.values()):
+            return cls(str(origin), place, {}, f"a text of over {_MAX_RECORD_CHARS:,} characters")
         # pandas writes a gap as NaN, the one value that differs from itself.
         columns = {str(name).strip().lower(): value if value == value else None for name, value in row.items()}
         return cls(str(origin), place, columns)
@@ -114,6 +120,13 @@ def _cut_text(path: Path, size: int) -> Iterator[str]:
         yield text
 
 
+def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_RECORD_CHARS), ""), 1):
+        if len(line) == _MAX_RECORD_CHARS:
+            raise UserError(f"{path}, line {number}: over {_MAX_RECORD_CHARS:,} characters: split the record.")
+        yield line
+
+
 def _json_records(path: Path) -> Iterator[Record]:
     """Tells an array, or an object spread over lines, from one object a line by content and not by suffix."""
     with open_text(path) as file:
@@ -122,14 +135,13 @@ def _json_records(path: Path) -> Iterator[Record]:
         if is_one_value:
             yield from _array_records(path, file.read(_MAX_JSON_CHARS))
             return
-        for number, line in enumerate(iter(lambda: file.readline(_MAX_RECORD_CHARS), ""), 1):
-            if len(line) == _MAX_RECORD_CHARS:
-                raise UserError(f"{path}, line {number}: over {_MAX_RECORD_CHARS:,} characters: split the record.")
+        for number, line in enumerate(_bounded_lines(file, path), 1):
             if not line.isspace():
                 try:
                     row = loads(line, strict=False)
-                except (ValueError, RecursionError):
-                    yield Record(str(path), f"line {number}", {}, "not valid JSON")
+                except (ValueError, RecursionError) as error:
+                    fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON"
+                    yield Record(str(path), f"line {number}", {}, fault)
                 else:
                     yield Record.of(path, f"line {number}", row)
 
@@ -141,7 +153,8 @@ def _array_records(path: Path, text: str) -> Iterator[Record]:
         rows = loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         place = f", line {error.lineno}" if isinstance(error, JSONDecodeError) else ""
-        raise UserError(f"{path}{place}: not valid JSON, or cut short: mend the file.") from None
+        fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON, or cut short"
+        raise UserError(f"{path}{place}: {fault}: mend the file.") from None
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
         yield Record.of(path, f"item {number}", row)
 
@@ -150,7 +163,7 @@ def csv_records(path: Path) -> Iterator[Record]:
     """Every cell stays text: "007" is not a number, nor "NA" missing."""
     csv.field_size_limit(_MAX_RECORD_CHARS)
     with open_text(path) as file:
-        lines = iter(lambda: file.readline(_MAX_RECORD_CHARS), "")
+        lines = _bounded_lines(file, path)
         top = list(islice(lines, 10))
         skipped, delimiter = _find_header(top, "\t" if content_suffix(path) == ".tsv" else ",")
         spaced = any(f"{delimiter} " in header for header in top[skipped : skipped + 1])  # typed as "a, b, c"
@@ -167,7 +180,8 @@ def csv_records(path: Path) -> Iterator[Record]:
                 elif any(cell.strip() for cell in cells) and cells != header:
                     yield Record.of(path, place, dict(zip(header, [*cells, *[""] * len(header)], strict=False)))
         except csv.Error as error:
-            raise UserError(f"{path}, line {skipped + reader.line_num}: broken quoting ({error}): mend it.") from None
+            fault = f"a cell of over {_MAX_RECORD_CHARS:,} characters" if "limit" in str(error) else error
+            raise UserError(f"{path}, line {skipped + reader.line_num}: {fault}: check its quotation marks.") from None
 
 
 def _is_quoted_tsv(path: Path) -> bool:

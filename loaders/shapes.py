@@ -21,6 +21,9 @@ _ROLES = {
     "tool": "tool", "function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool",
 }  # fmt: skip
 
+MAX_DEPTH = 100
+_MAX_TURNS = 2000  # finding the responses renders the conversation once for each
+
 Message = dict[str, Any]
 
 
@@ -36,6 +39,15 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     is_pair: bool = False
+
+
+def nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return False
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def _cell_text(value: Any, name: str) -> str:
@@ -98,7 +110,8 @@ def recognise(
 def _decoded(value: Any) -> Any:
     """Tables often keep a nested value as JSON text."""
     with suppress(ValueError, RecursionError):
-        return loads(value) if isinstance(value, str) else value
+        if isinstance(value, str) and not nests_too_deep(decoded := loads(value)):
+            return decoded
     return value
 
 
@@ -121,6 +134,8 @@ def _pair(columns: Mapping[str, Any], prompt_name: str, response_name: str) -> C
 def _conversation(turns: Any, columns: Mapping[str, Any]) -> Conversation:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow("the conversation is not a list of turns")
+    if len(turns) > _MAX_TURNS:
+        raise BadRow(f"the conversation has over {_MAX_TURNS:,} turns")
     messages = [_message(turn) for turn in turns]
     while messages and messages[-1]["role"] != "assistant":  # nothing after the last response is learned from
         messages.pop()

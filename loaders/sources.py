@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -29,7 +30,7 @@ from loaders.readers import (
 from loaders.text_files import COMPRESSED_SUFFIXES, content_suffix, open_text
 
 _HUGE_BYTES = 2**28
-_SOURCE_KEYS: dict[str, Any] = {"weight": int | float, "streaming": bool, "where": dict} | dict.fromkeys(
+_SOURCE_KEYS: dict[str, Any] = {"weight": float, "streaming": bool, "where": dict} | dict.fromkeys(
     ["path", "name", "subset", "split", "val_split", "revision", "template"], str
 )
 
@@ -106,7 +107,9 @@ class Source:
         """Roughly how much text it holds; infinite for a stream, whose size is unknown."""
         if self.is_on_hub:
             return math.inf if self.streaming else 0
-        return sum(p.stat().st_size * (3 if p.suffix in (*COMPRESSED_SUFFIXES, ".parquet") else 1) for p in self.files)
+        return sum(
+            p.stat().st_size * (3 if p.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet") else 1) for p in self.files
+        )
 
     @property
     def is_huge(self) -> bool:
@@ -207,17 +210,25 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
             entries = loads(text)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{origin} is not valid JSON ({error}): mend it.") from None
-    if not isinstance(entries, list) or not entries or not all(isinstance(e, dict) and e.get("path") for e in entries):
+    rows = [Record.of("", "", entry).columns for entry in (entries if isinstance(entries, list) else [entries])]
+    if not rows or not all(row.get("path") for row in rows):
         raise UserError('--sources must be a list of objects that each have a "path".')
-    entries = [{key: value for key, value in entry.items() if value is not None} for entry in entries]
-    for key, value in (pair for entry in entries for pair in entry.items()):
-        if key not in _SOURCE_KEYS:
-            raise UserError(f"--sources has the unknown key {key!r}: the keys are {', '.join(_SOURCE_KEYS)}.")
-        if not isinstance(value, _SOURCE_KEYS[key]):
-            kind = getattr(_SOURCE_KEYS[key], "__name__", "number")
-            raise UserError(f"in --sources, {key!r} must be a {kind}, not {value!r}.")
+    entries = [{key: _source_value(key, value) for key, value in row.items() if value is not None} for row in rows]
     weighted = any("weight" in entry for entry in entries)
     return _named([Source(**{"weight": 1.0 if weighted else None} | entry) for entry in entries])
+
+
+def _source_value(key: str, value: Any) -> Any:
+    """Takes a number in quotation marks, and one without where text is meant, as in "subset": 2023."""
+    if (kind := _SOURCE_KEYS.get(key)) is None:
+        raise UserError(f"--sources has the unknown key {key!r}: the keys are {', '.join(_SOURCE_KEYS)}.")
+    if kind is float or (kind is str and type(value) is int):
+        with suppress(TypeError, ValueError, OverflowError):
+            return kind(value)
+    if not isinstance(value, kind):
+        wanted = {float: "a number", bool: "true or false", dict: "an object", str: "text"}[kind]
+        raise UserError(f"in --sources, {key!r} must be {wanted}, not {value!r}.")
+    return value
 
 
 def check_names(names: Sequence[str], sources: Sequence[Source], flag: str) -> None:

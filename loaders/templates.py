@@ -1,6 +1,6 @@
 """Renders a model's chat template in a sandbox, as transformers does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from json import dumps
 from typing import Any
@@ -11,6 +11,7 @@ from core import UserError
 from loaders.shapes import BadRow
 
 _MAX_RENDERED_CHARS = 2**27
+_MAX_TEMPLATE_STEPS = 2**20  # a few seconds' work
 
 # For a model that has no template of its own. Tools are written in the manner of Hermes and Qwen.
 CHATML = r"""
@@ -41,29 +42,83 @@ def _raise(message: str) -> None:
     raise TemplateError(message)
 
 
+class _OverLimit(Exception):
+    """The template's own fault, so that skipping the row would not help."""
+
+
+class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's sandbox keeps a template from the system, but not from taking all the time and memory there is."""
+
+    intercepted_binops = frozenset(["*", "**"])
+    steps_left = 0.0
+
+    def spend(self, size: float = 0) -> None:
+        """Counts a step that makes something of this size."""
+        self.steps_left -= 1 + size / 4096
+        if size > _MAX_RENDERED_CHARS:
+            raise _OverLimit(f"makes a text or number of over {_MAX_RENDERED_CHARS:,}")
+        if self.steps_left < 0:
+            raise _OverLimit(f"takes over {_MAX_TEMPLATE_STEPS:,} steps")
+
+    def counted(self, value: Any = None) -> Any:
+        """Does nothing but be called, which `call` counts."""
+        return value
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        self.spend(max((len(value) for value in arguments if isinstance(value, str | list)), default=0))
+        return super().call(context, function, *arguments, **options)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        self.spend(_size_of(left) * _size_of(right) if operator == "*" else _size_of(left) ** min(right, 64))
+        return super().call_binop(context, operator, left, right)
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        kept, n_chars = [], 0
+        for piece in pieces:
+            kept.append(piece)
+            if (n_chars := n_chars + len(piece)) > _MAX_RENDERED_CHARS:
+                break
+        self.spend(n_chars)
+        return "".join(kept)
+
+    def parse_counted(self, source: str) -> nodes.Template:
+        """Makes each turn of a loop, and each assignment, a step. Whatever grows must pass through one or a call."""
+        tree = self.parse(source)
+        for node in list(tree.find_all((nodes.For, nodes.Assign, nodes.Const))):
+            if isinstance(node, nodes.For):
+                node.body.insert(
+                    0, nodes.ExprStmt(nodes.Call(nodes.EnvironmentAttribute("counted"), [], [], None, None))
+                )
+            elif isinstance(node, nodes.Assign):
+                node.node = nodes.Call(nodes.EnvironmentAttribute("counted"), [node.node], [], None, None)
+            elif isinstance(node, nodes.Const) and _size_of(node.value) > _MAX_RENDERED_CHARS:
+                _raise(f"it names a number above {_MAX_RENDERED_CHARS:,}")
+        return tree.set_environment(self)  # type: ignore[return-value]
+
+
+def _size_of(value: Any) -> float:
+    return abs(value) if isinstance(value, int) else len(value) if isinstance(value, str | list | tuple) else 0
+
+
 def compile_template(source: str, **constants: str | None) -> Callable[..., str]:
     """A function from the template's variables to its text. It raises BadRow if the template refuses them."""
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
-    )
+    environment = _BoundedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: dumps(
         value, ensure_ascii=ensure_ascii, **options
     )
     environment.globals |= {"raise_exception": _raise, "strftime_now": lambda style: datetime.now().strftime(style)}
     try:
-        template = environment.from_string(source, {name: value for name, value in constants.items() if value})
-    except TemplateError as error:
+        template = environment.from_string(environment.parse_counted(source), {k: v for k, v in constants.items() if v})
+    except (TemplateError, SyntaxError, ValueError, RecursionError) as error:
         raise UserError(f"the model's chat template is broken ({error}): mend it, or give --format=plain.") from None
 
     def render(**variables: Any) -> str:
-        pieces, n_chars = [], 0
+        environment.steps_left = _MAX_TEMPLATE_STEPS
         try:
-            for piece in template.generate(**variables):
-                pieces.append(piece)
-                if (n_chars := n_chars + len(piece)) > _MAX_RENDERED_CHARS:
-                    _raise(f"its output is over {_MAX_RENDERED_CHARS:,} characters")
+            return template.render(**variables)
+        except _OverLimit as error:
+            raise UserError(f"the model's chat template {error}: mend it, or give --format=plain.") from None
         except Exception as error:  # a template can fail in any way that Python can
             raise BadRow(f"the chat template refuses it ({str(error)[:120]})") from None
-        return "".join(pieces)
 
     return render

@@ -80,6 +80,7 @@ class CachedSource:
         self._tokenizer, self._reading, self._cache = tokenizer, reading, cache
         # Instruction data is often sorted by task, so it is read whole, to be shuffled whole.
         self.in_parts = source.streaming or (source.is_huge and not reading.conversations_only)
+        self._stamps = core.file_stamps(source.files)
         self._key = [source.content_key, repr(tokenizer), repr(reading), str(self.in_parts)]
         self._records: Iterator[Record] = iter(())
         self._position, self._ended = -1, False  # of `_records`
@@ -92,6 +93,11 @@ class CachedSource:
     @property
     def is_complete(self) -> bool:
         return bool(self.parts) and self.parts[-1].is_last
+
+    @property
+    def origin(self) -> str:
+        """Rows are known by their first part. This notices a change in the files that the later parts come from."""
+        return core.digest(self.source.content_key) if self.in_parts and not self.source.is_on_hub else ""
 
     @property
     def notes(self) -> Counter[str]:
@@ -131,7 +137,7 @@ class CachedSource:
             try:
                 batch.append(self._example(record, chat, notes))
                 n_chars += len(batch[-1].text)
-            except (BadRow, EmptyRow, RecursionError) as error:
+            except (BadRow, EmptyRow) as error:
                 if not isinstance(error, EmptyRow) and not self._reading.skip_bad_rows:
                     remedy = "Mend it, or give --skip_bad_rows if such rows are few"
                     raise UserError(f"{record.origin}, {record.place or 'as text'}: {error}. {remedy}.") from None
@@ -153,7 +159,7 @@ class CachedSource:
         notes: Counter[str] = Counter()
         with ExitStack() as stack:
             writer = _PartWriter(folder, self._tokenizer, not self._reading.train_on_prompt, stack)
-            label = f"tokenizing {self.source.name or self.source.path}"
+            label = core.printable(f"tokenizing {self.source.name or self.source.path}")
             bar = stack.enter_context(tqdm(desc=label, unit=" tokens", unit_scale=True, leave=False, disable=None))
             # Two threads: while one converts and writes its batch, the other keeps the tokenizer's cores busy.
             pool, pending = stack.enter_context(ThreadPoolExecutor(2)), []
@@ -162,6 +168,7 @@ class CachedSource:
                 if len(pending) > 1:
                     bar.update(writer.write(pending.pop(0).result()))
             writer.write(pending.pop().result())
+        core.check_stamps(self._stamps)  # or new text would be cached under the old text's key
         about = {"records": self._position - start, "last": self._ended, "notes": notes}
         (folder / "about.json").write_text(dumps(about | writer.about()))
 

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,26 @@ from tests.helpers import prose, train
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("soak", settings.get_profile("seeded"), max_examples=2000)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as under torchrun; tiny models gain nothing from more
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="also run the long campaign of faults")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if config.getoption("soak") or not item.get_closest_marker("soak")]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    counts = Counter()
+    for report in terminalreporter.getreports("") if config.getoption("soak") else ():
+        for name, count in report.user_properties if report.when == "teardown" else ():
+            counts[name] += count
+    for name, count in sorted(counts.items()):
+        terminalreporter.write_line(f"{count:>7,} {name}")
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,6 @@
-"""Takes one step on rows with very different numbers of targets, and saves the gradient. Also run under torchrun."""
-
-import sys
-from pathlib import Path
+"""Takes one step on rows with very different numbers of targets, and saves the gradient."""
 
 import torch
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import core
 from tests.helpers import lively_model, rows_with_targets, run_settings
@@ -26,7 +21,3 @@ def main(**overrides):
             run.train_step()
     if core.rank() == 0:
         torch.save(gradient, "gradient.pt")
-
-
-if __name__ == "__main__":
-    core.run_script(main)

@@ -1,5 +1,6 @@
 """Each benchmark's quick mode, for correctness alone: no test looks at a time."""
 
+import json
 import sys
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import core
-from bench import ablations, decoding, throughput, time_to_loss
+from bench import ablations, decoding, memory, scale, throughput, time_to_loss
 from bench.baseline import Baseline, Tuning
 from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run, run_settings
 from tools import prepare
@@ -69,3 +70,27 @@ def test_the_breakdown_counts_no_time_twice(corpus):
     shares = {row[0]: float(row[1][:-1]) for row in table(printed) if row[1].endswith("%")}
     assert {"forward and backward", "saving", "matmuls"} <= shares.keys()
     assert min(shares.values()) >= 0
+
+
+def test_scale_starts_resumes_and_tokenizes(text, capsys):
+    scale.main(data=text, quick=True)
+    _, new, resumed, _, tokenized = table(capsys.readouterr().out)
+    assert (new[2], resumed[2], tokenized[:2]) == ("new", "resumed", ["1", "2"])
+
+
+def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):
+    monkeypatch.setattr(core.Run, "train_step", core.Run.train_step)  # the benchmark wraps it
+    memory.main(base=base, seq_len=32, lora_rank=2, measure=True, **CPU)
+    assert {"peak_mib", "estimate_mib"} == json.loads(capsys.readouterr().out.splitlines()[-1]).keys()
+
+
+def test_the_sweep_walks_each_setting_downhill(monkeypatch):
+    best = {"lr": 4e-3, "rows": 2, "warm_up": 0.1, "floor": 0.05}
+
+    def distance(settings, **change):
+        return {"val_loss": sum(abs(np.log((vars(settings) | change)[name] / best[name])) for name in best)}
+
+    monkeypatch.setattr(time_to_loss, "_baseline", distance)
+    settings = core.read_settings("bench.time_to_loss", {})
+    time_to_loss._sweep(settings)
+    assert {name: getattr(settings, name) for name in best} == best

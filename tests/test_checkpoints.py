@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ import pytest
 import torch
 
 import core
-from tests.helpers import TINY, Payload, assert_same_weights, column, command, load, read_log, run, train, untimed
+from tests.helpers import TINY, Payload, assert_same_weights, column, command, load, read_log, train, untimed
+from tests.processes import Job
 
 BUSY = {"max_steps": 20, "dropout": 0.1, "batch_size": 2, "eval_every": 5}  # an epoch is 9 steps
 
@@ -66,7 +68,7 @@ def test_a_crash_repeats_no_row_of_the_log(tokens, at_step, save_every):
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 0), (signal.SIGTERM, 3)])
 def test_a_real_signal_saves_and_the_same_command_ends_as_if_whole(tokens, number, ranks):
     flags = TINY | BUSY | {"data": tokens, "vocab_size": 64, "max_steps": 80, "global_tokens": 96}
-    run(command("pretrain.py", ranks, out="whole", **flags))
+    Job("pretrain", ranks or 1, out="whole", **flags).wait()
     arguments = command("pretrain.py", ranks, **flags)
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if line.startswith("step 3/"))
@@ -74,7 +76,7 @@ def test_a_real_signal_saves_and_the_same_command_ends_as_if_whole(tokens, numbe
         assert "Run the same command to resume" in process.communicate(timeout=60)[1]
     assert process.returncode != 0
     assert 3 <= load()["step"] < 80
-    run(arguments)
+    Job("pretrain", ranks or 1, **flags).wait()
     assert_same_weights("whole/last.pt", "out/last.pt")
     assert untimed(read_log()) == untimed(read_log("whole"))
 
@@ -216,3 +218,24 @@ def test_another_programs_checkpoint_in_out_is_never_replaced(tokens, overwrite)
     with pytest.raises(core.UserError, match=r"--base=out/best\.pt and another --out"):
         train(tokens, overwrite=overwrite)
     assert list(contents()) == [Path("out/best.pt")]
+
+
+def test_the_loaded_file_is_not_kept_beside_the_live_model(tokens, at_step, monkeypatch):
+    train(tokens, max_steps=2)
+    loaded, plain = [], torch.load
+
+    def watched(*arguments, **options):
+        saved = plain(*arguments, **options)
+        loaded.extend(map(weakref.ref, saved["model"].values()))
+        return saved
+
+    monkeypatch.setattr(torch, "load", watched)
+    kept = []
+    at_step[3] = lambda _: kept.append((any(ref() is not None for ref in loaded), "out/last.pt" in mapped_files()))
+    train(tokens, max_steps=3)
+    assert loaded
+    assert kept == [(False, False)]
+
+
+def mapped_files():
+    return "".join(path.read_text() for path in Path("/proc/self").glob("maps"))

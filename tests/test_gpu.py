@@ -6,7 +6,19 @@ import torch
 import core
 import cpt
 import sample
-from tests.helpers import BYTES, column, lively_model, load, read_log, rows_with_targets, run_settings, train
+from tests.helpers import (
+    BYTES,
+    TINY,
+    column,
+    command,
+    lively_model,
+    load,
+    read_log,
+    rows_with_targets,
+    run,
+    run_settings,
+    train,
+)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
@@ -66,6 +78,22 @@ def test_compiled_decoding_gives_the_eager_tokens(capsys):
     )
     assert compiled == eager
     assert "compile failed" not in capsys.readouterr().err
+
+
+@needs_cuda
+def test_lora_on_a_base_in_16_bits_follows_the_cpu(base, text):
+    for device in ("cpu", "cuda"):
+        cpt.main(base=base, data=text, out=device, device=device, max_steps=5, lora_rank=4, log_every=1)
+    assert column(read_log("cuda"), "train_loss") == pytest.approx(column(read_log("cpu"), "train_loss"), abs=0.03)
+    assert torch.equal(*(load(path)["model"]["lm_head.weight"] for path in (base, "cuda/best.pt")))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_shard_follows_ddp_over_nccl_and_resumes(text):
+    flags = TINY | {"data": text, "vocab_size": 300, "device": "cuda", "dtype": "auto", "schedule": "constant"}
+    for out, shard, steps in (("ddp", False, 10), ("out", True, 5), ("out", True, 10)):
+        run(command("pretrain.py", 2, out=out, shard=shard, max_steps=steps, **flags))
+    assert column(read_log(), "train_loss") == pytest.approx(column(read_log("ddp"), "train_loss"), abs=0.03)
 
 
 @needs_cuda

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from tests.helpers import (
     run_settings,
     train,
 )
+from tests.processes import Job, skewed_clocks
 
 
 def plain_gradient():
@@ -40,7 +42,7 @@ def test_the_gradient_is_the_mean_over_all_targets_however_they_are_batched(flag
 
 
 def test_the_gradient_is_the_same_on_two_ranks_of_which_one_has_no_targets():
-    run(command("tests/gradient_probe.py", ranks=2, batch_size=2))
+    Job("tests.gradient_probe", 2, batch_size=2).wait()
     torch.testing.assert_close(load("gradient.pt"), plain_gradient(), atol=1e-5, rtol=0)
 
 
@@ -85,7 +87,7 @@ def test_training_approaches_the_entropy_of_the_data(tokens, optimizer, prime):
 def test_two_ranks_give_the_loss_curve_of_one_process(tokens):
     flags = {"epochs": 1.5, "eval_every": 4, "vocab_size": 64}  # the last step and the validation set are uneven
     alone = train(tokens, **flags)
-    run(command("pretrain.py", ranks=2, data=tokens, out="two", batch_size=2, **TINY, **flags))
+    Job("pretrain", 2, data=tokens, out="two", batch_size=2, **TINY, **flags).wait()
     for name in ("train_loss", "val_loss", "lr", "tokens"):
         assert column(read_log("two"), name) == pytest.approx(column(alone, name), abs=1e-4)
 
@@ -95,7 +97,7 @@ def test_five_rows_and_one_validation_row_on_two_ranks_under_a_time_limit(tokens
     os.truncate(tokens / "val.bin", 2 * 17)
     flags = {"epochs": 1, "vocab_size": 64, "schedule": "constant", "time_limit_min": 10}
     alone = train(tokens, global_tokens=64, **flags)
-    run(command("pretrain.py", ranks=2, data=tokens, out="two", **TINY | {"global_tokens": 64}, **flags))
+    Job("pretrain", 2, data=tokens, out="two", **TINY | {"global_tokens": 64}, **flags).wait()
     assert column(read_log("two"), "val_loss") == pytest.approx(column(alone, "val_loss"), abs=1e-4)
 
 
@@ -153,6 +155,19 @@ def test_a_time_limit_decays_the_rate_and_includes_the_last_save(tokens, clock, 
     assert column(log, "lr")[0] == 0.01
     assert column(log, "lr")[-1] < 0.001
     assert log[-1]["val_loss"]
+
+
+def test_under_a_time_limit_all_ranks_follow_the_first_ones_clock(tokens):
+    job = Job("pretrain", 2, skewed_clocks, data=tokens, vocab_size=64, time_limit_min=1, lr=0.01, **TINY)
+    job.wait()
+    first, second = (re.findall(r"rate (\S+)", printed) for printed in job.printed)
+    assert first == second
+    assert float(first[0]) == 0.01 > 5 * float(first[-1])
+
+
+def test_every_evaluation_reads_the_same_rows(tokens):
+    losses = column(train(tokens, max_steps=3, eval_every=1, eval_tokens=32, lr=1e-12), "val_loss")
+    assert losses == [losses[0]] * 3
 
 
 def test_one_stalled_step_does_not_end_a_timed_run(tokens, clock, monkeypatch):

@@ -2,6 +2,7 @@ import ast
 import collections
 import inspect
 import os
+import re
 import sys
 
 import pytest
@@ -104,3 +105,11 @@ def test_a_recipe_and_the_modules_it_may_import_can_share_one_namespace(name):
 def test_a_mistake_is_one_line_and_no_traceback():
     done = run([sys.executable, ROOT / "pretrain.py", "--data=nowhere"], ok=False)
     assert done.stderr == "error: there is no file or folder 'nowhere': check the path.\n"
+
+
+def test_the_tests_that_the_manual_names_exist():
+    table = (ROOT / "docs/reliability.md").read_text(encoding="utf-8").partition("| Fault | Test |")[2]
+    named = [name for line in table.splitlines() for name in re.findall(r"`(\w+)`", line.rpartition(" | ")[2])]
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
+    assert len(named) > 50
+    assert [name for name in named if f"def test_{name}(" not in source] == []

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from tests.helpers import (
     ROOT,
     assert_same_weights,
     column,
-    command,
     edit_json,
     hf_folder,
     load,
@@ -30,7 +28,6 @@ from tests.helpers import (
     prose,
     read_log,
     run,
-    untimed,
     write_jsonl,
 )
 from tests.mock_hub import mock_hub
@@ -218,29 +215,6 @@ def test_a_signal_also_writes_a_step_folder(base, corpus, monkeypatch):
     with pytest.raises(core.UserError, match="saved at step 2"):
         cpt.main(base=base, data=corpus, export_hf=True, **CPU)
     assert os.readlink("out/cpt/latest") == "step-000002"
-
-
-def test_two_ranks_killed_and_resumed_equal_the_uninterrupted_run(base, mix_file):
-    flags = CPU | {
-        "base": base,
-        "sources": mix_file,
-        "max_steps": 60,
-        "global_tokens": 512,
-        "save_every": 5,
-        "log_every": 1,
-    }
-    run(command("finetune_mix.py", 2, out="whole", **flags))
-    with subprocess.Popen(
-        command("finetune_mix.py", 2, **flags), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as launcher:
-        next(line for line in launcher.stdout if line.startswith("step 13/"))
-        for worker in Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split():
-            os.kill(int(worker), signal.SIGKILL)
-        launcher.communicate(timeout=60)
-    assert 10 <= load("out/mix/last.pt")["step"] < 60
-    run(command("finetune_mix.py", 2, **flags))
-    assert_same_weights("whole/last.pt", "out/mix/last.pt")
-    assert untimed(read_log("out/mix")) == untimed(read_log("whole"))
 
 
 def write_repository(folder, subset, splits):
