@@ -277,9 +277,26 @@ def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
         share = min(1.0, (max_vram_gib or math.inf) * 2**30 / _gpu_bytes(device))
         torch.get_device_module(device).set_per_process_memory_fraction(share)
     if world_size() > 1 and not dist.is_initialized():
-        on_gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, store=_fresh_store(), rank=rank(), world_size=world_size(), device_id=gpu)
         atexit.register(_leave_ranks)  # not sooner: a later run in this process could not meet them again
+
+
+def _fresh_store() -> Any:
+    """torchrun keeps its store when it restarts the ranks, which would then dial each other's old addresses.
+
+    So rank 0 makes up a prefix, and gives it to each rank in answer to a word which that rank has just made up.
+    """
+    store, word = next(dist.rendezvous("env://"))[0], os.urandom(8).hex()
+    if rank() > 0:
+        store.set(f"asks/{rank()}", word)
+        word = store.get(f"answer/{word}").decode()
+        store.set(f"{word}/{rank()}", "heard")
+    for other in range(1, world_size()) if rank() == 0 else ():
+        while not store.check([f"{word}/{other}"]):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", word)
+            time.sleep(0.01)
+    return dist.PrefixStore(word, store)
 
 
 def _set_up_thread(device: torch.device) -> None:
@@ -2861,9 +2878,9 @@ class Run:
         settings.shard &= world_size() > 1
         if settings.shard and lora_rank:
             raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
-        if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
-            settings.overwrite = False  # or each restart by torchrun would give up the run so far
         _set_up_device(device, settings.max_vram_gib)
+        if any(_from_each_rank(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))):
+            settings.overwrite = False  # or each restart by torchrun would give up the run so far
         self._agree_with_first_rank()
         # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
         saved = self._in_folder(partial(self._folder.open, mmap=device.type != "cpu")) or {}

@@ -63,10 +63,11 @@ def from_hf_config(hf_config: Mapping[str, Any]) -> core.ModelConfig | None:
         or (config.get("partial_rotary_factor") or 1) != 1
     ):
         return None
+    scaling = rope_type == "llama3" and (*(float(rope[key]) for key in _LLAMA3_KEYS[:3]), int(rope[_LLAMA3_KEYS[3]]))
     return core.ModelConfig.of(
         {ours: config.get(theirs) for ours, theirs in _CONFIG_KEYS.items()}
         | {"qk_norm": family == "qwen3", "qkv_bias": family == "qwen2", "rope_theta": config.get("rope_theta")}
-        | {"rope_scaling": tuple(rope[key] for key in _LLAMA3_KEYS) if rope_type == "llama3" else None}
+        | {"rope_scaling": scaling or None}
     )
 
 

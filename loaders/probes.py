@@ -45,7 +45,7 @@ def _probe(record: Record) -> Probe:
         year, weight = float(cells["year"]), float(cells.get("weight", "").replace(",", ".") or 1)
     except ValueError:
         year = weight = math.nan
-    if not (year.is_integer() and 0 <= weight < math.inf and cells["sentence"] and cells["phrase"]):
+    if not (year.is_integer() and abs(year) < 1e9 and 0 <= weight < math.inf and cells["sentence"] and cells["phrase"]):
         raise UserError(f"{record.origin}, {record.place}: give a year, sentence, phrase and a weight of 0 or more.")
     prompt = prompt_before(cells["sentence"], cells["phrase"])
     return Probe(

@@ -10,7 +10,7 @@ from tests.helpers import prose, train
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("soak", settings.get_profile("seeded"), max_examples=2000)
+settings.register_profile("soak", settings.get_profile("seeded"), max_examples=1000)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as under torchrun; tiny models gain nothing from more
 

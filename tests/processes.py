@@ -199,7 +199,7 @@ def poison(steps):
 def skewed_clocks():
     """A plant: a step takes 2 s by rank 0's clock and 4 s by rank 1's. Each rank prints the rates that it applies."""
     now, plain = [0.0], core._Optimizer.step
-    core.time = type("time", (), {"monotonic": lambda: now[0]})
+    core.time = type("time", (), {"monotonic": lambda: now[0], "sleep": time.sleep})
 
     def step(optimizer, rate, skip):
         now[0] += 2 * (1 + core.rank())

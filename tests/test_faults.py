@@ -258,11 +258,13 @@ def test_a_rank_that_fails_ends_the_others_and_no_step_is_lost(flags_of, whole, 
 
 
 RESTARTING = f"""
-import os, sys; sys.path.insert(0, {str(ROOT)!r})
+import os, sys, time; sys.path.insert(0, {str(ROOT)!r})
 import core, pretrain
 from tests.processes import at, bug
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     at("stepping", 6, bug, ranks=[1])()
+else:
+    time.sleep(2 * core.rank())  # rank 0 finds only rank 1's old address
 core.run_script(pretrain.main)
 """
 
