@@ -41,7 +41,6 @@ from pathlib import Path
 from types import SimpleNamespace, UnionType
 from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin
 
-import filelock  # torch brings it
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -358,8 +357,11 @@ def _explain_failures() -> Iterator[None]:
                 "--seq_len or the model's size, or raise --max_vram_gib if you set it."
             ) from None
         if world_size() > 1 and (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
-            cause = re.sub(r"^\[.*?\] |\. .*", "", first_line(error))
-            raise UserError(f"rank {rank()} lost another ({cause}): see its message, if any, then run again.") from None
+            cause = re.sub(r"\[/.*?\] |\. This is typically.*", "", str(error).partition("\nException raised")[0])
+            raise UserError(
+                f"rank {rank()} cannot reach the others ({' '.join(cause.split())[:600]}): if one of them failed, see "
+                "its message; otherwise check the network. The same command resumes."
+            ) from None
         raise
 
 
@@ -903,7 +905,7 @@ class LanguageModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.criterion = _CrossEntropy()
-        self._is_compiled = False  # whether `Run` has compiled its layers for training
+        self._is_compiled = self._is_sharded = False  # what `Run` has done to its layers for training
         self._frozen: dict[
             Tensor, tuple[Tensor, _LoRA | None]
         ] = {}  # under LoRA: each weight's exact value, and change
@@ -1309,6 +1311,8 @@ class _UserModel(LanguageModel):
     def loss(self, batch: Batch) -> Tensor:
         # Which value its loss ignores is unknown, so it gets only real ids, and any masking is done here.
         logits, mean = self.module(batch.inputs, batch.targets.clamp(min=0))
+        if logits is None and self._is_sharded:  # the second pass below, on one rank alone, would hang the others
+            raise UserError("under --shard, your model's forward must return its logits beside the loss.")
         if len(batch.scored) == batch.targets.numel():
             return mean * len(batch.scored)
         if logits is None:  # then there is only torch's default to rely on
@@ -1740,12 +1744,12 @@ def _estimate_memory(model: LanguageModel, settings: Settings, device: torch.dev
             {"batch_size": settings.batch_size >> n} for n in range(1, settings.batch_size.bit_length())
         ]
         larger_steps: list[dict[str, Any]] = [{}, *[{"shard": True}] * (world_size() > 1)]
-        larger_steps += [{"lora_rank": 16}] * hasattr(settings, "lora_rank")
+        larger_steps += [{"lora_rank": 16}] * (not settings.shard) * hasattr(settings, "lora_rank")
         frugal = [{}, *smaller, {"batch_size": 1, "activation_checkpointing": True}]
         remedies = (step | more for step in larger_steps for more in frugal)
         flags = next((remedy for remedy in remedies if needed(**remedy) <= available), {})
         advice = " ".join(f"--{name}={value}".lower() for name, value in flags.items())
-        advice = advice or "--shard over more GPUs, or take a smaller model or --seq_len"
+        advice = advice or "--shard over more GPUs, or " * (not getattr(settings, "lora_rank", 0)) + "a smaller model"
         warn(f"this run may not fit in memory: it needs {estimate}. Give {advice}.")
     return estimate
 
@@ -1953,29 +1957,50 @@ class _RunFolder:
         self.settings, self.identity, self.path = settings, identity, Path(settings.out)
         self.resumed_from: Path | None = None
         self.best_loss = math.inf  # of best.pt, which may be newer than last.pt
-        self._lock = filelock.FileLock(self.path / ".lock", timeout=0)  # the kernel's, which dies with its holder
+        self._lock: IO[bytes] | None = None
 
-    def open(self, mmap: bool) -> dict[str, Any]:
+    def open(self, mmap: bool, is_restart: bool) -> dict[str, Any]:
         """Takes the folder for this run. Returns the checkpoint to resume from, which is empty for a new run."""
-        if Path(self._lock.lock_file).exists():
+        if (self.path / ".lock").exists():
             self._take_lock()
+        self._overwrite_once(is_restart)
         saved = self._find_resume(mmap)
         self._check()
         self._take_lock()  # not sooner: a run that is refused leaves nothing behind
         return saved
 
     def close(self) -> None:
-        self._lock.release(force=True)
+        if self._lock:
+            self._lock.close()
 
     def _take_lock(self) -> None:
+        """The kernel's lock, which dies with its holder. filelock may fall back to a file, which would outlive it."""
+        if self._lock:
+            return
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except filelock.Timeout:
-                raise UserError(f"another run is using --out={self.path}: stop it, or give another --out.") from None
-            except NotImplementedError:
-                warn(f"the disk of {self.path} has no locks: take care that no other run uses this folder.")
+            self._lock = (self.path / ".lock").open("ab")
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(self._lock.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"another run is using --out={self.path}: stop it, or give another --out.") from None
+        except OSError:
+            warn(f"the disk of {self.path} has no locks: take care that no other run uses this folder.")
+
+    def _overwrite_once(self, is_restart: bool) -> None:
+        """torchrun restarts the same command line, which must not give up what this launch itself has trained."""
+        if self.settings.overwrite and (launch := os.environ.get("TORCHELASTIC_RUN_ID")):
+            self.settings.overwritten_by = f"torchrun {os.getppid() if launch == 'none' else launch}"
+            with suppress(OSError, ValueError):
+                earlier = loads((self.path / "settings.json").read_bytes()).get("overwritten_by")
+                self.settings.overwrite = not (is_restart and earlier == self.settings.overwritten_by)
 
     def _foreign(self, path: Path) -> UserError:
         return UserError(
@@ -2240,7 +2265,7 @@ class _Engine:
         plain, mesh = self.model, dist.init_device_mesh(self.device.type, (world_size(),))
         uncopied: dict[int, Any] = {id(w): nn.Parameter(w.data, w.requires_grad) for w in plain.parameters()}
         self.model = deepcopy(plain, uncopied | {id(buffer): buffer for buffer in plain.buffers()})
-        self._objective = _Objective(self.model)
+        self._objective, self.model._is_sharded = _Objective(self.model), True
         try:
             for module in (*self.model.blocks, self._objective):
                 fully_shard(module, mesh=mesh)
@@ -2268,7 +2293,9 @@ class _Engine:
                 weight.data = data
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.precision == torch.float32 else torch.autocast(self.device.type, self.precision)
+        if self.precision == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.precision, cache_enabled=not self.settings.shard)  # of all weights
 
     def backward(
         self, batches: Sequence[Batch], scale: float, before_pass: Callable[[], None] = lambda: None
@@ -2510,7 +2537,7 @@ class Run:
 
         # The true count of targets is known only once the ranks have met, so the step's size stands in for it.
         scale, own_targets = state.loss_scale / self.settings.global_tokens, sum(len(b.scored) for b in batches)
-        own_loss = self._engine.backward(batches, scale, self._stop_together_if_overdue)
+        own_loss = self._engine.backward(batches, scale, self._between_passes)
         grads = [_own_part(weight.grad) for weight in self._engine.model.parameters() if weight.grad is not None]
         squares = nn.utils.get_total_norm(grads).square() / (1 if self.settings.shard else world_size())
         sums = _sum_on_device(self.device, loss=own_loss, n_targets=own_targets, squares=squares, **self._news(started))
@@ -2639,7 +2666,7 @@ class Run:
         losses, n_targets, n_bytes = [], 0, 0
         with self.evaluating():
             for batch in self._load_batches(rows, range(count)):
-                self._stop_together_if_overdue()
+                self._between_passes()
                 losses.append(self.model.loss(batch.to(self.device)))
                 n_targets += len(batch.scored)
                 if self.tokenizer:
@@ -2789,8 +2816,10 @@ class Run:
                 return _Interrupted(f"error: {error}", self._signals.number)
             return self._interruption(self._signals.number)
 
-    def _stop_together_if_overdue(self) -> None:
-        """A sharded run needs every rank to save. So where its steps are long, they ask each other between passes."""
+    def _between_passes(self) -> None:
+        """Gives way to a signal that is overdue. A sharded run needs all ranks to save, so they ask each other."""
+        with self._steady:  # waits for a rescue: on a GPU, each of its copies would queue behind our passes
+            pass
         may_be_slow = self.settings.shard and (self._state.step_s > _GRACE_S or not self.model.training)
         if may_be_slow and (number := max(_from_each_rank(self._signals.number * self._signals.is_overdue))):
             self._save_in_haste()
@@ -2860,6 +2889,8 @@ class Run:
                 if self._is_finished and rank() == 0:
                     discard(self._folder.path / "previous.pt")
                 self._engine.gather(torch.device("cpu"))  # the caller gets its model back whole
+            if self._signals.number:
+                raise _Interrupted("The signal came as the run ended. All is saved.", self._signals.number)
             return
         if not self._has_stopped or self._signals.is_overdue:
             atexit.unregister(_leave_ranks)  # the others may be in a collective, and leaving would wait for them
@@ -2879,11 +2910,10 @@ class Run:
         if settings.shard and lora_rank:
             raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
         _set_up_device(device, settings.max_vram_gib)
-        if any(_from_each_rank(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))):
-            settings.overwrite = False  # or each restart by torchrun would give up the run so far
+        is_restart = any(_from_each_rank(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
         self._agree_with_first_rank()
         # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
-        saved = self._in_folder(partial(self._folder.open, mmap=device.type != "cpu")) or {}
+        saved = self._in_folder(partial(self._folder.open, mmap=device.type != "cpu", is_restart=is_restart)) or {}
         model.cast(torch.float32).train()
         self._restore_progress(saved)
 
@@ -2943,12 +2973,12 @@ class Run:
             kept = steps // settings.keep_every if settings.keep_every and steps < math.inf else 0
             # Two of last.pt and two of best.pt: the old one stays until the new one is whole.
             self._folder.check_room(2 * (weights + moments) + 2 * weights, (kept + self._snapshots) * weights)
+        self._folder.prepare()
         libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
         versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
         machine = {"device_name": _device_name(self.device), "world_size": world_size(), "versions": versions}
         with write_atomically(self._folder.path / "settings.json") as file:
             file.write(dumps(vars(settings) | machine, indent=2).encode())
-        self._folder.prepare()
         self._log.flush()
 
     def _print_summary(self, memory: str) -> None:

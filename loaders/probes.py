@@ -46,7 +46,8 @@ def _probe(record: Record) -> Probe:
     except ValueError:
         year = weight = math.nan
     if not (year.is_integer() and abs(year) < 1e9 and 0 <= weight < math.inf and cells["sentence"] and cells["phrase"]):
-        raise UserError(f"{record.origin}, {record.place}: give a year, sentence, phrase and a weight of 0 or more.")
+        remedy = "give a year, sentence, phrase and a weight of 0 or more"
+        raise UserError(f"{record.origin}, {record.place}: {remedy}, not {str(cells)[:200]}.")
     prompt = prompt_before(cells["sentence"], cells["phrase"])
     return Probe(
         int(year), weight, cells["sentence"] if prompt is None else prompt, cells["phrase"], prompt is not None

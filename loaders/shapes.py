@@ -154,6 +154,8 @@ def _message(turn: Mapping[str, Any]) -> Message:
     speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
     if speaker not in _ROLES:
         raise BadRow(f"the role {speaker[:40]!r} is unknown")
+    if _ROLES[speaker] == "user" and not turn.keys() & {"content", "value"}:
+        raise EmptyRow("a user's turn with no text")
     content = turn.pop("content", None) if "content" in turn else turn.pop("value", "")
     calls = _decoded(turn.pop("tool_calls", None) or turn.pop("function_call", None))
     if speaker in ("function_call", "tool_call"):

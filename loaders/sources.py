@@ -27,6 +27,7 @@ from loaders.readers import (
     may_be_data,
     read_records,
 )
+from loaders.shapes import nests_too_deep
 from loaders.text_files import COMPRESSED_SUFFIXES, content_suffix, open_text
 
 _HUGE_BYTES = 2**28
@@ -156,7 +157,7 @@ def _named(sources: Sequence[Source]) -> list[Source]:
 
     def short_name(source: Source) -> str:
         path = Path(re.split(r"[*?\[]", source.path)[0]).absolute()
-        return source.name or (path.name.partition(".")[0] if path.is_file() else path.name)
+        return source.name.strip() or (path.name.partition(".")[0] if path.is_file() else path.name)
 
     names = [short_name(source) for source in sources]
     names = [
@@ -210,8 +211,9 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
             entries = loads(text)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{origin} is not valid JSON ({error}): mend it.") from None
-    rows = [Record.of("", "", entry).columns for entry in (entries if isinstance(entries, list) else [entries])]
-    if not rows or not all(row.get("path") for row in rows):
+    entries = entries if isinstance(entries, list) else [entries]
+    rows = [{k.strip().lower(): v for k, v in entry.items()} if isinstance(entry, dict) else {} for entry in entries]
+    if not rows or not all(row.get("path") for row in rows) or nests_too_deep(rows):
         raise UserError('--sources must be a list of objects that each have a "path".')
     entries = [{key: _source_value(key, value) for key, value in row.items() if value is not None} for row in rows]
     weighted = any("weight" in entry for entry in entries)
@@ -250,5 +252,5 @@ def weighted(sources: Sequence[Source], mix: str) -> list[Source]:
         sources = [replace(source, weight=weights[source.name]) for source in sources if source.name in weights]
     given = [source.weight for source in sources if source.weight is not None]
     if given and (not all(0 <= weight < math.inf for weight in given) or not any(given)):
-        raise UserError(f"the weights of the mix are {given}: none may be negative, and one must be above 0.")
+        raise UserError(f"the mix's weights are {given}: none may be negative or infinite, and one must be above 0.")
     return list(sources)

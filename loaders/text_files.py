@@ -36,7 +36,9 @@ def _encoding_of(head: bytes, name: Path) -> str:
             return encoding
     text = head.decode("utf-8", "surrogateescape")[:-3]  # the end may be part of a character
     n_broken = len(re.findall("[\udc80-\udcff]", text))
-    if 0 in head or n_broken > 0.2 * len(text) + 4:  # too many for accents: Cyrillic, say, which cp1252 would garble
+    if 0 in head:
+        raise UserError(f"{name} is not text, or has NUL bytes in it: take those out, or remove the file.")
+    if n_broken > 0.2 * len(text) + 4:  # too many for accents: Cyrillic, say, which cp1252 would garble
         raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or remove it.")
     return "cp1252" if 2 * n_broken > len(re.findall("[^\0-\x7f]", text)) else "utf-8-sig"
 

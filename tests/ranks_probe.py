@@ -1,34 +1,31 @@
-"""Takes one step under torchrun, and writes down what this rank did in it."""
+"""Takes one step on several ranks, and writes down what this rank did in it."""
 
 import json
-import sys
 from pathlib import Path
 
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
 import core
 from tests.helpers import lively_model, rows_with_targets, run_settings
 
-model, events, stacks = lively_model(n_layer=3, n_embd=192, n_kv_head=4, d_ff=256), [], []
-orthogonalise = core._orthogonalise
-core._orthogonalise = lambda stack, *rest: stacks.append(len(stack)) or orthogonalise(stack, *rest)
 
+def main():
+    model, events, stacks = lively_model(n_layer=3, n_embd=192, n_kv_head=4, d_ff=256), [], []
+    orthogonalise = core._orthogonalise
+    core._orthogonalise = lambda stack, *rest: stacks.append(len(stack)) or orthogonalise(stack, *rest)
 
-def reduce(group, bucket):
-    events.append("reduce")
-    return allreduce_hook(group, bucket)
+    def reduce(group, bucket):
+        events.append("reduce")
+        return allreduce_hook(group, bucket)
 
-
-with core.Run(
-    model, None, rows_with_targets([99] * 6), run_settings(seq_len=128, global_tokens=768, batch_size=1)
-) as run:
-    for _ in run:
-        run._engine._objective.register_comm_hook(None, reduce)
-        model.layers[0].input_layernorm.weight.register_hook(lambda _: events.append("first layer done"))
-        run.train_step()
-weights = core.digest(*(weight.detach().numpy().tobytes() for weight in model.parameters()))
-Path(f"rank_{core.rank()}.json").write_text(
-    json.dumps({"orthogonalised": sum(stacks), "weights": weights, "events": events})
-)
+    with core.Run(
+        model, None, rows_with_targets([99] * 6), run_settings(seq_len=128, global_tokens=768, batch_size=1)
+    ) as run:
+        for _ in run:
+            run._engine._objective.register_comm_hook(None, reduce)
+            model.layers[0].input_layernorm.weight.register_hook(lambda _: events.append("first layer done"))
+            run.train_step()
+    weights = core.digest(*(weight.detach().numpy().tobytes() for weight in model.parameters()))
+    Path(f"rank_{core.rank()}.json").write_text(
+        json.dumps({"orthogonalised": sum(stacks), "weights": weights, "events": events})
+    )

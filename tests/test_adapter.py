@@ -1,6 +1,5 @@
 """Models of transformers that our architecture cannot hold."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -17,16 +16,15 @@ from tests.helpers import (
     ListedRows,
     assert_same_weights,
     column,
-    command,
     edit_json,
     hf_folder,
     open_model,
     read_log,
-    run,
     run_settings,
     sampled,
     some_ids,
 )
+from tests.processes import Job
 
 CHRONO = "sn38-nanochrono"
 
@@ -100,8 +98,7 @@ def test_a_registered_architecture_trains_on_two_ranks_as_on_one(text):
     hf_folder("hf", CHRONO)
     flags = CPU | {"base": "hf", "data": text, "seq_len": 16, "global_tokens": 64, "max_steps": 3, "log_every": 1}
     pretrain.main(**flags)
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests/stand_ins")}
-    run(command("pretrain.py", ranks=2, out="two", import_module="sn38.architectures", **flags), env=env)
+    Job("pretrain", 2, out="two", import_module="sn38.architectures", **flags).wait()
     assert column(read_log("two"), "train_loss") == pytest.approx(column(read_log(), "train_loss"), abs=1e-4)
 
 

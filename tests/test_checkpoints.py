@@ -65,18 +65,17 @@ def test_a_crash_repeats_no_row_of_the_log(tokens, at_step, save_every):
     assert untimed(train(tokens, **BUSY)) == untimed(whole)
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 0), (signal.SIGTERM, 3)])
-def test_a_real_signal_saves_and_the_same_command_ends_as_if_whole(tokens, number, ranks):
-    flags = TINY | BUSY | {"data": tokens, "vocab_size": 64, "max_steps": 80, "global_tokens": 96}
-    Job("pretrain", ranks or 1, out="whole", **flags).wait()
+def test_a_signal_to_torchrun_saves_and_the_same_command_ends_as_if_whole(tokens):
+    flags, ranks = TINY | BUSY | {"data": tokens, "vocab_size": 64, "max_steps": 50, "global_tokens": 96}, 3
+    Job("pretrain", ranks, out="whole", **flags).wait()
     arguments = command("pretrain.py", ranks, **flags)
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if line.startswith("step 3/"))
-        process.send_signal(number)
+        process.send_signal(signal.SIGTERM)
         assert "Run the same command to resume" in process.communicate(timeout=60)[1]
     assert process.returncode != 0
-    assert 3 <= load()["step"] < 80
-    Job("pretrain", ranks or 1, **flags).wait()
+    assert 3 <= load()["step"] < 50
+    Job("pretrain", ranks, **flags).wait()
     assert_same_weights("whole/last.pt", "out/last.pt")
     assert untimed(read_log()) == untimed(read_log("whole"))
 

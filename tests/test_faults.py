@@ -1,5 +1,6 @@
 """What docs/reliability.md promises about faults, for each training recipe. `make soak` runs many more cases."""
 
+import fcntl
 import importlib
 import itertools
 import json
@@ -206,6 +207,11 @@ def test_several_ranks_save_in_the_middle_of_a_long_step(flags_of, whole, shard,
     assert_same_run(whole("pretrain", 2, **changes).out)
 
 
+def test_a_signal_in_the_last_step_lets_the_run_finish_and_still_stops_a_chain_of_commands(flags_of, whole):
+    assert "Finished" in Job("pretrain", 1, at("stepping", 12, signalled(SIGINT)), **flags_of["pretrain"]).wait(130)
+    assert_same_run(whole("pretrain").out)
+
+
 def test_a_second_ctrl_c_exits_at_once(flags_of):
     Job("pretrain", 1, at("stepping", 5, ctrl_c_twice, stuck), **flags_of["pretrain"]).wait(130)
     assert load()["step"] == 3
@@ -251,7 +257,7 @@ def test_a_rank_that_fails_ends_the_others_and_no_step_is_lost(flags_of, whole, 
     job = Job(recipe, 2, at("stepping", 6, action, ranks=[1]), **flags_of[recipe])
     first = job.wait(1, code)
     assert ("a bug on this rank" in job.printed[1]) == (action is bug)
-    assert "rank 0 lost another" in first
+    assert "rank 0 cannot reach the others" in first
     assert ("Traceback" in first, load()["step"]) == (False, 5)
     Job(recipe, 2, **flags_of[recipe]).wait()
     assert_same_run(whole(recipe, 2).out)
@@ -275,7 +281,14 @@ def test_torchrun_restarts_a_failed_run_from_its_save_even_under_overwrite(flags
     done = run([*arguments[:3], "--max-restarts=1", *arguments[3:]])
     assert "a bug on this rank" in done.stderr
     assert "resuming at step" in done.stdout
-    assert_same_run(whole("pretrain", 2).out)
+    assert_same_run(whole("pretrain", 2).out, but=["settings.json"])
+
+
+def test_a_restart_still_overwrites_a_run_that_this_launch_has_not_replaced_yet(tokens, monkeypatch):
+    train(tokens, max_steps=4)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert [len(train(tokens, max_steps=steps, overwrite=True)) for steps in (3, 2, 1)] == [3, 3, 3]
 
 
 @pytest.mark.parametrize("recipe", [pytest.param(r, marks=[] if r == "finetune_mix" else soak) for r in RECIPES])
@@ -423,6 +436,12 @@ def test_a_second_run_in_one_out_is_refused_and_a_dead_ones_lock_is_not_in_the_w
     assert load()["step"] == 3
     here(recipe, flags_of[recipe])
     assert_same_run(whole(recipe).out)
+
+
+def test_a_disk_without_locks_gets_a_warning(tokens, monkeypatch, capsys):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: os.close(-1))
+    assert len(train(tokens, max_steps=1)) == 1
+    assert "has no locks" in capsys.readouterr().err
 
 
 # The data -------------------------------------------------------------------------------------------------------------

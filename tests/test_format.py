@@ -19,3 +19,10 @@ def test_a_run_in_format_1_samples_and_resumes(capsys):
     assert "resuming at step 20" in capsys.readouterr().out
     uninterrupted = [2.993, 2.5907, 2.307, 2.3052]
     assert column(read_log(), "val_loss") == pytest.approx(uninterrupted, abs=1e-3)
+
+
+def test_a_primed_run_goes_on_with_the_optimizer_that_it_was_stored_with():
+    stored = ROOT / "tests/checkpoints"
+    pretrain.main(data=stored / "format_1", resume_from=stored / "format_1_primed", max_steps=40, **FLAGS)
+    uninterrupted = [2.311044, 2.327118, 2.296424, 2.302303]
+    assert column(read_log(), "val_loss") == pytest.approx(uninterrupted, abs=5e-5)

@@ -15,15 +15,14 @@ from tests.helpers import (
     BYTES,
     ListedRows,
     column,
-    command,
     lively_model,
     rows_with_targets,
-    run,
     run_settings,
     sampled,
     some_ids,
     train,
 )
+from tests.processes import Job
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -135,7 +134,7 @@ def test_a_skipped_step_changes_neither_weights_nor_state(optimizer):
 
 
 def test_ranks_split_muon_and_reduce_while_the_backward_pass_runs():
-    run(command("tests/ranks_probe.py", ranks=3))
+    Job("tests.ranks_probe", 3).wait()
     seen = [json.loads(Path(f"rank_{number}.json").read_text()) for number in range(3)]
     assert [rank["orthogonalised"] for rank in seen] == [7, 7, 7]  # of 3 layers with 7 matrices each
     assert len({rank["weights"] for rank in seen}) == 1

@@ -80,6 +80,29 @@ def test_an_adapted_model_is_sharded_too(text, family):
     assert_same_logits(*(open_model(out).model(some_ids(1, 9))[0] for out in ("out", "alone")))
 
 
+OWN_MODEL = """
+import torch
+
+class Bigram(torch.nn.Embedding):
+    def forward(self, idx, targets=None):
+        logits = super().forward(idx)
+        return {logits}, torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+def get_model(config):
+    return Bigram(64, 64)
+"""
+
+
+def test_a_model_of_ones_own_is_sharded_if_it_returns_its_logits(tokens):
+    flags = TINY | {"data": tokens, "vocab_size": 64, "epochs": 1, "model": "model.py", "shard": True}
+    Path("model.py").write_text(OWN_MODEL.format(logits="logits"))
+    Job("pretrain", 2, **flags).wait()
+    train(tokens, epochs=1, model="model.py", out="alone")
+    assert losses("out") == pytest.approx(losses("alone"), abs=1e-5)
+    Path("model.py").write_text(OWN_MODEL.format(logits=None))
+    assert "must return its logits" in Job("pretrain", 2, out="other", **flags).wait(1)
+
+
 @pytest.mark.parametrize("compiler", ["sound", "broken"])
 def test_a_sharded_run_compiles_or_goes_on_without(tokens, compiler):
     train(tokens, max_steps=3, out="eager")
