@@ -2935,7 +2935,7 @@ class Run:
         self._in_folder(self._prepare_folder)
         self._folder.best_loss = _from_each_rank(self._folder.best_loss)[0]
         self._print_summary(memory)
-        self._peak_speed = world_size() * _peak_flops(device) / model.flops_per_token(settings.seq_len)
+        self._peak_speed = world_size() * _peak_flops(device) / max(1, model.flops_per_token(settings.seq_len))
         self._saved_at = time.monotonic()
         self._started_at = self._saved_at - self._state.elapsed_s
 

@@ -86,6 +86,8 @@ def essence(path):
     """A file's content, but for timings."""
     if path.name == "log.csv":
         return untimed(read_log(path.parent))
+    if path.name == "settings.json":  # it lists the libraries that the process has imported
+        return json.loads(path.read_text()) | {"versions": None}
     if path.suffix != ".pt":
         return os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
     saved = load(path)
