@@ -96,10 +96,9 @@ def main(**overrides: Any) -> None:
     _fill_in_training(settings, preset, corpus.n_tokens)
     model = _build_model(settings, preset, start, corpus.tokenizer)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
+    prime_model = partial(_prime, settings, model, corpus)
 
-    with core.Run(
-        model, corpus.tokenizer, train_rows, settings, on_start=partial(_prime, settings, model, corpus)
-    ) as run:
+    with core.Run(model, corpus.tokenizer, train_rows, settings, on_start=prime_model) as run:
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):

@@ -49,7 +49,7 @@ def cache_lock(cache: Path) -> Iterator[None]:
             yield
     except OSError as error:
         raise core.UserError(
-            f"cannot build the cache in {cache} ({error.strerror}): make room, or change --cache_dir."
+            f"cannot build the cache in {cache} ({error.strerror or error}): make room, or change --cache_dir."
         ) from None
 
 
