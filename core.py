@@ -1709,7 +1709,9 @@ def _bytes_needed(model: LanguageModel, settings: Settings, device: torch.device
     per_token = 5 * (max(widths) + sum(widths) / 16 if settings.activation_checkpointing else sum(widths))
     if isinstance(model, _UserModel):
         per_token += 12 * model.vocab_size  # it holds all its logits
-    return held + (2**29 if device.type == "cpu" else 2**31), per_token * settings.seq_len  # torch; the loss's chunk
+    return held + (
+        3 * 2**28 if device.type == "cpu" else 2**31
+    ), per_token * settings.seq_len  # torch; the loss's chunk
 
 
 def _bytes_available(settings: Settings, device: torch.device) -> float:

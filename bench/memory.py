@@ -7,7 +7,7 @@ from typing import Any
 
 import core
 import cpt
-from bench.harness import after_each_step, compete, peak_mib, print_row, report
+from bench.harness import compete, peak_mib, print_row, report
 
 base: str = "HuggingFaceTB/SmolLM2-135M"  # the model to tune
 seq_len: core.Count = 512  # tokens in the one row of a pass
@@ -16,14 +16,18 @@ measure: bool = False  # be that process
 
 
 def _measure(settings: core.Settings) -> None:
-    runs: list[core.Run] = []
-    after_each_step(runs.append)
+    estimates, plain = list[tuple[float, float]](), core._bytes_needed
+
+    def noted(*arguments: Any) -> tuple[float, float]:
+        estimates.append(plain(*arguments))
+        return estimates[-1]
+
+    core._bytes_needed = noted  # type: ignore[assignment]
     flags = {name: value for name, value in vars(settings).items() if name != "measure"}
     with tempfile.TemporaryDirectory() as out:
         text = Path(sysconfig.get_path("stdlib"), "argparse.py")
         cpt.main(data=text, out=out, max_steps=3, batch_size=1, grad_accum_steps=1, val_docs=1, eval_tokens=1, **flags)
-    run = runs[0]
-    report(peak_mib=peak_mib(), estimate_mib=sum(core._bytes_needed(run.model, run.settings, run.device)) / 2**20)
+    report(peak_mib=peak_mib(), estimate_mib=sum(estimates[0]) / 2**20)
 
 
 def main(**overrides: Any) -> None:
