@@ -85,7 +85,7 @@ def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):
 
 
 def test_the_sweep_walks_each_setting_downhill(monkeypatch):
-    best = {"lr": 4e-3, "rows": 2, "warm_up": 0.1, "floor": 0.05}
+    best = {"lr": 4e-3, "rows": 2, "warm_up": 0.2, "floor": 0.1}
 
     def distance(settings, **change):
         return {"val_loss": sum(abs(np.log((vars(settings) | change)[name] / best[name])) for name in best)}
