@@ -13,7 +13,7 @@ demo: setup
 test: setup
 	$(PYTHON) -m pytest -q -n 2
 
-# The long campaign of faults and fuzzing: about 15 minutes on 2 cores
+# The long campaign of faults and fuzzing: about 20 minutes on 2 cores
 soak: setup
 	$(PYTHON) -m pytest -q -n 2 --soak --hypothesis-profile=soak tests/test_faults.py tests/test_fuzz.py
 

@@ -188,7 +188,12 @@ def test_a_signal_ends_the_step_and_saves_once(flags_of, whole, recipe, number, 
 
 @pytest.mark.parametrize(
     ("recipe", "place", "call", "step"),
-    [("sft", "stepping", 6, 5), ("pretrain", "evaluating", 3, 12), ("finetune_mix", "evaluating", 6, 5)],
+    [
+        ("sft", "stepping", 6, 5),
+        ("cpt", "stepping", 3, 2),
+        ("pretrain", "evaluating", 3, 12),
+        ("finetune_mix", "evaluating", 6, 5),
+    ],
 )
 def test_a_step_or_evaluation_that_outlasts_the_grace_period_is_not_waited_for(
     flags_of, whole, recipe, place, call, step

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import core
 import pretrain
 from loaders.chat import ChatFormat, with_format
 from loaders.probes import read_probes
-from loaders.shapes import BadRow
+from loaders.shapes import BadRow, Conversation
 from loaders.sources import Source, described_sources, weighted
 from loaders.templates import CHATML, compile_template
 from loaders.tokenizing import CachedSource, Reading
@@ -127,6 +128,27 @@ def test_the_shape_of_a_row(tried, row, tokenizer, limit):
     Path("a.jsonl").write_text(json.dumps(row))
     with tried():
         tokenize("a.jsonl", tokenizer, train_on_prompt=False, max_tokens=limit)
+
+
+TEXTS = st.text(st.characters(exclude_categories=["Cs", "Cn"]), min_size=1).filter(str.strip) | st.just("<|im_end|>")
+
+
+@given(st.lists(st.tuples(st.sampled_from(["system", "user", "tool", "assistant"]), TEXTS), max_size=6), TEXTS)
+def test_the_targets_of_any_conversation_are_its_responses_and_their_stop_tokens(turns, last):
+    turns = [("user", "a"), *turns, ("assistant", last)]
+    ids, is_target, _ = ChatFormat(CHAT).encode(Conversation([{"role": r, "content": text} for r, text in turns]))
+    responses = CHAT.encode([text for role, text in turns if role == "assistant"])
+    assert list(compress(ids, is_target)) == [n for response in responses for n in [*response, *CHAT.extra_stop_ids]]
+
+
+@given(st.sampled_from(["<u2", "<u4", "<i4"]), st.sampled_from(["a.bin", "a.npy"]), st.data())
+def test_any_ids_come_back_from_a_token_file_or_it_is_refused(width, name, data):
+    ids = np.array(data.draw(st.lists(st.integers(0, 2**16 - 1 if width == "<u2" else 2**18), min_size=1)), width)
+    np.save(name, ids) if name == "a.npy" else ids.tofile(name)
+    try:
+        assert pretrain._open_tokens(Path(name), np.dtype(width).name).ids().tolist() == ids.tolist()
+    except core.UserError:  # every second id is 0, as the upper halves of wider ids would be
+        assert (name, width, ids[1::2].any()) == ("a.bin", "<u2", False)
 
 
 @given(content=garbled(b"year,sentence,phrase,weight\n2020,the cat sat,cat,1.5\n"))
