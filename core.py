@@ -710,9 +710,7 @@ class Windows:
         pad_id: int | None = None,
         origin: str = "",
     ) -> None:
-        self.origin = (
-            origin  # a digest of a source that is read only in part, of which the fingerprint knows too little
-        )
+        self.origin = origin  # a digest of a source that is read only in part, which the fingerprint cannot cover
         self._spans = [span for span in spans if len(span)]
         self._starts = np.cumsum([0, *map(len, self._spans)])
         self._seq_len, self._stride, self._vocab_size = seq_len, stride or seq_len, vocab_size
@@ -906,9 +904,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.criterion = _CrossEntropy()
         self._is_compiled = self._is_sharded = False  # what `Run` has done to its layers for training
-        self._frozen: dict[
-            Tensor, tuple[Tensor, _LoRA | None]
-        ] = {}  # under LoRA: each weight's exact value, and change
+        # Under LoRA: each weight's exact value, and its change
+        self._frozen: dict[Tensor, tuple[Tensor, _LoRA | None]] = {}
 
     @property
     def network(self) -> nn.Module:
@@ -1594,9 +1591,7 @@ class _State:
     loss_scale: float = 1.0
     bad_steps: int = 0  # in a row, with a loss or gradient that is not finite
     ended_epoch: bool = False  # whether the last step did
-    is_midway: bool = (
-        False  # saved in haste: the step is taken, but what follows it, such as an evaluation, is not done
-    )
+    is_midway: bool = False  # saved in haste: the step is taken, but not what follows it, such as an evaluation
 
 
 def power_of_two_below(number: float) -> int:
@@ -1709,9 +1704,8 @@ def _bytes_needed(model: LanguageModel, settings: Settings, device: torch.device
     per_token = 5 * (max(widths) + sum(widths) / 16 if settings.activation_checkpointing else sum(widths))
     if isinstance(model, _UserModel):
         per_token += 12 * model.vocab_size  # it holds all its logits
-    return held + (
-        3 * 2**28 if device.type == "cpu" else 2**31
-    ), per_token * settings.seq_len  # torch; the loss's chunk
+    overhead = 3 * 2**28 if device.type == "cpu" else 2**31  # torch itself, and the loss's chunk
+    return held + overhead, per_token * settings.seq_len
 
 
 def _bytes_available(settings: Settings, device: torch.device) -> float:
@@ -2851,13 +2845,16 @@ class Run:
 
     def _restore_weights(self, saved: Mapping[str, Any]) -> None:
         """Under LoRA the base comes from `base` again, since the checkpoint's own weights are merged."""
-        weights = _trained_weights(self.model) if self.model._frozen else self.model.network.state_dict()
-        if saved and not self.model._frozen:
+        if self.model._frozen:
+            for name, weight in _trained_weights(self.model).items():
+                stored = saved["resume"]["lora"][name] if saved else weight.data
+                weight.data.copy_(_from_first_rank(stored, self.device))
+            return
+        if saved:
             load_weights(self.model.network, saved["model"])
-        for name, weight in weights.items():
-            if self.model._frozen or world_size() > 1:
-                source = saved["resume"]["lora"][name] if saved and self.model._frozen else weight.data
-                weight.data.copy_(_from_first_rank(source, self.device))
+        if world_size() > 1:
+            for weight in self.model.network.state_dict().values():
+                weight.copy_(_from_first_rank(weight, self.device))
 
     def _restore_optimizer(self, saved: Mapping[str, Any]) -> None:
         stored, weights = saved["resume"]["optimizer"] if saved else {}, _trained_weights(self._engine.model)

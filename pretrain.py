@@ -266,9 +266,8 @@ def _token_files(pattern: str) -> list[Path]:
     found = [path for path in files if _is_token_file(path)]
     texts = [path for path in files if path.suffix.lower() in (".txt", ".jsonl", ".csv", ".parquet")]
     n_found, n_text, n_all = (sum(path.stat().st_size for path in paths) for paths in (found, texts, files))
-    is_plausible = 4 * n_found >= n_text or any(
-        path.stem == "tokenizer" for path in files
-    )  # as the tokens of that text
+    has_tokenizer = any(path.stem == "tokenizer" for path in files)
+    is_plausible = has_tokenizer or 4 * n_found >= n_text  # as the tokens of that text
     meant = any((is_plausible and path.parent == Path(pattern)) or core.split_of(path) for path in found)
     return found if meant or 2 * n_found >= n_all else []
 
