@@ -5,6 +5,8 @@ schedule, memory, checkpoints, log, engine, signals, and `Run`, which holds the 
 uses. In a hurry, read `Transformer` and `Run.train_step`.
 """
 
+from __future__ import annotations
+
 import _thread
 import ast
 import atexit
@@ -19,6 +21,7 @@ import inspect
 import math
 import os
 import pickle
+import queue
 import re
 import shutil
 import signal
@@ -75,6 +78,7 @@ activation_checkpointing: bool = False  # recompute each layer in the backward p
 shard: bool = False  # split the weights and optimizer state among the GPUs (FSDP2), for a model too large for one
 max_vram_gib: Positive | None = None  # the most GPU memory that each process may take
 seed: int = 1337  # of the initial weights, the order of the data, dropout and sampling
+tracker: Literal["none", "tensorboard", "wandb"] = "none"  # also report the log to tensorboard or wandb
 
 
 class UserError(Exception):
@@ -151,6 +155,10 @@ def _help_text(owners: Mapping[str, Any], module: Any) -> str:
     return "\n".join(lines)
 
 
+def _setting_names(module: Any) -> list[str]:
+    return [name for name in inspect.get_annotations(module) if name.islower() and name[0] != "_"]
+
+
 def read_settings(
     module_name: str,
     overrides: Mapping[str, Any],
@@ -160,8 +168,9 @@ def read_settings(
 ) -> Settings:
     """The typed lower-case constants of a module, and the `machine` settings above (all by default), overridden."""
     module, this = sys.modules[module_name], sys.modules[__name__]
-    owners = {name: module for name in inspect.get_annotations(module) if name.islower() and name[0] != "_"}
-    owners |= {name: this for name in inspect.get_annotations(this) if machine is None or name in machine}
+    owners = dict.fromkeys(_setting_names(module), module)
+    shared = [name for name in _setting_names(this) if machine is None or name in machine]
+    owners |= {name: this for name in shared if name not in owners}
     if "help" in overrides:
         print(_help_text(owners, module))
         raise SystemExit(0)
@@ -173,8 +182,8 @@ def read_settings(
             advice = f"did you mean --{nearest[0]}?" if nearest else "see --help."
             raise UserError(f"there is no setting --{key}: {advice}")
         values[name] = value
-    hints = {name: inspect.get_annotations(owner)[name] for name, owner in owners.items()}
-    return Settings(**{name: _convert_setting(name, value, hints[name]) for name, value in values.items()})
+    hints = {owner: inspect.get_annotations(owner, eval_str=True) for owner in (module, this)}
+    return Settings(**{name: _convert_setting(name, values[name], hints[owners[name]][name]) for name in values})
 
 
 def fill_in(settings: Settings, **defaults: Any) -> None:
@@ -182,8 +191,9 @@ def fill_in(settings: Settings, **defaults: Any) -> None:
     vars(settings).update({name: value for name, value in defaults.items() if getattr(settings, name) is None})
 
 
-def _parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
-    flags: dict[str, Any] = {}
+def _parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The words that belong to no flag, and the flags."""
+    words, flags = [], dict[str, Any]()
     waiting = None  # a flag with no "=": the next word is its value, unless that is a flag too
     for argument in arguments:
         if argument.startswith("--"):
@@ -195,18 +205,21 @@ def _parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
         elif waiting:
             flags[waiting], waiting = argument, None
         else:
-            raise UserError(f"{argument!r} belongs to no flag: write --name=value, and quote a value with spaces.")
-    return flags
+            words.append(argument)
+    return words, flags
 
 
 def run_script(main: Callable[..., object]) -> None:
-    """Calls `main` with the command line's flags, and reports a user's mistake without a traceback."""
+    """Calls `main` with the command line, and reports a user's mistake without a traceback."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a cp1252 console must not end a run
     try:
         with _explain_failures():
-            main(**_parse_flags(sys.argv[1:]))
+            words, flags = _parse_flags(sys.argv[1:])
+            if words and not inspect.getfullargspec(main).varargs:
+                raise UserError(f"{words[0]!r} belongs to no flag: write --name=value, and quote a value with spaces.")
+            main(*words, **flags)
     except BrokenPipeError:  # piped into `head`
         os._exit(141)
     except (UserError, OSError) as error:
@@ -480,7 +493,7 @@ class Tokenizer:
     chat_template: str | None = None
 
     @classmethod
-    def from_file(cls, path: Path) -> "Tokenizer":
+    def from_file(cls, path: Path) -> Tokenizer:
         """Reads a tokenizer.json. Its special tokens are told by what it adds to a text, and by their usual names."""
         try:
             bare = cls(path.read_text(encoding="utf-8-sig"))
@@ -544,6 +557,10 @@ class Tokenizer:
             lengths[number] = len(token if byte_level else re.sub("▁|^<0x..>$", " ", token).encode())
         lengths[list(self.special_tokens)] = 0
         return lengths
+
+    def count_bytes(self, ids: Tensor | Sequence[int]) -> int:
+        """Of the text that these ids stand for."""
+        return int(self._byte_lengths[np.asarray(ids, np.int64)].sum())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with no special tokens."""
@@ -631,7 +648,7 @@ class Span:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def cut(self, start: int, stop: int) -> "Span":
+    def cut(self, start: int, stop: int) -> Span:
         """The part between two offsets into this span, which may lie outside it."""
         start, stop = (self.start + min(max(int(offset), 0), len(self)) for offset in (start, stop))
         stop = max(start, stop)
@@ -724,6 +741,14 @@ class Windows:
             self.has_targets |= bool(mask[1:].any())
         self.fingerprint = digest(content.digest(), f"{self.n_tokens} {self._stride}")
 
+    @classmethod
+    def for_model(
+        cls, spans: Sequence[Span], model: LanguageModel, tokenizer: Tokenizer | None, **options: Any
+    ) -> Windows:
+        """Ids that the tokenizer lacks are refused, and padding is no target, unless it is also a stop token."""
+        pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
+        return cls(spans, vocab_size=tokenizer.size if tokenizer else model.vocab_size, pad_id=pad_id, **options)
+
     def _read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         first, last = np.searchsorted(self._starts, [start, min(stop, self.n_tokens) - 1], "right") - 1
         parts = [self._spans[i].cut(start - self._starts[i], stop - self._starts[i]) for i in range(first, last + 1)]
@@ -764,7 +789,7 @@ class Batch(NamedTuple):
     scored: Tensor  # flat indices of the targets, found on the host: on a GPU that search would force a sync
 
     @classmethod
-    def of(cls, rows: Sequence[Row], *, pin: bool = False) -> "Batch":
+    def of(cls, rows: Sequence[Row], *, pin: bool = False) -> Batch:
         inputs, targets = np.stack([row.inputs for row in rows]), np.stack([row.targets for row in rows])
         positions = None
         if any(row.positions is not None for row in rows):
@@ -772,10 +797,14 @@ class Batch(NamedTuple):
         batch = cls(inputs, targets, positions, np.flatnonzero(targets != IGNORE))  # type: ignore[arg-type]
         return batch._map(lambda array: torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array))
 
-    def _map(self, change: Callable[[Any], Tensor]) -> "Batch":
+    @property
+    def scored_ids(self) -> Tensor:
+        return self.targets.flatten()[self.scored]
+
+    def _map(self, change: Callable[[Any], Tensor]) -> Batch:
         return Batch._make(None if part is None else change(part) for part in self)
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
 
@@ -879,7 +908,7 @@ class KVCache:
         self._foreign: Any = None  # where another architecture keeps its own
         self._row: list[int] = []  # the ids that were read, so that a later prompt can reuse those it begins with
 
-    def _admit(self, model: "Transformer", ids: Tensor, *, whole: bool = False) -> list[_Memory]:
+    def _admit(self, model: Transformer, ids: Tensor, *, whole: bool = False) -> list[_Memory]:
         """Makes room for `ids`. The memories end with them, or are the `whole` stores, whose shape seldom changes."""
         config, start, stop = model.config, self.length, self.length + ids.size(1)
         if not self._stores or stop > self._stores[0].size(2):  # doubling makes the copies cheap
@@ -927,7 +956,7 @@ class LanguageModel(nn.Module):
         """The checkpoint's `config`: plain values from which the model can be built again."""
         raise NotImplementedError
 
-    def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> "LanguageModel":
+    def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> LanguageModel:
         """These weights, ready for rows of `seq_len`, which hold several documents each if `packed`."""
         if seq_len > self.context:
             raise UserError(f"--seq_len={seq_len} is above this model's context of {self.context}: lower it.")
@@ -935,7 +964,7 @@ class LanguageModel(nn.Module):
             raise UserError("--dropout applies only to our own architecture: leave it out, or set it in the model.")
         return self
 
-    def cast(self, precision: torch.dtype) -> "LanguageModel":
+    def cast(self, precision: torch.dtype) -> LanguageModel:
         """Converts the weights in place. Unlike `to`, it spares buffers: they often hold RoPE's angles."""
         for weight in self.parameters():
             weight.data = weight.data.to(precision)
@@ -948,8 +977,7 @@ class LanguageModel(nn.Module):
     def loss(self, batch: Batch) -> Tensor:
         """The sum of the losses of the batch's targets."""
         states = self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.scored)
-        targets = batch.targets.flatten()[batch.scored]
-        return _ChunkedLoss.apply(states, self.head, targets, self.criterion, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(states, self.head, batch.scored_ids, self.criterion, torch.is_grad_enabled())
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
         """The logits that follow each row. `ids` are whole rows, padded on the left where `positions` are given."""
@@ -991,7 +1019,7 @@ class ModelConfig:
     dropout: float = 0.0
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "ModelConfig":
+    def of(cls, values: Mapping[str, Any]) -> ModelConfig:
         """Takes the keys that it knows, and derives KV heads, `d_ff` and the head size where they are missing."""
         known = {field.name: values[field.name] for field in fields(cls) if values.get(field.name) is not None}
         for name in ("vocab_size", "seq_len", "n_layer", "n_head", "n_kv_head", "n_embd", "d_ff", "head_dim"):
@@ -1006,16 +1034,20 @@ class ModelConfig:
             raise UserError(f"--n_kv_head={config.n_kv_head} must divide --n_head={heads}: change one.")
         return config
 
+    def rope_speeds(self, device: torch.device | None = None) -> Tensor:
+        """By what angle each pair of a head's channels turns from one position to the next."""
+        pairs = torch.arange(0, self.head_dim, 2, device=device, dtype=torch.float32)
+        speeds = 1.0 / self.rope_theta ** (pairs / self.head_dim)
+        if self.rope_scaling:  # slow pairs are slowed by `factor`, fast ones are kept, and those between are blended
+            factor, low, high, original_context = self.rope_scaling
+            kept = ((speeds * original_context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+            speeds = speeds * (kept + (1 - kept) / factor)
+        return speeds
+
 
 def _rope_table(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257."""
-    pairs = torch.arange(0, config.head_dim, 2, device=positions.device, dtype=torch.float32)
-    speeds = 1.0 / config.rope_theta ** (pairs / config.head_dim)
-    if config.rope_scaling:  # slow pairs are slowed by `factor`, fast ones are kept, and those between are blended
-        factor, low, high, original_context = config.rope_scaling
-        kept = ((speeds * original_context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-        speeds = speeds * (kept + (1 - kept) / factor)
-    angles = positions[:, :, None, None] * speeds
+    angles = positions[:, :, None, None] * config.rope_speeds(positions.device)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -1214,7 +1246,7 @@ class Transformer(LanguageModel):
     def describe(self) -> dict[str, Any]:
         return asdict(self.config)
 
-    def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> "Transformer":
+    def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> Transformer:
         return Transformer(replace(self.config, seq_len=max(seq_len, self.context), dropout=dropout), self.state_dict())
 
     def flops_per_token(self, seq_len: int) -> int:
@@ -1330,6 +1362,8 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
         raise UserError(f"--model={path} is not a Python file: give the path of one that defines get_model(config).")
     sys.modules[spec.name] = source = importlib.util.module_from_spec(spec)
     sys.path.append(str(Path(path).resolve().parent))  # it may import its neighbours
+    if "core" not in sys.modules and not importlib.util.find_spec("core"):  # in a bundle, or the installed package
+        sys.modules["core"] = sys.modules[__name__]
     spec.loader.exec_module(source)
     if not hasattr(source, "get_model"):
         raise UserError(f"{path} has no get_model(config): add one that returns your nn.Module.")
@@ -1779,7 +1813,8 @@ def writing(path: Path) -> Iterator[None]:
         if not isinstance(cause, OSError):
             raise
         remedy = "check its permissions" if isinstance(cause, PermissionError) else "make room"
-        raise UserError(f"cannot write {path} ({cause.strerror}): {remedy}, or choose another place.") from None
+        reason = cause.strerror or cause  # numpy gives no errno
+        raise UserError(f"cannot write {path} ({reason}): {remedy}, or choose another place.") from None
 
 
 @contextmanager
@@ -1882,7 +1917,7 @@ class Pretrained(NamedTuple):
             raise UserError(f"{name} carries no tokenizer: give the one that it was trained with as --tokenizer.")
         return self.tokenizer
 
-    def with_tokenizer(self, given: Tokenizer | None) -> "Pretrained":
+    def with_tokenizer(self, given: Tokenizer | None) -> Pretrained:
         """Takes a tokenizer if the model has none. One that does not fit is refused."""
         if given and self.tokenizer and given.vocabulary_digest != self.tokenizer.vocabulary_digest:
             raise UserError(
@@ -2131,6 +2166,7 @@ def _is_foreign(path: Path) -> bool:
 # ======================================================================================================================
 
 _FIRST_COLUMNS = ("iter", "train_loss", "val_loss", "lr", "elapsed_s", "tokens", "tok_per_s", "grad_norm", "peak_gib")
+_TRACKER_WAIT_S = 30.0  # at the end of a run, for a tracker to catch up
 
 
 def _clock(seconds: float) -> str:
@@ -2152,16 +2188,35 @@ class _Log:
         self._columns = dict.fromkeys(_FIRST_COLUMNS)
         self._written = self._bar_width = 0
         self._drawn_at = -math.inf
+        self.tracker_id = ""  # of the run at wandb; it travels with the rows
+        self._tracker: _Tracker | None = None
 
     def add(self, step: int, values: Mapping[str, float | None]) -> None:
         if not self.rows or self.rows[-1]["iter"] != str(step):
             self.rows.append({"iter": str(step)})
         elif self._written == len(self.rows):
             self._written = 0
+        cells = {"iter": str(step)}
         for name, value in values.items():
             if value is not None:
                 style = "d" if isinstance(value, int) else ".6f" if "loss" in name else ".6g"
-                self.rows[-1][_column_name(name)] = format(value, style)
+                cells[_column_name(name)] = f"{value:{style}}"
+        self.rows[-1] |= cells
+        if self._tracker:
+            self._tracker.send(cells)
+
+    @contextmanager
+    def tracked(self, settings: Settings) -> Iterator[None]:
+        """A tracker is offered every row from the first, so it may also join a run halfway, or on another machine."""
+        if settings.tracker == "wandb":
+            self.tracker_id = self.tracker_id or os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex()
+        self._tracker = _Tracker(settings, self.tracker_id)
+        for row in self.rows:
+            self._tracker.send(row)
+        try:
+            yield
+        finally:
+            self._tracker.close()
 
     def flush(self) -> None:
         """Appends the new rows, or writes the file anew if they bring new columns."""
@@ -2187,6 +2242,60 @@ class _Log:
         if self._bar_width:
             print("\r" + " " * self._bar_width, end="\r", flush=True)
             self._bar_width = 0
+
+
+class _Tracker:
+    """Reports to TensorBoard or wandb from a thread of its own, so that no error or dead network can stop training."""
+
+    def __init__(self, settings: Settings, run_id: str) -> None:
+        self._settings, self._run_id = settings, run_id
+        self._rows = queue.SimpleQueue[tuple[int, dict[str, float]] | None]()
+        self._thread = threading.Thread(target=self._report, daemon=True)
+        self._thread.start()
+
+    def send(self, row: Mapping[str, str]) -> None:
+        if self._thread.is_alive():
+            self._rows.put((int(row["iter"]), {name: float(cell) for name, cell in row.items() if name != "iter"}))
+
+    def close(self) -> None:
+        self._rows.put(None)
+        self._thread.join(_TRACKER_WAIT_S)
+        if self._thread.is_alive():
+            warn(f"{self._settings.tracker} does not answer, and may lack the latest steps. log.csv has them all.")
+
+    def _report(self) -> None:
+        name = self._settings.tracker
+        try:
+            with needs(f"--tracker={name}", f"install the {name} extra (pip install {name})"):
+                (self._to_wandb if name == "wandb" else self._to_tensorboard)(iter(self._rows.get, None))
+        except Exception as error:
+            warn(f"training goes on without {name}: {first_line(error)}.")
+
+    def _to_tensorboard(self, rows: Iterable[tuple[int, dict[str, float]]]) -> None:
+        """A new file replaces the earlier ones, which may hold steps that a kill undid."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = Path(self._settings.out, "tensorboard")
+        for path in folder.glob("events.*.stockpot"):
+            path.unlink()
+        with SummaryWriter(str(folder), purge_step=0, flush_secs=10, filename_suffix=".stockpot") as writer:
+            for step, values in rows:
+                for name, value in values.items():
+                    writer.add_scalar(name, value, step)
+
+    def _to_wandb(self, rows: Iterable[tuple[int, dict[str, float]]]) -> None:
+        import wandb
+
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_TRACKER_WAIT_S))  # or a dead network keeps the process alive
+        out, project = self._settings.out, os.environ.get("WANDB_PROJECT", "stockpot")
+        with wandb.init(
+            project=project, id=self._run_id, resume="allow", name=os.environ.get("WANDB_NAME", out), dir=out,
+            config=vars(self._settings), allow_val_change=True, settings={"console": "off"},
+        ) as run:  # fmt: skip
+            first_new = run.step
+            for step, values in rows:
+                if step >= first_new:
+                    run.log(values, step=step)
 
 
 # ======================================================================================================================
@@ -2462,7 +2571,7 @@ class Run:
         tokenizer: Tokenizer | None,
         rows: Rows,
         settings: Settings,
-        on_save: Callable[["Run"], object] | None = None,
+        on_save: Callable[[Run], object] | None = None,
         *,
         on_start: Callable[[], object] = lambda: None,
         snapshots: float = 0,
@@ -2510,6 +2619,8 @@ class Run:
             return
         if threading.current_thread() is threading.main_thread():
             self._cleanup.enter_context(self._signals.caught())
+        if getattr(self.settings, "tracker", None) in ("tensorboard", "wandb") and rank() == 0:
+            self._cleanup.enter_context(self._log.tracked(self.settings))
         if not self.is_over:
             self._upcoming = self._loader.submit(self._load_step, self._state.rows)
             self._engine.start(self._upcoming.result()[0])
@@ -2665,8 +2776,7 @@ class Run:
                 self._between_passes()
                 losses.append(self.model.loss(batch.to(self.device)))
                 n_targets += len(batch.scored)
-                if self.tokenizer:
-                    n_bytes += int(self.tokenizer._byte_lengths[batch.targets.flatten()[batch.scored].numpy()].sum())
+                n_bytes += self.tokenizer.count_bytes(batch.scored_ids) if self.tokenizer else 0
         sums = _sum_over_ranks(self.device, loss=sum(map(float, losses)), n_targets=n_targets, n_bytes=n_bytes)
         if not sums["n_targets"]:
             raise UserError("the validation rows hold no targets: check --val_data, or raise --eval_tokens.")
@@ -2788,6 +2898,7 @@ class Run:
                 "primed": self._optimizer.is_primed,
                 "dtype": self.settings.dtype,
                 "log": dumps(self._log.rows),
+                "tracker_id": self._log.tracker_id,
             }
             if self.model._frozen:
                 resume["lora"] = {name: weight.detach() for name, weight in _trained_weights(self.model).items()}
@@ -2835,7 +2946,7 @@ class Run:
             self._on_start()
             return
         first_scale, self._state = self._state.loss_scale, _State(**progress["state"])
-        self._log.rows = loads(progress["log"])
+        self._log.rows, self._log.tracker_id = loads(progress["log"]), progress.get("tracker_id", "")
         if progress["dtype"] != self.settings.dtype:
             self._state.loss_scale = first_scale
         if isinstance(self.model, Transformer):  # a run keeps the rates that it began with
@@ -2868,7 +2979,7 @@ class Run:
 
     # Starting and ending ----------------------------------------------------------------------------------------------
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(_explain_failures())
             cleanup.callback(self._folder.close)

@@ -5,16 +5,22 @@ python cpt.py --base=HuggingFaceTB/SmolLM2-135M --data=corpus --mix=news=0.7,web
 
 from typing import Any, Literal
 
-import core
-from core import Count, Positive, Settings, Share, Signed
-from interop.load import check_size, load_base
-from interop.step_folders import plan_step_folders
-from loaders.mixing import Mix
-from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
-from loaders.probes import read_probes, score_probes
-from loaders.sources import Source, check_names, corpus_sources, weighted
-from loaders.spellings import respell
-from loaders.tokenizing import Reading
+try:
+    import core
+    from core import Count, Positive, Settings, Share, Signed
+    from interop.load import check_size, load_base
+    from interop.step_folders import plan_step_folders
+    from loaders.mixing import Mix
+    from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
+    from loaders.probes import read_probes, score_probes
+    from loaders.sources import Source, check_names, corpus_sources, weighted
+    from loaders.spellings import respell
+    from loaders.tokenizing import Reading
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"error: {error}. This recipe needs the stockpot repository around it, and its requirements.\n"
+        "To copy just one file, make it in the repository: python -m tools.bundle cpt.py --out=train.py"
+    ) from None
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out

@@ -8,14 +8,20 @@ import math
 from pathlib import Path
 from typing import Any, Literal
 
-import core
-from core import Count, Positive, Settings, Share, UserError
-from interop.hub import read_json
-from interop.load import load_base
-from loaders.mixing import Mix
-from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
-from loaders.sources import Source, described_sources, listed_sources, weighted
-from loaders.tokenizing import Reading
+try:
+    import core
+    from core import Count, Positive, Settings, Share, UserError
+    from interop.hub import read_json
+    from interop.load import load_base
+    from loaders.mixing import Mix
+    from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
+    from loaders.sources import Source, described_sources, listed_sources, weighted
+    from loaders.tokenizing import Reading
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"error: {error}. This recipe needs the stockpot repository around it, and its requirements.\n"
+        "To copy just one file, make it in the repository: python -m tools.bundle finetune_mix.py --out=train.py"
+    ) from None
 
 # Each source has a path, and may have name, weight, subset, split, val_split, revision, streaming, template and where.
 DEFAULT_MIX: list[dict[str, Any]] = [

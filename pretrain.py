@@ -19,8 +19,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-import core
-from core import Count, Positive, Settings, Share, Span, UserError, fill_in
+try:
+    import core
+    from core import Count, Positive, Settings, Share, Span, UserError, fill_in
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"error: {error}. This recipe needs core.py beside it.\n"
+        "To copy just one file, make it in the repository: python -m tools.bundle pretrain.py --out=train.py"
+    ) from None
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
@@ -243,10 +249,7 @@ class _Corpus(NamedTuple):
     origin: str = ""
 
     def windows(self, spans: list[Span], model: core.LanguageModel, **options: Any) -> core.Windows:
-        tokenizer = self.tokenizer
-        pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
-        n_ids = tokenizer.size if tokenizer else model.vocab_size
-        return core.Windows(spans, vocab_size=n_ids, pad_id=pad_id, origin=self.origin, **options)
+        return core.Windows.for_model(spans, model, self.tokenizer, origin=self.origin, **options)
 
 
 def _is_token_file(path: Path) -> bool:
@@ -258,7 +261,7 @@ def _set_folder(path: Path) -> Path:
     return path.parent.parent if core.split_of(path.parent / "-") else path.parent
 
 
-def _token_files(pattern: str) -> list[Path]:
+def find_token_files(pattern: str) -> list[Path]:
     """The token files that a pattern names; none if they are only strays in a folder of text."""
     if re.fullmatch(r"[\w-]+/[\w-]+", pattern) and not Path(pattern).parent.exists():  # a dataset on the Hub
         return []
@@ -294,8 +297,8 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
         settings.out = "out/demo" if settings.out == "out" else settings.out
         if settings.sample_prompts == [""]:
             settings.sample_prompts = ["def "]
-    files = _token_files(settings.data)
-    tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else _tokenizer_beside(files)
+    files = find_token_files(settings.data)
+    tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else tokenizer_beside(files)
     if start:
         start = start.with_tokenizer(tokenizer)
         tokenizer = start.tokenizer if files else start.required_tokenizer(settings.base)
@@ -317,7 +320,7 @@ def _load_tokenizer(name: str) -> core.Tokenizer:
     return load_tokenizer(name)
 
 
-def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
+def tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
     folders = dict.fromkeys([files[0].parent, _set_folder(files[0])] if files else [])
     for path in (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model")):
         if path.is_file() and importlib.util.find_spec("tokenizers"):
@@ -345,11 +348,11 @@ def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Span
     train = [path for path in files if path.resolve() not in held and (split(path) == "train" or len(files) == 1)]
     if not train:
         raise UserError(f"{settings.data} holds only validation or test files: give the training files as --data.")
-    train_spans, val_spans = ([_open_tokens(path, settings.token_dtype) for path in paths] for paths in (train, val))
+    train_spans, val_spans = ([open_tokens(path, settings.token_dtype) for path in paths] for paths in (train, val))
     return (train_spans, val_spans) if val else core.hold_out(train_spans)
 
 
-def _open_tokens(path: Path, given_dtype: str) -> Span:
+def open_tokens(path: Path, given_dtype: str) -> Span:
     """A bare, llm.c, .npy or Megatron token file, with its mask if it has one."""
     n_bytes, index, mask = path.stat().st_size, _companion(path, ".idx"), _companion(path, "_mask.bin")
     if n_bytes == 0:

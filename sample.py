@@ -15,8 +15,14 @@ from typing import Annotated, Any
 
 import torch
 
-import core
-from core import Count, Positive, Settings, UserError
+try:
+    import core
+    from core import Count, Positive, Settings, UserError
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"error: {error}. This recipe needs core.py beside it.\n"
+        "To copy just one file, make it in the repository: python -m tools.bundle sample.py --out=generate.py"
+    ) from None
 
 _TopP = Annotated[float, "a number above 0, at most 1", lambda number: 0 < number <= 1]
 

@@ -7,19 +7,25 @@ python sample.py --ckpt out/sft/best.pt --chat
 import math
 from typing import Any, Literal
 
-import core
-from core import Count, Positive, Settings, Share, Signed
-from interop.load import check_size, load_base
-from interop.step_folders import plan_step_folders
-from interop.vocabulary import welcome_tokens
-from loaders.cache import cache_dir_of
-from loaders.chat import ChatFormat, with_format
-from loaders.mixing import Mix
-from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
-from loaders.probes import read_probes, score_probes
-from loaders.sources import Source, listed_sources, weighted
-from loaders.spellings import respell
-from loaders.tokenizing import Reading, first_conversations
+try:
+    import core
+    from core import Count, Positive, Settings, Share, Signed
+    from interop.load import check_size, load_base
+    from interop.step_folders import plan_step_folders
+    from interop.vocabulary import welcome_tokens
+    from loaders.cache import cache_dir_of
+    from loaders.chat import ChatFormat, with_format
+    from loaders.mixing import Mix
+    from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
+    from loaders.probes import read_probes, score_probes
+    from loaders.sources import Source, listed_sources, weighted
+    from loaders.spellings import respell
+    from loaders.tokenizing import Reading, first_conversations
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"error: {error}. This recipe needs the stockpot repository around it, and its requirements.\n"
+        "To copy just one file, make it in the repository: python -m tools.bundle sft.py --out=train.py"
+    ) from None
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out

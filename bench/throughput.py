@@ -60,7 +60,7 @@ def _baseline(settings: Settings, shape: dict[str, Any], data: Path, step_rows: 
         plain = core.read_settings("pretrain", {"seq_len": config.seq_len, "dtype": settings.dtype})
         fitting = core._rows_that_fit(ours, plain, baseline.device)
         settings.batch_size = core.power_of_two_below(fitting // 2 if baseline.device.type != "cpu" else fitting)
-    rows = core.Windows([pretrain._open_tokens(data, "uint16")], config.seq_len, config.vocab_size)
+    rows = core.Windows([pretrain.open_tokens(data, "uint16")], config.seq_len, config.vocab_size)
     steps = baseline.train(rows, 1 + settings.steps, Tuning(rows=step_rows), settings.batch_size)
     return [now() for _ in steps], updates
 

@@ -46,7 +46,7 @@ def _train_baseline(settings: Settings) -> None:
     folder, preset = Path(settings.data), pretrain._PRESETS[settings.size]
     vocab_size = core.Tokenizer.from_file(folder / "tokenizer.json").size
     train, val = (
-        core.Windows([pretrain._open_tokens(folder / name, "auto")], preset.seq_len, vocab_size, seed=seed)
+        core.Windows([pretrain.open_tokens(folder / name, "auto")], preset.seq_len, vocab_size, seed=seed)
         for name, seed in (("train.bin", settings.seed), ("val.bin", 0))
     )
     shape = core.ModelConfig.of(preset._asdict() | {"vocab_size": 64 * math.ceil(vocab_size / 64)})

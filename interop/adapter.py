@@ -91,7 +91,7 @@ class Adapter(core.LanguageModel):
         if self._chunked:
             return super().loss(batch)
         logits = self(batch.inputs, positions=batch.positions)[0].flatten(0, 1)[batch.scored]
-        return F.cross_entropy(logits.float(), batch.targets.flatten()[batch.scored], reduction="sum")
+        return F.cross_entropy(logits.float(), batch.scored_ids, reduction="sum")
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: core.KVCache) -> Tensor:
         if positions is not None or self._cache_takes is None:

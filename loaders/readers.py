@@ -26,9 +26,10 @@ _CSV_SUFFIXES = {".csv", ".tsv"}
 _ARROW_SUFFIXES = {".parquet", ".arrow"}
 TABLE_SUFFIXES = _JSON_SUFFIXES | _CSV_SUFFIXES | _ARROW_SUFFIXES
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|manifest|dataset_infos?|meta|metadata|stats)\.(md|txt|json)", re.I)
+LABELS_ENDING = "-labels.lst"  # of the file with the answers to a file of questions
 _USUAL_COLUMNS = frozenset(
     "text content body document prompt response completion question answer input output instruction "
-    "year sentence phrase".split()
+    "year sentence phrase goal sol1 sol2 choices endings label iter train_loss".split()
 )
 _MAX_RECORD_CHARS = 2**26
 _MAX_JSON_CHARS = 2**31
@@ -60,6 +61,10 @@ class Record(NamedTuple):
     def is_plain_text(self) -> bool:
         return not self.place
 
+    def refusal(self, error: Exception) -> UserError:
+        remedy = "Mend it, or give --skip_bad_rows if such rows are few"
+        return UserError(f"{self.origin}, {self.place or 'as text'}: {error}. {remedy}.")
+
 
 def may_be_data(path: Path) -> bool:
     return content_suffix(path) in _TEXT_SUFFIXES | TABLE_SUFFIXES and not _ABOUT_THE_DATA.fullmatch(path.name)
@@ -80,7 +85,7 @@ def find_data_files(pattern: str) -> list[Path]:
     kept = {*texts, *tables}
     if not kept:
         raise UserError(f"{pattern} holds no data that can be read (text, JSONL, CSV, Parquet): check the path.")
-    if others := [path for path in files if path not in kept]:
+    if others := [path for path in files if path not in kept and not path.name.lower().endswith(LABELS_ENDING)]:
         core.warn(f"skipping {len(others)} files in {pattern} that do not look like data, such as {others[0].name}.")
     return [path for path in files if path in kept]
 

@@ -50,7 +50,7 @@ def nests_too_deep(value: Any) -> bool:
     return True
 
 
-def _cell_text(value: Any, name: str) -> str:
+def cell_text(value: Any, name: str) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
         value = "".join(part["text"] for part in value)
     if not isinstance(value, str | int | float):
@@ -73,7 +73,7 @@ def fill_template(template: str, columns: Mapping[str, Any]) -> str:
             return match[0][0]
         if (value := column(columns, match[1])) is None:
             raise BadRow(f"{match[1]!r} holds null and not text; the columns are {list(columns)}")
-        cells.append(_cell_text(value, match[1]))
+        cells.append(cell_text(value, match[1]))
         return cells[-1]
 
     text = re.sub(r"\{\{|\}\}|\{(\w[\w .-]*)\}", fill, template)
@@ -96,9 +96,9 @@ def recognise(
     if text and prefer_text:
         if columns[text] is None:
             raise BadRow(f"{text!r} holds null and not text; the columns are {list(columns)}")
-        return _cell_text(columns[text], text)
+        return cell_text(columns[text], text)
     if chat:
-        return _conversation(_decoded(columns[chat]), columns)
+        return _conversation(decoded(columns[chat]), columns)
     if {"chosen", "rejected"} <= columns.keys():
         raise UserError("this is a preference dataset: to tune on its better answers, give --response_field=chosen.")
     if pair:
@@ -107,11 +107,11 @@ def recognise(
     raise BadRow(f"no known columns, only {list(columns)}: {remedy}")
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """Tables often keep a nested value as JSON text."""
     with suppress(ValueError, RecursionError):
-        if isinstance(value, str) and not nests_too_deep(decoded := loads(value)):
-            return decoded
+        if isinstance(value, str) and not nests_too_deep(nested := loads(value)):
+            return nested
     return value
 
 
@@ -121,10 +121,10 @@ def _pair(columns: Mapping[str, Any], prompt_name: str, response_name: str) -> C
         repeats_prompt = not isinstance(prompt, list) or prompt[:1] == response[:1]  # as preference datasets do
         return _conversation(response if repeats_prompt else prompt + response, columns)
     if not isinstance(prompt, list):
-        if prompt is None or not _cell_text(prompt, prompt_name).strip():
+        if prompt is None or not cell_text(prompt, prompt_name).strip():
             raise EmptyRow("empty prompt")
         parts = [columns.get(name) for name in ("input", "context") if name not in (prompt_name, response_name)]
-        texts = [_cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
+        texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
         prompt = "\n\n".join(filter(str.strip, texts))
     asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
     answered = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
@@ -144,8 +144,8 @@ def _conversation(turns: Any, columns: Mapping[str, Any]) -> Conversation:
     if any(m["role"] == "assistant" and not m["content"].strip() and "tool_calls" not in m for m in messages):
         raise EmptyRow("empty response")
     if (system := columns.get("system") or columns.get("system_prompt")) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _cell_text(system, "system")})
-    tools = _decoded(columns.get("tools"))
+        messages.insert(0, {"role": "system", "content": cell_text(system, "system")})
+    tools = decoded(columns.get("tools"))
     return Conversation(messages, tools if isinstance(tools, list) and tools else None)
 
 
@@ -157,12 +157,12 @@ def _message(turn: Mapping[str, Any]) -> Message:
     if _ROLES[speaker] == "user" and not turn.keys() & {"content", "value"}:
         raise EmptyRow("a user's turn with no text")
     content = turn.pop("content", None) if "content" in turn else turn.pop("value", "")
-    calls = _decoded(turn.pop("tool_calls", None) or turn.pop("function_call", None))
+    calls = decoded(turn.pop("tool_calls", None) or turn.pop("function_call", None))
     if speaker in ("function_call", "tool_call"):
-        content, calls = "", _decoded(content)
+        content, calls = "", decoded(content)
     if _ROLES[speaker] == "tool" and isinstance(content, dict):
         content = dumps(content, ensure_ascii=False)
-    message = turn | {"role": _ROLES[speaker], "content": _cell_text(content, "content")}
+    message = turn | {"role": _ROLES[speaker], "content": cell_text(content, "content")}
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message
@@ -173,5 +173,5 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no name")
-    named = {"name": function["name"], "arguments": _decoded(function.get("arguments") or {})}
+    named = {"name": function["name"], "arguments": decoded(function.get("arguments") or {})}
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": named}

@@ -101,7 +101,7 @@ def test_flags(tried, data):
     values = SCALARS.map(str) | st.text() | st.from_regex(r"-?(\d|s?nan|inf)[\d_.]*(e-?\d+)?", fullmatch=True)
     words = data.draw(st.lists(st.builds("--{}={}".format, names, values) | names.map("--{}".format) | values))
     with tried(SystemExit):
-        assert core.read_settings("pretrain", core._parse_flags(words)).seed >= 0
+        assert core.read_settings("pretrain", core._parse_flags(words)[1]).seed >= 0
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_any_ids_come_back_from_a_token_file_or_it_is_refused(width, name, data)
     ids = np.array(data.draw(st.lists(st.integers(0, 2**16 - 1 if width == "<u2" else 2**18), min_size=1)), width)
     np.save(name, ids) if name == "a.npy" else ids.tofile(name)
     try:
-        assert pretrain._open_tokens(Path(name), np.dtype(width).name).ids().tolist() == ids.tolist()
+        assert pretrain.open_tokens(Path(name), np.dtype(width).name).ids().tolist() == ids.tolist()
     except core.UserError:  # every second id is 0, as the upper halves of wider ids would be
         assert (name, width, ids[1::2].any()) == ("a.bin", "<u2", False)
 
@@ -181,7 +181,7 @@ def test_token_files(tried, data, name):
     ids, header = np.arange(20, 40, dtype="<u2").tobytes(), np.array([20240520, 1, 20, *[0] * 253], "<i4").tobytes()
     Path(name).write_bytes(data.draw(garbled(npy_bytes()) if name == "a.npy" else garbled(ids, header + ids)))
     with tried():
-        rows = core.Windows([pretrain._open_tokens(Path(name), "auto")], 4, 64)
+        rows = core.Windows([pretrain.open_tokens(Path(name), "auto")], 4, 64)
         assert all(0 <= rows[number].inputs.min() <= rows[number].inputs.max() < 64 for number in range(len(rows)))
 
 

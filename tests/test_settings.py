@@ -1,5 +1,3 @@
-import ast
-import collections
 import inspect
 import os
 import re
@@ -17,7 +15,7 @@ RECIPES = sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "core")
 
 
 def parse(*arguments):
-    return core.read_settings("pretrain", core._parse_flags(arguments))
+    return core.read_settings("pretrain", core._parse_flags(arguments)[1])
 
 
 def test_every_way_to_spell_a_flag():
@@ -42,7 +40,6 @@ def test_every_way_to_spell_a_flag():
         ("--optimizer=sgd", "one of muon, adamw"),
         ("--overwrite=maybe", "true or false"),
         ("--seed=__import__('os')", "whole number"),
-        ("books", "belongs to no flag"),
     ],
 )
 def test_a_bad_flag_is_named(argument, message):
@@ -85,26 +82,16 @@ def test_torchrun_swallows_no_flag(name):
     assert not [flag for flag in flags for own in get_args_parser()._option_string_actions if own.startswith(flag)]
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_and_the_modules_it_may_import_can_share_one_namespace(name):
-    meanings = collections.defaultdict(set)
-    for path in [ROOT / f"{name}.py", ROOT / "core.py", *ROOT.glob("loaders/*.py"), *ROOT.glob("interop/*.py")]:
-        assert "__file__" not in path.read_text(encoding="utf-8")
-        for node in ast.parse(path.read_text(encoding="utf-8")).body:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                source = getattr(node, "module", "")
-                for alias in node.names if source.split(".")[0] not in ("core", "loaders", "interop") else []:
-                    meanings[alias.asname or alias.name].add((source, alias.name))
-            elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-                meanings[node.name].add(path)
-            elif isinstance(node, ast.Assign | ast.AnnAssign):
-                meanings[ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])].add(path)
-    assert {name: places for name, places in meanings.items() if len(places) > 1} == {}
-
-
 def test_a_mistake_is_one_line_and_no_traceback():
     done = run([sys.executable, ROOT / "pretrain.py", "--data=nowhere"], ok=False)
     assert done.stderr == "error: there is no file or folder 'nowhere': check the path.\n"
+
+
+def test_a_word_that_belongs_to_no_flag_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["pretrain.py", "books"])
+    with pytest.raises(SystemExit):
+        core.run_script(pretrain.main)
+    assert "'books' belongs to no flag" in capsys.readouterr().err
 
 
 def test_the_tests_that_the_manual_names_exist():

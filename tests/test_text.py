@@ -39,7 +39,7 @@ def test_the_tokenizer_is_lossless_and_text_never_becomes_a_special_token(text):
     ids = TOKENIZER.encode([text])[0]
     assert TOKENIZER.decode(ids) == text
     assert not set(ids) & set(TOKENIZER.special_tokens)
-    assert TOKENIZER._byte_lengths[ids].sum() == len(text.encode())
+    assert TOKENIZER.count_bytes(ids) == len(text.encode())
 
 
 def test_combining_marks_stay_in_their_word():

@@ -42,7 +42,7 @@ def write_megatron(path, ids, code, dtype):
 )
 def test_every_kind_of_token_file_round_trips(name, ids, write):
     write(Path(name), ids)
-    span = pretrain._open_tokens(Path(name), "auto")
+    span = pretrain.open_tokens(Path(name), "auto")
     assert (span.ids().tolist(), span.cut(1, 3).ids().tolist()) == (ids, ids[1:3])
 
 

@@ -1,0 +1,100 @@
+"""Draws the losses, the losses by source, the rate and the speed of one run or several, also while they go on.
+
+python -m tools.plot out out/cpt --out=curves.png
+"""
+
+import math
+from collections import defaultdict
+from itertools import cycle
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+import core
+from core import UserError
+from loaders.readers import csv_records
+
+out: str = "plot.png"  # the picture to write: .png, .svg or .pdf
+x: Literal["steps", "tokens", "minutes"] = "steps"  # what runs along the bottom: steps, tokens or minutes
+
+_X_COLUMNS = {"steps": ("iter", 1), "tokens": ("tokens", 1), "minutes": ("elapsed_s", 60)}
+_TITLES = {
+    "loss": "Loss: training (thin) and validation (dots)",
+    "sources": "Validation loss by source",
+    "lr": "Learning rate",
+    "tok_per_s": "Tokens a second",
+}
+_Curves = dict[str, np.ndarray]  # by column of log.csv: its x values, and its y values
+
+
+def main(*runs: str | Path, **overrides: Any) -> None:
+    """Draws these folders, or their log.csv, with the settings above. Keyword arguments override those."""
+    settings = core.read_settings(__name__, overrides, machine=())
+    picture = Path(settings.out)
+    if picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--out={picture} is no name for a picture: end it in .png, .svg or .pdf.")
+    figure = _draw({str(run): _read_curves(Path(run), settings.x) for run in runs or ["out"]}, settings.x)
+    with core.write_atomically(picture) as file:
+        figure.savefig(file, format=picture.suffix[1:].lower(), dpi=110)
+    core.say(f"Wrote {picture}.")
+
+
+def _read_curves(run: Path, x_name: str) -> _Curves:
+    path, (x_column, x_unit) = run / "log.csv" if run.is_dir() else run, _X_COLUMNS[x_name]
+    if not path.is_file():
+        raise UserError(f"there is no log at {path}: name the folder of a run that has taken a step.")
+    points = defaultdict(list)
+    for record in csv_records(path):
+        try:
+            if record.fault or x_column not in record.columns:
+                raise ValueError(record.fault or f"no column {x_column!r}")
+            cells = {name: float(cell.replace(",", ".")) for name, cell in record.columns.items() if cell.strip()}
+        except ValueError as error:
+            raise UserError(f"{path}, {record.place}: {error}: is it a log.csv as a run wrote it?") from None
+        for name, value in cells.items():
+            if x_column in cells and math.isfinite(value):
+                points[name].append((cells[x_column] / x_unit, value))
+    if not points.keys() & {"train_loss", "val_loss"}:
+        raise UserError(f"{path} holds no losses yet: wait for the first step.")
+    return {name: np.array(pairs).T for name, pairs in points.items()}
+
+
+def _thinned(curve: np.ndarray) -> np.ndarray:
+    """The means of neighbouring points, where there are so many that noise would hide the trend."""
+    return np.stack([part.mean(1) for part in np.array_split(curve, min(400, curve.shape[1]), axis=1)], axis=1)
+
+
+def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
+    with core.needs("a plot", "install the matplotlib extra (pip install matplotlib)"):
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter, MaxNLocator
+    by_source = [(run, name) for run, curves in runs.items() for name in curves if name.startswith("val_loss/")]
+    figure = Figure(figsize=(10, 6.4), layout="constrained")
+    panels = figure.subplot_mosaic([["loss", "sources" if by_source else "loss"], ["lr", "tok_per_s"]])
+    colours = {run: f"C{number}" for number, run in enumerate(runs)}
+    for run, curves in runs.items():
+        label = run.replace("$", r"\$")  # two would make a formula
+        panels["loss"].plot(*curves.get("val_loss", ([], [])), "o-", color=colours[run], markersize=4, label=label)
+        for name, panel, width in (("train_loss", "loss", 0.6), ("lr", "lr", 1.5), ("tok_per_s", "tok_per_s", 1.5)):
+            if name in curves:
+                style = "-" if curves[name].shape[1] > 1 else "."
+                panels[panel].plot(*_thinned(curves[name]), style, color=colours[run], linewidth=width)
+    for number, ((run, name), marker) in enumerate(zip(by_source, cycle("osv^DP*X"), strict=False)):
+        label = (f"{run}: " * (len(runs) > 1) + name.removeprefix("val_loss/")).replace("$", r"\$")
+        colour = colours[run] if len(runs) > 1 else f"C{number}"
+        panels["sources"].plot(*runs[run][name], marker=marker, color=colour, markersize=5, label=label)
+    for name, axes in panels.items():
+        axes.set(title=_TITLES[name], xlabel=x_name)
+        axes.grid(alpha=0.3)
+        if x_name != "minutes":
+            axes.xaxis.set(major_locator=MaxNLocator("auto", integer=True), major_formatter=EngFormatter(sep=""))
+        if name in ("loss", "sources"):
+            axes.legend(fontsize="small")
+        else:
+            axes.set_ylim(0, 1.1 * max(axes.dataLim.y1, 1e-12))
+    return figure
+
+
+if __name__ == "__main__":
+    core.run_script(main)
