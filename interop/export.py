@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import core
 from core import UserError
 from interop.adapter import Adapter
 from interop.hub import read_json
-from interop.llama_family import to_hf_config, with_4x_keys
+from interop.llama_family import stock_weights, to_hf_config, with_4x_keys
 from interop.tokenizer_files import standalone_definition, tokenizer_config
 
 _EXPORTED = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
@@ -71,7 +70,10 @@ def _write_files(
     precision: torch.dtype,
     generation: Mapping[str, Any],
 ) -> None:
-    weights = core.host_weights(model, precision)
+    if isinstance(model, Adapter):
+        weights = core.host_weights(model, precision)
+    else:
+        weights = stock_weights(model, tokenizer.size, precision)
     if any(weight.isinf().any() for weight in weights.values()):
         raise UserError(f"some weights are too large for {precision}: export with another --dtype.")
     stops = tokenizer.stop_ids
@@ -89,7 +91,9 @@ def _write_files(
         if model.vocab_size > tokenizer.size:
             defaults["suppress_tokens"] = list(range(tokenizer.size, model.vocab_size))
     else:
-        _write_stock_weights(weights, tokenizer.size, folder / "model.safetensors")
+        with core.needs("exporting", "pip install safetensors"):
+            from safetensors.torch import save_file
+        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
         config, files = to_hf_config(model.config) | ids | {"vocab_size": tokenizer.size}, {}
     config.pop("dtype", None)
     documents = {
@@ -100,14 +104,3 @@ def _write_files(
     files |= {name: dumps(content, indent=2) + "\n" for name, content in documents.items()}
     for name, text in (files | {"tokenizer.json": standalone_definition(tokenizer)}).items():
         (folder / name).write_text(text, encoding="utf-8")
-
-
-def _write_stock_weights(weights: Mapping[str, Tensor], n_ids: int, path: Path) -> None:
-    """Drops the rows that only pad the vocabulary, so that no runtime can sample one."""
-    with core.needs("exporting", "pip install safetensors"):
-        from safetensors.torch import save_file
-    tensors = {}
-    for name, weight in weights.items():
-        kept = weight[:n_ids] if name in ("embed_tokens.weight", "lm_head.weight") else weight
-        tensors[name if name == "lm_head.weight" else f"model.{name}"] = kept.contiguous()
-    save_file(tensors, path, metadata={"format": "pt"})

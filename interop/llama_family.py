@@ -1,11 +1,13 @@
 """Translates between our model and Hugging Face's Llama, Mistral, Qwen2 and Qwen3, in both directions."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import core
 from interop.hub import read_tensors
@@ -32,6 +34,10 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
+_STOCK_WEIGHT = re.compile(
+    r"(embed_tokens|norm|lm_head)\.weight|layers\.\d+\.(self_attn\.[qkv]_proj\.bias|"
+    r"(self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|up|down)_proj|(input|post_attention)_layernorm)\.weight)"
+)
 
 
 def with_4x_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,6 +87,17 @@ def to_hf_config(config: core.ModelConfig) -> dict[str, Any]:
         "rope_theta": config.rope_theta,
         "rope_scaling": scaling,
     } | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_KEYS.items()}
+
+
+def stock_weights(model: core.Transformer, n_ids: int, precision: torch.dtype) -> dict[str, Tensor]:
+    """Under Hugging Face's names. Rows that only pad the vocabulary are dropped, so that no runtime can sample one."""
+    tensors = {}
+    for name, weight in core.host_weights(model, precision).items():
+        if not _STOCK_WEIGHT.fullmatch(name) or (name.endswith("bias") and model.config.qk_norm):
+            raise core.UserError(f"no stock model has the weight {name}, so this one runs only in stockpot.")
+        kept = weight[:n_ids] if name in ("embed_tokens.weight", "lm_head.weight") else weight
+        tensors[name if name == "lm_head.weight" else f"model.{name}"] = kept.contiguous()
+    return tensors
 
 
 def load_llama(config: core.ModelConfig, files: Sequence[Path], precision: torch.dtype) -> core.Transformer:

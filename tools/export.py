@@ -1,6 +1,7 @@
-"""Writes any model that stockpot opens as a Hugging Face folder, for transformers 4 and 5.
+"""Writes a model as a Hugging Face folder, for transformers 4 and 5, or as GGUF, for llama.cpp and Ollama.
 
 python -m tools.export --ckpt=out/best.pt --out=my-model
+python -m tools.export --ckpt=out/sft/best.pt --out=model.gguf --dtype=q8_0
 """
 
 from pathlib import Path
@@ -11,11 +12,15 @@ import torch
 import core
 from core import UserError
 from interop.export import write_hf_folder
+from interop.gguf_file import write_gguf
 from interop.load import load_model
 
+_TORCH_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "float32", "float16", "bfloat16"]
+
 ckpt: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
-out: str = ""  # the folder to write; an earlier export there is replaced
-dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"  # of the weights: bfloat16, float16 or float32
+out: str = ""  # the folder, or the file NAME.gguf, to write; an earlier export there is replaced
+dtype: _Precision = "auto"  # of the weights: f32, f16, bf16 or, in GGUF, q8_0; bf16 for a folder and f16 for GGUF
 tokenizer: str = ""  # needed only if the checkpoint carries none
 import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
 trust_remote_code: bool = False  # allow the Python files that come with the model to run
@@ -25,11 +30,20 @@ def main(**overrides: Any) -> None:
     """Exports with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, overrides, machine=())
     if not settings.out:
-        raise UserError("give the folder to write as --out.")
+        raise UserError("give the folder, or the .gguf file, to write as --out.")
+    out, precision = Path(settings.out), settings.dtype.replace("float", "f")
+    is_gguf = out.suffix.lower() == ".gguf"
+    if precision == "auto":
+        precision = "f16" if is_gguf else "bf16"
+    if precision == "q8_0" and not is_gguf:
+        raise UserError("--dtype=q8_0 is for GGUF: give an --out that ends in .gguf.")
     loaded = load_model(settings.ckpt, settings)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
-    write_hf_folder(loaded.model, tokenizer, Path(settings.out), getattr(torch, settings.dtype))
-    core.say(f"Wrote {settings.out} in {settings.dtype}.")
+    if is_gguf:
+        write_gguf(loaded.model, tokenizer, out, precision)
+    else:
+        write_hf_folder(loaded.model, tokenizer, out, getattr(torch, _TORCH_NAMES[precision]))
+    core.say(f"Wrote {out} in {precision}.")
 
 
 if __name__ == "__main__":
