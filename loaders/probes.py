@@ -2,17 +2,16 @@
 
 import math
 import re
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 import core
 from core import Settings, UserError
 from loaders.readers import Record, csv_records
+from loaders.scoring import Scored, log_probabilities
 
 _KNOWN_BEFORE_CUTOFF, _KNOWN_AFTER_CUTOFF = 0.7, 0.1  # at least, and at most
 
@@ -36,9 +35,13 @@ def prompt_before(sentence: str, phrase: str) -> str | None:
     return None
 
 
+def is_probe(columns: Mapping[str, Any]) -> bool:
+    return {"year", "sentence", "phrase"} <= columns.keys()
+
+
 def _probe(record: Record) -> Probe:
-    cells = {name: value.strip() for name, value in record.columns.items()}
-    if record.fault or not {"year", "sentence", "phrase"} <= cells.keys():
+    cells = {name: "" if value is None else str(value).strip() for name, value in record.columns.items()}
+    if record.fault or not is_probe(cells):
         problem = record.fault or f"probes need the columns year, sentence and phrase, not {list(cells)}"
         raise UserError(f"{record.origin}, {record.place}: {problem}: mend the file.")
     try:
@@ -55,9 +58,11 @@ def _probe(record: Record) -> Probe:
 
 
 def read_probes(path: str) -> list[Probe]:
-    if not path:
-        return []
-    probes = [_probe(record) for record in csv_records(Path(path))]
+    return probes_of(csv_records(Path(path)), path) if path else []
+
+
+def probes_of(records: Iterable[Record], path: str) -> list[Probe]:
+    probes = list(map(_probe, records))
     if not any(probe.weight for probe in probes):
         raise UserError(f"{path} holds no probes: it needs a header year,sentence,phrase and rows under it.")
     if absent := [probe.phrase for probe in probes if not probe.occurs]:
@@ -67,24 +72,28 @@ def read_probes(path: str) -> list[Probe]:
     return probes
 
 
-@torch.no_grad()
 def probe_scores(model: core.LanguageModel, tokenizer: core.Tokenizer, probes: Sequence[Probe]) -> np.ndarray:
-    """The log-probability of each phrase, in float32 whatever the run's precision, if the weights are."""
-    weight = next(model.parameters())
-    bos, device = [] if tokenizer.bos_id is None else [tokenizer.bos_id], weight.device
+    """The log-probability of each phrase."""
+    bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     prompts = [bos + ids or tokenizer.encode_prompt("") for ids in tokenizer.encode([probe.prompt for probe in probes])]
     phrases = tokenizer.encode([" " + probe.phrase for probe in probes])
-    rows = [(prompt + phrase)[-model.context - 1 :] for prompt, phrase in zip(prompts, phrases, strict=True)]
-    scores, order = np.zeros(len(probes)), sorted(range(len(rows)), key=lambda index: len(rows[index]))
-    size = max(1, 1024 // len(rows[order[-1]]))
-    for batch in (order[start : start + size] for start in range(0, len(order), size)):
-        width = len(rows[batch[-1]])
-        ids = torch.tensor([rows[index] + [0] * (width - len(rows[index])) for index in batch], device=device)
-        with torch.autocast(device.type, enabled=False) if weight.dtype == torch.float32 else nullcontext():
-            probs = model(ids[:, :-1])[0].float().softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-        for index, logs in zip(batch, (probs + 1e-10).log().cpu(), strict=True):
-            scores[index] = logs[: len(rows[index]) - 1][-len(phrases[index]) :].sum()
-    return scores
+    rows = [Scored((a + b)[-model.context - 1 :], len(b)) for a, b in zip(prompts, phrases, strict=True)]
+    return np.array([np.log(np.exp(logs) + 1e-10).sum() for logs in log_probabilities(model, rows)])
+
+
+def known_rates(probes: Sequence[Probe], scores: np.ndarray, settings: Settings) -> dict[str, float]:
+    """The median score, and the weighted share that is known: in all, by year, and around any `cutoff_year`."""
+    years, weights = np.array([probe.year for probe in probes]), np.array([probe.weight for probe in probes])
+
+    def known(chosen: np.ndarray) -> float:
+        total = weights[chosen].sum()
+        return float(weights[chosen & (scores > settings.epsilon)].sum() / total) if total else math.nan
+
+    rates = {"known": known(np.ones(len(probes), bool)), "median": float(np.sort(scores)[len(scores) // 2])}
+    rates |= {f"known/{year}": known(years == year) for year in np.unique(years)}
+    if cutoff := settings.cutoff_year:
+        rates |= {"known_up_to_cutoff": known(years <= cutoff), "known_after_cutoff": known(years > cutoff)}
+    return rates
 
 
 def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> dict[str, float]:
@@ -94,26 +103,18 @@ def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> 
     with run.evaluating():
         if core.rank() > 0:
             return {}
-        scores = probe_scores(run.model, run.tokenizer, probes)
-    years, weights = np.array([probe.year for probe in probes]), np.array([probe.weight for probe in probes])
-
-    def known(chosen: np.ndarray) -> float:
-        total = weights[chosen].sum()
-        return float(weights[chosen & (scores > settings.epsilon)].sum() / total) if total else math.nan
-
-    run.say("probes known by year: " + "  ".join(f"{year} {known(years == year):.0%}" for year in np.unique(years)))
-    if cutoff := settings.cutoff_year:
-        before, after = known(years <= cutoff), known(years > cutoff)
-
-        def gate(rate: float, passes: bool) -> str:
-            return "no probes" if math.isnan(rate) else f"{rate:.0%} known, {'PASS' if passes else 'FAIL'}"
-
-        early, late = gate(before, before >= _KNOWN_BEFORE_CUTOFF), gate(after, after <= _KNOWN_AFTER_CUTOFF)
+        rates = known_rates(probes, probe_scores(run.model, run.tokenizer, probes), settings)
+    by_year = (f"{name.removeprefix('known/')} {rate:.0%}" for name, rate in rates.items() if "/" in name)
+    run.say("probes known by year: " + "  ".join(by_year))
+    if settings.cutoff_year:
+        before, after = rates["known_up_to_cutoff"], rates["known_after_cutoff"]
+        early, late = _gate(before, before >= _KNOWN_BEFORE_CUTOFF), _gate(after, after <= _KNOWN_AFTER_CUTOFF)
         run.say(
-            f"gates: up to {cutoff} (at least {_KNOWN_BEFORE_CUTOFF:.0%}) {early}; "
+            f"gates: up to {settings.cutoff_year} (at least {_KNOWN_BEFORE_CUTOFF:.0%}) {early}; "
             f"after it (at most {_KNOWN_AFTER_CUTOFF:.0%}) {late}"
         )
-    return {
-        "probes/known": known(np.ones(len(probes), bool)),
-        "probes/median": float(np.sort(scores)[len(scores) // 2]),
-    }
+    return {"probes/known": rates["known"], "probes/median": rates["median"]}
+
+
+def _gate(rate: float, passes: bool) -> str:
+    return "no probes" if math.isnan(rate) else f"{rate:.0%} known, {'PASS' if passes else 'FAIL'}"

@@ -62,7 +62,7 @@ class Source:
         return not _is_local(self.path)
 
     @property
-    def _needs_datasets(self) -> bool:
+    def needs_datasets(self) -> bool:
         return self.is_on_hub or bool(self.subset) or is_saved_dataset(Path(self.path))
 
     @cached_property
@@ -78,7 +78,7 @@ class Source:
     @cached_property
     def files(self) -> list[Path]:
         """Beside a file named for training, those named for validation or testing are not part of it."""
-        if self._needs_datasets:
+        if self.needs_datasets:
             return [] if self.is_on_hub else core.list_files(self.path)
         by_split, wanted = self._files_by_split, core.split_of(Path(self.split or "train"))
         files = sorted(chain(*by_split.values()))
@@ -100,7 +100,7 @@ class Source:
             return Source(self.val_path, self.name, template=self.template, where=self.where)
         if self.val_split:
             return replace(self, split=self.val_split, val_split="")
-        has_files = not self._needs_datasets and all(self._files_by_split[split] for split in ("train", "val"))
+        has_files = not self.needs_datasets and all(self._files_by_split[split] for split in ("train", "val"))
         return replace(self, split="val") if has_files and self.split in ("", "train") else None
 
     @cached_property
@@ -121,12 +121,12 @@ class Source:
     def content_key(self) -> str:
         """Says what text it gives. For the Hub that is its name, so that a cache works with no network."""
         content = self.path if self.is_on_hub else files_digest(self.files)
-        chosen = (self.subset, self.split, self.revision) if self._needs_datasets else ()
+        chosen = (self.subset, self.split, self.revision) if self.needs_datasets else ()
         return repr((content, chosen, self.template, sorted(self.where.items())))
 
     def records(self, cache: Path, *, interleaved: bool) -> Iterator[Record]:
         """All of it, in a fixed order. If `interleaved`, any first stretch comes from many of its files."""
-        if self._needs_datasets:
+        if self.needs_datasets:
             revision = self._pinned_revision(cache) if self.is_on_hub else ""
             dataset = open_dataset(self.path, self.subset, self.split or "train", revision, self.streaming)
             readers = dataset_shards(dataset, self.path)

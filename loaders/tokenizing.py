@@ -139,8 +139,7 @@ class CachedSource:
                 n_chars += len(batch[-1].text)
             except (BadRow, EmptyRow) as error:
                 if not isinstance(error, EmptyRow) and not self._reading.skip_bad_rows:
-                    remedy = "Mend it, or give --skip_bad_rows if such rows are few"
-                    raise UserError(f"{record.origin}, {record.place or 'as text'}: {error}. {remedy}.") from None
+                    raise record.refusal(error) from None
                 notes[f"dropped: {error if len(notes) < 20 else 'other faults'}"] += 1
             if n_chars >= wanted_chars:
                 break

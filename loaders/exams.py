@@ -1,0 +1,223 @@
+"""What a model can be evaluated on: text, pairs and chats, multiple choice and probes, and the figures for each."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+import core
+from core import Settings, UserError
+from loaders.chat import ChatFormat, with_format
+from loaders.choices import Question, is_multiple_choice, read_questions
+from loaders.probes import Probe, is_probe, known_rates, probe_scores, probes_of
+from loaders.readers import Record
+from loaders.scoring import Scored, log_probabilities
+from loaders.shapes import BadRow, Conversation, EmptyRow, recognise
+from loaders.sources import Source
+from loaders.tokenizing import Reading
+
+_LONGEST_DOCUMENT = 2**20  # characters of plain text; tokenizing more at once takes much memory
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model that is being evaluated."""
+
+    name: str
+    loaded: core.Pretrained
+    seq_len: int
+
+    @property
+    def tokenizer(self) -> core.Tokenizer:
+        return self.loaded.required_tokenizer(self.name)
+
+    def progress(self, n_rows: int) -> tqdm:
+        return tqdm(total=n_rows, desc=core.printable(self.name), unit=" rows", leave=False, disable=None)
+
+    def score(self, rows: Sequence[Scored]) -> list[np.ndarray]:
+        with self.progress(len(rows)) as bar:
+            return log_probabilities(self.loaded.model, rows, bar.update)
+
+
+class Exam(NamedTuple):
+    name: str
+    kind: str
+    figures: Callable[[Candidate], Figures]
+
+
+def read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
+    """Reads a whole source, so that a fault shows before any model is loaded. Its first row tells its kind."""
+    source = _held_out_part(source)
+    records = source.records(cache, interleaved=False)
+    first = next(records, None)
+    if first is None:
+        raise UserError(f"{source.path} is empty: check the data.")
+    records, limit = chain([first], records), settings.limit or None
+    if is_multiple_choice(first.columns) and not (source.template or settings.response_field):
+        return Exam(source.name, "choices", partial(_accuracy, list(islice(read_questions(records), limit))))
+    if is_probe(first.columns):
+        probes = probes_of(islice(records, limit), source.path)
+        return Exam(source.name, "probes", partial(_probe_figures, probes, settings))
+    fields = settings.prompt_field, settings.response_field
+    reading = Reading(
+        _has_responses(first, *fields) and not source.template, *fields, skip_bad_rows=settings.skip_bad_rows
+    )
+    examples = _examples(_first(records, limit), source, reading)
+    texts = [example for example in examples if isinstance(example, str)]
+    conversations = [example for example in examples if not isinstance(example, str)]
+    if bool(texts) == bool(conversations):
+        held = "both documents and responses" if texts else "only empty rows"
+        raise UserError(f"{source.path} holds {held}: give one kind of data at a time.")
+    if texts:
+        return Exam(source.name, "text", partial(_text_loss, texts))
+    return Exam(source.name, "responses", partial(_response_loss, conversations))
+
+
+def _held_out_part(source: Source) -> Source:
+    """Of a dataset that has splits, and unless one is named: validation, or else test."""
+    if source.split:
+        return source
+    if source.is_on_hub:
+        return replace(source, split="validation")
+    found = {core.split_of(path): path for path in core.list_files(source.path) if path != Path(source.path)}
+    for split in ("val", "test"):
+        if split in found and "train" in found:
+            return replace(source, split=found[split].parent.name if source.needs_datasets else split)
+    return source
+
+
+def _has_responses(record: Record, prompt_field: str, response_field: str) -> bool:
+    """Alpaca's rows hold a text too, but are meant as pairs."""
+    with suppress(EmptyRow):
+        try:
+            recognise(record.columns, prompt_field, response_field, prefer_text=False)
+        except BadRow:
+            return False
+    return True
+
+
+def _first(records: Iterable[Record], limit: int | None) -> Iterator[Record]:
+    """So many rows of a table, or lines of plain text."""
+    for record in records:
+        if limit and record.is_plain_text:
+            lines = re.findall(".+\n?|\n", record.columns["text"])[:limit]
+            record, limit = record._replace(columns={"text": "".join(lines)}), limit - len(lines)
+        elif limit:
+            limit -= 1
+        yield record
+        if limit == 0:
+            return
+
+
+def _examples(records: Iterable[Record], source: Source, reading: Reading) -> list[str | Conversation]:
+    """A file of plain text is one document here: the pieces that were cut for training are joined again."""
+    examples: list[str | Conversation] = []
+    open_file, n_skipped = None, 0
+    for record in records:
+        try:
+            example = reading.example(record, source)
+        except (BadRow, EmptyRow) as error:
+            if isinstance(error, BadRow) and not reading.skip_bad_rows:
+                raise record.refusal(error) from None
+            n_skipped += 1
+            continue
+        if record.origin == open_file and len(examples[-1]) < _LONGEST_DOCUMENT:
+            example = f"{examples.pop()}{example}"
+        examples.append(example)
+        open_file = record.origin if record.is_plain_text else None
+    if n_skipped:
+        core.warn(f"{source.path}: {n_skipped:,} rows are empty, broken or filtered out, and are left out.")
+    return examples
+
+
+def _loss_figures(total: float, n_tokens: int, n_bytes: int) -> Figures:
+    loss = total / n_tokens
+    per_byte = {"bits_per_byte": total / math.log(2) / n_bytes} if n_bytes else {}
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))} | per_byte | {"tokens": n_tokens}
+
+
+def _text_loss(texts: Sequence[str], candidate: Candidate) -> Figures:
+    """Every token of a document is predicted once, in windows of `seq_len`; the first from BOS, or else from EOS."""
+    tokenizer, size, rows = candidate.tokenizer, candidate.seq_len, []
+    for text in texts:
+        ids = np.array(tokenizer.encode_prompt("")[-1:] + tokenizer.encode([text])[0], np.int32)
+        rows += [Scored(ids[start : start + size + 1], size) for start in range(0, len(ids) - 1, size)]
+    logs = np.concatenate(candidate.score(rows))
+    return _loss_figures(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
+
+
+@torch.no_grad()
+def token_loss(
+    spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int, candidate: Candidate
+) -> Figures:
+    """On the rows that `pretrain.py` validates on."""
+    model, tokenizer = candidate.loaded.model, candidate.loaded.tokenizer or made_with
+    if made_with and tokenizer and made_with.vocabulary_digest != tokenizer.vocabulary_digest:
+        raise UserError(f"{spans[0].path} was not made with the tokenizer of {candidate.name}: give the text instead.")
+    windows = core.Windows.for_model(spans, model, tokenizer, seq_len=candidate.seq_len)
+    numbers, size = range(min(len(windows), limit or len(windows))), max(1, 2048 // candidate.seq_len)
+    total, n_targets, n_bytes = 0.0, 0, 0
+    with candidate.progress(len(numbers)) as bar:
+        for start in numbers[::size]:
+            batch = core.Batch.of([windows[number] for number in numbers[start : start + size]])
+            total += model.loss(batch.to(next(model.parameters()).device)).item()
+            n_targets += len(batch.scored)
+            n_bytes += tokenizer.count_bytes(batch.scored_ids) if tokenizer else 0
+            bar.update(len(batch.inputs))
+    if not n_targets:
+        raise UserError(f"{spans[0].path} has no targets: it is too short, all padding, or its mask is all 0.")
+    return _loss_figures(total, n_targets, n_bytes)
+
+
+def _response_loss(conversations: Sequence[Conversation], candidate: Candidate) -> Figures:
+    """On the ids and targets that `sft.py` would train on, in the model's own format."""
+    form = "chat" if candidate.tokenizer.chat_template else "plain"
+    chat = ChatFormat(with_format(candidate.tokenizer, form))
+    try:
+        encoded = [chat.encode(conversation, candidate.seq_len) for conversation in conversations]
+    except BadRow as error:
+        raise UserError(f"this model's chat template cannot take the data ({error}): give other data.") from None
+    if n_cut := sum(bool(example.cuts) for example in encoded):
+        core.warn(f"{n_cut:,} of {len(encoded):,} examples are cut to {candidate.seq_len} tokens.")
+    scores = candidate.score([Scored(example.ids, len(example.ids)) for example in encoded])
+    logs = np.concatenate([row[example.is_target[1:]] for row, example in zip(scores, encoded, strict=True)])
+    return {"response_loss": -float(logs.mean()), "tokens": len(logs), "examples": len(encoded)}
+
+
+def _continuation(context: str, choice: str, candidate: Candidate) -> Scored:
+    """The two are tokenized together, as running text is, with a space between them unless one brings its own."""
+    joint = " " * bool(context and not context[-1].isspace() and not choice[0].isspace())
+    before, whole = candidate.tokenizer.encode([context.rstrip(), context + joint + choice])
+    n_given = core.shared_length(before, whole)
+    start = candidate.tokenizer.start_ids if n_given else candidate.tokenizer.encode_prompt("")
+    return Scored((start + whole)[-candidate.seq_len - 1 :], len(whole) - n_given)
+
+
+def _accuracy(questions: Sequence[Question], candidate: Candidate) -> Figures:
+    """The model's answer is the likeliest choice or, normalised, the likeliest for each of its characters."""
+    scores = iter(candidate.score([_continuation(q.context, c, candidate) for q in questions for c in q.choices]))
+    right: dict[str, int] = {"accuracy": 0, "accuracy_norm": 0}
+    for question in questions:
+        totals = np.array([next(scores).sum() for _ in question.choices])
+        right["accuracy"] += int(totals.argmax() == question.answer)
+        right["accuracy_norm"] += int((totals / [len(c) for c in question.choices]).argmax() == question.answer)
+    figures: Figures = {}
+    for name, count in right.items():
+        figures[name] = share = count / len(questions)
+        figures[f"{name}_stderr"] = math.sqrt(share * (1 - share) / max(1, len(questions) - 1))
+    return figures | {"questions": len(questions)}
+
+
+def _probe_figures(probes: Sequence[Probe], settings: Settings, candidate: Candidate) -> Figures:
+    scores = probe_scores(candidate.loaded.model, candidate.tokenizer, probes)
+    return known_rates(probes, scores, settings) | {"probes": len(probes)}

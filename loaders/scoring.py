@@ -1,0 +1,41 @@
+"""Asks a model how likely it finds given tokens: the one measure behind probes and every kind of evaluation."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import core
+
+_PASS_TOKENS = 1024  # their logits are all held at once
+
+
+class Scored(NamedTuple):
+    ids: Sequence[int] | np.ndarray
+    n_targets: int  # its last tokens. The first token can be none of them: nothing predicts it.
+
+
+@torch.no_grad()
+def log_probabilities(
+    model: core.LanguageModel, rows: Sequence[Scored], on_pass: Callable[[int], object] = lambda n_rows: None
+) -> list[np.ndarray]:
+    """Of each row's targets. In float32 whatever the run's precision, if the weights are."""
+    weight, results = next(model.parameters()), [np.zeros(0)] * len(rows)
+    waiting = sorted(range(len(rows)), key=lambda index: len(rows[index].ids))
+    while waiting:  # longest first, with rows of like length together
+        width = len(rows[waiting[-1]].ids)
+        batch = [waiting.pop() for _ in range(min(len(waiting), max(1, _PASS_TOKENS // width)))]
+        ids = torch.tensor([[*rows[i].ids, *[0] * (width - len(rows[i].ids))] for i in batch], device=weight.device)
+        with torch.autocast(weight.device.type, enabled=False) if weight.dtype == torch.float32 else nullcontext():
+            logits = model(ids[:, :-1])[0]
+            if logits.size(1) < width - 1:  # nanoGPT, given no targets, predicts only the last token
+                logits = model(ids[:, :-1], ids[:, 1:].contiguous())[0]
+        for index, row_ids, row_logits in zip(batch, ids, logits, strict=True):
+            end = len(rows[index].ids) - 1
+            scored = slice(max(0, end - rows[index].n_targets), end)
+            chosen = row_logits[scored].float().log_softmax(-1).gather(1, row_ids[1:][scored, None])
+            results[index] = chosen[:, 0].cpu().double().numpy()
+        on_pass(len(batch))
+    return results

@@ -1,0 +1,179 @@
+"""tools.evaluate, against sums worked out with transformers."""
+
+import json
+import math
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import core
+import cpt
+import sft
+from loaders.choices import read_questions
+from loaders.readers import Record
+from loaders.scoring import Scored, log_probabilities
+from tests.helpers import CPU, column, hf_folder, lively_model, open_model, prose, read_log, train, write_jsonl
+from tools import evaluate, prepare
+
+
+def figures(capsys, **flags):
+    capsys.readouterr()
+    evaluate.main(json=True, device="cpu", **{"ckpt": "hf"} | flags)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.fixture(params=["llama", "gpt2"])
+def reference(request):
+    """The summed log-probability of the ids after the first `given`, by transformers' own loss; and `encode`."""
+    model = hf_folder("hf", request.param)
+
+    def log_probability(ids, given=1):
+        labels = torch.tensor([[-100] * given + ids[given:]])
+        return -model(torch.tensor([ids]), labels=labels).loss.item() * (len(ids) - given)
+
+    backend = open_model("hf").tokenizer.backend
+    return log_probability, lambda text: backend.encode(text).ids
+
+
+def test_text_has_every_token_scored_once_and_every_byte_counted(reference, capsys):
+    log_probability, encode = reference
+    text = prose(30)  # which training would cut into several documents
+    Path("a.txt").write_text(text, encoding="utf-8")
+    ids = [0, *encode(text)]
+    total = -sum(log_probability(ids[start : start + 51]) for start in range(0, len(ids) - 1, 50))
+    (got,) = figures(capsys, data="a.txt", seq_len=50)
+    assert (got["kind"], got["tokens"]) == ("text", len(ids) - 1)
+    assert got["loss"] == pytest.approx(total / (len(ids) - 1), rel=1e-5)
+    assert got["perplexity"] == pytest.approx(math.exp(got["loss"]))
+    assert got["bits_per_byte"] == pytest.approx(total / math.log(2) / len(text.encode()), rel=1e-5)
+    (got,) = figures(capsys, data="a.txt", limit=21)
+    assert got["tokens"] == len(encode("".join(text.splitlines(keepends=True)[:21])))
+
+
+def test_accuracy_is_that_of_the_likeliest_choice_plain_and_by_length(reference, capsys):
+    log_probability, encode = reference
+    rows, plain, normed = [], [], []
+    for number in range(24):
+        context, choices = prose(1, number)[:30].strip(), [prose(1, number + k)[: 3 + 2 * k] for k in (1, 2, 3)]
+        scores = np.array([log_probability(encode(f"{context} {c}"), len(encode(context))) for c in choices])
+        label = int(scores.argmax() + (number % 4 == 0)) % 3
+        rows.append({"context": context, "choices": choices, "label": label})
+        plain.append(scores.argmax() == label)
+        normed.append((scores / [len(choice) for choice in choices]).argmax() == label)
+    write_jsonl("q.jsonl", rows)
+    (got,) = figures(capsys, data="q.jsonl")
+    assert 18 == sum(plain) > sum(normed)
+    for name, right in (("accuracy", plain), ("accuracy_norm", normed)):
+        assert got[name] == pytest.approx(sum(right) / 24)
+        assert got[f"{name}_stderr"] == pytest.approx(statistics.stdev(map(float, right)) / 24**0.5)
+
+
+def question(**row):
+    return tuple(next(read_questions([Record.of("q", "line 1", row)])))
+
+
+def test_the_published_shapes_are_worded_as_their_figures_assume():
+    assert question(goal="Dry it", sol1="sun", sol2="rain", label=1) == (
+        "Question: Dry it\nAnswer:",
+        ["sun", "rain"],
+        1,
+    )
+    assert question(
+        activity_label="Baking", ctx_a="[header] How to bake [title] Mix.", ctx_b="then she", ctx="unused",
+        endings=["stirs. [step] Well.", " sleeps"], label="0",
+    ) == ("Baking: How to bake. Mix. Then she", ["stirs. Well.", "sleeps"], 0)  # fmt: skip
+
+
+@pytest.mark.parametrize("label", [1, 1.0, "1", " 1 ", "B", "b", "dog"])
+def test_every_way_to_name_the_answer(label):
+    assert question(context="a", choices='["cat", "dog"]', label=label) == ("a", ["cat", "dog"], 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"label": 2}, "none of the 2 choices"),
+        ({"label": "bird"}, "none of the 2 choices"),
+        ({"label": -1}, "no label"),
+        ({"label": None}, "no label"),
+        ({"choices": ["cat", " "]}, "a choice is empty"),
+        ({"choices": "cat, dog"}, "not a JSON list"),
+        ({"context": None}, "holds null"),
+    ],
+)
+def test_a_bad_question_is_named_by_its_line(change, message):
+    with pytest.raises(core.UserError, match=f"q, line 1: .*{message}"):
+        question(**{"context": "a", "choices": ["cat", "dog"], "label": 0} | change)
+
+
+def test_piqas_labels_come_from_the_file_beside_it_and_must_be_as_many(base, capsys):
+    rows = [{"goal": f"the cat {n}", "sol1": "sat on the mat", "sol2": "xq zj"} for n in range(4)]
+    write_jsonl("piqa/valid.jsonl", rows)
+    write_jsonl("piqa/train.jsonl", rows * 2)
+    Path("piqa/valid-labels.lst").write_bytes(b"\xef\xbb\xbf0\r\n0\r\n1\r\n0\r\n")
+    (got,) = figures(capsys, ckpt=base, data="piqa")
+    assert (got["accuracy_norm"], got["questions"]) == (0.75, 4)
+    for labels, message in (("0\n" * 5, "4 questions and 5 labels"), ("0\n" * 3, "line 4: no label")):
+        Path("piqa/valid-labels.lst").write_text(labels)
+        with pytest.raises(core.UserError, match=message):
+            figures(capsys, ckpt=base, data="piqa/valid.jsonl")
+
+
+@pytest.mark.parametrize("form", ["plain", "chat"])
+def test_the_response_loss_is_what_tuning_validates_on(base, form, capsys):
+    for name, seed in (("a", 0), ("v", 50)):
+        pairs = [(prose(1, seed + n)[:40], prose(1, seed + n + 20)[: 10 + 9 * n]) for n in range(6)]
+        write_jsonl(f"{name}.jsonl", [{"instruction": q, "output": a, "text": "not this"} for q, a in pairs])
+    sft.main(base=base, data="a.jsonl", val_data="v.jsonl", format=form, max_steps=2, sample_every=0, **CPU)
+    (got,) = figures(capsys, ckpt="out/sft/last.pt", data="v.jsonl")
+    assert got["response_loss"] == pytest.approx(column(read_log("out/sft"), "val_loss")[-1], abs=1e-5)
+
+
+def test_token_files_give_pretrainings_own_figures_and_need_their_tokenizer(text, base, capsys):
+    prepare.main(data=text, out="made", vocab_size=280)
+    log = train("made", max_steps=3, vocab_size=280, eval_tokens=0)
+    (got,) = figures(capsys, ckpt="out", data="made")
+    assert (got["loss"], got["bits_per_byte"]) == pytest.approx(
+        [float(log[-1][n]) for n in ("val_loss", "val_bpb")], 1e-5
+    )
+    with pytest.raises(core.UserError, match="not made with the tokenizer of"):
+        figures(capsys, ckpt=base, data="made")
+
+
+def test_probes_and_a_table_of_two_models(base, text, capsys):
+    Path("p.csv").write_text("year,sentence,phrase,weight\n2020,the cat sat,sat,3\n2024,a dog xqzj,xqzj,1\n")
+    cpt.main(base=base, data=text, probes="p.csv", max_steps=1, **CPU)
+    (got,) = figures(capsys, ckpt=base, probes="p.csv", cutoff_year=2022)
+    assert got["median"] == pytest.approx(column(read_log("out/cpt"), "probes/median")[0], abs=1e-4)
+    assert [got[key] for key in ("known", "known/2020", "known_after_cutoff")] == [0.75, 1, 0]
+
+    losses = [f"{result['loss']:.4f}" for result in figures(capsys, ckpt=[base, "out/cpt"], data=text)]
+    evaluate.main(ckpt=f"{base},out/cpt", data=f"{text},p.csv", device="cpu")
+    table = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert table[:2] == [[str(base), "out/cpt"], ["story", "loss", *losses]]
+    assert table[5][:3] == ["p", "known", "75.0%"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [({}, "nothing to evaluate on"), ({"data": "e.jsonl"}, "is empty"), ({"data": "e.jsonl", "ckpt": "x.pt"}, "x.pt")],
+)
+def test_mistakes_are_explained(base, flags, message):
+    Path("e.jsonl").touch()
+    with pytest.raises(core.UserError, match=message):
+        evaluate.main(**{"ckpt": base} | flags)
+
+
+MODEL = lively_model()
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 63), min_size=2, max_size=33), st.integers(1, 40)), min_size=1))
+def test_a_rows_score_does_not_depend_on_its_neighbours(rows):
+    for (ids, n_targets), got in zip(rows, log_probabilities(MODEL, [Scored(*row) for row in rows]), strict=True):
+        alone = MODEL(torch.tensor([ids[:-1]]))[0][0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        assert got == pytest.approx(alone[-n_targets:].tolist(), abs=1e-4)
