@@ -1,0 +1,192 @@
+"""Writes a recipe, and all of stockpot that it uses, as one readable file with the settings on top.
+
+python -m tools.bundle sft.py --out=train.py
+"""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+import core
+from core import UserError
+
+out: str = ""  # the file to write; by default the recipe's own name, in dist/
+overwrite: bool = False  # replace a file that is there, unless it is a bundle that nobody has edited
+
+_SOURCE_ROOT = Path(inspect.getfile(core)).parent
+_LEAST = ["torch>=2.11", "numpy", "tokenizers>=0.21"]
+_REQUIREMENTS = {"pretrain": _LEAST, "sample": [*_LEAST, "safetensors"]}
+_SEAL = "# Bundled by stockpot, with the digest {}\n"  # tells whether the file was edited since
+_Import = ast.Import | ast.ImportFrom
+
+
+def main(recipe: str | Path = "", *others: str, **overrides: Any) -> None:
+    """Bundles one of the five recipes, or your own copy of one, with the settings above."""
+    settings = core.read_settings(__name__, overrides, machine=())
+    if not recipe or others:
+        raise UserError("name one recipe to bundle, such as sft.py.")
+    places = [Path(recipe), *(folder / f"{str(recipe).removesuffix('.py')}.py" for folder in (Path(), _SOURCE_ROOT))]
+    if not (path := next((place for place in places if place.is_file()), None)):
+        raise UserError(f"there is no recipe {str(recipe)!r}: name one such as sft.py, or a file of your own.")
+    target = Path(settings.out or Path("dist", path.name))
+    if target.is_dir() or target.resolve() == path.resolve():
+        raise UserError(f"--out={target} is a folder, or the recipe itself: name another file.")
+    if target.exists() and not settings.overwrite and not _is_unedited(target.read_text("utf-8", "replace")):
+        raise UserError(f"{target} is not a bundle, or has been edited: give another --out, or --overwrite.")
+    text = _bundled(_Module(path), target.name)
+    with core.write_atomically(target) as file:
+        file.write((text + _SEAL.format(core.digest(text))).encode())
+    core.say(f"Wrote {target}: {len(text.splitlines()):,} lines.")
+
+
+def _is_unedited(text: str) -> bool:
+    body = text[: -len(_SEAL.format(core.digest("")))]
+    return text == body + _SEAL.format(core.digest(body))
+
+
+def _own_file(dotted: str) -> Path | None:
+    """Where a module of ours lies, named as in the repository or as in the installed package."""
+    parts = dotted.removeprefix("stockpot.").split(".")
+    path = _SOURCE_ROOT.joinpath(*parts).with_suffix(".py") if parts[0] in ("core", "loaders", "interop") else None
+    return path if path and path.is_file() else None
+
+
+def _own_imports(node: ast.AST) -> Iterator[tuple[Path, str]]:
+    """Each file of ours that the statement imports, and the line, if any, that binds the same name in a bundle."""
+    if not isinstance(node, _Import):
+        return
+    package = getattr(node, "module", None)
+    for alias in node.names:
+        if path := _own_file(f"{package}.{alias.name}" if package else alias.name):
+            if "." in alias.name and not alias.asname:
+                raise UserError(f"a bundle cannot keep `import {alias.name}`: write `from {alias.name} import ...`.")
+            yield path, f"{alias.asname or alias.name} = sys.modules[__name__]  # {path.name} is a part of this file"
+        elif path := _own_file(package or ""):
+            yield path, f"{alias.asname} = {alias.name}" if alias.asname else ""
+
+
+class _Module:
+    """A source file, from which the statements that belong at the top of the bundle are taken out one by one."""
+
+    def __init__(self, path: Path) -> None:
+        with core.parsing(path):
+            self.lines = path.read_text("utf-8-sig").split("\n")
+            self.tree = ast.parse("\n".join(self.lines))
+        self.path, self._gone = path, set[int]()
+
+    def take(self, node: ast.stmt) -> str:
+        """Its lines, with the comments right above them."""
+        first = node.lineno - 1
+        while first and self.lines[first - 1].startswith("#"):
+            first -= 1
+        stop = node.end_lineno or node.lineno
+        self._gone.update(range(first, stop + (self.lines[stop : stop + 1] == [""])))
+        return "\n".join(self.lines[first:stop])
+
+    def take_settings(self) -> dict[str, str]:
+        """Typed constants that are plain values, and so can stand before any import."""
+        nodes = [node for node in self.tree.body if isinstance(node, ast.AnnAssign) and node.value]
+        plain = [node for node in nodes if not any(isinstance(part, ast.Name) for part in ast.walk(node.value or node))]
+        return {name: self.take(node) for node in plain if (name := ast.unparse(node.target))[0] != "_"}
+
+    def take_imports(self) -> Iterator[_Import]:
+        """Those at the top level. A recipe's guard against a missing core.py goes with them."""
+        for node in self.tree.body:
+            is_guard = isinstance(node, ast.Try) and all(any(_own_imports(inner)) for inner in node.body)
+            if is_guard or isinstance(node, _Import):
+                self.take(node)
+                yield from (inner for inner in ast.walk(node) if isinstance(inner, _Import))
+
+    def defined_names(self) -> set[str]:
+        names = {node.name for node in self.tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        assignments = (node for node in self.tree.body if isinstance(node, ast.Assign | ast.AnnAssign))
+        targets = (t for node in assignments for t in (node.targets if isinstance(node, ast.Assign) else [node.target]))
+        return names | {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)}
+
+    def rest(self) -> str:
+        """What was not taken. Imports of ours within a function have nothing left to do."""
+        lines, gone = list(self.lines), set(self._gone)
+        for node in ast.walk(self.tree):
+            if isinstance(node, _Import) and (bindings := [line for _, line in _own_imports(node)]):
+                todo = list(filter(None, bindings)) or [f"pass  # {node.names[0].name} is a part of this file"]
+                lines[node.lineno - 1] = textwrap.indent("\n".join(todo), " " * node.col_offset)
+                gone.update(range(node.lineno, node.end_lineno or 0))
+        return "\n".join(line for number, line in enumerate(lines) if number not in gone).strip()
+
+
+def _needed_by(module: _Module, found: set[Path]) -> Iterator[_Module]:
+    """Our modules that it imports, each after those that it needs in turn, and then itself."""
+    for path in sorted({path for node in ast.walk(module.tree) for path, _ in _own_imports(node)}):
+        if path not in found:
+            found.add(path)
+            yield from _needed_by(_Module(path), found)
+    yield module
+
+
+def _merged_imports(nodes: list[_Import]) -> tuple[str, dict[str, set[str]]]:
+    """One statement for each library, and what each name that they bind stands for."""
+    plain, by_library, bindings, meanings = {"import sys"}, defaultdict(set), set(), defaultdict(set)
+    for node in nodes:
+        own, library = list(_own_imports(node)), getattr(node, "module", None)
+        bindings |= {line for _, line in own if "sys.modules" in line}
+        for alias in node.names if not own and library != "__future__" else ():
+            if library:
+                by_library[library].add(ast.unparse(alias))
+            else:
+                plain.add(f"import {ast.unparse(alias)}")
+            meanings[alias.asname or alias.name].add(f"{library}.{alias.name}" if library else alias.name)
+    lines = sorted(plain)
+    for library, names in sorted(by_library.items()):
+        lines.append(f"from {library} import {', '.join(sorted(names))}")
+    return "\n".join([*lines, "", *sorted(bindings)]), meanings
+
+
+def _machine_settings(recipe: _Module, everything: dict[str, str]) -> dict[str, str]:
+    """Those of core.py's that the recipe asks `read_settings` for."""
+    for node in ast.walk(recipe.tree):
+        if isinstance(node, ast.keyword) and node.arg == "machine" and isinstance(node.value, ast.Tuple | ast.List):
+            return {name: lines for name, lines in everything.items() if name in ast.literal_eval(node.value)}
+    return everything
+
+
+def _bundled(recipe: _Module, file_name: str) -> str:
+    *parts, _ = modules = list(_needed_by(recipe, set()))
+    if not parts:
+        raise UserError(f"{recipe.path} does not import core: name a recipe, such as sft.py.")
+    own, machine = recipe.take_settings(), parts[0].take_settings()
+    imports, meanings = _merged_imports([node for module in modules for node in module.take_imports()])
+    for module in modules:
+        for name in module.defined_names() - (machine.keys() if module is parts[0] else set()):
+            meanings[name].add(module.path.name)
+    for name, places in meanings.items():
+        if len(places) > 1:
+            raise UserError(f"{name} would mean two things in one file ({', '.join(sorted(places))}): rename yours.")
+
+    about = recipe.take(recipe.tree.body[0]) if ast.get_docstring(recipe.tree) else ""
+    requirements = _REQUIREMENTS.get(recipe.path.stem, [*_LEAST, "datasets", "safetensors"])
+    contents = ", ".join(part.path.relative_to(_SOURCE_ROOT).as_posix() for part in parts)
+    sections = [
+        f'# /// script\n# requires-python = ">=3.10"\n# dependencies = {dumps(requirements)}\n# ///\n'
+        + re.sub(rf"\b{recipe.path.stem}(\.py\b|(?=;|\.main))", lambda m: Path(file_name).stem + m[1], about),
+        "from __future__ import annotations",
+        "\n".join((own | {k: v for k, v in _machine_settings(recipe, machine).items() if k not in own}).values()),
+        textwrap.fill(
+            f"The recipe's main() is at the end of this file. Before it come {contents}.",
+            120, initial_indent="# ", subsequent_indent="# ",
+        ),
+        imports,
+    ]  # fmt: skip
+    for module in modules:
+        title = module.path.name if module is recipe else module.path.relative_to(_SOURCE_ROOT).as_posix()
+        sections.append(f"\n{'#' * 120}\n# {title}\n{'#' * 120}\n\n{module.rest()}")
+    return "\n\n".join(sections) + "\n"
+
+
+if __name__ == "__main__":
+    core.run_script(main)
