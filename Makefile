@@ -4,7 +4,9 @@ ifneq ($(origin PYTHON),command line)
 PYTHON := $(VENV_PYTHON)
 endif
 
-.PHONY: demo setup test soak lint bench bench-gpu
+export PATH := $(PATH):$(CURDIR)/.llama.cpp/bin
+
+.PHONY: demo setup test test-oldest soak lint bundle llama.cpp bench bench-gpu
 
 demo: setup
 	$(PYTHON) pretrain.py --demo --size=5m
@@ -12,6 +14,15 @@ demo: setup
 
 test: setup
 	$(PYTHON) -m pytest -q -n 2
+
+# Installs this folder as a user would, beside the oldest Python, torch and tokenizers that we claim, and tests there.
+# The tests that stay out need a transformers that cannot run beside that tokenizers.
+OLDEST_PYTHON := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.10*/bin/python) python3.10)
+test-oldest:
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q ".[gguf,matplotlib,tensorboard,sentencepiece]" torch==2.11.0 tokenizers==0.21.0 pytest pytest-xdist hypothesis ruff
+	cd .venv-oldest && bin/stockpot pretrain --demo --max_steps=2 --n_layer=1 --n_embd=32 --overwrite && bin/stockpot sample --ckpt=out/demo --prompt=def
+	.venv-oldest/bin/python -m pytest -q -n 2 tests/test_bundle.py tests/test_faults.py tests/test_format.py tests/test_run.py
 
 # The long campaign of faults and fuzzing: about 20 minutes on 2 cores
 soak: setup
@@ -21,6 +32,14 @@ lint: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+bundle: setup
+	for recipe in pretrain cpt sft finetune_mix sample; do $(PYTHON) -m tools.bundle $$recipe.py || exit 1; done
+
+# From conda-forge, into .llama.cpp/bin. Without llama.cpp, the tests of GGUF files are skipped.
+llama.cpp: .llama.cpp/bin/llama-server
+.llama.cpp/bin/llama-server:
+	micromamba create -q -y -p $(CURDIR)/.llama.cpp -c conda-forge "llama.cpp>=9222=cpu*"
 
 # Some hours on 2 cores. On a corpus of your own: make bench DATA=novels/
 bench: setup

@@ -1,0 +1,36 @@
+"""The `stockpot` command: `stockpot sft ...` is the repository's `python sft.py ...`."""
+
+import sys
+
+import cpt
+import finetune_mix
+import pretrain
+import sample
+import sft
+from core import run_script
+from tools import bundle, evaluate, export, plot, prepare
+
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (pretrain, cpt, sft, finetune_mix, sample, prepare, export, evaluate, plot, bundle)
+}
+
+
+def _usage() -> str:
+    lines = [f"  {name:<13} {(module.__doc__ or '').partition(chr(10))[0]}" for name, module in _COMMANDS.items()]
+    closing = "`stockpot COMMAND --help` lists its settings. On 8 GPUs: torchrun --nproc_per_node 8 -m stockpot ..."
+    return "\n".join(["usage: stockpot COMMAND [--setting=value ...]", "", *lines, "", closing])
+
+
+def main() -> None:
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if command := _COMMANDS.get(name.removesuffix(".py").replace("-", "_")):
+        run_script(command.main)
+    elif name in ("--help", "-h"):
+        print(_usage())
+    else:
+        sys.exit(f"error: there is no command {name!r}: give one of {', '.join(_COMMANDS)}.")
+
+
+if __name__ == "__main__":
+    main()
