@@ -14,7 +14,7 @@ try:
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
     from loaders.probes import read_probes, score_probes
     from loaders.sources import Source, check_names, corpus_sources, weighted
-    from loaders.spellings import respell
+    from loaders.spellings import keep_cpt_meanings, respell
     from loaders.tokenizing import Reading
 except ModuleNotFoundError as error:
     raise SystemExit(
@@ -83,17 +83,13 @@ keep_last: int | None = None  # how many of those to keep, 0 for all; all if sav
 rep_penalty: Positive = 1.1  # the repetition penalty in their generation config
 max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 
-_USUAL_REPLAY = ("fineweb_edu_replay", "fnspid_news_1999_2023")
-
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, respell(overrides, "cpt"))
     sources, probes = weighted(corpus_sources(settings.data), settings.mix), read_probes(settings.probes)
-    if "mode" in overrides or "corpus" in overrides:  # such a command line keeps the meaning that it had
-        usual = ",".join(source.name for source in sources if source.name in _USUAL_REPLAY)
-        settings.replay_sources = settings.replay_sources or usual
-        core.fill_in(settings, mix_by="documents")
+    if "mode" in overrides or "corpus" in overrides:  # another trainer's command line
+        keep_cpt_meanings(settings, sources)
     groups = _replay_groups(settings, sources)
 
     start, tokenizer = load_base(settings)

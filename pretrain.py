@@ -102,9 +102,9 @@ def main(**overrides: Any) -> None:
     _fill_in_training(settings, preset, corpus.n_tokens)
     model = _build_model(settings, preset, start, corpus.tokenizer)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
-    prime_model = partial(_prime, settings, model, corpus)
+    prime_if_new = partial(_prime, settings, model, corpus)
 
-    with core.Run(model, corpus.tokenizer, train_rows, settings, on_start=prime_model) as run:
+    with core.Run(model, corpus.tokenizer, train_rows, settings, on_start=prime_if_new) as run:
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):
@@ -116,7 +116,7 @@ def main(**overrides: Any) -> None:
 
 
 # ======================================================================================================================
-# Defaults that follow from the size
+# The model, and the defaults that follow from its size
 # ======================================================================================================================
 
 
@@ -216,7 +216,7 @@ def _prime(settings: Settings, model: Any, corpus: "_Corpus") -> None:
     """Counts up to 4M training tokens, from the part that any budget reads, in long rows, which are quick to read."""
     if settings.prime:
         rows = corpus.windows(corpus.read(0)[0][0], model, seq_len=2**13, seed=settings.seed)
-        model._prime([rows[number] for number in range(min(len(rows), 2**9))])
+        core.prime_weights(model, [rows[number] for number in range(min(len(rows), 2**9))])
 
 
 def _fill_in_training(settings: Settings, preset: _Preset, epoch_tokens: int) -> None:

@@ -19,7 +19,7 @@ try:
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
     from loaders.probes import read_probes, score_probes
     from loaders.sources import Source, listed_sources, weighted
-    from loaders.spellings import respell
+    from loaders.spellings import respell, unpad_budget
     from loaders.tokenizing import Reading, first_conversations
 except ModuleNotFoundError as error:
     raise SystemExit(
@@ -154,20 +154,9 @@ def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, max_token
     fit_model(settings, start, settings.seq_len, lr=2e-3 * (256 / width) ** 2)
     mix.pack()
     if is_mode_sft:
-        _unpad_budget(settings, mix, max_tokens)
+        unpad_budget(settings, mix, max_tokens)
     fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**16 // settings.seq_len)
     core.fill_in(settings, eval_every=int(min(500, max(10, budget_steps(settings, mix) / 10))))
-
-
-def _unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
-    """`--mode sft` lines were sized for one padded row per example. This keeps their numbers of examples."""
-    example_tokens = settings.seq_len / sum(float(i.share * i.per_row("documents")) for i in mix.ingredients)
-    for name in ("tokens", "global_tokens"):
-        if padded := getattr(settings, name):
-            setattr(settings, name, max(1, round(padded / padded_len * example_tokens)))
-            core.say(f"{name} {padded:,} counts as {padded // padded_len:,} examples")
-    if settings.global_tokens and not settings.grad_accum_steps:
-        settings.batch_size = None  # a batch of that many packed rows could exceed the whole step
 
 
 if __name__ == "__main__":

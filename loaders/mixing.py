@@ -141,7 +141,8 @@ class Mix:
 
     def evaluate(self, run: core.Run, groups: Mapping[str, Sequence[str]] | None = None) -> dict[str, float]:
         """`val_loss/NAME` for each source and group, and `val_loss`: that of `best_on`, or the mean by weight."""
-        results = {name: run.evaluate(rows) for name, rows in self.val_sets.items()}
+        with run.evaluating():  # a sharded run then gathers its weights once
+            results = {name: run.evaluate(rows) for name, rows in self.val_sets.items()}
 
         def mean(names: Sequence[str], key: str = "val_loss") -> float:
             members = [i for i in self.ingredients if i.name in names and i.name in results]

@@ -1,10 +1,14 @@
 """Command lines that people bring from another trainer's `--mode cpt` and `--mode sft`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from core import UserError
+import core
+from core import Settings, UserError
+from loaders.mixing import Mix
+from loaders.sources import Source
 
+_USUAL_REPLAY = ("fineweb_edu_replay", "fnspid_news_1999_2023")
 _OUR_NAMES = {
     "corpus": "data",
     "sft_jsonl": "data",
@@ -25,3 +29,20 @@ def respell(flags: Mapping[str, Any], mode: str) -> dict[str, Any]:
         raise UserError(f"this is {mode}.py, and --mode is {given}: {advice}.")
     flags = {name: value for name, value in flags.items() if (name, value) != ("resume", True)}  # we always do
     return {ours: value for name, value in flags.items() if (ours := _OUR_NAMES.get(name, name))}
+
+
+def keep_cpt_meanings(settings: Settings, sources: Sequence[Source]) -> None:
+    usual = ",".join(source.name for source in sources if source.name in _USUAL_REPLAY)
+    settings.replay_sources = settings.replay_sources or usual
+    core.fill_in(settings, mix_by="documents")
+
+
+def unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
+    """`--mode sft` lines were sized for one padded row per example. This keeps their numbers of examples."""
+    example_tokens = settings.seq_len / sum(float(i.share * i.per_row("documents")) for i in mix.ingredients)
+    for name in ("tokens", "global_tokens"):
+        if padded := getattr(settings, name):
+            setattr(settings, name, max(1, round(padded / padded_len * example_tokens)))
+            core.say(f"{name} {padded:,} counts as {padded // padded_len:,} examples")
+    if settings.global_tokens and not settings.grad_accum_steps:
+        settings.batch_size = None  # a batch of that many packed rows could exceed the whole step

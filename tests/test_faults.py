@@ -400,7 +400,7 @@ def test_room_for_checkpoints_is_checked_before_step_1(tokens, monkeypatch, caps
     with_free(peak)
     assert "lacks" not in capsys.readouterr().err
     with_free(peak, out="kept", keep_every=1)
-    assert "for the snapshots" in capsys.readouterr().err
+    assert "for snapshots" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -29,7 +29,7 @@ def chain(length, seed=0):
 def primed(ids, targets=None, **shape):
     torch.manual_seed(0)
     model = core.get_model(SHAPE | shape)
-    model._prime([core.Row(ids[:-1], ids[1:] if targets is None else targets)])
+    core.prime_weights(model, [core.Row(ids[:-1], ids[1:] if targets is None else targets)])
     return model
 
 
