@@ -1,6 +1,6 @@
 """Writes our model, and so any that loads into it, as one GGUF file for llama.cpp and Ollama."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from interop.llama_family import stock_weights, to_hf_config
 _GGUF_MARK = "stockpot.exported"
 
 
-def write_gguf(model: core.LanguageModel, tokenizer: core.Tokenizer, path: Path, precision: str) -> None:
+def write_gguf(
+    model: core.LanguageModel, tokenizer: core.Tokenizer, templates: Mapping[str, str], path: Path, precision: str
+) -> None:
     """`precision` is f32, f16, bf16 or q8_0. The file appears whole or not at all, and replaces only our own."""
     with core.needs("GGUF", "install the gguf extra (pip install gguf)"):
         import gguf
@@ -37,6 +39,7 @@ def write_gguf(model: core.LanguageModel, tokenizer: core.Tokenizer, path: Path,
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config, tokenizer.size)
     add_gguf_vocabulary(writer, tokenizer)
+    writer.add_chat_template([{"name": name, "template": template} for name, template in templates.items()])
     for name, weight in _gguf_tensors(model, tokenizer.size, family):
         # Norms and biases stay exact. Q8_0 takes rows in blocks of 32, so other rows are left in 16 bits.
         stored = "f32" if weight.ndim == 1 else "f16" if precision == "q8_0" and weight.size(1) % 32 else precision

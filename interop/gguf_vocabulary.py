@@ -94,5 +94,3 @@ def _add_roles(writer: Any, tokenizer: core.Tokenizer) -> None:
     writer.add_add_eos_token(False)
     if tokenizer.pad_id is not None:
         writer.add_pad_token_id(tokenizer.pad_id)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)

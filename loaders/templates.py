@@ -26,6 +26,17 @@ CHATML = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 """.strip()
+_CHATML_WITHOUT_TOOLS = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+
+def named_templates(template: str | None) -> dict[str, str]:
+    """Ollama runs no Jinja, and knows ChatML only by its short form. llama.cpp takes `tool_use` if there are tools."""
+    if template and template.endswith(CHATML):
+        return {"default": template.removesuffix(CHATML) + _CHATML_WITHOUT_TOOLS, "tool_use": template}
+    return {"default": template} if template else {}
 
 
 class _GenerationTag(ext.Extension):

@@ -23,6 +23,7 @@ import sft
 from interop.gguf_file import write_gguf
 from interop.tokenizer_files import load_tokenizer
 from loaders.bpe import SPLIT_RULE, train_bpe
+from loaders.templates import compile_template
 from tests.helpers import CPU, edit_json, hf_folder, lively_model, prose, run, sampled, write_jsonl
 from tests.processes import free_port
 from tests.test_import import LLAMA3, OLDER, SAMPLES
@@ -112,7 +113,7 @@ TOKENIZERS = {
 
 def write(tokenizer, precision="f32", **shape):
     model = lively_model(vocab_size=tokenizer.size + 7, **shape)
-    write_gguf(model, tokenizer, Path("m.gguf"), precision)
+    write_gguf(model, tokenizer, {}, Path("m.gguf"), precision)
     return model
 
 
@@ -182,6 +183,12 @@ def test_a_tuned_model_gives_the_same_text_and_its_chat_stops(base, capsys):
         for prompt, response in answers.items():
             (choice,) = post("/v1/chat/completions", messages=[{"role": "user", "content": prompt}])["choices"]
             assert (choice["message"]["content"], choice["finish_reason"]) == (response, "stop")
+        render = compile_template(core.load_checkpoint("out/sft").tokenizer.chat_template)
+        turns = [{"role": role, "content": f" {role}\n"} for role in ("system", "user", "assistant", "user")]
+        assert post("/apply-template", messages=turns)["prompt"] == render(messages=turns, add_generation_prompt=True)
+        tools = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {}}}]
+        with_tools = render(messages=turns, tools=tools, add_generation_prompt=True)
+        assert post("/apply-template", messages=turns, tools=tools)["prompt"] == with_tools
 
 
 @pytest.mark.parametrize(

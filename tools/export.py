@@ -14,6 +14,7 @@ from core import UserError
 from interop.export import write_hf_folder
 from interop.gguf_file import write_gguf
 from interop.load import load_model
+from loaders.templates import named_templates
 
 _TORCH_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "float32", "float16", "bfloat16"]
@@ -40,7 +41,7 @@ def main(**overrides: Any) -> None:
     loaded = load_model(settings.ckpt, settings)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     if is_gguf:
-        write_gguf(loaded.model, tokenizer, out, precision)
+        write_gguf(loaded.model, tokenizer, named_templates(tokenizer.chat_template), out, precision)
     else:
         write_hf_folder(loaded.model, tokenizer, out, getattr(torch, _TORCH_NAMES[precision]))
     core.say(f"Wrote {out} in {precision}.")
