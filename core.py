@@ -2822,7 +2822,7 @@ class _Tracker:
     def __init__(self, settings: Settings, run_id: str) -> None:
         self._settings, self._run_id = settings, run_id
         self._rows = queue.SimpleQueue[tuple[int, dict[str, float]] | None]()
-        self._thread = threading.Thread(target=self._report, daemon=True)
+        self._thread, self._is_given_up = threading.Thread(target=self._report, daemon=True), False
         self._thread.start()
 
     def send(self, row: Mapping[str, str]) -> None:
@@ -2832,7 +2832,8 @@ class _Tracker:
     def close(self) -> None:
         self._rows.put(None)
         self._thread.join(_TRACKER_WAIT_S)
-        if self._thread.is_alive():
+        self._is_given_up = self._thread.is_alive()
+        if self._is_given_up:
             warn(f"{self._settings.tracker} does not answer, and may lack the latest steps. log.csv has them all.")
 
     def _report(self) -> None:
@@ -2841,7 +2842,8 @@ class _Tracker:
             with needs(f"--tracker={name}", f"install the {name} extra (pip install {name})"):
                 (self._to_wandb if name == "wandb" else self._to_tensorboard)(iter(self._rows.get, None))
         except Exception as error:
-            warn(f"training goes on without {name}: {first_line(error)}.")
+            if not self._is_given_up:
+                warn(f"training goes on without {name}: {first_line(error)}.")
 
     def _to_tensorboard(self, rows: Iterable[tuple[int, dict[str, float]]]) -> None:
         """A new file replaces the earlier ones, which may hold steps that a kill undid."""
