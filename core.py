@@ -618,7 +618,7 @@ class _Schedule:
         self.steps: float = min(steps, settings.max_steps or math.inf)
         self.limit_s = 60 * (settings.time_limit_min or math.inf)
 
-        self._warms_by_clock = settings.warmup_steps is None
+        self.warms_by_clock = settings.warmup_steps is None
         fill_in(settings, warmup_steps=int(min(100, self.steps / 10)))
         fill_in(settings, min_lr=settings.lr / 10 if settings.schedule == "cosine" else 0.0)
         if settings.min_lr > settings.lr:
@@ -636,7 +636,7 @@ class _Schedule:
     def warm_up_share(self, step: int) -> float:
         """Above 1 once the warm-up is over. One that the user did not set takes at most a tenth of a time limit."""
         by_steps = step / self.settings.warmup_steps if self.settings.warmup_steps else math.inf
-        return max(by_steps, 10 * self.time_share) if self._warms_by_clock else by_steps
+        return max(by_steps, 10 * self.time_share) if self.warms_by_clock else by_steps
 
     def rate(self) -> float:
         """The rate of the coming step."""
@@ -2902,6 +2902,7 @@ def _print_summary(run: Run, memory: str) -> None:
     lora = f"; frozen, with {n_lora:,} more in LoRA" if n_lora else ""
     rates = [f"{group} {settings.lr * rate:.3g}" for group, rate in run._optimizer.rates.items()]
     machine = f"{world_size()} x {_device_name(run.device)}; {settings.dtype}"
+    warm_up = "at most " * (schedule.warms_by_clock and schedule.limit_s < math.inf) + str(settings.warmup_steps)
     resuming = f", resuming at step {run.step} from {run._folder.resumed_from}" if run.step else ""
     say(
         f"model     {count_parameters(model) - n_lora:,} parameters: {shape}{lora}\n"
@@ -2910,7 +2911,7 @@ def _print_summary(run: Run, memory: str) -> None:
         f"step      {settings.global_tokens:,} tokens in rows of {settings.seq_len}: batch_size "
         f"{settings.batch_size} x grad_accum_steps {settings.grad_accum_steps} x {world_size()} ranks\n"
         f"budget    {' or '.join(limits)}; an epoch is {epoch_rows:,} rows\n"
-        f"optimizer {settings.optimizer}, {settings.schedule}, {settings.warmup_steps} warm-up steps; "
+        f"optimizer {settings.optimizer}, {settings.schedule}, {warm_up} warm-up steps; "
         f"lr {settings.lr:g}: {', '.join(rates)}\n"
         f"out       {settings.out}{resuming}"
     )

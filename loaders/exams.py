@@ -23,9 +23,10 @@ from loaders.readers import Record
 from loaders.scoring import Scored, log_probabilities
 from loaders.shapes import BadRow, Conversation, EmptyRow, recognise
 from loaders.sources import Source
-from loaders.tokenizing import Reading
+from loaders.tokenizing import Reading, text_of
 
 _LONGEST_DOCUMENT = 2**20  # characters of plain text; tokenizing more at once takes much memory
+_MOST_CHARS = 2**28  # a dataset is held in memory
 Figures = dict[str, float]
 
 
@@ -66,12 +67,10 @@ def read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
     if is_multiple_choice(first.columns) and not (source.template or settings.response_field):
         return Exam(source.name, "choices", partial(_accuracy, list(islice(read_questions(records), limit))))
     if is_probe(first.columns):
-        probes = probes_of(islice(records, limit), source.path)
-        return Exam(source.name, "probes", partial(_probe_figures, probes, settings))
+        return probe_exam(source.name, probes_of(islice(records, limit), source.path), settings)
     fields = settings.prompt_field, settings.response_field
-    reading = Reading(
-        _has_responses(first, *fields) and not source.template, *fields, skip_bad_rows=settings.skip_bad_rows
-    )
+    as_responses = _has_responses(first, *fields) and not source.template
+    reading = Reading(as_responses, *fields, skip_bad_rows=settings.skip_bad_rows)
     examples = _examples(_first(records, limit), source, reading)
     texts = [example for example in examples if isinstance(example, str)]
     conversations = [example for example in examples if not isinstance(example, str)]
@@ -89,11 +88,12 @@ def _held_out_part(source: Source) -> Source:
         return source
     if source.is_on_hub:
         return replace(source, split="validation")
-    found = {core.split_of(path): path for path in core.list_files(source.path) if path != Path(source.path)}
-    for split in ("val", "test"):
-        if split in found and "train" in found:
-            return replace(source, split=found[split].parent.name if source.needs_datasets else split)
-    return source
+    found = {split: path for path in core.list_files(source.path) if (split := core.split_of(path))}
+    if len(found) < 2:
+        return source
+    split = "val" if "val" in found else "test"
+    core.say(f"evaluating on the {split} split of {source.path}")
+    return replace(source, split=found[split].parent.name if source.needs_datasets else split)
 
 
 def _has_responses(record: Record, prompt_field: str, response_field: str) -> bool:
@@ -122,7 +122,7 @@ def _first(records: Iterable[Record], limit: int | None) -> Iterator[Record]:
 def _examples(records: Iterable[Record], source: Source, reading: Reading) -> list[str | Conversation]:
     """A file of plain text is one document here: the pieces that were cut for training are joined again."""
     examples: list[str | Conversation] = []
-    open_file, n_skipped = None, 0
+    open_file, n_skipped, n_chars = None, 0, 0
     for record in records:
         try:
             example = reading.example(record, source)
@@ -131,6 +131,8 @@ def _examples(records: Iterable[Record], source: Source, reading: Reading) -> li
                 raise record.refusal(error) from None
             n_skipped += 1
             continue
+        if (n_chars := n_chars + len(text_of(example))) > _MOST_CHARS:
+            raise UserError(f"{source.path} has over {_MOST_CHARS:,} characters: score a part of it, with --limit.")
         if record.origin == open_file and len(examples[-1]) < _LONGEST_DOCUMENT:
             example = f"{examples.pop()}{example}"
         examples.append(example)
@@ -218,6 +220,9 @@ def _accuracy(questions: Sequence[Question], candidate: Candidate) -> Figures:
     return figures | {"questions": len(questions)}
 
 
-def _probe_figures(probes: Sequence[Probe], settings: Settings, candidate: Candidate) -> Figures:
-    scores = probe_scores(candidate.loaded.model, candidate.tokenizer, probes)
-    return known_rates(probes, scores, settings) | {"probes": len(probes)}
+def probe_exam(name: str, probes: Sequence[Probe], settings: Settings) -> Exam:
+    def figures(candidate: Candidate) -> Figures:
+        scores = probe_scores(candidate.loaded.model, candidate.tokenizer, probes)
+        return known_rates(probes, scores, settings) | {"probes": len(probes)}
+
+    return Exam(name, "probes", figures)

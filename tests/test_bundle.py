@@ -109,11 +109,15 @@ def test_a_model_file_that_imports_core_works_beside_a_bundle(tokens):
     assert core.load_checkpoint("final.pt").model.architecture == "stockpot"
 
 
-def test_a_recipe_of_ones_own_is_bundled_unless_a_name_would_clash(bundled):
+def test_a_recipe_of_ones_own_is_bundled_unless_the_file_would_not_run(bundled):
     source = (ROOT / "cpt.py").read_text().replace("eval_every: int = 100", "eval_every: int = 7")
     Path("mine.py").write_text(source + "\n\ndef say(): ...\n")
     with pytest.raises(core.UserError, match=r"say would mean two things in one file \(core.py, mine.py\)"):
         bundle.main("mine.py")
+    for statement in ("import pretrain", "from core import say as tell", "import core, os", "import loaders.chat"):
+        Path("mine.py").write_text(f"{source}\n{statement}\n")
+        with pytest.raises(core.UserError, match=f"cannot keep `{statement}`"):
+            bundle.main("mine.py")
     Path("mine.py").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
     assert bundled("mine.py").eval_every == 7
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import core
 import cpt
 import sft
+from loaders import exams
 from loaders.choices import read_questions
 from loaders.readers import Record
 from loaders.scoring import Scored, log_probabilities
@@ -157,6 +158,28 @@ def test_probes_and_a_table_of_two_models(base, text, capsys):
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert table[:2] == [[str(base), "out/cpt"], ["story", "loss", *losses]]
     assert table[5][:3] == ["p", "known", "75.0%"]
+
+
+@pytest.mark.parametrize("layout", ["files", "saved"])
+@pytest.mark.parametrize(("splits", "rows"), [("train validation test", 2), ("train test", 2), ("validation test", 1)])
+def test_of_several_splits_the_held_out_one_is_taken(base, capsys, layout, splits, rows):
+    import datasets
+
+    parts = {split: [{"prompt": "a", "response": "cat"}] * n for n, split in enumerate(splits.split(), 1)}
+    if layout == "saved":
+        datasets.DatasetDict({split: datasets.Dataset.from_list(part) for split, part in parts.items()}).save_to_disk(
+            "d"
+        )
+    for split, part in parts.items() if layout == "files" else ():
+        write_jsonl(f"d/{split}.jsonl", part)
+    assert figures(capsys, ckpt=base, data="d")[0]["examples"] == rows
+
+
+def test_a_dataset_too_large_to_hold_needs_a_limit(base, text, capsys, monkeypatch):
+    monkeypatch.setattr(exams, "_MOST_CHARS", 1000)
+    with pytest.raises(core.UserError, match="with --limit"):
+        figures(capsys, ckpt=base, data=text)
+    assert figures(capsys, ckpt=base, data=text, limit=5)[0]["tokens"] < 1000
 
 
 @pytest.mark.parametrize(

@@ -63,12 +63,17 @@ def _own_imports(node: ast.AST) -> Iterator[tuple[Path, str]]:
         return
     package = getattr(node, "module", None)
     for alias in node.names:
-        if path := _own_file(f"{package}.{alias.name}" if package else alias.name):
-            if "." in alias.name and not alias.asname:
-                raise UserError(f"a bundle cannot keep `import {alias.name}`: write `from {alias.name} import ...`.")
+        name = f"{package}.{alias.name}" if package else alias.name
+        top = _SOURCE_ROOT / name.removeprefix("stockpot.").partition(".")[0]
+        if (path := _own_file(name)) and (package or (len(node.names) == 1 and (alias.asname or "." not in name))):
             yield path, f"{alias.asname or alias.name} = sys.modules[__name__]  # {path.name} is a part of this file"
-        elif path := _own_file(package or ""):
-            yield path, f"{alias.asname} = {alias.name}" if alias.asname else ""
+        elif (path := _own_file(package or "")) and not alias.asname:
+            yield path, ""
+        elif top.name in ("stockpot", "loaders", "interop", "tools") or top.with_suffix(".py").is_file():
+            raise UserError(
+                f"a bundle cannot keep `{ast.unparse(node)}`: import only from core, loaders and interop, one module "
+                "to a line, and rename nothing."
+            )
 
 
 class _Module:
@@ -134,7 +139,7 @@ def _merged_imports(nodes: list[_Import]) -> tuple[str, dict[str, set[str]]]:
     plain, by_library, bindings, meanings = {"import sys"}, defaultdict(set), set(), defaultdict(set)
     for node in nodes:
         own, library = list(_own_imports(node)), getattr(node, "module", None)
-        bindings |= {line for _, line in own if "sys.modules" in line}
+        bindings |= {line for _, line in own if line}
         for alias in node.names if not own and library != "__future__" else ():
             if library:
                 by_library[library].add(ast.unparse(alias))
@@ -151,7 +156,7 @@ def _machine_settings(recipe: _Module, everything: dict[str, str]) -> dict[str, 
     """Those of core.py's that the recipe asks `read_settings` for."""
     for node in ast.walk(recipe.tree):
         if isinstance(node, ast.keyword) and node.arg == "machine" and isinstance(node.value, ast.Tuple | ast.List):
-            return {name: lines for name, lines in everything.items() if name in ast.literal_eval(node.value)}
+            return {name: lines for name, lines in everything.items() if repr(name) in ast.unparse(node.value)}
     return everything
 
 

@@ -18,7 +18,8 @@ import core
 from core import Count, Settings, Signed, UserError
 from interop.hub import locate
 from interop.load import load_model
-from loaders.exams import Candidate, Exam, Figures, read_exam, token_loss
+from loaders.exams import Candidate, Exam, Figures, probe_exam, read_exam, token_loss
+from loaders.probes import read_probes
 from loaders.sources import Source, listed_sources
 from pretrain import find_token_files, open_tokens, tokenizer_beside
 
@@ -51,8 +52,9 @@ def main(**overrides: Any) -> None:
     for name in names:
         locate(name)  # a slip in the last one should not wait for the first one's results
     with tempfile.TemporaryDirectory() as cache, redirect_stdout(sys.stderr):
-        sources = [source for given in (settings.data, settings.probes) if given for source in listed_sources(given)]
+        sources = listed_sources(settings.data) if settings.data else []
         exams = [_token_exam(source, settings) or read_exam(source, settings, Path(cache)) for source in sources]
+        exams += [probe_exam("probes", read_probes(settings.probes), settings)] if settings.probes else []
 
     results = [_results(name, exams, settings) for name in names]
     if not settings.json:

@@ -68,7 +68,7 @@ def _thinned(curve: np.ndarray) -> np.ndarray:
 def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
     with core.needs("a plot", "install the matplotlib extra (pip install matplotlib)"):
         from matplotlib.figure import Figure
-        from matplotlib.ticker import EngFormatter, MaxNLocator
+        from matplotlib.ticker import EngFormatter
     by_source = [(run, name) for run, curves in runs.items() for name in curves if name.startswith("val_loss/")]
     figure = Figure(figsize=(10, 6.4), layout="constrained")
     panels = figure.subplot_mosaic([["loss", "sources" if by_source else "loss"], ["lr", "tok_per_s"]])
@@ -82,13 +82,14 @@ def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
                 panels[panel].plot(*_thinned(curves[name]), style, color=colours[run], linewidth=width)
     for number, ((run, name), marker) in enumerate(zip(by_source, cycle("osv^DP*X"), strict=False)):
         label = (f"{run}: " * (len(runs) > 1) + name.removeprefix("val_loss/")).replace("$", r"\$")
-        colour = colours[run] if len(runs) > 1 else f"C{number}"
-        panels["sources"].plot(*runs[run][name], marker=marker, color=colour, markersize=5, label=label)
+        colour = f"C{len(runs) + number}"  # none of the runs' own. Hollow marks show curves that coincide.
+        panels["sources"].plot(*runs[run][name], marker=marker, fillstyle="none", color=colour, label=label)
     for name, axes in panels.items():
         axes.set(title=_TITLES[name], xlabel=x_name)
         axes.grid(alpha=0.3)
         if x_name != "minutes":
-            axes.xaxis.set(major_locator=MaxNLocator("auto", integer=True), major_formatter=EngFormatter(sep=""))
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            axes.locator_params("x", integer=True)
         if name in ("loss", "sources"):
             axes.legend(fontsize="small")
         else:

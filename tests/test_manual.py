@@ -1,0 +1,90 @@
+"""The manual's own commands and code, scaled down."""
+
+import importlib
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import core
+from tests.helpers import ROOT, TINY, column, prose, read_log, run, train
+from tests.test_gguf import needs_llama_cpp
+from tools import export
+
+SMALLER = {
+    "pretrain": [f"--{name}={value}" for name, value in (TINY | {"seq_len": 128, "vocab_size": 300}).items()],
+    "sample": ["--max_new_tokens=8"],
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+
+
+@needs_llama_cpp
+def test_the_walk_through_runs(monkeypatch, capsys):
+    for seed, name in enumerate(("books/a.txt", "plays/b.txt", "unseen.txt")):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(prose(100, seed), encoding="utf-8")
+    chats = [[{"from": "human", "value": f"{n}?"}, {"from": "gpt", "value": "a cat"}] for n in range(20)]
+    Path("chats.json").write_text(json.dumps([{"conversations": chat} for chat in chats]))
+    *ours, theirs = map(shlex.split, "".join(blocks("docs/walkthrough.md", "bash")).splitlines())
+    for python, *words in ours:
+        assert python == "python"
+        script, *flags = words[words[0] == "-m" :]
+        name = script.removesuffix(".py")
+        budget = ["--max_steps=3", "--device=cpu"] * (name in ("pretrain", "cpt", "sft"))
+        monkeypatch.setattr(sys, "argv", [script, *flags, *budget, *SMALLER.get(name, [])])
+        core.run_script(importlib.import_module(name).main)
+    assert re.search(r"bits_per_byte( +\d\.\d+){3}", capsys.readouterr().out)
+    assert Path("plot.png").is_file()
+    run([*theirs, "--offline", "--predict", "8", "--threads", "1"], errors="replace")
+
+
+def test_the_recipe_in_the_manual_learns():
+    (source,) = (block for block in blocks("docs/architecture.md", "python") if "def main" in block)
+    Path("count.py").write_text(source)
+    run([sys.executable, "-c", f"import sys; sys.path += [{str(ROOT)!r}]; import count; count.main(max_steps=40)"])
+    losses = column(read_log("out/count"), "train_loss")
+    assert losses[-1] < losses[0] / 2
+
+
+def test_the_manuals_other_loss_and_an_added_layer_train_and_are_not_exported(text, monkeypatch):
+    (change,) = (block for block in blocks("docs/architecture.md", "python") if "label_smoothing" in block)
+    plain = column(train(text, max_steps=5, out="plain"), "train_loss")
+
+    def loss(self, batch):
+        states = self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.scored)
+        names = {"F": torch.nn.functional, "self": self, "batch": batch, "states": states}
+        exec(change.replace("return ", "result = "), names)
+        return names["result"]
+
+    monkeypatch.setattr(core.LanguageModel, "loss", loss)
+    assert column(train(text, max_steps=5, out="smooth"), "train_loss")[0] > plain[0]
+
+    class Block(core._Block):
+        def __init__(self, config):
+            super().__init__(config)
+            self.extra = torch.nn.LayerNorm(config.n_embd)
+
+        def forward(self, *arguments):
+            return self.extra(super().forward(*arguments))
+
+    monkeypatch.setattr(core, "_Block", Block)
+    train(text, max_steps=5)
+    for out in ("folder", "m.gguf"):
+        with pytest.raises(core.UserError, match=r"no stock model has the weight layers\.0\.extra"):
+            export.main(out=out)
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            path = page.parent / target if target else page
+            assert path.is_file(), (page.name, target)
+            titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles], anchor
