@@ -53,9 +53,11 @@ def test_a_plot_shows_what_the_logs_hold(base, text, drawn):
 
 
 def test_a_long_log_is_averaged_and_a_spreadsheets_is_read(drawn):
-    Path("log.csv").write_text("iter;train_loss;val_loss\r\n" + "".join(f"{n};{n % 2},5;nan\r\n" for n in range(800)))
+    rows = "".join(f"{n};{n % 2},5;nan;3.590;a note\r\n" for n in range(800))
+    Path("log.csv").write_text(f"iter;train_loss;val_loss;tok_per_s;notes\r\n{rows}")
     plot.main("log.csv")
     assert np.array_equal(drawn["Loss"].lines[1].get_ydata(), [1.0] * 400)
+    assert set(drawn["Tokens"].lines[0].get_ydata()) == {3590}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ python -m tools.plot out out/cpt --out=curves.png
 """
 
 import math
+import re
 from collections import defaultdict
 from itertools import cycle
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 
 import core
 from core import UserError
-from loaders.readers import csv_records
+from loaders.readers import Record, csv_records
 
 out: str = "plot.png"  # the picture to write: .png, .svg or .pdf
 x: Literal["steps", "tokens", "minutes"] = "steps"  # what runs along the bottom: steps, tokens or minutes
@@ -46,18 +47,27 @@ def _read_curves(run: Path, x_name: str) -> _Curves:
         raise UserError(f"there is no log at {path}: name the folder of a run that has taken a step.")
     points = defaultdict(list)
     for record in csv_records(path):
-        try:
-            if record.fault or x_column not in record.columns:
-                raise ValueError(record.fault or f"no column {x_column!r}")
-            cells = {name: float(cell.replace(",", ".")) for name, cell in record.columns.items() if cell.strip()}
-        except ValueError as error:
-            raise UserError(f"{path}, {record.place}: {error}: is it a log.csv as a run wrote it?") from None
-        for name, value in cells.items():
-            if x_column in cells and math.isfinite(value):
-                points[name].append((cells[x_column] / x_unit, value))
+        if record.fault or x_column not in record.columns:
+            problem = record.fault or f"no column {x_column!r}"
+            raise UserError(f"{path}, {record.place}: {problem}: is it a log.csv as a run wrote it?")
+        for name in filter(re.compile("train_loss|val_loss(/.*)?|lr|tok_per_s").fullmatch, record.columns):
+            point = _number(record, x_column) / x_unit, _number(record, name)
+            if math.isfinite(sum(point)):
+                points[name].append(point)
     if not points.keys() & {"train_loss", "val_loss"}:
-        raise UserError(f"{path} holds no losses yet: wait for the first step.")
+        raise UserError(f"{path} holds no losses yet: wait for the first step, or name another log.")
     return {name: np.array(pairs).T for name, pairs in points.items()}
+
+
+def _number(record: Record, name: str) -> float:
+    """Also as a spreadsheet saves it: a count may have its thousands marked, and any other number a decimal comma."""
+    cell = record.columns[name].strip()
+    if name in ("iter", "tokens", "tok_per_s") and re.fullmatch(r"\d{1,3}([,.\s]\d{3})+", cell):
+        cell = re.sub(r"\D", "", cell)
+    try:
+        return float(cell.replace(",", ".") or "nan")
+    except ValueError:
+        raise UserError(f"{record.origin}, {record.place}: {name} is {cell[:40]!r}, not a number: mend it.") from None
 
 
 def _thinned(curve: np.ndarray) -> np.ndarray:
