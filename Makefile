@@ -62,7 +62,7 @@ ifeq ($(PYTHON),$(VENV_PYTHON))
 setup: .venv/ready
 else
 setup:  # adds what is missing, and leaves the box's own torch and other versions alone
-	$(PYTHON) -m pip install -q $$(sed -n 's/==.*//p' requirements.txt)
+	$(PYTHON) -m pip install -q "tokenizers<1" $$(sed -n 's/==.*//p' requirements.txt)
 endif
 
 .venv/ready: requirements.txt

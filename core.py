@@ -1562,6 +1562,14 @@ _BOS_NAMES = ("<|begin_of_text|>", "<s>", "<bos>", "<|bos|>", "[bos]")
 _PAD_NAMES = ("<pad>", "<|pad|>", "[pad]", "<|padding|>")
 
 
+def tokenizers_library() -> Any:
+    with needs("a tokenizer", 'pip install "tokenizers<1"'):
+        import tokenizers
+    if not tokenizers.__version__.startswith("0."):  # 1.0 has another interface, and cannot train
+        raise UserError(f'stockpot does not work with tokenizers {tokenizers.__version__}: pip install "tokenizers<1".')
+    return tokenizers
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     """A `tokenizer.json` and the conventions that the file leaves out. Every checkpoint carries one, if known."""
@@ -1596,9 +1604,7 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> Any:
-        with needs("a tokenizer", "pip install tokenizers"):
-            import tokenizers
-        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend = tokenizers_library().Tokenizer.from_str(self.definition)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # text that spells a special token stays text

@@ -327,7 +327,7 @@ def tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
             core.say(f"tokenizer {path}")
             return _load_tokenizer(str(path))
         if path.is_file():
-            core.warn(f"training without {path}, and so without samples: pip install tokenizers to use it.")
+            core.warn(f"training without {path}, and so without samples: pip install 'tokenizers<1' to use it.")
     return None
 
 

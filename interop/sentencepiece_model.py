@@ -13,7 +13,6 @@ _SPACE = "▁"
 
 def convert_sentencepiece(path: Path) -> core.Tokenizer:
     with core.needs("a SentencePiece model", "install the sentencepiece extra (pip install sentencepiece protobuf)"):
-        import tokenizers
         from google.protobuf.message import DecodeError
         from sentencepiece import sentencepiece_model_pb2
     try:
@@ -26,6 +25,7 @@ def convert_sentencepiece(path: Path) -> core.Tokenizer:
     if trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
         raise core.UserError(f"{path} is a SentencePiece model of a rare kind: only plain BPE and unigram are read.")
 
+    tokenizers = core.tokenizers_library()
     converted = tokenizers.Tokenizer(_subword_model(proto, tokenizers.models))
     change, undo, pattern = tokenizers.normalizers, tokenizers.decoders, tokenizers.Regex
     steps: list[Any] = [change.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []

@@ -74,12 +74,11 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
 
 def standalone_definition(tokenizer: core.Tokenizer) -> str:
     """A tokenizer.json that by itself gives a prompt the ids that training gave it."""
-    from tokenizers import processors
-
     backend = replace(tokenizer).backend  # a copy's, since it is about to change
     start = [(backend.id_to_token(number), number) for number in tokenizer.start_ids]
     prefix = [token for token, _ in start]
-    backend.post_processor = processors.TemplateProcessing([*prefix, "$A"], [*prefix, "$A", *prefix, "$B"], start)
+    template = core.tokenizers_library().processors.TemplateProcessing
+    backend.post_processor = template([*prefix, "$A"], [*prefix, "$A", *prefix, "$B"], start)
     return backend.to_str()
 
 

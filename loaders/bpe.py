@@ -17,8 +17,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
     """The text of a tokenizer.json with at most `vocab_size` ids: fewer if the texts run out of pairs to merge."""
     if vocab_size < (smallest := 256 + len(_RESERVED)):
         raise core.UserError(f"--vocab_size={vocab_size} cannot hold every byte: give at least {smallest}.")
-    with core.needs("training a tokenizer", "pip install tokenizers"):
-        import tokenizers
+    tokenizers = core.tokenizers_library()
     steps = tokenizers.pre_tokenizers
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
     bpe.pre_tokenizer = steps.Sequence(

@@ -53,14 +53,12 @@ def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
 
 def _template_backend(tokenizer: core.Tokenizer) -> Any:
     """Encodes a rendered template: it matches special tokens, and only then, in normalising, drops the escapes."""
-    import tokenizers
-
     definition = loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
     for token in definition["added_tokens"]:
         token["normalized"] &= not token["special"]
     unescape = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
     steps = [unescape, definition["normalizer"]] if definition["normalizer"] else [unescape]
-    backend = tokenizers.Tokenizer.from_str(
+    backend = core.tokenizers_library().Tokenizer.from_str(
         dumps(definition | {"normalizer": {"type": "Sequence", "normalizers": steps}})
     )
     backend.add_special_tokens([_SEAM])

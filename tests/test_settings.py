@@ -94,6 +94,13 @@ def test_a_word_that_belongs_to_no_flag_is_refused(monkeypatch, capsys):
     assert "'books' belongs to no flag" in capsys.readouterr().err
 
 
+def test_a_tokenizers_library_that_is_too_new_is_named(text, base, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    for flags in ({"data": text}, {"data": text, "base": base}):
+        with pytest.raises(core.UserError, match='pip install "tokenizers<1"'):
+            pretrain.main(**flags, max_steps=1)
+
+
 def test_the_tests_that_the_manual_names_exist():
     table = (ROOT / "docs/reliability.md").read_text(encoding="utf-8").partition("| Fault | Test |")[2]
     named = [name for line in table.splitlines() for name in re.findall(r"`(\w+)`", line.rpartition(" | ")[2])]

@@ -20,7 +20,7 @@ out: str = ""  # the file to write; by default the recipe's own name, in dist/
 overwrite: bool = False  # replace a file that is there, unless it is a bundle that nobody has edited
 
 _SOURCE_ROOT = Path(inspect.getfile(core)).parent
-_LEAST = ["torch>=2.11", "numpy", "tokenizers>=0.21"]
+_LEAST = ["torch>=2.11", "numpy", "tokenizers>=0.21,<1"]
 _REQUIREMENTS = {"pretrain": _LEAST, "sample": [*_LEAST, "safetensors"]}
 _SEAL = "# Bundled by stockpot, with the digest {}\n"  # tells whether the file was edited since
 _Import = ast.Import | ast.ImportFrom
