@@ -15,14 +15,16 @@ demo: setup
 test: setup
 	$(PYTHON) -m pytest -q -n 2
 
-# Installs this folder as a user would, beside the oldest Python, torch and tokenizers that we claim, and tests there.
-# The tests that stay out need a transformers that cannot run beside that tokenizers.
+# Installs and runs the package beside the oldest Python, torch and tokenizers that we claim, then tests the source there.
+# Our transformers cannot run beside that tokenizers, so the tests that compare with it stay out.
 OLDEST_PYTHON := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.10*/bin/python) python3.10)
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q ".[gguf,matplotlib,tensorboard,sentencepiece]" torch==2.11.0 tokenizers==0.21.0 pytest pytest-xdist hypothesis ruff
-	cd .venv-oldest && bin/stockpot pretrain --demo --max_steps=2 --n_layer=1 --n_embd=32 --overwrite && bin/stockpot sample --ckpt=out/demo --prompt=def
-	.venv-oldest/bin/python -m pytest -q -n 2 tests/test_bundle.py tests/test_faults.py tests/test_format.py tests/test_run.py
+	.venv-oldest/bin/pip install -q torch==2.11.0 tokenizers==0.21.0 ".[gguf,sentencepiece]" pytest pytest-xdist hypothesis ruff
+	cd .venv-oldest && bin/stockpot pretrain --demo --max_steps=2 --n_layer=1 --n_embd=32 --sample_every=0 --overwrite
+	cd .venv-oldest && bin/stockpot sample --ckpt=out/demo --prompt=def --max_new_tokens=8
+	.venv-oldest/bin/python -m pytest -q -n 2 -k "not transformers and not mistakes_are_explained" \
+		$(patsubst %,tests/test_%.py,bundle faults format gguf run settings)
 
 # The long campaign of faults and fuzzing: about 20 minutes on 2 cores
 soak: setup

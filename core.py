@@ -1,6 +1,6 @@
 """A language model and what trains it. Needs only torch and numpy.
 
-The first sections are what training computes, and are all that you must read to change it:
+The first sections are what training computes, and where most changes go:
     Settings, Model, Loss, Optimizer, Schedule, Rows, Run
 The rest serve those, and each can wait until you need it:
     Kernels, Priming, LoRA, A model of your own, Tokenizer, Generation, Data on disk,
@@ -45,7 +45,7 @@ from json import dumps, loads
 from operator import index as whole_number
 from pathlib import Path
 from types import SimpleNamespace, UnionType
-from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin
+from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -282,7 +282,10 @@ class LanguageModel(nn.Module):
 
 
 class Transformer(LanguageModel):
-    """Hugging Face's Qwen3 with `qk_norm` and its Llama without, down to the names of the weights."""
+    """Hugging Face's Qwen3 with `qk_norm` and its Llama without, down to the names of the weights.
+
+    Only the weights are exported. If you change what a layer computes, other runtimes will still compute theirs.
+    """
 
     architecture = "stockpot"
 
@@ -302,15 +305,15 @@ class Transformer(LanguageModel):
 
     def _initialise(self) -> None:
         """Every layer starts as the identity and the first prediction is uniform, so no warm-up is needed."""
-        for name, weight in self.named_parameters():
-            if name.endswith(("o_proj.weight", "down_proj.weight", "bias")):
-                nn.init.zeros_(weight)
-            elif name == "embed_tokens.weight":
-                nn.init.normal_(weight, std=0.02 if self.config.tie_embeddings else 0.8)
-            elif name == "lm_head.weight":
-                nn.init.normal_(weight, std=0.001)
-            elif weight.ndim == 2:  # norms, and any other layer that you add, keep torch's own start
-                nn.init.normal_(weight, std=weight.size(1) ** -0.5)
+        for name, module in self.named_modules():  # norms, and any of torch's layers that you add, keep their own start
+            if module is self.embed_tokens:
+                nn.init.normal_(module.weight, std=0.02 if self.config.tie_embeddings else 0.8)
+            elif module is self.lm_head:
+                nn.init.normal_(self.head, std=0.001)
+            elif isinstance(module, _Linear) and name.endswith(("o_proj", "down_proj")):
+                nn.init.zeros_(module.weight)
+            elif isinstance(module, _Linear):
+                nn.init.normal_(module.weight, std=module.in_features**-0.5)
 
     @property
     def head(self) -> Tensor:
@@ -908,14 +911,14 @@ class Run:
 
     def __iter__(self) -> Iterator[int]:
         """Yields the number of each step to take, and logs and saves after it."""
+        if getattr(self.settings, "tracker", None) in ("tensorboard", "wandb") and rank() == 0:
+            self._cleanup.enter_context(self._log.tracked(self.settings))
         if self._is_finished:
             ways_on = "--patience=0" if self._schedule.is_stale else "A larger budget"
             say(f"This run is finished: {self._schedule.end_reason()}. {ways_on} goes on; --overwrite starts afresh.")
             return
         if threading.current_thread() is threading.main_thread():
             self._cleanup.enter_context(self._signals.caught())
-        if getattr(self.settings, "tracker", None) in ("tensorboard", "wandb") and rank() == 0:
-            self._cleanup.enter_context(self._log.tracked(self.settings))
         if not self.is_over:
             self._upcoming = self._loader.submit(self._load_step, self._state.rows)
             self._engine.start(self._upcoming.result()[0])
@@ -928,9 +931,12 @@ class Run:
         )
 
     def train_step(self) -> None:
-        """Takes the next rows and updates the weights once."""
+        """Takes the next rows and updates the weights once.
+
+        If a run was stopped between a step and its evaluation, the first call after resuming has nothing to do.
+        """
         state, started, rate = self._state, time.monotonic(), self._schedule.rate()
-        if state.is_midway:  # resumed, for what follows a step that was already taken
+        if state.is_midway:
             state.is_midway = False
             return
         batches, numbers = self._upcoming.result(), self._schedule.rows_from(state.rows)
@@ -1020,11 +1026,11 @@ class Run:
         if self._agreed_signal and not self.is_over:
             with self._steady:
                 self._save_last()  # first: the grace period may be short
-                self._export()
+                self._call_on_save()
                 _from_each_rank(None)  # if a rank left sooner, torchrun would stop the one that writes
                 raise self._interruption(self._agreed_signal)
         if self.is_over or self._is_timing_step or (scheduled and not self._state.bad_steps):
-            self._export()  # first: if it is cut short, a resumed run comes here again
+            self._call_on_save()  # first: if it is cut short, a resumed run comes here again
             self._save_last()
         self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
 
@@ -1169,7 +1175,7 @@ class Run:
         with write_atomically(path, keep_old_as=keep_old_as) as file:
             torch.save(saved | extras, file)
 
-    def _export(self) -> None:
+    def _call_on_save(self) -> None:
         if self._on_save:
             with self._engine.gathered(self._host):
                 self._on_save(self)
@@ -1387,7 +1393,9 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 class _Linear(nn.Linear):
     def reset_parameters(self) -> None:
-        """Left to `Transformer._initialise`, or to the weights that are about to be loaded."""
+        """The matrix is left to `Transformer._initialise`, or to the weights that are about to be loaded."""
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return _project(x, self.weight, self.bias)
@@ -1437,9 +1445,9 @@ def _factor_bigrams(rows: Sequence[Row], vocab_size: int, n_factors: int) -> tup
     prior = F.normalize(torch.bincount(second, counts, vocab_size).float() + 1, p=1, dim=0)
     lift = torch.log1p(counts / (100 * prior[second]))  # over the prior, which weighs as much as 100 pairs
     root = prior.sqrt()  # the fit should be best for common tokens
-    weighted = torch.sparse_coo_tensor(
-        torch.stack([first, second]), lift * root[first] * root[second], (vocab_size,) * 2, check_invariants=False
-    )
+    places, values = torch.stack([first, second]), lift * root[first] * root[second]
+    with torch.sparse.check_sparse_tensor_invariants(False):  # unless it is told, torch 2.11 warns
+        weighted = torch.sparse_coo_tensor(places, values, (vocab_size, vocab_size))
     left, strengths, right = torch.svd_lowrank(weighted, min(n_factors, vocab_size), niter=1)
     sizes = strengths.sqrt().copysign(left.pow(3).sum(0))  # the solver's signs change with the number of threads
     return prior.log()[:, None], left * sizes / root[:, None], right * sizes / root[:, None]
@@ -1541,8 +1549,7 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
         raise UserError(f"--model={path} is not a Python file: give the path of one that defines get_model(config).")
     sys.modules[spec.name] = source = importlib.util.module_from_spec(spec)
     sys.path.append(str(Path(path).resolve().parent))  # it may import its neighbours
-    if "core" not in sys.modules and not importlib.util.find_spec("core"):  # in a bundle, or the installed package
-        sys.modules["core"] = sys.modules[__name__]
+    sys.modules["core"] = sys.modules[__name__]  # its `import core` means this code, also in a bundle or the package
     spec.loader.exec_module(source)
     if not hasattr(source, "get_model"):
         raise UserError(f"{path} has no get_model(config): add one that returns your nn.Module.")
@@ -1646,7 +1653,7 @@ class Tokenizer:
         lengths[list(self.special_tokens)] = 0
         return lengths
 
-    def count_bytes(self, ids: Tensor | Sequence[int]) -> int:
+    def count_bytes(self, ids: Tensor | np.ndarray | Sequence[int]) -> int:
         """Of the text that these ids stand for."""
         return int(self._byte_lengths[np.asarray(ids, np.int64)].sum())
 
@@ -2380,10 +2387,11 @@ def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
     path = Path(path)
     if path.is_dir():
         path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
-    return restore(_read_checkpoint(path), model_file)
+    return rebuild(_read_checkpoint(path), model_file)
 
 
-def restore(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
+def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
+    """From a checkpoint's content. A transformers `model` must come ready, as only interop/ can build one."""
     if model_file:
         model = load_user_model(model_file, saved["config"], saved["model"])
     elif saved["architecture"] == Transformer.architecture:
@@ -2459,7 +2467,7 @@ def _read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     """Explains a write that fails."""
     try:
         yield
@@ -2477,7 +2485,7 @@ def write_atomically(path: Path, *, keep_old_as: Path | None = None) -> Iterator
     """Whatever happens, `path` holds either its old content or all of the new."""
     unfinished = path.with_name(path.name + ".tmp")
     try:
-        with writing(path):
+        with _writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             if keep_old_as:
                 keep_old_as.unlink(missing_ok=True)  # first, so that the disk never holds three
@@ -2505,7 +2513,7 @@ def sync_files(folder: Path) -> None:
 
 def discard(path: Path) -> None:
     """Deletes a file, link or folder. A folder first loses its name, so that no half of it passes for the whole."""
-    with writing(path):
+    with _writing(path):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path if path.name[0] == "." else path.rename(path.with_name(f".{path.name}.old")))
         else:
@@ -2519,6 +2527,7 @@ def discard(path: Path) -> None:
 KAGGLE_INPUT = Path("/kaggle/input")
 # What `overwrite` gives up, and what a killed run leaves half written
 _RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
+_TENSORBOARD_FILES = "tensorboard/events.*.stockpot"
 _LITTER = re.compile(rf"\.?({_RUN_FILES.pattern}|settings\.json)\.tmp|\.step-\d{{6}}\.old")
 
 
@@ -2585,7 +2594,7 @@ class _RunFolder:
         """The kernel's lock, which dies with its holder. filelock may fall back to a file, which would outlive it."""
         if self._lock:
             return
-        with writing(self.path):
+        with _writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / ".lock").open("ab")
         try:
@@ -2705,6 +2714,8 @@ class _RunFolder:
             is_ours = _RUN_FILES.fullmatch(path.name) and gives_up and (path.is_symlink() or not _is_foreign(path))
             if is_ours or _LITTER.fullmatch(path.name):
                 discard(path)
+        for path in self.path.glob(_TENSORBOARD_FILES) if gives_up else ():
+            discard(path)
         if source and not self._holds(source):
             if (loss := self._loss_of(source.with_name("best.pt"))) < self.best_loss:
                 self._copy_in(source.with_name("best.pt"), "best.pt")
@@ -2787,7 +2798,7 @@ class _Log:
     def tracked(self, settings: Settings) -> Iterator[None]:
         """A tracker is offered every row from the first, so it may also join a run halfway, or on another machine."""
         if settings.tracker == "wandb":
-            self.tracker_id = self.tracker_id or os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex()
+            self.tracker_id = os.environ.get("WANDB_RUN_ID") or self.tracker_id or os.urandom(6).hex()
         self._tracker = _Tracker(settings, self.tracker_id)
         for row in self.rows:
             self._tracker.send(row)
@@ -2803,7 +2814,7 @@ class _Log:
         names = dict.fromkeys(name for row in self.rows[self._written :] for name in row)
         if names.keys() - self._columns.keys():
             self._columns, self._written = self._columns | names, 0
-        with writing(self.path), self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
+        with _writing(self.path), self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self._columns, lineterminator="\n")
             if not self._written:
                 writer.writeheader()
@@ -2855,10 +2866,10 @@ class _Tracker:
         """A new file replaces the earlier ones, which may hold steps that a kill undid."""
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = Path(self._settings.out, "tensorboard")
-        for path in folder.glob("events.*.stockpot"):
+        for path in Path(self._settings.out).glob(_TENSORBOARD_FILES):
             path.unlink()
-        with SummaryWriter(str(folder), purge_step=0, flush_secs=10, filename_suffix=".stockpot") as writer:
+        folder = os.path.join(self._settings.out, "tensorboard")
+        with SummaryWriter(folder, purge_step=0, flush_secs=10, filename_suffix=".stockpot") as writer:
             for step, values in rows:
                 for name, value in values.items():
                     writer.add_scalar(name, value, step)
@@ -2931,6 +2942,8 @@ _GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills af
 
 
 class _Interrupted(UserError):
+    """No mistake, but shown as one is: a message, and no traceback."""
+
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number  # not 0, so that `pretrain && sft` does not go on
@@ -3098,12 +3111,17 @@ def read_settings(
             advice = f"did you mean --{nearest[0]}?" if nearest else "see --help."
             raise UserError(f"there is no setting --{key}: {advice}")
         values[name] = value
-    hints = {owner: inspect.get_annotations(owner, eval_str=True) for owner in (module, this)}
-    return Settings(**{name: _convert_setting(name, values[name], hints[owners[name]][name]) for name in values})
+    return Settings(**{name: _convert_setting(name, values[name], _hint(owners[name], name)) for name in values})
 
 
 def _setting_names(module: Any) -> list[str]:
     return [name for name in inspect.get_annotations(module) if name.islower() and name[0] != "_"]
+
+
+def _hint(module: Any, name: str) -> Any:
+    """A setting's type, also where annotations are kept as text. The module's other ones need not make sense."""
+    alone = SimpleNamespace(__annotations__={name: inspect.get_annotations(module)[name]})
+    return get_type_hints(alone, vars(module), include_extras=True)[name]
 
 
 def _convert_setting(name: str, value: Any, hint: Any) -> Any:

@@ -2,7 +2,7 @@
 
 python pretrain.py --data=books/ --time_limit_min=30
 torchrun --nproc_per_node 8 pretrain.py --data=fineweb/ --size=200m
-import pretrain; pretrain.main(data="books/", max_steps=500)
+pretrain.main(data="books/", max_steps=500)    # from a notebook
 """
 
 import importlib.util
@@ -141,17 +141,6 @@ _PRESETS = {
     "1b": _Preset(20, 2048, 16, 4, 5632, 2048, 32000, 2**20, 5e-4, 2e10),
 }
 _SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
-
-
-def _serve_hackathon(settings: Settings) -> None:
-    """The judge's command line has no flags for a model or a time, so `checkpoint_path` implies them."""
-    beside, final = Path(sys.argv[0]).with_name("model.py"), Path(settings.checkpoint_path).resolve()
-    settings.model = settings.model or (str(beside) if beside.is_file() else "")
-    fill_in(settings, time_limit_min=10.0)
-    folder = next(parent for parent in final.parents if parent.exists())
-    is_runs_own = final in (Path(settings.out, name).resolve() for name in ("best.pt", "last.pt"))
-    if final.is_dir() or is_runs_own or not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UserError(f"--checkpoint_path={final} is a folder, the run's own file, or not writable: give another.")
 
 
 def _choose_preset(settings: Settings) -> _Preset:
@@ -429,6 +418,23 @@ def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) ->
     from loaders.packing import Chained  # only huge text comes in parts, and that needed loaders/ anyway
 
     return Chained(train), val
+
+
+# ======================================================================================================================
+# The GPU MODE hackathon's command line
+# ======================================================================================================================
+
+
+def _serve_hackathon(settings: Settings) -> None:
+    """The judge's command line has no flags for a model or a time, so `checkpoint_path` implies them."""
+    beside = Path("model.py") if __package__ else Path(sys.argv[0]).with_name("model.py")  # installed, it is no script
+    final = Path(settings.checkpoint_path).resolve()
+    settings.model = settings.model or (str(beside) if beside.is_file() else "")
+    fill_in(settings, time_limit_min=10.0)
+    folder = next(parent for parent in final.parents if parent.exists())
+    is_runs_own = final in (Path(settings.out, name).resolve() for name in ("best.pt", "last.pt"))
+    if final.is_dir() or is_runs_own or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"--checkpoint_path={final} is a folder, the run's own file, or not writable: give another.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Trains and samples any causal model of transformers. It trusts no shortcut that it has not checked on that model."""
 
 import importlib
+import inspect
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -103,9 +104,10 @@ class Adapter(core.LanguageModel):
         if length != cache.length:  # theirs cannot be rewound
             length, past = 0, None
         self._visible = None
-        output = self.module(input_ids=ids[:, length:] if takes == "new" else ids, past_key_values=past, use_cache=True)
+        name = "cache" if "cache" in inspect.signature(self.module.forward).parameters else "past_key_values"
+        output = self.module(input_ids=ids[:, length:] if takes == "new" else ids, use_cache=True, **{name: past})
         cache.length = ids.size(1)
-        cache._foreign = cache.length, output.past_key_values
+        cache._foreign = cache.length, output["cache" if "cache" in output else "past_key_values"]
         return output.logits[:, -1]
 
     # Self-checks ------------------------------------------------------------------------------------------------------

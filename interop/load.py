@@ -43,13 +43,15 @@ def load_model(
         path = next((path / file for file in _CHECKPOINT_NAMES if (path / file).is_file()), path)
     if path.is_dir():
         raise UserError(f"{name} holds neither a best.pt nor a model's config.json: name the checkpoint itself.")
+    if path.suffix.lower() == ".gguf":
+        raise UserError(f"stockpot writes GGUF, and does not read it: name the model that {path} was made from.")
     refuse_lfs_pointer(path)
     saved = read_any_checkpoint(path)
     if not isinstance(saved, dict) or core.FORMAT_KEY not in saved:
         return _from_older(saved, path, given, training)
     adapted = core.check_format(saved, path)["architecture"] == Adapter.architecture
     adapter = adapt_config(saved["config"], saved["model"], settings) if adapted else None
-    return core.restore(saved, getattr(settings, "model", ""), adapter).with_tokenizer(given)
+    return core.rebuild(saved, getattr(settings, "model", ""), adapter).with_tokenizer(given)
 
 
 def load_base(settings: Settings) -> tuple[Pretrained, core.Tokenizer]:

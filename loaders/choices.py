@@ -1,7 +1,7 @@
 """Reads multiple-choice questions, and words PIQA's and HellaSwag's as their published figures assume."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,9 @@ def is_multiple_choice(columns: Mapping[str, Any]) -> bool:
     return bool(columns.keys() & {"sol1", "endings", "choices"})
 
 
-def read_questions(records: Iterable[Record]) -> Iterator[Question]:
+def read_questions(
+    records: Iterable[Record], keeps: Callable[[Record], bool] = lambda record: True
+) -> Iterator[Question]:
     """A file whose rows have no `label` may have them beside it, one to a line, as PIQA does."""
     labels_beside, seen = cache(_labels_beside), dict[str, int]()
     for record in records:
@@ -30,11 +32,12 @@ def read_questions(records: Iterable[Record]) -> Iterator[Question]:
         try:
             if record.fault:
                 raise BadRow(record.fault)
-            context, choices = _context_and_choices(record.columns)
             label = record.columns.get("label")
             if "label" not in record.columns and number < len(labels := labels_beside(record.origin)):
                 label = labels[number]
-            yield Question(context, choices, _answer(label, choices))
+            if keeps(record):
+                context, choices = _context_and_choices(record.columns)
+                yield Question(context, choices, _answer(label, choices))
         except BadRow as error:
             raise UserError(f"{record.origin}, {record.place}: {error}: mend the file.") from None
         if "label" in record.columns:
@@ -68,8 +71,12 @@ def _context_and_choices(columns: Mapping[str, Any]) -> tuple[str, list[str]]:
         context = f"{text('ctx_a')} {text('ctx_b').capitalize()}" if "ctx_a" in columns else text("ctx")
         topic = f"{text('activity_label')}: " if "activity_label" in columns else ""
         context, choices = _without_markup(topic + context), list(map(_without_markup, texts("endings")))
-    else:
+    elif "context" in columns:
         context, choices = text("context"), texts("choices")
+    else:
+        raise BadRow(
+            f"multiple choice needs context, choices and label (or, as pairs, --response_field), not {[*columns]}"
+        )
     if not all(map(str.strip, choices)):
         raise BadRow("a choice is empty")
     return context, choices

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from tqdm.auto import tqdm
 
 import core
@@ -65,8 +64,12 @@ def read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
         raise UserError(f"{source.path} is empty: check the data.")
     records, limit = chain([first], records), settings.limit or None
     if is_multiple_choice(first.columns) and not (source.template or settings.response_field):
-        return Exam(source.name, "choices", partial(_accuracy, list(islice(read_questions(records), limit))))
+        return Exam(
+            source.name, "choices", partial(_accuracy, list(islice(read_questions(records, source.keeps), limit)))
+        )
     if is_probe(first.columns):
+        if source.where:
+            raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
         return probe_exam(source.name, probes_of(islice(records, limit), source.path), settings)
     fields = settings.prompt_field, settings.response_field
     as_responses = _has_responses(first, *fields) and not source.template
@@ -88,12 +91,19 @@ def _held_out_part(source: Source) -> Source:
         return source
     if source.is_on_hub:
         return replace(source, split="validation")
-    found = {split: path for path in core.list_files(source.path) if (split := core.split_of(path))}
-    if len(found) < 2:
+    files = core.list_files(source.path)
+    if not (split := _held_out_split(files, source.path)):
         return source
+    folder = next(path.parent for path in files if core.split_of(path) == split)
+    return replace(source, split=folder.name if source.needs_datasets else split)
+
+
+def _held_out_split(files: Sequence[Path], name: str) -> str | None:
+    if len(found := set(map(core.split_of, files)) - {None}) < 2:
+        return None
     split = "val" if "val" in found else "test"
-    core.say(f"evaluating on the {split} split of {source.path}")
-    return replace(source, split=found[split].parent.name if source.needs_datasets else split)
+    core.say(f"evaluating on the {split} split of {name}")
+    return split
 
 
 def _has_responses(record: Record, prompt_field: str, response_field: str) -> bool:
@@ -158,27 +168,45 @@ def _text_loss(texts: Sequence[str], candidate: Candidate) -> Figures:
     return _loss_figures(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
 
 
-@torch.no_grad()
-def token_loss(
+def token_exam(source: Source, spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int) -> Exam:
+    files = [span.path for span in spans]
+    split = core.split_of(Path(source.split)) if source.split else _held_out_split(files, source.path)
+    if source.split or split:
+        spans = [span for span in spans if split and core.split_of(span.path) == split]
+    if not spans:
+        raise UserError(f"{source.path} has no file named for the split {source.split!r}: check the name.")
+    if not made_with:
+        core.warn(f"no tokenizer lies beside {files[0]}: the figures hold only for a model whose own made these ids.")
+    return Exam(source.name, "tokens", partial(_token_loss, spans, made_with, limit))
+
+
+def _token_loss(
     spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int, candidate: Candidate
 ) -> Figures:
-    """On the rows that `pretrain.py` validates on."""
+    """In the windows that `pretrain.py` cuts, a few at a time, as a file may hold billions of tokens."""
     model, tokenizer = candidate.loaded.model, candidate.loaded.tokenizer or made_with
     if made_with and tokenizer and made_with.vocabulary_digest != tokenizer.vocabulary_digest:
         raise UserError(f"{spans[0].path} was not made with the tokenizer of {candidate.name}: give the text instead.")
     windows = core.Windows.for_model(spans, model, tokenizer, seq_len=candidate.seq_len)
-    numbers, size = range(min(len(windows), limit or len(windows))), max(1, 2048 // candidate.seq_len)
-    total, n_targets, n_bytes = 0.0, 0, 0
+    numbers, total, n_targets, n_bytes = range(min(len(windows), limit or len(windows))), 0.0, 0, 0
     with candidate.progress(len(numbers)) as bar:
-        for start in numbers[::size]:
-            batch = core.Batch.of([windows[number] for number in numbers[start : start + size]])
-            total += model.loss(batch.to(next(model.parameters()).device)).item()
-            n_targets += len(batch.scored)
-            n_bytes += tokenizer.count_bytes(batch.scored_ids) if tokenizer else 0
-            bar.update(len(batch.inputs))
+        for start in numbers[::64]:
+            rows = [windows[number] for number in numbers[start : start + 64]]
+            scored = [Scored(_ids_of(row), candidate.seq_len) for row in rows]
+            for row, logs in zip(rows, log_probabilities(model, scored, bar.update), strict=True):
+                is_target = row.targets != core.IGNORE
+                total, n_targets = total - float(logs[is_target].sum()), n_targets + int(is_target.sum())
+                n_bytes += tokenizer.count_bytes(row.targets[is_target]) if tokenizer else 0
     if not n_targets:
         raise UserError(f"{spans[0].path} has no targets: it is too short, all padding, or its mask is all 0.")
     return _loss_figures(total, n_targets, n_bytes)
+
+
+def _ids_of(row: core.Row) -> np.ndarray:
+    """Its inputs, and its last target, which is none of them."""
+    ids = np.append(row.inputs, 0)
+    ids[1:] = np.where(row.targets == core.IGNORE, ids[1:], row.targets)
+    return ids
 
 
 def _response_loss(conversations: Sequence[Conversation], candidate: Candidate) -> Figures:
@@ -191,6 +219,8 @@ def _response_loss(conversations: Sequence[Conversation], candidate: Candidate) 
         raise UserError(f"this model's chat template cannot take the data ({error}): give other data.") from None
     if n_cut := sum(bool(example.cuts) for example in encoded):
         core.warn(f"{n_cut:,} of {len(encoded):,} examples are cut to {candidate.seq_len} tokens.")
+    if not any(any(example.is_target[1:]) for example in encoded):
+        raise UserError(f"no response fits in {candidate.seq_len} tokens: raise --seq_len.")
     scores = candidate.score([Scored(example.ids, len(example.ids)) for example in encoded])
     logs = np.concatenate([row[example.is_target[1:]] for row, example in zip(scores, encoded, strict=True)])
     return {"response_loss": -float(logs.mean()), "tokens": len(logs), "examples": len(encoded)}
@@ -202,12 +232,15 @@ def _continuation(context: str, choice: str, candidate: Candidate) -> Scored:
     before, whole = candidate.tokenizer.encode([context.rstrip(), context + joint + choice])
     n_given = core.shared_length(before, whole)
     start = candidate.tokenizer.start_ids if n_given else candidate.tokenizer.encode_prompt("")
-    return Scored((start + whole)[-candidate.seq_len - 1 :], len(whole) - n_given)
+    return Scored(start + whole, len(whole) - n_given)
 
 
 def _accuracy(questions: Sequence[Question], candidate: Candidate) -> Figures:
     """The model's answer is the likeliest choice or, normalised, the likeliest for each of its characters."""
-    scores = iter(candidate.score([_continuation(q.context, c, candidate) for q in questions for c in q.choices]))
+    rows, most = [_continuation(q.context, c, candidate) for q in questions for c in q.choices], candidate.seq_len + 1
+    if n_cut := sum(len(row.ids) > most for row in rows):
+        core.warn(f"{n_cut:,} of {len(rows):,} choices, with their contexts, are cut to the last {most} tokens.")
+    scores = iter(candidate.score([row._replace(ids=row.ids[-most:]) for row in rows]))
     right: dict[str, int] = {"accuracy": 0, "accuracy_norm": 0}
     for question in questions:
         totals = np.array([next(scores).sum() for _ in question.choices])

@@ -27,15 +27,17 @@ def log_probabilities(
     while waiting:  # longest first, with rows of like length together
         width = len(rows[waiting[-1]].ids)
         batch = [waiting.pop() for _ in range(min(len(waiting), max(1, _PASS_TOKENS // width)))]
-        ids = torch.tensor([[*rows[i].ids, *[0] * (width - len(rows[i].ids))] for i in batch], device=weight.device)
+        padded = np.stack([np.pad(rows[index].ids, (0, width - len(rows[index].ids))) for index in batch])
+        ids = torch.tensor(padded, dtype=torch.int64, device=weight.device)
+        inputs, targets = ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
         with torch.autocast(weight.device.type, enabled=False) if weight.dtype == torch.float32 else nullcontext():
-            logits = model(ids[:, :-1])[0]
+            logits = model(inputs)[0]
             if logits.size(1) < width - 1:  # nanoGPT, given no targets, predicts only the last token
-                logits = model(ids[:, :-1], ids[:, 1:].contiguous())[0]
-        for index, row_ids, row_logits in zip(batch, ids, logits, strict=True):
+                logits = model(inputs, targets)[0]
+        for index, row_targets, row_logits in zip(batch, targets, logits, strict=True):
             end = len(rows[index].ids) - 1
             scored = slice(max(0, end - rows[index].n_targets), end)
-            chosen = row_logits[scored].float().log_softmax(-1).gather(1, row_ids[1:][scored, None])
+            chosen = row_logits[scored].float().log_softmax(-1).gather(1, row_targets[scored, None])
             results[index] = chosen[:, 0].cpu().double().numpy()
         on_pass(len(batch))
     return results

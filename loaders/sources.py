@@ -27,7 +27,7 @@ from loaders.readers import (
     may_be_data,
     read_records,
 )
-from loaders.shapes import nests_too_deep
+from loaders.shapes import column, nests_too_deep
 from loaders.text_files import COMPRESSED_SUFFIXES, content_suffix, open_text
 
 _HUGE_BYTES = 2**28
@@ -135,6 +135,11 @@ class Source:
             readers = [read_records(path, size) for path in self.files]
         return _interleave(readers, 8 if self.is_on_hub else 64) if interleaved else chain(*readers)
 
+    def keeps(self, record: Record) -> bool:
+        """Whether the record passes `where`."""
+        allowed = {name: value if isinstance(value, list) else [value] for name, value in self.where.items()}
+        return all(str(column(record.columns, name)) in map(str, values) for name, values in allowed.items())
+
     def _pinned_revision(self, cache: Path) -> str:
         def pin(folder: Path) -> None:
             (folder / "commit").write_text(hub_commit(self.path, self.revision))
@@ -203,7 +208,7 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
     """From a list of objects, its JSON, or a file with that JSON."""
     entries: Any = described
     if isinstance(described, str):
-        origin, text = "--sources", described
+        origin, text = "the list of sources", described
         if not described.lstrip().startswith(("[", "{")):
             with open_text(Path(origin := described)) as file:
                 text = file.read()
@@ -214,7 +219,7 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
     entries = entries if isinstance(entries, list) else [entries]
     rows = [{k.strip().lower(): v for k, v in entry.items()} if isinstance(entry, dict) else {} for entry in entries]
     if not rows or not all(row.get("path") for row in rows) or nests_too_deep(rows):
-        raise UserError('--sources must be a list of objects that each have a "path".')
+        raise UserError('the sources must be a JSON list of objects that each have a "path".')
     entries = [{key: _source_value(key, value) for key, value in row.items() if value is not None} for row in rows]
     weighted = any("weight" in entry for entry in entries)
     return _named([Source(**{"weight": 1.0 if weighted else None} | entry) for entry in entries])
@@ -223,13 +228,13 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
 def _source_value(key: str, value: Any) -> Any:
     """Takes a number in quotation marks, and one without where text is meant, as in "subset": 2023."""
     if (kind := _SOURCE_KEYS.get(key)) is None:
-        raise UserError(f"--sources has the unknown key {key!r}: the keys are {', '.join(_SOURCE_KEYS)}.")
+        raise UserError(f"a source has the unknown key {key!r}: the keys are {', '.join(_SOURCE_KEYS)}.")
     if kind is float or (kind is str and type(value) is int):
         with suppress(TypeError, ValueError, OverflowError):
             return kind(value)
     if not isinstance(value, kind):
         wanted = {float: "a number", bool: "true or false", dict: "an object", str: "text"}[kind]
-        raise UserError(f"in --sources, {key!r} must be {wanted}, not {value!r}.")
+        raise UserError(f"a source's {key!r} must be {wanted}, not {value!r}.")
     return value
 
 

@@ -20,7 +20,7 @@ from core import UserError
 from loaders.cache import Documents, build_once, cache_folder, cache_lock
 from loaders.chat import ChatFormat, Encoded
 from loaders.readers import Record
-from loaders.shapes import BadRow, Conversation, EmptyRow, column, fill_template, recognise
+from loaders.shapes import BadRow, Conversation, EmptyRow, fill_template, recognise
 from loaders.sources import Source
 
 _FIRST_PART_CHARS = 2**23  # of a huge source; each later part is twice as long, up to 128 times this
@@ -43,9 +43,8 @@ class Reading:
     def example(self, record: Record, source: Source) -> str | Conversation:
         if record.fault:
             raise BadRow(record.fault)
-        for name, wanted in source.where.items():
-            if str(column(record.columns, name)) not in map(str, wanted if isinstance(wanted, list) else [wanted]):
-                raise EmptyRow("filtered out by `where`")
+        if not source.keeps(record):
+            raise EmptyRow("filtered out by `where`")
         if self.conversations_only and record.is_plain_text:
             raise UserError(f"{record.origin} is plain text, with no prompts and responses: use cpt.py for it.")
         if source.template:

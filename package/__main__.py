@@ -1,5 +1,6 @@
 """The `stockpot` command: `stockpot sft ...` is the repository's `python sft.py ...`."""
 
+import re
 import sys
 
 import cpt
@@ -25,6 +26,8 @@ def _usage() -> str:
 def main() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if command := _COMMANDS.get(name.removesuffix(".py").replace("-", "_")):
+        command.__doc__ = re.sub(r"python (?:-m tools\.)?(\w+)(?:\.py)?", r"stockpot \1", command.__doc__ or "")
+        command.__doc__ = re.sub(r"(torchrun .*?)(\w+)\.py", r"\1-m stockpot \2", command.__doc__)  # for --help
         run_script(command.main)
     elif name in ("--help", "-h"):
         print(_usage())

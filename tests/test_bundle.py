@@ -85,7 +85,6 @@ def test_a_bundle_is_sound_source_with_its_settings_first_and_our_requirements(n
     _, _, *statements = ast.parse(source).body
     settings = {node.target.id for node in statements[:20] if isinstance(node, ast.AnnAssign)}
     assert {"data", "ckpt"} & settings
-    assert not re.search(r"(?<![\w.])(format|compile)\(", source)  # settings hide these two builtins
     (needed,) = re.findall(r"\A# /// script\n# requires-python = .*\n# dependencies = (.*)\n# ///\n", source)
     assert all(f'"{requirement}"' in (ROOT / "pyproject.toml").read_text() for requirement in json.loads(needed))
 
@@ -105,15 +104,22 @@ def test_an_edited_bundle_trains_in_an_empty_folder_alone_and_under_torchrun(tex
 def test_a_model_file_that_imports_core_works_beside_a_bundle(tokens):
     bundle.main("pretrain.py", out="train.py")
     Path("model.py").write_text("from core import get_model\n")
+    shutil.copy(ROOT / "core.py", ".")  # a second copy of each class, if it were imported
     run(command(Path("train.py").resolve(), **TINY, data_dir=tokens, checkpoint_path="final.pt", max_steps=1))
     assert core.load_checkpoint("final.pt").model.architecture == "stockpot"
 
 
-def test_a_recipe_of_ones_own_is_bundled_unless_the_file_would_not_run(bundled):
+def test_a_recipe_of_ones_own_is_bundled_unless_the_file_would_not_run(bundled, capsys):
     source = (ROOT / "cpt.py").read_text().replace("eval_every: int = 100", "eval_every: int = 7")
     Path("mine.py").write_text(source + "\n\ndef say(): ...\n")
     with pytest.raises(core.UserError, match=r"say would mean two things in one file \(core.py, mine.py\)"):
         bundle.main("mine.py")
+    Path("mine.py").write_text(source + '\nfilter: str = ""\n')
+    with pytest.raises(core.UserError, match=r"filter would mean two things in one file \(Python's builtins"):
+        bundle.main("mine.py")
+    Path("mine.py").write_text(source + '\nimport os, scipy\nos.environ["A"] = "b"\n')
+    bundle.main("mine.py")
+    assert "neither holds nor installs scipy:" in capsys.readouterr().err
     for statement in ("import pretrain", "from core import say as tell", "import core, os", "import loaders.chat"):
         Path("mine.py").write_text(f"{source}\n{statement}\n")
         with pytest.raises(core.UserError, match=f"cannot keep `{statement}`"):

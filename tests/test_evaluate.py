@@ -21,6 +21,20 @@ from loaders.scoring import Scored, log_probabilities
 from tests.helpers import CPU, column, hf_folder, lively_model, open_model, prose, read_log, train, write_jsonl
 from tools import evaluate, prepare
 
+LAST_LOGITS_ONLY = """
+import torch
+
+class Bigram(torch.nn.Embedding):
+    def forward(self, idx, targets=None):
+        if targets is None:
+            return super().forward(idx[:, -1:]), None
+        logits = super().forward(idx)
+        return logits, torch.nn.functional.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
+
+def get_model(config):
+    return Bigram(config["vocab_size"], config["vocab_size"])
+"""
+
 
 def figures(capsys, **flags):
     capsys.readouterr()
@@ -144,6 +158,26 @@ def test_token_files_give_pretrainings_own_figures_and_need_their_tokenizer(text
     )
     with pytest.raises(core.UserError, match="not made with the tokenizer of"):
         figures(capsys, ckpt=base, data="made")
+    Path("made/val.bin").rename("made/test.bin")
+    assert figures(capsys, ckpt="out", data="made") == [got]
+    (seen,) = figures(capsys, ckpt="out", data='[{"path": "made", "split": "train"}]')
+    assert seen["tokens"] == Path("made/train.bin").stat().st_size // 2 - 1
+
+
+def test_where_chooses_questions_and_a_cut_one_is_reported(base, capsys):
+    write_jsonl("q.jsonl", [{"context": prose(n), "choices": ["a", "b"], "label": 0, "n": n} for n in (0, 1, 2, 30)])
+    evaluate.main(ckpt=base, data='[{"path": "q.jsonl", "where": {"n": [0, 30]}}]', json=True)
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["questions"] == 2
+    assert "2 of 4 choices, with their contexts, are cut" in printed.err
+
+
+def test_a_model_of_ones_own_is_scored_beside_ours(base, text, capsys):
+    Path("model.py").write_text(LAST_LOGITS_ONLY)
+    log = train(text, model="model.py", max_steps=5, out="own")
+    own, ours = figures(capsys, ckpt=f"own,{base}", model="model.py", data=text)
+    assert own["loss"] == pytest.approx(float(log[-1]["val_loss"]), abs=0.2)
+    assert ours == figures(capsys, ckpt=base, data=text)[0]
 
 
 def test_probes_and_a_table_of_two_models(base, text, capsys):

@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import torch
 
 import core
 from tests.helpers import ROOT, TINY, column, prose, read_log, run, train
-from tests.test_gguf import needs_llama_cpp
 from tools import export
 
 SMALLER = {
@@ -25,7 +25,6 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
 
 
-@needs_llama_cpp
 def test_the_walk_through_runs(monkeypatch, capsys):
     for seed, name in enumerate(("books/a.txt", "plays/b.txt", "unseen.txt")):
         Path(name).parent.mkdir(exist_ok=True)
@@ -42,7 +41,9 @@ def test_the_walk_through_runs(monkeypatch, capsys):
         core.run_script(importlib.import_module(name).main)
     assert re.search(r"bits_per_byte( +\d\.\d+){3}", capsys.readouterr().out)
     assert Path("plot.png").is_file()
-    run([*theirs, "--offline", "--predict", "8", "--threads", "1"], errors="replace")
+    if not shutil.which(theirs[0]):
+        pytest.skip("llama.cpp is not on the PATH, so the last command was not run")
+    assert "Generation:" in run([*theirs, "--offline", "--predict", "8", "--threads", "1"], errors="replace").stdout
 
 
 def test_the_recipe_in_the_manual_learns():
@@ -69,12 +70,14 @@ def test_the_manuals_other_loss_and_an_added_layer_train_and_are_not_exported(te
     class Block(core._Block):
         def __init__(self, config):
             super().__init__(config)
-            self.extra = torch.nn.LayerNorm(config.n_embd)
+            self.extra = torch.nn.Linear(config.n_embd, config.n_embd)
+            torch.nn.init.eye_(self.extra.weight)
 
         def forward(self, *arguments):
             return self.extra(super().forward(*arguments))
 
     monkeypatch.setattr(core, "_Block", Block)
+    assert torch.equal(core.get_model(TINY | {"vocab_size": 9}).layers[0].extra.weight, torch.eye(32))
     train(text, max_steps=5)
     for out in ("folder", "m.gguf"):
         with pytest.raises(core.UserError, match=r"no stock model has the weight layers\.0\.extra"):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, TINY, command, read_log, run, train
+from tests.helpers import ROOT, TINY, command, load, read_log, run, train
 from tools import bundle
 
 COMMANDS = "pretrain cpt sft finetune_mix sample prepare export evaluate plot bundle".split()
@@ -66,6 +66,9 @@ def test_the_wheel_adds_one_name_and_every_command_runs(repository, text):
     assert {"m.gguf", "plot.png"} <= {*os.listdir()} and {"cpt", "sft", "mix"} <= {*os.listdir("out")}
     bundle.main("sft.py", out="here/train.py")
     assert Path("train.py").read_text() == Path("here/train.py").read_text()
+    Path("model.py").write_text("from core import get_model as ours\nget_model = lambda c: ours(c | {'d_ff': 7})\n")
+    run([programs / "stockpot", "pretrain", *tiny.split(), "--max_steps=1", "--out=own", "--checkpoint_path=f.pt"])
+    assert load("f.pt")["config"]["d_ff"] == 7
     usage = run([programs / "stockpot"]).stdout
     assert [line.split()[0] for line in usage.splitlines() if line.startswith("  ")] == COMMANDS
     assert "there is no command 'train'" in run([programs / "stockpot", "train"], ok=False).stderr

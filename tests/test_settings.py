@@ -2,6 +2,7 @@ import inspect
 import os
 import re
 import sys
+import types
 
 import pytest
 from hypothesis import given
@@ -99,6 +100,13 @@ def test_a_tokenizers_library_that_is_too_new_is_named(text, base, monkeypatch):
     for flags in ({"data": text}, {"data": text, "base": base}):
         with pytest.raises(core.UserError, match='pip install "tokenizers<1"'):
             pretrain.main(**flags, max_steps=1)
+
+
+def test_only_the_annotations_of_settings_are_evaluated(monkeypatch):
+    recipe = types.ModuleType("recipe")
+    recipe.__annotations__, recipe.rounds = {"rounds": "int | None", "_teacher": "NotImported"}, None
+    monkeypatch.setitem(sys.modules, "recipe", recipe)
+    assert core.read_settings("recipe", {"rounds": "3"}).rounds == 3
 
 
 def test_the_tests_that_the_manual_names_exist():

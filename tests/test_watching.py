@@ -93,6 +93,11 @@ def test_tensorboard_has_each_step_once_after_a_kill_and_in_a_new_folder(tokens)
         assert losses == pytest.approx(column(log, "train_loss")[:count])
     assert scalars("moved", "val_loss") == ([8, 10], pytest.approx(column(log, "val_loss")))
 
+    train(tokens, max_steps=2, overwrite=True)
+    assert not list(Path("out/tensorboard").iterdir())
+    train(tokens, max_steps=2, tracker="tensorboard")  # it is finished
+    assert scalars("out", "train_loss")[0] == [1, 2]
+
 
 def test_wandb_gets_the_log_under_one_id_until_the_run_starts_afresh(tokens, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "FINISH_TIMEOUT": "30"}.items():

@@ -4,8 +4,10 @@ python -m tools.bundle sft.py --out=train.py
 """
 
 import ast
+import builtins
 import inspect
 import re
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
@@ -76,6 +78,10 @@ def _own_imports(node: ast.AST) -> Iterator[tuple[Path, str]]:
             )
 
 
+def _names_in(tree: ast.AST, use: type) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+
+
 class _Module:
     """A source file, from which the statements that belong at the top of the bundle are taken out one by one."""
 
@@ -97,7 +103,7 @@ class _Module:
     def take_settings(self) -> dict[str, str]:
         """Typed constants that are plain values, and so can stand before any import."""
         nodes = [node for node in self.tree.body if isinstance(node, ast.AnnAssign) and node.value]
-        plain = [node for node in nodes if not any(isinstance(part, ast.Name) for part in ast.walk(node.value or node))]
+        plain = [node for node in nodes if not _names_in(node.value or node, ast.Load)]
         return {name: self.take(node) for node in plain if (name := ast.unparse(node.target))[0] != "_"}
 
     def take_imports(self) -> Iterator[_Import]:
@@ -112,7 +118,7 @@ class _Module:
         names = {node.name for node in self.tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
         assignments = (node for node in self.tree.body if isinstance(node, ast.Assign | ast.AnnAssign))
         targets = (t for node in assignments for t in (node.targets if isinstance(node, ast.Assign) else [node.target]))
-        return names | {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)}
+        return names | {name for target in targets for name in _names_in(target, ast.Store)}
 
     def rest(self) -> str:
         """What was not taken. Imports of ours within a function have nothing left to do."""
@@ -152,6 +158,13 @@ def _merged_imports(nodes: list[_Import]) -> tuple[str, dict[str, set[str]]]:
     return "\n".join([*lines, "", *sorted(bindings)]), meanings
 
 
+def _libraries(module: _Module) -> set[str]:
+    """What it imports that is neither ours nor Python's."""
+    nodes = [node for node in ast.walk(module.tree) if isinstance(node, _Import) and not any(_own_imports(node))]
+    names = {getattr(node, "module", None) or alias.name for node in nodes for alias in node.names}
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+
+
 def _machine_settings(recipe: _Module, everything: dict[str, str]) -> dict[str, str]:
     """Those of core.py's that the recipe asks `read_settings` for."""
     for node in ast.walk(recipe.tree):
@@ -160,25 +173,35 @@ def _machine_settings(recipe: _Module, everything: dict[str, str]) -> dict[str, 
     return everything
 
 
+def _refuse_clashes(modules: list[_Module], meanings: dict[str, set[str]], machine: set[str]) -> None:
+    """`meanings` are those of the imported names. A recipe may have its own of a `machine` setting."""
+    *parts, recipe = modules
+    for module in modules:
+        for name in module.defined_names() - (machine if module is parts[0] else set()):
+            meanings[name].add(module.path.name)
+    for name in {name for part in parts for name in _names_in(part.tree, ast.Load)} & recipe.defined_names():
+        meanings[name] |= {"Python's builtins"} if hasattr(builtins, name) else set()
+    for name, places in meanings.items():
+        if len(places) > 1:
+            raise UserError(f"{name} would mean two things in one file ({', '.join(sorted(places))}): rename yours.")
+
+
 def _bundled(recipe: _Module, file_name: str) -> str:
     *parts, _ = modules = list(_needed_by(recipe, set()))
     if not parts:
         raise UserError(f"{recipe.path} does not import core: name a recipe, such as sft.py.")
     own, machine = recipe.take_settings(), parts[0].take_settings()
     imports, meanings = _merged_imports([node for module in modules for node in module.take_imports()])
-    for module in modules:
-        for name in module.defined_names() - (machine.keys() if module is parts[0] else set()):
-            meanings[name].add(module.path.name)
-    for name, places in meanings.items():
-        if len(places) > 1:
-            raise UserError(f"{name} would mean two things in one file ({', '.join(sorted(places))}): rename yours.")
+    _refuse_clashes(modules, meanings, set(machine))
 
     about = recipe.take(recipe.tree.body[0]) if ast.get_docstring(recipe.tree) else ""
     requirements = _REQUIREMENTS.get(recipe.path.stem, [*_LEAST, "datasets", "safetensors"])
+    if strangers := _libraries(recipe) - {re.split("[><]", requirement)[0] for requirement in requirements}:
+        core.warn(f"the bundle neither holds nor installs {', '.join(sorted(strangers))}: bring that along yourself.")
     contents = ", ".join(part.path.relative_to(_SOURCE_ROOT).as_posix() for part in parts)
     sections = [
         f'# /// script\n# requires-python = ">=3.10"\n# dependencies = {dumps(requirements)}\n# ///\n'
-        + re.sub(rf"\b{recipe.path.stem}(\.py\b|(?=;|\.main))", lambda m: Path(file_name).stem + m[1], about),
+        + re.sub(rf"\b{recipe.path.stem}(\.py\b|(?=\.main))", lambda m: Path(file_name).stem + m[1], about),
         "from __future__ import annotations",
         "\n".join((own | {k: v for k, v in _machine_settings(recipe, machine).items() if k not in own}).values()),
         textwrap.fill(

@@ -7,30 +7,32 @@ import math
 import os
 import sys
 import tempfile
-from contextlib import redirect_stdout
-from functools import partial
+from contextlib import redirect_stdout, suppress
 from itertools import chain
 from json import dumps
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 import core
 from core import Count, Settings, Signed, UserError
 from interop.hub import locate
 from interop.load import load_model
-from loaders.exams import Candidate, Exam, Figures, probe_exam, read_exam, token_loss
+from loaders.exams import Candidate, Exam, Figures, probe_exam, read_exam, token_exam
 from loaders.probes import read_probes
 from loaders.sources import Source, listed_sources
 from pretrain import find_token_files, open_tokens, tokenizer_beside
 
 ckpt: str = "out/best.pt"  # checkpoints, runs' folders, Hugging Face folders or Hub ids, with commas
-data: str = ""  # files, folders and Hub ids, with commas, or JSON; of a dataset with splits, validation or else test
+data: str = ""  # files, folders and Hub ids, with commas, or JSON; of a dataset with splits, the held-out one
 probes: str = ""  # a CSV of year,sentence,phrase and perhaps weight; `data` takes one too
 limit: int = 0  # score only the first rows of each dataset, or lines of a text; 0 for all
 seq_len: Count | None = None  # the most tokens that a model reads at once; its context, up to 2048
 json: bool = False  # print one object a line, for each model and dataset
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
 response_field: str = ""  # the column of the response, likewise
+token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
 skip_bad_rows: bool = False  # skip and count broken rows of text, pairs or chats instead of stopping at the first
 epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
 cutoff_year: Count | None = None  # also report how many probes are known up to this year, and after it
@@ -48,12 +50,14 @@ def main(**overrides: Any) -> None:
     if not (settings.data or settings.probes):
         raise UserError("there is nothing to evaluate on: give a file, folder or Hub id as --data.")
     names = [settings.ckpt] if os.path.exists(settings.ckpt) else settings.ckpt.split(",")
-    names = [os.path.expanduser(name.strip()) for name in names]
+    names = [os.path.expanduser(name.strip()) for name in names if name.strip()]
+    if not names:
+        raise UserError("there is nothing to evaluate: give a checkpoint as --ckpt.")
     for name in names:
         locate(name)  # a slip in the last one should not wait for the first one's results
     with tempfile.TemporaryDirectory() as cache, redirect_stdout(sys.stderr):
         sources = listed_sources(settings.data) if settings.data else []
-        exams = [_token_exam(source, settings) or read_exam(source, settings, Path(cache)) for source in sources]
+        exams = [_read_exam(source, settings, Path(cache)) for source in sources]
         exams += [probe_exam("probes", read_probes(settings.probes), settings)] if settings.probes else []
 
     results = [_results(name, exams, settings) for name in names]
@@ -64,41 +68,49 @@ def main(**overrides: Any) -> None:
 def _results(name: str, exams: list[Exam], settings: Settings) -> list[Figures]:
     device = core.pick_device(settings.device)
     precision = core.pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
-    loaded = load_model(name, settings, precision=precision)
+    loaded = _load(name, settings, precision)
     seq_len = min(loaded.model.context, settings.seq_len or 2048)
     loaded.model.cast(precision).to(device)
     results = []
     for exam in exams:
-        results.append(exam.figures(Candidate(name, loaded, seq_len)))
+        results.append(exam.figures(Candidate(name, loaded, seq_len)) | {"seq_len": seq_len})
         if settings.json:
             finite = {key: value if math.isfinite(value) else None for key, value in results[-1].items()}
-            print(dumps({"ckpt": name, "data": exam.name, "kind": exam.kind, "seq_len": seq_len} | finite), flush=True)
+            print(dumps({"ckpt": name, "data": exam.name, "kind": exam.kind} | finite), flush=True)
     return results
+
+
+def _load(name: str, settings: Settings, precision: torch.dtype) -> core.Pretrained:
+    if settings.model and name != settings.ckpt:  # of several, only those that need the file are built by it
+        with suppress(UserError):
+            return load_model(name, Settings(**vars(settings) | {"model": ""}), precision=precision)
+    return load_model(name, settings, precision=precision)
 
 
 def _print_table(names: list[str], exams: list[Exam], results: list[list[Figures]]) -> None:
     def cell(figures: Figures, key: str) -> str:
         value, error = figures.get(key, math.nan), figures.get(f"{key}_stderr")
+        if math.isnan(value):
+            return "none"
         if error is not None:
             return f"{value:.1%} ± {error:.1%}"
         return f"{value:,}" if isinstance(value, int) else f"{value:.1%}" if "known" in key else f"{value:.4f}"
 
     table = [["", "", *names]]
     for exam, columns in zip(exams, zip(*results, strict=True), strict=True):
-        keys = [key for key in dict.fromkeys(chain(*columns)) if not key.endswith("_stderr")]
+        keys = [key for key in dict.fromkeys(chain(*columns)) if not key.endswith(("_stderr", "seq_len"))]
         table += [[exam.name * (key == keys[0]), key, *(cell(figures, key) for figures in columns)] for key in keys]
+    table.append(["", "seq_len", *(cell(figures[0], "seq_len") for figures in results)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         core.say("  ".join(row[i].ljust(width) if i < 2 else row[i].rjust(width) for i, width in enumerate(widths)))
 
 
-def _token_exam(source: Source, settings: Settings) -> Exam | None:
-    files = [] if source.is_on_hub else find_token_files(source.path)
-    if not files:
-        return None
-    held = [path for path in files if core.split_of(path) == "val"] or files
-    spans = [open_tokens(path, "auto") for path in held]
-    return Exam(source.name, "tokens", partial(token_loss, spans, tokenizer_beside(files), settings.limit))
+def _read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
+    if source.is_on_hub or not (files := find_token_files(source.path)):
+        return read_exam(source, settings, cache)
+    spans = [open_tokens(path, settings.token_dtype) for path in files]
+    return token_exam(source, spans, tokenizer_beside(files), settings.limit)
 
 
 if __name__ == "__main__":
