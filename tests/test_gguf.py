@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -121,6 +122,8 @@ def write(tokenizer, precision="f32", **shape):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_llama_cpp_gives_the_same_ids_on_english_code_arabic_and_hindi(name):
     tokenizer, text = TOKENIZERS[name](), " ".join(TEXTS)
+    pieces = [text[start : start + 3] for start in range(0, len(text), 3)]
+    text += "".join(random.Random(0).choices(pieces, k=2000))  # in words that are new, the order of merges matters
     write(tokenizer)
     assert their_ids(text) == tokenizer.encode_prompt(text)
 
