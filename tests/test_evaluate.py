@@ -170,6 +170,8 @@ def test_where_chooses_questions_and_a_cut_one_is_reported(base, capsys):
     printed = capsys.readouterr()
     assert json.loads(printed.out)["questions"] == 2
     assert "2 of 4 choices, with their contexts, are cut" in printed.err
+    with pytest.raises(core.UserError, match="passes `where`"):
+        evaluate.main(ckpt=base, data='[{"path": "q.jsonl", "where": {"n": 7}}]')
 
 
 def test_a_model_of_ones_own_is_scored_beside_ours(base, text, capsys):

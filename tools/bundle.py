@@ -19,7 +19,7 @@ import core
 from core import UserError
 
 out: str = ""  # the file to write; by default the recipe's own name, in dist/
-overwrite: bool = False  # replace a file that is there, unless it is a bundle that nobody has edited
+overwrite: bool = False  # replace `out` even if it is no bundle, or one that has been edited
 
 _SOURCE_ROOT = Path(inspect.getfile(core)).parent
 _LEAST = ["torch>=2.11", "numpy", "tokenizers>=0.21,<1"]

@@ -19,7 +19,8 @@ import core
 from core import Count, Settings, Signed, UserError
 from interop.hub import locate
 from interop.load import load_model
-from loaders.exams import Candidate, Exam, Figures, probe_exam, read_exam, token_exam
+from loaders.exams import Exam, probe_exam, read_exam, token_exam
+from loaders.figures import Candidate, Figures
 from loaders.probes import read_probes
 from loaders.sources import Source, listed_sources
 from pretrain import find_token_files, open_tokens, tokenizer_beside

@@ -1,0 +1,132 @@
+"""The figures that evaluation reports of a model, for each kind of data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm.auto import tqdm
+
+import core
+from core import Settings, UserError
+from loaders.chat import ChatFormat, with_format
+from loaders.choices import Question
+from loaders.probes import Probe, known_rates, probe_scores
+from loaders.scoring import Scored, log_probabilities
+from loaders.shapes import BadRow, Conversation
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model that is being evaluated."""
+
+    name: str
+    loaded: core.Pretrained
+    seq_len: int
+
+    @property
+    def tokenizer(self) -> core.Tokenizer:
+        return self.loaded.required_tokenizer(self.name)
+
+    def progress(self, n_rows: int) -> tqdm:
+        return tqdm(total=n_rows, desc=core.printable(self.name), unit=" rows", leave=False, disable=None)
+
+    def score(self, rows: Sequence[Scored]) -> list[np.ndarray]:
+        with self.progress(len(rows)) as bar:
+            return log_probabilities(self.loaded.model, rows, bar.update)
+
+
+def _loss_figures(total: float, n_tokens: int, n_bytes: int) -> Figures:
+    loss = total / n_tokens
+    per_byte = {"bits_per_byte": total / math.log(2) / n_bytes} if n_bytes else {}
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))} | per_byte | {"tokens": n_tokens}
+
+
+def text_figures(texts: Sequence[str], candidate: Candidate) -> Figures:
+    """Every token of a document is predicted once, in windows of `seq_len`; the first from BOS, or else from EOS."""
+    tokenizer, size, rows = candidate.tokenizer, candidate.seq_len, []
+    for text in texts:
+        ids = np.array(tokenizer.encode_prompt("")[-1:] + tokenizer.encode([text])[0], np.int32)
+        rows += [Scored(ids[start : start + size + 1], size) for start in range(0, len(ids) - 1, size)]
+    logs = np.concatenate(candidate.score(rows))
+    return _loss_figures(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
+
+
+def token_figures(
+    spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int, candidate: Candidate
+) -> Figures:
+    """In the windows that `pretrain.py` cuts, a few at a time, as a file may hold billions of tokens."""
+    model, tokenizer = candidate.loaded.model, candidate.loaded.tokenizer or made_with
+    if made_with and tokenizer and made_with.vocabulary_digest != tokenizer.vocabulary_digest:
+        raise UserError(f"{spans[0].path} was not made with the tokenizer of {candidate.name}: give the text instead.")
+    windows = core.Windows.for_model(spans, model, tokenizer, seq_len=candidate.seq_len)
+    numbers, total, n_targets, n_bytes = range(min(len(windows), limit or len(windows))), 0.0, 0, 0
+    with candidate.progress(len(numbers)) as bar:
+        for start in numbers[::64]:
+            rows = [windows[number] for number in numbers[start : start + 64]]
+            scored = [Scored(_ids_of(row), candidate.seq_len) for row in rows]
+            for row, logs in zip(rows, log_probabilities(model, scored, bar.update), strict=True):
+                is_target = row.targets != core.IGNORE
+                total, n_targets = total - float(logs[is_target].sum()), n_targets + int(is_target.sum())
+                n_bytes += tokenizer.count_bytes(row.targets[is_target]) if tokenizer else 0
+    if not n_targets:
+        raise UserError(f"{spans[0].path} has no targets: it is too short, all padding, or its mask is all 0.")
+    return _loss_figures(total, n_targets, n_bytes)
+
+
+def _ids_of(row: core.Row) -> np.ndarray:
+    """Its inputs, and its last target, which is none of them."""
+    ids = np.append(row.inputs, 0)
+    ids[1:] = np.where(row.targets == core.IGNORE, ids[1:], row.targets)
+    return ids
+
+
+def response_figures(conversations: Sequence[Conversation], candidate: Candidate) -> Figures:
+    """On the ids and targets that `sft.py` would train on, in the model's own format."""
+    form = "chat" if candidate.tokenizer.chat_template else "plain"
+    chat = ChatFormat(with_format(candidate.tokenizer, form))
+    try:
+        encoded = [chat.encode(conversation, candidate.seq_len) for conversation in conversations]
+    except BadRow as error:
+        raise UserError(f"this model's chat template cannot take the data ({error}): give other data.") from None
+    if n_cut := sum(bool(example.cuts) for example in encoded):
+        core.warn(f"{n_cut:,} of {len(encoded):,} examples are cut to {candidate.seq_len} tokens.")
+    if not any(any(example.is_target[1:]) for example in encoded):
+        raise UserError(f"no response fits in {candidate.seq_len} tokens: raise --seq_len.")
+    scores = candidate.score([Scored(example.ids, len(example.ids)) for example in encoded])
+    logs = np.concatenate([row[example.is_target[1:]] for row, example in zip(scores, encoded, strict=True)])
+    return {"response_loss": -float(logs.mean()), "tokens": len(logs), "examples": len(encoded)}
+
+
+def _continuation(context: str, choice: str, candidate: Candidate) -> Scored:
+    """The two are tokenized together, as running text is, with a space between them unless one brings its own."""
+    joint = " " * bool(context and not context[-1].isspace() and not choice[0].isspace())
+    before, whole = candidate.tokenizer.encode([context.rstrip(), context + joint + choice])
+    n_given = core.shared_length(before, whole)
+    start = candidate.tokenizer.start_ids if n_given else candidate.tokenizer.encode_prompt("")
+    return Scored(start + whole, len(whole) - n_given)
+
+
+def accuracy_figures(questions: Sequence[Question], candidate: Candidate) -> Figures:
+    """The model's answer is the likeliest choice or, normalised, the likeliest for each of its characters."""
+    rows, most = [_continuation(q.context, c, candidate) for q in questions for c in q.choices], candidate.seq_len + 1
+    if n_cut := sum(len(row.ids) > most for row in rows):
+        core.warn(f"{n_cut:,} of {len(rows):,} choices, with their contexts, are cut to the last {most} tokens.")
+    scores = iter(candidate.score([row._replace(ids=row.ids[-most:]) for row in rows]))
+    right: dict[str, int] = {"accuracy": 0, "accuracy_norm": 0}
+    for question in questions:
+        totals = np.array([next(scores).sum() for _ in question.choices])
+        right["accuracy"] += int(totals.argmax() == question.answer)
+        right["accuracy_norm"] += int((totals / [len(c) for c in question.choices]).argmax() == question.answer)
+    figures: Figures = {}
+    for name, count in right.items():
+        figures[name] = share = count / len(questions)
+        figures[f"{name}_stderr"] = math.sqrt(share * (1 - share) / max(1, len(questions) - 1))
+    return figures | {"questions": len(questions)}
+
+
+def probe_figures(probes: Sequence[Probe], settings: Settings, candidate: Candidate) -> Figures:
+    scores = probe_scores(candidate.loaded.model, candidate.tokenizer, probes)
+    return known_rates(probes, scores, settings) | {"probes": len(probes)}
