@@ -2125,6 +2125,7 @@ def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
     if world_size() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, store=_fresh_store(), rank=rank(), world_size=world_size(), device_id=gpu)
+        atexit.register(_let_gloo_finish)
         atexit.register(_leave_ranks)  # not sooner: a later run in this process could not meet them again
 
 
@@ -2186,6 +2187,14 @@ def _fresh_store() -> Any:
 def _leave_ranks() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _let_gloo_finish() -> None:
+    """Its threads need the GIL to free a collective's tensors, and abort the process if Python shuts down first.
+
+    They cannot be joined: torch's own caches and default arguments keep even a destroyed group alive.
+    """
+    time.sleep(0.25)
 
 
 def _sum_on_device(device: torch.device, **values: float | Tensor) -> dict[str, Tensor]:

@@ -291,6 +291,44 @@ def test_torchrun_restarts_a_failed_run_from_its_save_even_under_overwrite(flags
     assert_same_run(whole("pretrain", 2).out, but=["settings.json"])
 
 
+LATE_THREAD = f"""
+import contextlib, os, sys, threading, time; sys.path.insert(0, {str(ROOT)!r})
+import torch, torch.distributed as dist
+import core, pretrain
+from tests.processes import at, bug
+if os.environ["ENDING"] == "fails":
+    at("stepping", 2, bug)()
+with contextlib.suppress(KeyError):
+    core.run_script(pretrain.main)
+
+class SlowToFree:
+    def __del__(self):
+        print("freed by gloo:", threading.current_thread() is not threading.main_thread(), flush=True)
+        freeing.set()
+        time.sleep(0.02)
+
+freeing, last = threading.Event(), torch.ones(1)
+if core.rank() == 0:  # it lets go of the tensor before rank 1 joins in, so gloo's thread holds it last
+    last.extra = SlowToFree()
+    dist.all_reduce(last, async_op=True)
+    del last
+    dist.send(torch.ones(1), 1)
+    freeing.wait(60)
+else:
+    dist.recv(last, 0)
+    dist.all_reduce(last)
+"""
+
+
+@pytest.mark.parametrize("ending", ["finishes", "fails"])
+def test_a_rank_does_not_abort_if_gloo_still_frees_a_tensor_as_it_exits(flags_of, ending, monkeypatch):
+    monkeypatch.setenv("ENDING", ending)
+    Path("late.py").write_text(LATE_THREAD)
+    done = run(command(Path("late.py").resolve(), 2, **flags_of["pretrain"] | {"max_steps": 2}))
+    assert "freed by gloo: True" in done.stdout
+    assert ("Finished at step 2" in done.stdout) == (ending == "finishes")
+
+
 def test_a_restart_still_overwrites_a_run_that_this_launch_has_not_replaced_yet(tokens, monkeypatch):
     train(tokens, max_steps=4)
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
