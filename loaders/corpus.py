@@ -62,7 +62,9 @@ def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache:
 
     def build(folder: Path) -> None:
         core.say(f"training a tokenizer of {vocab_size} ids")
-        (folder / "tokenizer.json").write_text(train_bpe(sample(), vocab_size), encoding="utf-8")
+        # The trainer reads on threads of its own. There a download would wait for our lock, and not hear Ctrl-C.
+        texts = list(sample()) if source.is_on_hub else sample()
+        (folder / "tokenizer.json").write_text(train_bpe(texts, vocab_size), encoding="utf-8")
 
     folder = build_once(cache, [source.content_key, SPLIT_RULE, str(vocab_size)], build)
     return core.Tokenizer.from_file(folder / "tokenizer.json")

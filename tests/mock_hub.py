@@ -10,7 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import datasets
+
 COMMIT = "c0" * 20
+
+
+def write_repository(folder, subset, splits):
+    for name, rows in splits.items():
+        Path(folder, subset).mkdir(parents=True, exist_ok=True)
+        datasets.Dataset.from_list(rows).to_parquet(Path(folder, subset, f"{name}.parquet"), batch_size=20)
+    files = [{"split": split, "path": f"{subset}/{split}-*"} for split in sorted({n.partition("-")[0] for n in splits})]
+    Path(folder, "README.md").write_text(
+        f"---\nconfigs: {json.dumps([{'config_name': subset, 'data_files': files}])}\n---\n"
+    )
+    return folder
 
 
 def _etag(path):

@@ -23,7 +23,8 @@ from loaders.packing import best_fit
 from loaders.readers import read_records
 from loaders.sources import Source, corpus_sources, described_sources, weighted
 from loaders.tokenizing import CachedSource, Reading, sample_examples
-from tests.helpers import BYTES, ROOT, SCRIPTS, column, prose, train, write_jsonl
+from tests.helpers import BYTES, ROOT, SCRIPTS, TINY, column, command, load, prose, run, train, write_jsonl
+from tests.mock_hub import mock_hub, write_repository
 
 TEXTS = ['def f():\n    return "a, b"', "007", "NA", SCRIPTS.replace("\r", "")]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -208,6 +209,14 @@ def test_after_a_killed_builder_one_of_several_processes_builds_and_all_get_it_w
     ]
     assert sorted(racer.communicate(timeout=60)[0] for racer in racers) == ["2\n", "building\n2\n"]
     assert not list(Path("cache").glob("*.tmp"))
+
+
+def test_pretraining_on_a_hub_dataset_trains_the_tokenizer_that_the_same_rows_in_a_file_give():
+    rows = [{"text": prose(2, seed)} for seed in range(100)]
+    train(write_jsonl("rows.jsonl", rows), max_steps=2, out="local")
+    with mock_hub({"acme/stories": write_repository("stories", "default", {"train-0": rows})}) as env:
+        run(command("pretrain.py", data="acme/stories", vocab_size=300, max_steps=2, **TINY), env=env)
+    assert (load()["step"], load()["tokenizer"]) == (2, load("local/last.pt")["tokenizer"])
 
 
 @given(st.lists(st.integers(1, 20), max_size=60))

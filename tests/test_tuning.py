@@ -7,7 +7,6 @@ import signal
 import sys
 from pathlib import Path
 
-import datasets
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -30,7 +29,7 @@ from tests.helpers import (
     run,
     write_jsonl,
 )
-from tests.mock_hub import mock_hub
+from tests.mock_hub import mock_hub, write_repository
 
 PROBES = """year,sentence,phrase,weight
 2020,the cat sat on the mat,the mat,3
@@ -215,17 +214,6 @@ def test_a_signal_also_writes_a_step_folder(base, corpus, monkeypatch):
     with pytest.raises(core.UserError, match="saved at step 2"):
         cpt.main(base=base, data=corpus, export_hf=True, **CPU)
     assert os.readlink("out/cpt/latest") == "step-000002"
-
-
-def write_repository(folder, subset, splits):
-    for name, rows in splits.items():
-        Path(folder, subset).mkdir(parents=True, exist_ok=True)
-        datasets.Dataset.from_list(rows).to_parquet(Path(folder, subset, f"{name}.parquet"), batch_size=20)
-    files = [{"split": split, "path": f"{subset}/{split}-*"} for split in sorted({n.partition("-")[0] for n in splits})]
-    Path(folder, "README.md").write_text(
-        f"---\nconfigs: {json.dumps([{'config_name': subset, 'data_files': files}])}\n---\n"
-    )
-    return folder
 
 
 IMPATIENT = f"""
