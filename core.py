@@ -40,7 +40,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
 from decimal import Decimal
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from json import dumps, loads
 from operator import index as whole_number
 from pathlib import Path
@@ -2125,8 +2125,16 @@ def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
     if world_size() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, store=_fresh_store(), rank=rank(), world_size=world_size(), device_id=gpu)
-        atexit.register(_let_gloo_finish)
+        pause_at_exit()  # torch's caches and default arguments keep a destroyed group alive, and gloo's threads with it
         atexit.register(_leave_ranks)  # not sooner: a later run in this process could not meet them again
+
+
+@lru_cache
+def pause_at_exit() -> None:
+    """For C++ threads that cannot be joined. One that needs the GIL to free something while Python shuts down aborts
+    the process.
+    """
+    atexit.register(time.sleep, 0.25)
 
 
 def _set_up_thread(device: torch.device) -> None:
@@ -2187,14 +2195,6 @@ def _fresh_store() -> Any:
 def _leave_ranks() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _let_gloo_finish() -> None:
-    """Its threads need the GIL to free a collective's tensors, and abort the process if Python shuts down first.
-
-    They cannot be joined: torch's own caches and default arguments keep even a destroyed group alive.
-    """
-    time.sleep(0.25)
 
 
 def _sum_on_device(device: torch.device, **values: float | Tensor) -> dict[str, Tensor]:

@@ -36,6 +36,7 @@ def open_dataset(path: str, subset: str, split: str, revision: str, streaming: b
     with core.needs(f"the dataset {path}", "pip install datasets"):
         import datasets
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading a local folder would call home
+    core.pause_at_exit()  # Arrow's threads free a Parquet file that was left half read
     try:
         if not is_saved_dataset(Path(path)):
             return datasets.load_dataset(
