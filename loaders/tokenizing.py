@@ -219,8 +219,11 @@ def first_conversations(source: Source, reading: Reading, cache: Path) -> list[C
 
 def sample_examples(source: Source, reading: Reading, cache: Path) -> Iterator[str | Conversation]:
     """The source's good examples, for a look at them. The bad ones are reported when it is tokenized."""
-    for record in source.records(cache, interleaved=source.is_huge):
+    for number, record in enumerate(source.records(cache, interleaved=source.is_huge)):
         try:
             yield reading.example(record, source)
-        except (BadRow, EmptyRow):
+        except BadRow as error:
+            if number == 0 and source.is_huge and not reading.skip_bad_rows:  # all may be bad, and the end is far off
+                raise record.refusal(error) from None
+        except EmptyRow:
             continue

@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import core
+import cpt
 from loaders import sources, tokenizing
 from loaders.mixing import Mix, deal
 from loaders.packing import best_fit
@@ -219,6 +220,15 @@ def test_pretraining_on_a_hub_dataset_trains_the_tokenizer_that_the_same_rows_in
     assert (load()["step"], load()["tokenizer"]) == (2, load("local/last.pt")["tokenizer"])
 
 
+def test_a_stream_with_the_wrong_columns_is_refused_unread_and_the_exit_is_clean():
+    shards, fetched = {f"train-{n:02}": [{"a": prose(2, n), "b": "x"}] * 100 for n in range(20)}, set()
+    with mock_hub({"acme/odd": write_repository("odd", "default", shards)}, lambda file: fetched.add(file.stem)) as env:
+        done = run(command("pretrain.py", data="acme/odd", max_steps=2), env=env, ok=False)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "no known columns" in done.stderr
+    assert 0 < len(fetched & shards.keys()) <= 2  # one for the columns, and one for the first rows
+
+
 @given(st.lists(st.integers(1, 20), max_size=60))
 def test_best_fit_equals_its_plain_definition(lengths):
     rooms = []
@@ -231,7 +241,7 @@ def test_best_fit_equals_its_plain_definition(lengths):
 
 
 def mix_of(*chosen, **flags):
-    settings = core.read_settings("cpt", {"seq_len": 32, "mix_by": "tokens", "cache_dir": "cache"} | flags)
+    settings = core.read_settings(cpt.__name__, {"seq_len": 32, "mix_by": "tokens", "cache_dir": "cache"} | flags)
     mix = Mix(chosen, BYTES, Reading(), settings)
     mix.pack()
     return mix
