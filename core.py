@@ -33,6 +33,7 @@ import sys
 import threading
 import time
 import zipfile
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
+from itertools import accumulate
 from json import dumps, loads
 from operator import index as whole_number
 from pathlib import Path
@@ -709,6 +711,7 @@ class Rows(Protocol):
     """An endless sequence of rows. The first `len(rows)` are one epoch; later epochs repeat them in new orders.
 
     Rows that read only part of a source may also have an `origin`: a digest of all of it, which resuming checks.
+    Rows that are quicker to read together may have torch's `__getitems__`, from a list of numbers to a list of rows.
     """
 
     @property
@@ -718,6 +721,10 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int) -> Row: ...
+
+
+def read_rows(rows: Any, numbers: Sequence[int]) -> list[Row]:
+    return rows.__getitems__(numbers) if hasattr(type(rows), "__getitems__") else [rows[number] for number in numbers]
 
 
 class Batch(NamedTuple):
@@ -752,7 +759,7 @@ def _own_batches(rows: Rows, numbers: range, settings: Settings, device: torch.d
     """This rank's share of those rows. Rows with no targets fill it up, so that all ranks make the same passes."""
     size, mine = settings.batch_size, numbers[rank() :: world_size()]
     for start in range(0, math.ceil(len(numbers) / world_size()), size):
-        chosen = [rows[number] for number in mine[start : start + size]]
+        chosen = read_rows(rows, mine[start : start + size])
         if len(chosen) < size:
             chosen += [rows[numbers.start]._replace(targets=np.full(settings.seq_len, IGNORE))] * (size - len(chosen))
         yield Batch.of(chosen, pin=device.type == "cuda")
@@ -774,14 +781,14 @@ class Windows:
     ) -> None:
         self.origin = origin
         self._spans = [span for span in spans if len(span)]
-        self._starts = np.cumsum([0, *map(len, self._spans)])
+        self._starts = [0, *accumulate(map(len, self._spans))]
         self._seq_len, self._stride, self._vocab_size = seq_len, stride or seq_len, vocab_size
         self._seed, self._pad_id = seed, -1 if pad_id is None else pad_id
-        self.n_tokens = int(self._starts[-1])
+        self.n_tokens = self._starts[-1]
         # Checks and hashes 64M tokens before step 1: all of a small corpus, and blocks from all over a large one.
         content, block, self.has_targets = hashlib.sha256(), 2**18, False
         for start in range(0, self.n_tokens, max(block, self.n_tokens // 256)):
-            ids, mask = self._read(start, start + block)
+            (ids,), (mask,) = self._read([start], min(block, self.n_tokens - start))
             content.update(ids.astype("<u4").tobytes() + np.packbits(mask).tobytes())
             self.has_targets |= bool(mask[1:].any())
         self.fingerprint = digest(content.digest(), f"{self.n_tokens} {self._stride}")
@@ -794,18 +801,25 @@ class Windows:
         pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
         return cls(spans, vocab_size=tokenizer.size if tokenizer else model.vocab_size, pad_id=pad_id, **options)
 
-    def _read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        first, last = np.searchsorted(self._starts, [start, min(stop, self.n_tokens) - 1], "right") - 1
-        parts = [self._spans[i].cut(start - self._starts[i], stop - self._starts[i]) for i in range(first, last + 1)]
-        pieces = [part.ids() for part in parts]
-        for part, ids in zip(parts, pieces, strict=True):
-            if ids.min() < 0 or ids.max() >= self._vocab_size:
-                raise UserError(
-                    f"{part.path} holds the id {ids.min() if ids.min() < 0 else ids.max()}, outside the vocabulary of "
-                    f"{self._vocab_size}: give its --tokenizer, a larger --vocab_size or the right --token_dtype."
-                )
-        ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
-        return ids, np.concatenate([part.mask() for part in parts]) & (ids != self._pad_id)
+    def _read(self, starts: Sequence[int], width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids from each start on, and which are targets: [start, width]. Past the last token there are none."""
+        pieces = []
+        for row, start in enumerate(starts):
+            at, stop = start, min(start + width, self.n_tokens)
+            while at < stop:
+                index = bisect_right(self._starts, at) - 1
+                count = min(stop, self._starts[index + 1]) - at
+                pieces.append((self._spans[index], at - self._starts[index], count, row * width + at - start))
+                at += count
+        ids, mask = read_pieces(pieces, len(starts) * width)
+        if (is_unknown := (ids < 0) | (ids >= self._vocab_size)).any():
+            first = is_unknown.argmax()
+            path = next(span.path for span, _, count, place in pieces if first < place + count)
+            raise UserError(
+                f"{path} holds the id {ids[first]}, outside the vocabulary of {self._vocab_size}: "
+                "give its --tokenizer, a larger --vocab_size or the right --token_dtype."
+            )
+        return ids.reshape(-1, width), (mask & (ids != self._pad_id)).reshape(-1, width)
 
     def __len__(self) -> int:
         if self.n_tokens < 2:
@@ -813,33 +827,42 @@ class Windows:
         return 1 + max(0, math.ceil((self.n_tokens - 1 - self._seq_len) / self._stride))
 
     def __getitem__(self, number: int) -> Row:
-        start = shuffled(number, len(self), self._seed) * self._stride
-        ids, mask = self._read(start, start + self._seq_len + 1)
-        row = empty_row(self._seq_len)  # the last window may be short
-        row.inputs[: len(ids) - 1] = ids[:-1]
-        row.targets[: len(ids) - 1] = np.where(mask, ids, IGNORE)[1:]
-        return row
+        return self.__getitems__([number])[0]
 
-
-def empty_row(seq_len: int) -> Row:
-    return Row(np.zeros(seq_len, np.int64), np.full(seq_len, IGNORE))
+    def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
+        n_rows = len(self)
+        starts = [shuffled(number, n_rows, self._seed) * self._stride for number in numbers]
+        ids, mask = self._read(starts, self._seq_len + 1)
+        targets = np.where(mask[:, 1:], ids[:, 1:], IGNORE)
+        for row, start in enumerate(starts):
+            ids[row, self.n_tokens - 1 - start :] = 0  # the last window may be short, and its last token is no input
+        return list(map(Row, ids[:, :-1], targets))
 
 
 def shuffled(number: int, count: int, seed: int) -> int:
     """Which of `count` items comes at place `number`, each epoch in a new order.
 
-    A Feistel network permutes the integers of a bit width with no table, so a billion rows cost no memory.
+    A Feistel network permutes the integers of a bit width. Its tables grow with the square root of the count.
     """
     epoch, index = divmod(number, count)
     bits = (count.bit_length() + 1) // 2
+    rounds = _feistel_rounds(seed, epoch, bits)
     while True:
         left, right = divmod(index, 1 << bits)
-        for turn in range(4):
-            noise = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ int.from_bytes(noise, "little") % (1 << bits)
+        for noise in rounds:
+            left, right = right, left ^ noise[right]
         index = left << bits | right
         if index < count:  # otherwise permute again, which must come back into range
             return index
+
+
+@lru_cache(4096)  # a packed source shuffles 256 bands, each with its own seed
+def _feistel_rounds(seed: int, epoch: int, bits: int) -> list[list[int]]:
+    def noise(turn: int, right: int) -> int:
+        hashed = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8)
+        return int.from_bytes(hashed.digest(), "little") % (1 << bits)
+
+    return [[noise(turn, right) for right in range(1 << bits)] for turn in range(4)]
 
 
 # ======================================================================================================================
@@ -1630,12 +1653,6 @@ class Tokenizer:
         return digest(repr(sorted(self.backend.get_vocab().items())))
 
     @property
-    def role_tokens(self) -> dict[str, str | None]:
-        """BOS, EOS and pad as text, under the names that chat templates and tokenizer_config.json use."""
-        roles = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
-        return {role: None if number is None else self.backend.id_to_token(number) for role, number in roles.items()}
-
-    @property
     def start_ids(self) -> list[int]:
         return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
 
@@ -1820,19 +1837,37 @@ class Span:
         stop = max(start, stop)
         return replace(self, start=start, stop=stop)
 
-    def _read(self, path: Path, dtype: str, header_bytes: int) -> np.ndarray:
-        offset = header_bytes + self.start * np.dtype(dtype).itemsize
-        values = np.fromfile(path, dtype, len(self), offset=offset) if path.exists() else np.empty(0)
-        check_stamps(self.stamps)
-        if len(values) < len(self):
-            raise UserError(f"{path} is cut short or gone: if it is in the cache, delete its folder and run again.")
-        return values
-
     def ids(self) -> np.ndarray:
-        return self._read(self.path, self.dtype, self.header_bytes)
+        return read_pieces([(self, 0, len(self), 0)], len(self))[0].astype(self.dtype)
 
     def mask(self) -> np.ndarray:
-        return self._read(self.mask_path, "u1", 0) != 0 if self.mask_path else np.ones(len(self), bool)
+        return read_pieces([(self, 0, len(self), 0)], len(self))[1]
+
+
+def read_pieces(pieces: Iterable[tuple[Span, int, int, int]], size: int) -> tuple[np.ndarray, np.ndarray]:
+    """`size` ids, and which of them are targets. A piece is (span, offset in it, count, place in the result)."""
+    ids, mask, by_file = np.zeros(size, np.int64), np.zeros(size, bool), dict[Path, Any]()
+    for span, offset, count, place in pieces:
+        by_file.setdefault(span.path, (span, []))[1].append((span.start + offset, count, place))
+        mask[place : place + count] = True
+    for span, stretches in by_file.values():
+        try:
+            _read_stretches(span.path, np.dtype(span.dtype), span.header_bytes, stretches, ids)
+            if span.mask_path:
+                _read_stretches(span.mask_path, np.dtype("u1"), 0, stretches, mask)
+        finally:
+            check_stamps(span.stamps)
+    return ids, mask
+
+
+def _read_stretches(path: Path, dtype: np.dtype, header_bytes: int, stretches: Sequence[Any], into: np.ndarray) -> None:
+    try:
+        with path.open("rb") as file:
+            for start, count, place in stretches:
+                file.seek(header_bytes + start * dtype.itemsize)
+                into[place : place + count] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
+    except (FileNotFoundError, ValueError):
+        raise UserError(f"{path} is cut short or gone: if it is in the cache, delete its folder and rerun.") from None
 
 
 def file_stamps(paths: Iterable[Path | None]) -> tuple[tuple[Path, int, int], ...]:
@@ -2005,7 +2040,7 @@ class _Engine:
             self._rehearse(batch)  # a missing compiler shows only in the first forward or backward pass
             self._wrappers.enter_context(torch._dynamo.config.patch(suppress_errors=True))  # for shapes yet to come
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             warn(f"torch.compile failed, so training runs without it: {first_line(error)}")
             self.settings.compile = False
@@ -2458,7 +2493,7 @@ def read_torch_file(path: Path, *, mmap: bool = True) -> Any:
             "If you trust it, save its tensors alone."
         ) from None
     except Exception as error:  # a wrong bit in an archive's index can raise anything
-        if _is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+        if is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise  # the machine's fault, and not the file's
         raise _DamagedFile(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
 
@@ -2511,13 +2546,6 @@ def write_atomically(path: Path, *, keep_old_as: Path | None = None) -> Iterator
     finally:
         with suppress(OSError):
             unfinished.unlink()
-
-
-def sync_files(folder: Path) -> None:
-    """Before a folder is renamed into place. Or a machine that vanishes may keep the name, and not the content."""
-    for path in folder.iterdir():
-        with path.open("ab") as file:
-            os.fsync(file.fileno())
 
 
 def discard(path: Path) -> None:
@@ -3056,24 +3084,12 @@ def needs(purpose: str, remedy: str) -> Iterator[None]:
 
 
 @contextmanager
-def parsing(path: Path | str) -> Iterator[None]:
-    """Wraps code that takes apart what another program wrote, where any value can be missing or of the wrong kind."""
-    try:
-        yield
-    except BaseException as error:  # tokenizers raises a plain Exception, or Rust's panic, which is not even that
-        if isinstance(error, UserError | OSError | KeyboardInterrupt) or _is_out_of_memory(error):
-            raise
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise UserError(f"{path} is malformed ({cause}): mend it, or fetch it again.") from None
-
-
-@contextmanager
 def _explain_failures() -> Iterator[None]:
     """Those of the machine, for which a traceback would only hide the cause."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise UserError(
                 "out of memory: lower --batch_size (accumulation keeps the run the same), or add "
                 "--activation_checkpointing, --shard on several GPUs, or --lora_rank in tuning; failing that, lower "
@@ -3088,7 +3104,7 @@ def _explain_failures() -> Iterator[None]:
         raise
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
 
 

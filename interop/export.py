@@ -11,6 +11,7 @@ import torch
 import core
 from core import UserError
 from interop.adapter import Adapter
+from interop.files import sync_files
 from interop.hub import read_json
 from interop.llama_family import stock_weights, to_hf_config, with_4x_keys
 from interop.tokenizer_files import standalone_definition, tokenizer_config
@@ -39,7 +40,7 @@ def write_hf_folder(
         _write_files(model, tokenizer, unfinished, precision, generation or {})
         for path in unfinished.iterdir():
             path.chmod(unfinished.stat().st_mode & 0o666)  # safetensors leaves its file readable to the owner alone
-        core.sync_files(unfinished)
+        sync_files(unfinished)
         if folder.exists():
             folder.rename(replaced)
         unfinished.rename(folder)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import core
 from core import UserError
+from interop.files import parsing
 
 SMALL_FILES = ("*config.json", "tokenizer.*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -65,7 +66,7 @@ def weight_files(name: str) -> list[Path]:
     for single in _WEIGHT_FILES:
         stem, suffix = single.split(".")
         folder = locate(name, [f"{stem}*.{suffix}", f"{single}.index.json"])
-        with core.parsing(index := folder / f"{single}.index.json"):
+        with parsing(index := folder / f"{single}.index.json"):
             shards = [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
         files = [folder / single] if (folder / single).is_file() else shards
         for path in files:

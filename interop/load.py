@@ -8,6 +8,7 @@ import torch
 import core
 from core import Pretrained, Settings, UserError
 from interop.adapter import Adapter, adapt_config, adapt_folder
+from interop.files import parsing
 from interop.hub import SMALL_FILES, locate, read_json, refuse_lfs_pointer, weight_files
 from interop.llama_family import from_hf_config, load_llama
 from interop.older_formats import convert_older, read_any_checkpoint
@@ -74,7 +75,7 @@ def _from_hf_folder(
     hf_config = read_json(folder / "config.json")
     if hf_config.get("quantization_config") or hf_config.get("quantization"):
         raise UserError(f"{name} is quantised: use the original 16- or 32-bit model.")
-    with core.parsing(folder / "config.json"):
+    with parsing(folder / "config.json"):
         brings_code = "AutoModelForCausalLM" in hf_config.get("auto_map", {})
         config = None if brings_code and settings.trust_remote_code else from_hf_config(hf_config)
     if brings_code and config:
@@ -95,7 +96,7 @@ def _from_hf_folder(
 
 
 def _from_older(saved: object, path: Path, given: core.Tokenizer | None, training: bool) -> Pretrained:
-    with core.parsing(path):
+    with parsing(path):
         model, tokenizer_path, documents_have_bos = convert_older(saved, path)
     tokenizer = given or (load_tokenizer(str(tokenizer_path)) if tokenizer_path else None)
     if tokenizer and tokenizer.size <= model.vocab_size - 128:  # more than padding explains

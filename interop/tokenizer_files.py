@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import core
+from interop.files import parsing
 from interop.hub import locate, read_json, refuse_lfs_pointer
 from interop.sentencepiece_model import convert_sentencepiece
 
@@ -23,7 +24,7 @@ def find_tokenizer(path: Path) -> core.Tokenizer | None:
     if file:
         refuse_lfs_pointer(file)
         is_json = file.read_bytes().lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
-        with core.parsing(f"{file} or a config beside it"):
+        with parsing(f"{file} or a config beside it"):
             tokenizer = core.Tokenizer.from_file(file) if is_json else convert_sentencepiece(file)
             return _with_conventions(tokenizer, file.parent) if file.stem == "tokenizer" else tokenizer
     if (path / "vocab.json").is_file():  # GPT-2's older files leave the splitting rule to a class
@@ -82,12 +83,18 @@ def standalone_definition(tokenizer: core.Tokenizer) -> str:
     return backend.to_str()
 
 
+def role_tokens(tokenizer: core.Tokenizer) -> dict[str, str | None]:
+    """BOS, EOS and pad as text, under the names that chat templates and tokenizer_config.json use."""
+    roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
+    return {role: None if number is None else tokenizer.backend.id_to_token(number) for role, number in roles.items()}
+
+
 def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that transformers 4 and 5 both know
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
-        **tokenizer.role_tokens,
+        **role_tokens(tokenizer),
         **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
     }

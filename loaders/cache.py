@@ -12,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 import core
+from interop.files import sync_files
 
 _CACHE_VERSION = "1"  # raise it whenever the same input would be cached differently
 _HASHED_BYTES = 2**31
@@ -65,7 +66,7 @@ def build_once(cache: Path, key: Sequence[str], build: Callable[[Path], object])
                 shutil.rmtree(unfinished, ignore_errors=True)  # left by a process that was killed
                 unfinished.mkdir()
                 build(unfinished)
-                core.sync_files(unfinished)
+                sync_files(unfinished)
                 unfinished.rename(folder)
             finally:
                 shutil.rmtree(unfinished, ignore_errors=True)

@@ -13,6 +13,7 @@ from json import dumps, loads
 from typing import Any, NamedTuple
 
 import core
+from interop.tokenizer_files import role_tokens
 from loaders.shapes import BadRow, Conversation, Message
 from loaders.templates import CHATML, compile_template
 
@@ -73,7 +74,7 @@ class ChatFormat:
             return
         self._backend = _template_backend(tokenizer)
         self._special = re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")
-        self._render = compile_template(tokenizer.chat_template, **tokenizer.role_tokens)
+        self._render = compile_template(tokenizer.chat_template, **role_tokens(tokenizer))
 
     def prompt_ids(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         """The ids that precede the next response, without the oldest turns if they would exceed `limit`."""

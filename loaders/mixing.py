@@ -10,7 +10,7 @@ import numpy as np
 import core
 from core import Settings, UserError
 from loaders.cache import cache_dir_of
-from loaders.packing import Chained, Packed
+from loaders.packing import Chained, Packed, read_from
 from loaders.sources import Source, check_names
 from loaders.tokenizing import CachedSource, Reading
 
@@ -21,10 +21,19 @@ def deal(n_rows: int, shares: Sequence[Fraction]) -> list[int]:
     Each takes its rounded share of the rows that the earlier ones leave. So one more row raises exactly one count, and
     all along the run every count stays within a few rows of its share.
     """
-    counts, share_left = [], sum(shares)
-    for share in shares:
-        counts.append(math.floor(n_rows * share / share_left + Fraction(1, 2)) if share else 0)
-        n_rows, share_left = n_rows - counts[-1], share_left - share
+    return _deal(n_rows, _parts_of_the_rest(shares))
+
+
+def _parts_of_the_rest(shares: Sequence[Fraction]) -> list[tuple[int, int]]:
+    """Each share over its sum with the later ones, as two integers: fractions are too slow to use for every row."""
+    return [(share / sum(shares[n:])).as_integer_ratio() if share else (0, 1) for n, share in enumerate(shares)]
+
+
+def _deal(n_rows: int, parts: Sequence[tuple[int, int]]) -> list[int]:
+    counts = []
+    for numerator, denominator in parts:
+        counts.append((2 * n_rows * numerator + denominator) // (2 * denominator))  # rounded half up
+        n_rows -= counts[-1]
     return counts
 
 
@@ -136,8 +145,16 @@ class Mix:
         return round(len(self.heaviest.rows) / self.heaviest.share)
 
     def __getitem__(self, number: int) -> core.Row:
-        turns = zip(self.ingredients, self.counts(number), self.counts(number + 1), strict=True)
-        return next(ingredient.rows[before] for ingredient, before, after in turns if after > before)
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
+        parts = _parts_of_the_rest([ingredient.share for ingredient in self.ingredients])
+
+        def place(number: int) -> tuple[int, int]:
+            before, after = _deal(number, parts), _deal(number + 1, parts)
+            return next((source, count) for source, count in enumerate(before) if after[source] > count)
+
+        return read_from([ingredient.rows for ingredient in self.ingredients], map(place, numbers))
 
     def evaluate(self, run: core.Run, groups: Mapping[str, Sequence[str]] | None = None) -> dict[str, float]:
         """`val_loss/NAME` for each source and group, and `val_loss`: that of `best_on`, or the mean by weight."""

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -62,9 +63,10 @@ class Packed:
     def _row_at(self, number: int) -> int:
         """Shuffles within bands of like rows and takes one from each in turn, as one row may hold a hundred documents
         and the next only one. So any stretch of a run has its share of short ones."""
-        n_bands = min(256, math.isqrt(len(self)))
-        band_size = len(self) // n_bands
-        epoch, place = divmod(number, len(self))
+        n_rows = len(self)
+        n_bands = min(256, math.isqrt(n_rows))
+        band_size = n_rows // n_bands
+        epoch, place = divmod(number, n_rows)
         if place >= n_bands * band_size:  # the few that are left over
             return place
         turn = epoch * band_size + place // n_bands
@@ -72,17 +74,33 @@ class Packed:
         return band * band_size + core.shuffled(turn, band_size, self._seed + band + 1)
 
     def __getitem__(self, number: int) -> core.Row:
-        index, used = self._row_at(number), 0
-        inputs, targets, _ = core.empty_row(self._seq_len)
-        positions = np.zeros(self._seq_len, np.int64)
-        for start, left in self._pieces[self._first_piece[index] : self._first_piece[index + 1]]:
-            size = min(left, self._seq_len)
-            piece = self._span.cut(start, start + min(left, size + 1))  # a split document's next token is a target
-            ids = piece.ids().astype(np.int64)
-            inputs[used : used + size], positions[used : used + size] = ids[:size], np.arange(size)
-            targets[used : used + len(ids) - 1] = np.where(piece.mask(), ids, core.IGNORE)[1:]
-            used += size
-        return core.Row(inputs, targets, positions if self._isolated else None)
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
+        seq_len, width = self._seq_len, self._seq_len + 1  # a split document's next token is a target too
+        positions, counting = np.zeros((len(numbers), seq_len), np.int64), np.arange(seq_len)
+        pieces = []
+        for row, index in enumerate(map(self._row_at, numbers)):
+            used = 0
+            for start, left in self._pieces[self._first_piece[index] : self._first_piece[index + 1]].tolist():
+                size = min(left, seq_len)
+                pieces.append((self._span, start, min(left, width), row * width + used))
+                positions[row, used : used + size] = counting[:size]
+                used += size
+        ids, mask = core.read_pieces(pieces, len(numbers) * width)
+        mask[[place for *_, place in pieces]] = False  # the document before does not predict this one's first token
+        inputs, targets = ids.reshape(-1, width)[:, :-1], np.where(mask, ids, core.IGNORE).reshape(-1, width)[:, 1:]
+        return list(map(core.Row, inputs, targets, positions) if self._isolated else map(core.Row, inputs, targets))
+
+
+def read_from(sources: Sequence[core.Rows], places: Iterable[tuple[int, int]]) -> list[core.Row]:
+    """The rows at these places, (which source, its row's number), with those of one source read together."""
+    numbers, order = defaultdict(list), []
+    for source, number in places:
+        numbers[source].append(number)
+        order.append(source)
+    rows = {source: iter(core.read_rows(sources[source], own)) for source, own in numbers.items()}
+    return [next(rows[source]) for source in order]
 
 
 class Chained:
@@ -103,9 +121,15 @@ class Chained:
         return sum(map(len, self._parts))
 
     def __getitem__(self, number: int) -> core.Row:
-        epoch, index = divmod(number, len(self))
-        for part in self._parts:
-            if index < len(part):
-                break
-            index -= len(part)
-        return part[epoch * len(part) + index]
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
+        sizes = list(map(len, self._parts))
+
+        def place(number: int) -> tuple[int, int]:
+            part, (epoch, index) = 0, divmod(number, sum(sizes))
+            while index >= sizes[part]:
+                part, index = part + 1, index - sizes[part]
+            return part, epoch * sizes[part] + index
+
+        return read_from(self._parts, map(place, numbers))

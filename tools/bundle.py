@@ -17,6 +17,7 @@ from typing import Any
 
 import core
 from core import UserError
+from interop.files import parsing
 
 out: str = ""  # the file to write; by default the recipe's own name, in dist/
 overwrite: bool = False  # replace `out` even if it is no bundle, or one that has been edited
@@ -86,7 +87,7 @@ class _Module:
     """A source file, from which the statements that belong at the top of the bundle are taken out one by one."""
 
     def __init__(self, path: Path) -> None:
-        with core.parsing(path):
+        with parsing(path):
             self.lines = path.read_text("utf-8-sig").split("\n")
             self.tree = ast.parse("\n".join(self.lines))
         self.path, self._gone = path, set[int]()

@@ -42,8 +42,8 @@ def main(**overrides: Any) -> None:
     for name, spans in (("val.bin", val), ("train.bin", train)):
         with core.write_atomically(folder / name) as file:
             for span in spans:
-                for start in range(0, len(span), 2**24):
-                    file.write(span.cut(start, start + 2**24).ids().tobytes())
+                for start in range(0, len(span), 2**20):
+                    file.write(span.cut(start, start + 2**20).ids().tobytes())
         core.say(f"{folder / name}: {sum(map(len, spans)):,} tokens")
     core.say(f"{folder / 'tokenizer.json'}: {tokenizer.size:,} ids")
     shutil.rmtree(cache)
