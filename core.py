@@ -1,11 +1,7 @@
 """A language model and what trains it. Needs only torch and numpy.
 
-The first sections are what training computes, and where most changes go:
-    Settings, Model, Loss, Optimizer, Schedule, Rows, Run
-The rest serve those, and each can wait until you need it:
-    Kernels, Priming, LoRA, A model of your own, Tokenizer, Generation, Data on disk,
-    Engine, Machine, Ranks, Memory, Checkpoints, Resuming, Log, Signals, Messages, Command line
-In a hurry, read `_Block` and `Run.train_step`.
+The first sections are what training computes: Settings, Model, Loss, Optimizer, Schedule, Rows and Run. The rest
+serve those, and each can wait until you need it. In a hurry, read `_Block` and `Run.train_step`.
 """
 
 from __future__ import annotations
@@ -36,10 +32,11 @@ import zipfile
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
+from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
@@ -54,8 +51,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.adamw import adamw
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint as recompute
 
 # What later releases keep working. Other names are shared within the project, and may change.
@@ -65,10 +63,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-# ======================================================================================================================
-# Settings
-# ======================================================================================================================
-
+# Settings =============================================================================================================
 # A setting's type says what it accepts. A plain int or float is 0 or more; None leaves the choice to the program.
 Count = Annotated[int, "a whole number, 1 or more", lambda number: number >= 1]
 Positive = Annotated[float, "a number above 0", lambda number: number > 0]
@@ -96,11 +91,7 @@ class UserError(Exception):
         return [printable(f"error: {self}")]
 
 
-# ======================================================================================================================
-# Model
-# ======================================================================================================================
-
-
+# Model ================================================================================================================
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
@@ -194,10 +185,10 @@ class _SwiGLU(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-def _rope_table(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257."""
+def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """Cosines and sines. Their angles are always float32: bfloat16 cannot tell position 256 from 257."""
     angles = positions[:, :, None, None] * config.rope_speeds(positions.device)
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
@@ -215,8 +206,8 @@ class LanguageModel(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.criterion = _CrossEntropy()
-        self._is_compiled = self._is_sharded = False  # what `Run` has done to its layers for training
+        self.criterion = CrossEntropy()
+        self._is_sharded = False
         # Under LoRA: each weight's exact value, and its change
         self._frozen: dict[Tensor, tuple[Tensor, _LoRA | None]] = {}
 
@@ -258,11 +249,11 @@ class LanguageModel(nn.Module):
         """What the output matrix reads."""
         raise NotImplementedError
 
-    def loss(self, batch: Batch) -> Tensor:
-        """The sum of the losses of the batch's targets.
+    def to_device(self, batch: Batch, device: torch.device) -> Batch:
+        return batch.to(device)
 
-        To try another loss, return its sum over the logits `F.linear(states, self.head)`, and let autograd do the rest.
-        """
+    def loss(self, batch: Batch) -> Tensor:
+        """The sum of the losses of the batch's targets. docs/architecture.md shows how to put in another."""
         states = self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.scored)
         return _ChunkedLoss.apply(states, self.head, batch.scored_ids, self.criterion, torch.is_grad_enabled())
 
@@ -332,20 +323,16 @@ class Transformer(LanguageModel):
         return super().flops_per_token(seq_len) + 12 * config.n_layer * config.n_head * config.head_dim * seq_len
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        n_cached, n_new = cache.length if cache else 0, ids.size(1)
-        needs_mask = positions is not None or (n_cached > 0 and n_new > 1)  # without one, SDPA is faster
+        n_cached = cache.length if cache else 0
+        needs_mask = positions is not None or n_cached > 0  # without one, SDPA is faster
         if positions is None:
-            positions = torch.arange(n_cached, n_cached + n_new, device=ids.device)[None]
+            positions = torch.arange(n_cached, n_cached + ids.size(1), device=ids.device)[None]
         memories = cache._admit(self, ids) if cache else [None] * len(self.layers)
-        mask: _Mask = None
-        if needs_mask:
-            # FlexAttention is fast only when compiled, has no dropout, and has no backward pass on a CPU.
-            can_flex = self._is_compiled and self.training and ids.is_cuda and not self.config.dropout
-            mask = _visible_blocks(positions) if can_flex and n_new % 128 == 0 else visible_keys(positions, memories[0])
-        return self._run_layers(ids, positions, mask, memories)
+        return self._run_layers(ids, positions, visible_keys(positions, memories[0]) if needs_mask else None, memories)
 
     def _run_layers(self, ids: Tensor, positions: Tensor, mask: _Mask, memories: Sequence[_Memory | None]) -> Tensor:
-        x, rope = self.embed_tokens(ids), _rope_table(self.config, positions)
+        x, dtype = self.embed_tokens(ids), _matmul_dtype(self.head)
+        x, rope = x.to(dtype if _is_all_16_bit(ids.device) else x.dtype), _rope_table(self.config, positions, dtype)
         for layer, memory in zip(self.layers, memories, strict=True):
             x = layer(x, rope, mask, memory)
         return self.norm(x)
@@ -359,12 +346,8 @@ class Transformer(LanguageModel):
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
         ids, positions = ids[:, cache.length :], None if positions is None else positions[:, cache.length :]
-        if cache._compiled and ids.size(1) == 1:
-            try:
-                return _decode_compiled(self, ids, positions, cache)
-            except torch._dynamo.exc.TorchDynamoException as error:
-                warn(f"torch.compile failed, so sampling runs without it: {first_line(error)}")
-                cache._compiled, cache.length = False, cache.length - 1
+        if ids.size(1) == 1:
+            return cache._decode(self, ids, torch.full_like(ids, cache.length) if positions is None else positions)
         return _project(self.hidden(ids, positions, cache)[:, -1], self.head)
 
 
@@ -377,11 +360,7 @@ def count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-# ======================================================================================================================
-# Loss
-# ======================================================================================================================
-
-
+# Loss =================================================================================================================
 class _ChunkedLoss(torch.autograd.Function):
     """The output matrix and the loss in one, a chunk of tokens at a time, so the logits never exist all at once.
 
@@ -392,7 +371,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, criterion: Any, with_grad: bool) -> Tensor:
         states, matrix = hidden.to(_matmul_dtype(weight)), weight.to(_matmul_dtype(weight))
         hidden_grad = torch.empty_like(hidden) if with_grad else None
-        weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if with_grad and weight.requires_grad else None
         total = torch.zeros((), device=hidden.device)
         chunk = 512 if hidden.is_cpu else 1024 * math.ceil(2**17 / len(weight))  # in a CPU's cache; enough for a GPU
         for start in range(0, len(targets), chunk):
@@ -413,45 +392,49 @@ class _ChunkedLoss(torch.autograd.Function):
         return hidden_grad, weight_grad, None, None, None
 
 
-class _CrossEntropy(nn.Module):
+class CrossEntropy(nn.Module):
     """Each token's loss and, if asked, its gradient with respect to the logits."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.soft_cap: float | None = None
         self.grad_scale = torch.tensor(1.0)  # keeps small gradients above float16's zero; a float would recompile
 
     def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
-        scores = logits.float()
-        if self.soft_cap:
-            scores = self.soft_cap * torch.tanh(scores / self.soft_cap)
-        log_probs = scores.log_softmax(-1)
+        log_probs = logits.float().log_softmax(-1)
         losses = -log_probs.gather(1, targets[:, None])
         if not with_grad:
             return losses, None
         # The gradient is the softmax, less 1 at the target. That entry goes in last, so that compiled code never stores
         # the rest in float32.
         grad, at_target = log_probs.exp_(), torch.expm1(-losses)
-        if self.soft_cap:
-            slope = 1 - (scores / self.soft_cap).square()
-            grad, at_target = grad * slope, at_target * slope.gather(1, targets[:, None])
         if logits.dtype == torch.float16:
             grad, at_target = grad * self.grad_scale, at_target * self.grad_scale
         return losses, grad.to(logits.dtype).scatter_(1, targets[:, None], at_target.to(logits.dtype))
 
 
-# ======================================================================================================================
-# Optimizer
-# ======================================================================================================================
-
-# Multiples of `lr` that suit `Transformer._initialise` and `prime_weights`. Weights from elsewhere all move at `lr`.
-# Stored runs go on with these constants, so new values need a new mark in the checkpoint, as `primed` is.
-_FRESH_RATES = {"muon": 3.0, "matrices": 1.0, "embedding": 100.0, "head": 4.0, "norms": 5.0}
-_PRIMED_RATES = {"muon": 4.0, "matrices": 1.0, "embedding": 30.0, "head": 2.0, "norms": 10.0}
+# Optimizer ============================================================================================================
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 # For small steps, of which those five would take a third. Each is the minimax fit to 1 over what the one before leaves
 # (Amsel et al., 2025), with 3% to spare for rounding. Together they take 0.02..1 to 0.89..1.11.
 _QUICK_NEWTON_SCHULZ = [(7.5069, -20.3128, 14.0726), (3.1690, -2.2500, 0.4403), (2.2174, -1.5318, 0.3710)]
+
+
+class OptimizerConfig(NamedTuple):
+    """What the optimizer takes beside the settings. A run stores it, and resumes with the one that it began with."""
+
+    lr_multiples: dict[str, float]  # by group of weights; 1 for a group that is left out
+    momentum: float = 0.95  # Muon's
+    quick_newton_schulz: bool = False
+    normuon: bool = False  # give each neuron's updates the same size (Li et al., 2025)
+
+
+def _default_optimizer(model: LanguageModel, settings: Settings) -> OptimizerConfig:
+    """For a recipe that gives none. Runs that stored none go on with these values, so they must never change."""
+    if isinstance(model, Transformer) and model._is_primed:
+        multiples = {"muon": 4.0, "embedding": 30.0, "head": 2.0, "norms": 10.0}
+        return OptimizerConfig(multiples, 0.9, quick_newton_schulz=settings.global_tokens < 2**15)
+    is_new = isinstance(model, Transformer) and not settings.base
+    return OptimizerConfig({"muon": 3.0, "embedding": 100.0, "head": 4.0, "norms": 5.0} if is_new else {})
 
 
 class _Optimizer:
@@ -460,13 +443,8 @@ class _Optimizer:
     Not a `torch.optim.Optimizer`: constructing one imports the compiler, which doubles the time to the first step.
     """
 
-    def __init__(self, model: LanguageModel, settings: Settings, precision: torch.dtype, fresh: bool) -> None:
-        self.settings, self.precision = settings, precision
-        multiples, self._momentum, self._polynomials = _FRESH_RATES if fresh else {}, 0.95, _NEWTON_SCHULZ
-        self.is_primed = isinstance(model, Transformer) and model._is_primed
-        if self.is_primed:
-            multiples, self._momentum = _PRIMED_RATES, 0.9
-            self._polynomials = _QUICK_NEWTON_SCHULZ if settings.global_tokens < 2**15 else _NEWTON_SCHULZ
+    def __init__(self, model: LanguageModel, settings: Settings, dtype: torch.dtype, config: OptimizerConfig) -> None:
+        self.settings, self.dtype, self.config = settings, dtype, config
         self.groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.state: dict[str, dict[str, Tensor]] = {}  # by the weight's name
         for name, weight in _trained_weights(model).items():
@@ -482,7 +460,7 @@ class _Optimizer:
             else:
                 group = "matrices"
             self.groups[group][name] = weight
-        self.rates = {group: multiples.get(group, 1.0) for group in self.groups}
+        self.rates = {group: config.lr_multiples.get(group, 1.0) for group in self.groups}
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor) -> None:
@@ -508,34 +486,42 @@ class _Optimizer:
             fused=True, found_inf=None if skip.is_mps else skip.float(), amsgrad=False, maximize=False,
         )  # fmt: skip
 
-    def _muon(self, weights: Mapping[str, Any], rate: float, decay: float, skip: Tensor) -> None:
-        by_shape, step_rate, momentum = defaultdict(list), rate * ~skip, self._momentum
+    def _muon(self, weights: Mapping[str, Any], lr: float, decay: float, skip: Tensor) -> None:
+        """Matrices of one shape are stacked, so the host launches as many kernels for 100 layers as for one."""
+        by_shape, momentum, moves = defaultdict(list), self.config.momentum, (~skip).float()
         for name, weight in weights.items():
+            by_shape[weight.shape].append(name)
             if name not in self.state:
                 self.state[name] = {"mean": torch.zeros_like(weight)}
-            mean, grad = _own_part(self.state[name]["mean"]), _own_part(weight.grad)
-            torch.where(skip, mean, grad, out=grad)  # a gradient that equals the mean leaves it as it is
-            grad.lerp_(mean.lerp_(grad, 1 - momentum), momentum)  # Nesterov's look ahead
-            by_shape[weight.shape].append(weight)
-        for shape, alike in by_shape.items():
-            size = 0.2 * max(shape) ** 0.5  # makes the update as large as AdamW's, so both take the same `lr`
-            shrink, stride = 1 - step_rate * decay, -step_rate * size
-            for weight, update in zip(alike, self._directions([weight.grad for weight in alike]), strict=True):
-                _own_part(weight).mul_(shrink).addcmul_(_own_part(_split_like(weight, update)), stride)
+                if self.config.normuon:  # it starts at the mean square of an orthogonal matrix
+                    start = _own_part(weight).new_full((len(weight), 1), 1 / max(weight.shape))
+                    self.state[name]["square"] = _split_like(weight, start)
+        kept, shrink, stride = 1 - moves * (1 - momentum), 1 - moves * (lr * decay), moves * -lr
+        for shape, names in by_shape.items():
+            own, means = [_own_part(weights[n]) for n in names], [_own_part(self.state[n]["mean"]) for n in names]
+            grads = torch.stack([_own_part(weights[n].grad) for n in names]).masked_fill_(skip, 0)  # [matrix, out, in]
+            each_grad = grads.unbind()
+            torch._foreach_mul_(means, kept)
+            torch._foreach_add_(means, each_grad, alpha=1 - momentum)
+            torch._foreach_lerp_(each_grad, means, momentum)  # Nesterov's look ahead
+            updates = grads.copy_(self._directions(grads, shape))
+            inverse_rms: float | Tensor = max(shape) ** 0.5
+            if self.config.normuon:
+                squares = [_own_part(self.state[name]["square"]) for name in names]
+                mean_square = torch.stack(squares).lerp_(updates.square().mean(2, keepdim=True), 0.05 * moves)
+                torch._foreach_copy_(squares, mean_square.unbind())
+                inverse_rms = (mean_square + 1e-12).rsqrt()  # [matrix, out, 1]
+            updates *= 0.2 * inverse_rms * stride  # 0.2 is the size of AdamW's updates, so both take the same `lr`
+            torch._foreach_mul_(own, shrink)
+            torch._foreach_add_(own, each_grad)
 
-    def _directions(self, grads: Sequence[Tensor]) -> Tensor:
-        """Orthogonalises matrices of one shape. Each rank does its share of them, and gets the rest from the others."""
-        share = math.ceil(len(grads) / world_size())
-        mine = _own_part(grads[0]).new_zeros(share, *grads[0].shape, dtype=self.precision)
-        for number, grad in enumerate(map(_all_parts, grads)):
-            if number // share == rank():
-                torch.div(grad, grad.norm() + 1e-20, out=mine[number % share])
-        mine = _orthogonalise(mine, self._polynomials)
-        if world_size() == 1:
-            return mine
-        everyones = mine.new_empty(world_size(), *mine.shape)
-        dist.all_gather(list(everyones), mine)
-        return everyones.flatten(0, 1)[: len(grads)]
+    def _directions(self, grads: Tensor, shape: torch.Size) -> Tensor:
+        """Orthogonalises a stack. Each rank does its share of the matrices, and gets the rest from the others."""
+        polynomials = _QUICK_NEWTON_SCHULZ if self.config.quick_newton_schulz else _NEWTON_SCHULZ
+        mine = _own_chunk(_all_chunks(grads, 1, shape[0]) if self.settings.shard else grads, 0)
+        mine = mine.div_(torch.linalg.vector_norm(mine, dim=(1, 2), keepdim=True) + 1e-20).to(self.dtype)
+        directions = _all_chunks(_orthogonalise(mine, polynomials), 0, len(grads))
+        return _own_chunk(directions, 1) if self.settings.shard else directions  # a shard is a chunk of the rows
 
     @property
     def n_bytes(self) -> int:
@@ -563,10 +549,9 @@ def _orthogonalise(x: Tensor, polynomials: Sequence[tuple[float, float, float]])
     """Moves the singular values of a stack of matrices, each of norm 1, close to 1 (Newton-Schulz)."""
     is_tall = x.size(1) > x.size(2)
     for a, b, c in polynomials:  # each takes s to a s + b s^3 + c s^5
-        gram = x.mT @ x if is_tall else x @ x.mT
+        gram = torch.bmm(x.mT, x) if is_tall else torch.bmm(x, x.mT)
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        x = x @ factor if is_tall else factor @ x
+        x = torch.baddbmm(x, x, factor, beta=a) if is_tall else torch.baddbmm(x, factor, x, beta=a)
     return x
 
 
@@ -574,10 +559,7 @@ def _trained_weights(model: nn.Module) -> dict[str, Any]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-# ======================================================================================================================
-# Schedule: the size of a step, the end of the run, and the rate on the way
-# ======================================================================================================================
-
+# Schedule: the size of a step, the end of the run, and the rate on the way ============================================
 _BUDGETS = ("max_steps", "tokens", "epochs", "time_limit_min")
 _WSD_DECAY_SHARE = 0.7
 
@@ -692,10 +674,7 @@ def power_of_two_below(number: float) -> int:
     return 2 ** int(math.log2(max(1, number)))
 
 
-# ======================================================================================================================
-# Rows: the data, as a pure function of (seed, row number)
-# ======================================================================================================================
-
+# Rows: the data, as a pure function of (seed, row number) =============================================================
 IGNORE = -100  # in place of a target that is not trained on
 
 
@@ -741,7 +720,7 @@ class Batch(NamedTuple):
         positions = None
         if any(row.positions is not None for row in rows):
             positions = np.stack([np.arange(len(r.inputs)) if r.positions is None else r.positions for r in rows])
-        batch = cls(inputs, targets, positions, np.flatnonzero(targets != IGNORE))  # type: ignore[arg-type]
+        batch = cls._make([inputs, targets, positions, np.flatnonzero(targets != IGNORE)])
         return batch._map(lambda array: torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array))
 
     @property
@@ -812,11 +791,11 @@ class Windows:
                 pieces.append((self._spans[index], at - self._starts[index], count, row * width + at - start))
                 at += count
         ids, mask = read_pieces(pieces, len(starts) * width)
-        if (is_unknown := (ids < 0) | (ids >= self._vocab_size)).any():
-            first = is_unknown.argmax()
-            path = next(span.path for span, _, count, place in pieces if first < place + count)
+        if ids.min(initial=0) < 0 or ids.max(initial=0) >= self._vocab_size:
+            worst = ids.argmin() if ids.min() < 0 else ids.argmax()
+            path = next(span.path for span, _, count, place in pieces if worst < place + count)
             raise UserError(
-                f"{path} holds the id {ids[first]}, outside the vocabulary of {self._vocab_size}: "
+                f"{path} holds the id {ids[worst]}, outside the vocabulary of {self._vocab_size}: "
                 "give its --tokenizer, a larger --vocab_size or the right --token_dtype."
             )
         return ids.reshape(-1, width), (mask & (ids != self._pad_id)).reshape(-1, width)
@@ -840,10 +819,7 @@ class Windows:
 
 
 def shuffled(number: int, count: int, seed: int) -> int:
-    """Which of `count` items comes at place `number`, each epoch in a new order.
-
-    A Feistel network permutes the integers of a bit width. Its tables grow with the square root of the count.
-    """
+    """Which of `count` items comes at place `number`, each epoch in a new order: a Feistel network permutes them."""
     epoch, index = divmod(number, count)
     bits = (count.bit_length() + 1) // 2
     rounds = _feistel_rounds(seed, epoch, bits)
@@ -856,7 +832,7 @@ def shuffled(number: int, count: int, seed: int) -> int:
             return index
 
 
-@lru_cache(4096)  # a packed source shuffles 256 bands, each with its own seed
+@lru_cache(4096)  # each has some root of `count` entries; a packed source has 256 bands with a seed each
 def _feistel_rounds(seed: int, epoch: int, bits: int) -> list[list[int]]:
     def noise(turn: int, right: int) -> int:
         hashed = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8)
@@ -865,25 +841,17 @@ def _feistel_rounds(seed: int, epoch: int, bits: int) -> list[list[int]]:
     return [[noise(turn, right) for right in range(1 << bits)] for turn in range(4)]
 
 
-# ======================================================================================================================
-# Run: the one training step, and what happens around it
-# ======================================================================================================================
-
+# Run: the one training step, and what happens around it ===============================================================
 _MAX_BAD_STEPS = 10
 
 
 class Run:
     """One training run: accumulation, precision, clipping, schedule, logging, saving, resuming and stopping.
 
-        with Run(model, tokenizer, train_rows, settings) as run:
-            for step in run:
-                run.train_step()
-                if run.due(settings.eval_every):
-                    run.record(run.evaluate(val_rows))
-
-    Under torchrun every rank must make the same calls. `on_start` is called before a new run, but not a resumed one,
-    and `on_save` whenever last.pt is written in good order. `snapshots` is how many more copies of the weights the
-    recipe will write, for which the disk should have room.
+    A recipe's `main` shows its use. Under torchrun every rank must make the same calls. `on_start` is called before a
+    new run, but not a resumed one, and `on_save` whenever last.pt is written in good order. `snapshots` is how many
+    more copies of the weights the disk should have room for. With `background_saves`, what `record` and the loop write
+    is sure to be on the disk only once the loop has ended. `choices` are plain values for last.pt to keep.
     """
 
     def __init__(
@@ -896,8 +864,14 @@ class Run:
         *,
         on_start: Callable[[], object] = lambda: None,
         snapshots: float = 0,
+        background_saves: bool = False,
+        optimizer_config: OptimizerConfig | None = None,
+        choices: Mapping[str, Any] | None = None,
     ) -> None:
+        fill_in(settings, weight_decay=0.1, beta1=0.8, beta2=0.95)  # for a recipe that borrows pretrain.py's settings
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
+        self._optimizer_config, self._choices = optimizer_config, dict(choices or {})
+        self._writer, self._background_saves = _Writer(), background_saves
         self.device = pick_device(settings.device)
         self._rows, self._on_save, self._on_start, self._snapshots = rows, on_save, on_start, snapshots
         self._engine = _Engine(model, settings, self.device)
@@ -935,7 +909,7 @@ class Run:
     def __iter__(self) -> Iterator[int]:
         """Yields the number of each step to take, and logs and saves after it."""
         if getattr(self.settings, "tracker", None) in ("tensorboard", "wandb") and rank() == 0:
-            self._cleanup.enter_context(self._log.tracked(self.settings))
+            self._cleanup.callback(self._log.track(self.settings).close)
         if self._is_finished:
             ways_on = "--patience=0" if self._schedule.is_stale else "A larger budget"
             say(f"This run is finished: {self._schedule.end_reason()}. {ways_on} goes on; --overwrite starts afresh.")
@@ -948,18 +922,14 @@ class Run:
         while not self._is_finished:
             yield self.step if self._state.is_midway else self.step + 1
             self._after_step()
-        self.say(
-            f"Finished at step {self.step} after {_clock(self._elapsed_s())}: {self._schedule.end_reason()}. "
-            f"Best val_loss {self._folder.best_loss:.4f}, in {self._folder.path / 'best.pt'}."
-        )
+        took, best = timedelta(seconds=round(self._elapsed_s())), self._folder.path / "best.pt"
+        finished = f"Finished at step {self.step} after {took}: {self._schedule.end_reason()}."
+        self.say(f"{finished} Best val_loss {self._folder.best_loss:.4f}, in {best}.")
 
     def train_step(self) -> None:
-        """Takes the next rows and updates the weights once.
-
-        If a run was stopped between a step and its evaluation, the first call after resuming has nothing to do.
-        """
+        """Takes the next rows and updates the weights once."""
         state, started, rate = self._state, time.monotonic(), self._schedule.rate()
-        if state.is_midway:
+        if state.is_midway:  # stopped between a step and its evaluation, so only that is left to do
             state.is_midway = False
             return
         batches, numbers = self._upcoming.result(), self._schedule.rows_from(state.rows)
@@ -1044,17 +1014,20 @@ class Run:
         every, keep_every = self.settings.save_every, self.settings.keep_every
         scheduled = self._save_due if every is None else every > 0 and self.step % every == 0
         self._log.flush()
+        if self._writer.latest.done():
+            self._writer.latest.result()  # a write that failed stops the run at once
         if keep_every and self.step % keep_every == 0:
-            self.save(self._folder.path / f"step_{self.step}.pt")
+            self._write(self._folder.path / f"step_{self.step}.pt", wait=False)
         if self._agreed_signal and not self.is_over:
             with self._steady:
                 self._save_last()  # first: the grace period may be short
                 self._call_on_save()
+                self._writer.latest.result()
                 _from_each_rank(None)  # if a rank left sooner, torchrun would stop the one that writes
                 raise self._interruption(self._agreed_signal)
         if self.is_over or self._is_timing_step or (scheduled and not self._state.bad_steps):
             self._call_on_save()  # first: if it is cut short, a resumed run comes here again
-            self._save_last()
+            self._save_last(wait=self.is_over or self._is_timing_step)
         self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
 
     @property
@@ -1074,16 +1047,14 @@ class Run:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Within it the model runs at the run's precision, without dropout or gradients. Under `shard`, only here
-        does it hold its weights, and every rank must enter.
-        """
+        """Evaluation mode, at the run's precision. Under `shard` it gathers the weights, so every rank must enter."""
         if self._is_evaluating:
             yield
             return
         try:
             self._is_evaluating = True
             self.model.eval()
-            with self._engine.gathered(self.device), torch.no_grad(), self._engine.autocast():
+            with self._engine.gathered(self.device), torch.no_grad(), self._engine.autocast(), without_cudnn():
                 yield
         finally:
             self._is_evaluating = False
@@ -1097,10 +1068,11 @@ class Run:
         with self.evaluating():
             for batch in _own_batches(rows, range(count), self.settings, self.device):
                 self._between_passes()
-                losses.append(self.model.loss(batch.to(self.device)))
+                losses.append(self.model.loss(self.model.to_device(batch, self.device)))
                 n_targets += len(batch.scored)
                 n_bytes += self.tokenizer.count_bytes(batch.scored_ids) if self.tokenizer else 0
-        sums = _sum_over_ranks(self.device, loss=sum(map(float, losses)), n_targets=n_targets, n_bytes=n_bytes)
+        own = {"loss": sum(map(float, losses)), "n_targets": n_targets, "n_bytes": n_bytes}
+        sums = _read_later(_sum_on_device(self.device, **own))()
         if not sums["n_targets"]:
             raise UserError("the validation rows hold no targets: check --val_data, or raise --eval_tokens.")
         per_byte = {"val_bpb": sums["loss"] / math.log(2) / sums["n_bytes"]} if sums["n_bytes"] else {}
@@ -1123,7 +1095,7 @@ class Run:
         elif self._schedule.warm_up_share(state.step) > 1:
             state.stale_evals += 1
         if loss < self._folder.best_loss:
-            self._write(self._folder.path / "best.pt", val_loss=loss)
+            self._write(self._folder.path / "best.pt", wait=False, val_loss=loss)
             self._folder.best_loss = loss
 
     def show_samples(
@@ -1164,7 +1136,7 @@ class Run:
         loss = f"{measured['train_loss']:.4f}" if "train_loss" in measured else "none"
         mfu = speed / self._peak_speed if self._peak_speed else None
         pace = f"{speed:,.0f} tok/s" + (f"  MFU {mfu:.0%}" if mfu else "")
-        line = f"step {state.step}{total}  loss {loss}  {pace}  ETA {_clock(left_s)}"
+        line = f"step {state.step}{total}  loss {loss}  {pace}  ETA {timedelta(seconds=round(left_s))}"
         self._log.draw_bar(max(state.step / schedule.steps, schedule.time_share), line)
         if state.step == 1 or self.due(self.settings.log_every):
             machine = {"tok_per_s": round(speed), "peak_gib": _peak_gib(self.device), "mfu": mfu}
@@ -1178,7 +1150,11 @@ class Run:
         """Writes the present weights as a checkpoint that samples on its own."""
         self._write(Path(path))
 
-    def _write(self, path: Path, keep_old_as: Path | None = None, **extras: Any) -> None:
+    def write_later(self, write: Callable[[], object]) -> None:
+        """Calls `write` in turn with the run's own files: with `background_saves`, while training goes on."""
+        self._writer.write(self.step, write, wait=not self._background_saves)
+
+    def _write(self, path: Path, keep_old_as: Path | None = None, *, wait: bool = True, **extras: Any) -> None:
         with self._engine.gathered(self._host):
             if rank() > 0:
                 return
@@ -1186,7 +1162,7 @@ class Run:
             if not all(weight.isfinite().all() for weight in self.model.parameters()):
                 raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
         saved = {
-            FORMAT_KEY: _FORMAT_VERSION,
+            FORMAT_KEY: _FORMAT_VERSION if "resume" in extras else 1,  # weights alone are stored as they always were
             "architecture": self.model.architecture,
             "config": self.model.describe(),
             "model": weights,
@@ -1194,16 +1170,24 @@ class Run:
             "tokenizer": self.tokenizer and asdict(self.tokenizer),
             "optimizer": self.settings.optimizer,
             "run": self._folder.identity,
-        }
-        with write_atomically(path, keep_old_as=keep_old_as) as file:
-            torch.save(saved | extras, file)
+        } | extras
+        wait = wait or not self._background_saves
+        if not wait:  # the next step changes the tensors. The cache keeps tied weights one.
+            on_host = partial(Tensor.to, device="cpu", copy=self.device.type == "cpu")
+            saved = tree_map_only(Tensor, lru_cache(None)(on_host), saved)
+
+        def write() -> None:
+            with write_atomically(path, keep_old_as=keep_old_as) as file:
+                torch.save(saved, file)
+
+        self._writer.write(self.step, write, wait=wait)
 
     def _call_on_save(self) -> None:
         if self._on_save:
             with self._engine.gathered(self._host):
                 self._on_save(self)
 
-    def _save_last(self, state: _State | None = None) -> None:
+    def _save_last(self, state: _State | None = None, *, wait: bool = True) -> None:
         """Until the run is finished, the save before this one stays, as previous.pt, in case last.pt is damaged."""
         with self._steady:
             state = state or self._state
@@ -1212,20 +1196,23 @@ class Run:
             resume = {
                 "state": asdict(replace(state, elapsed_s=elapsed_s)),
                 "optimizer": self._optimizer.whole_state(self._host),
-                "primed": self._optimizer.is_primed,
+                "optimizer_config": self._optimizer_config and self._optimizer_config._asdict(),
+                "primed": isinstance(self.model, Transformer) and self.model._is_primed,
+                "choices": self._choices,
                 "dtype": self.settings.dtype,
                 "log": dumps(self._log.rows),
                 "tracker_id": self._log.tracker_id,
             }
             if self.model._frozen:
                 resume["lora"] = {name: weight.detach() for name, weight in _trained_weights(self.model).items()}
-            self._write(self._folder.path / "last.pt", self._folder.path / "previous.pt", resume=resume)
+            self._write(self._folder.path / "last.pt", self._folder.path / "previous.pt", wait=wait, resume=resume)
             self._unsaved, self._saved_at = None, time.monotonic()
             self._save_s = self._saved_at - self._step_ended_at
 
     def _save_in_haste(self) -> None:
         """Saves the last whole step, though the next one, or an evaluation, is under way."""
         with self._steady:
+            self._writer.latest.result()
             if self._unsaved and not self._unsaved.bad_steps:
                 self._save_last(self._unsaved)
 
@@ -1264,6 +1251,7 @@ class Run:
             cleanup.callback(self._folder.close)
             self._start()
             cleanup.enter_context(self._loader)
+            cleanup.enter_context(self._writer)
             cleanup.callback(self._engine.stop)
             self._cleanup = cleanup.pop_all()
         return self
@@ -1275,6 +1263,7 @@ class Run:
                 if self._unsaved:  # the recipe broke out of its loop
                     self._log.flush()
                     self._save_last()
+                self._writer.latest.result()
                 if self._is_finished and rank() == 0:
                     discard(self._folder.path / "previous.pt")
                 self._engine.gather(torch.device("cpu"))  # the caller gets its model back whole
@@ -1289,13 +1278,14 @@ class Run:
                 self._save_in_haste()
             if not self._unsaved:
                 warn(f"the run failed, but is saved at step {self.step}: the same command resumes it.")
+        self._writer.shutdown()  # while a second Ctrl-C can still cut it short
         self._cleanup.__exit__(*error)
 
     def _start(self) -> None:
         settings, model, device = self.settings, self.model, self.device
         lora_rank = getattr(settings, "lora_rank", 0)
         settings.device, settings.dtype = str(device), str(self._engine.precision).removeprefix("torch.")
-        settings.shard &= world_size() > 1
+        settings.shard &= _is_distributed()
         if settings.shard and lora_rank:
             raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
         _set_up_device(device, settings.max_vram_gib)
@@ -1317,10 +1307,12 @@ class Run:
         if self.step:
             _restore_weights(model, saved, device)
         self._engine.place()
-        fresh = isinstance(model, Transformer) and not settings.base
-        self._optimizer = _Optimizer(self._engine.model, settings, self._engine.precision, fresh)
+        config = self._optimizer_config or _default_optimizer(model, settings)
+        self._optimizer = _Optimizer(self._engine.model, settings, self._engine.precision, config)
         self._optimizer.restore(saved["resume"]["optimizer"] if saved else {}, device)
 
+        copies = 3 * 4 * count_parameters(model) + self._optimizer.n_bytes  # best.pt, a snapshot and last.pt
+        self._background_saves &= copies < bytes_available(settings, torch.device("cpu")) / 4
         _on_first_rank(self._prepare_folder)
         self._folder.best_loss = _from_each_rank(self._folder.best_loss)[0]
         _print_summary(self, memory)
@@ -1338,7 +1330,9 @@ class Run:
         self._log.rows, self._log.tracker_id = loads(progress["log"]), progress.get("tracker_id", "")
         if progress["dtype"] != self.settings.dtype:
             self._state.loss_scale = first_scale
-        if isinstance(self.model, Transformer):  # a run keeps the rates that it began with
+        stored = progress.get("optimizer_config")
+        self._optimizer_config = stored and OptimizerConfig(**stored)
+        if isinstance(self.model, Transformer):
             self.model._is_primed = progress.get("primed", False)
         if hasattr(self.settings, "prime"):
             self.settings.prime = progress.get("primed", False)
@@ -1354,11 +1348,11 @@ class Run:
         self._log.flush()
 
 
-# ======================================================================================================================
-# Kernels: the fastest way to each of the model's sums, by device
-# ======================================================================================================================
-
-_Mask = Tensor | BlockMask | None
+# Kernels: the fastest way to each of the model's sums, by device ======================================================
+_Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor] | None  # or a kernel that needs none, from q, k and v
+# On recent cards SDPA prefers cuDNN, which is the fastest. But it plans each new shape anew, and is reported to give
+# NaN under a mask (pytorch 196678) and to corrupt decoding (193893).
+without_cudnn = partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def visible_keys(positions: Tensor, memory: _Memory | None = None) -> Tensor:
@@ -1368,22 +1362,14 @@ def visible_keys(positions: Tensor, memory: _Memory | None = None) -> Tensor:
     return (distance >= 0) & (distance <= positions[:, None, :, None])
 
 
-def _visible_blocks(positions: Tensor) -> BlockMask:
-    """The same rule for FlexAttention, which skips each block of 128 keys that lies before a query's document."""
-    slots = torch.arange(positions.size(1), device=positions.device)
-    blocks = slots[::128] // 128
-    first = (slots - positions).unflatten(1, (-1, 128)).amin(-1)[:, None] // 128
-    return BlockMask.from_kv_blocks(
-        (blocks - first + 1).int(),
-        ((first[..., None] + blocks) % len(blocks)).int(),
-        mask_mod=lambda row, _head, query, key: (key <= query) & (query - key <= positions[row, query]),
-        seq_lengths=(len(slots), len(slots)),
-    )
+def _is_all_16_bit(device: torch.device) -> bool:
+    """Whether the residual stream and the weights that FSDP gathers take the precision of the matmuls."""
+    return device.type == "cuda"
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
-    if isinstance(mask, BlockMask):
-        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+    if callable(mask):
+        return mask(q, k, v)
     if q.size(2) == 1:  # decoding: heads that share keys pose as several queries, so that the keys are read once
         stacked = q.reshape(len(q), k.size(1), -1, q.size(3))
         return F.scaled_dot_product_attention(stacked, k, v, mask, dropout).reshape(q.shape)
@@ -1434,13 +1420,9 @@ def _matmul_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
-# ======================================================================================================================
-# Priming: a new model starts from the data's counts of token pairs
-# ======================================================================================================================
-
-
+# Priming: a new model starts from the data's counts of token pairs ====================================================
 @torch.no_grad()
-def prime_weights(model: Transformer, rows: Sequence[Row]) -> None:
+def prime_weights(model: Transformer, rows: Sequence[Row], embedding_rms: float = 3.0) -> None:
     """Gives a new, untied model what its first hundreds of steps would learn: which token follows which, and that
     near tokens matter most. Channel 0 of the embedding is a constant, which serves as the bias that it lacks.
     """
@@ -1451,7 +1433,9 @@ def prime_weights(model: Transformer, rows: Sequence[Row]) -> None:
     # Noise tells rare tokens apart, and makes all rows equally long, so that the final norm changes none.
     noise = F.normalize(torch.randn(model.vocab_size, width - 1 - before.size(1)))
     noise *= (room - (scale * before).square().sum(1, keepdim=True)).clamp(min=0).sqrt()
-    model.embed_tokens.weight.copy_(3 * F.pad(torch.cat([scale * before, noise], 1), (1, 0), value=constant))
+    model.embed_tokens.weight.copy_(
+        embedding_rms * F.pad(torch.cat([scale * before, noise], 1), (1, 0), value=constant)
+    )
     model.head.copy_(torch.cat([(log_prior - log_prior.mean()) / constant, after / scale, 0 * noise], 1))
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -1476,11 +1460,7 @@ def _factor_bigrams(rows: Sequence[Row], vocab_size: int, n_factors: int) -> tup
     return prior.log()[:, None], left * sizes / root[:, None], right * sizes / root[:, None]
 
 
-# ======================================================================================================================
-# LoRA (Hu et al., 2021): the base is frozen, and each matrix in its layers learns a low-rank change
-# ======================================================================================================================
-
-
+# LoRA (Hu et al., 2021): the base is frozen, and each matrix in its layers learns a low-rank change ===================
 class _LoRA(nn.Module):
     def __init__(self, weight: Tensor, is_transposed: bool, lora_rank: int, alpha: float) -> None:
         super().__init__()
@@ -1520,11 +1500,7 @@ def _with_lora(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return output + linear.lora(inputs[0])
 
 
-# ======================================================================================================================
-# A model of your own
-# ======================================================================================================================
-
-
+# A model of your own ==================================================================================================
 class _UserModel(LanguageModel):
     """Adapts a module whose `forward(idx, targets=None)` returns `(logits, mean loss)`."""
 
@@ -1583,10 +1559,7 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
     return module if isinstance(module, Transformer) else _UserModel(module, config, code_digest)
 
 
-# ======================================================================================================================
-# Tokenizer
-# ======================================================================================================================
-
+# Tokenizer ============================================================================================================
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[eos]", "<|end|>", "[sep]")
 _BOS_NAMES = ("<|begin_of_text|>", "<s>", "<bos>", "<|bos|>", "[bos]")
 _PAD_NAMES = ("<pad>", "<|pad|>", "[pad]", "<|padding|>")
@@ -1689,11 +1662,7 @@ class Tokenizer:
         return self.backend.decode([*before, *ids])[len(self.backend.decode(before)) :]
 
 
-# ======================================================================================================================
-# Generation
-# ======================================================================================================================
-
-
+# Generation ===========================================================================================================
 @dataclass(frozen=True)
 class Sampler:
     """How the next token is chosen."""
@@ -1743,7 +1712,8 @@ def generate(
         if min(map(len, history)) < width:
             padding = torch.tensor([max(0, width - len(row)) for row in history], device=device)
             positions = (torch.arange(width, device=device) - padding[:, None]).clamp(min=0)
-        logits = model.next_logits(ids, positions, cache)[:, : tokenizer.size]  # rows past these have no text
+        with without_cudnn():
+            logits = model.next_logits(ids, positions, cache)[:, : tokenizer.size]  # rows past these have no text
         cache._row = history[0][-width:]
         chosen = sampler._choose(logits.float(), history, generator).tolist()
         yield [token if alive else None for token, alive in zip(chosen, running, strict=True)]
@@ -1769,50 +1739,72 @@ class _Memory(NamedTuple):
 
 
 class KVCache:
-    """The keys and values of the tokens that a model has read, so that each is computed once.
-
-    If `compiled`, our own model decodes through it as one compiled graph: on a GPU, one launch for each token.
-    """
+    """What a model has read. Ours decodes from it at fixed shapes, as a graph on CUDA, and fused if `compiled`."""
 
     def __init__(self, *, compiled: bool = False) -> None:
         self.length = 0
         self._compiled = compiled
         self._stores: list[Tensor] = []  # each layer's keys, then its values: [row, head, slot, head_dim]
+        self._step: Callable[[], Tensor] | None = None  # decodes one token into these very stores
+        self._inputs: list[Tensor] = []  # what it reads: ids, positions and slots
         self._foreign: Any = None  # where another architecture keeps its own
         self._row: list[int] = []  # the ids that were read, so that a later prompt can reuse those it begins with
 
     def _admit(self, model: Transformer, ids: Tensor, *, whole: bool = False) -> list[_Memory]:
         """Makes room for `ids`. The memories end with them, or are the `whole` stores, whose shape seldom changes."""
         config, start, stop = model.config, self.length, self.length + ids.size(1)
-        if not self._stores or stop > self._stores[0].size(2):  # doubling makes the copies cheap
+        if not self._stores or stop > self._stores[0].size(2):  # doubling makes the copies cheap, and new shapes few
             shape = (len(ids), config.n_kv_head, max(256, 2 * power_of_two_below(stop)), config.head_dim)
             grown = [ids.new_zeros(shape, dtype=_matmul_dtype(model.head)) for _ in range(2 * config.n_layer)]
             for old, new in zip(self._stores, grown, strict=False):
                 new[:, :, :start] = old[:, :, :start]
-            self._stores = grown
+            self._stores, self._step = grown, None
         self.length, slots = stop, torch.arange(start, stop, device=ids.device)
         stores = self._stores if whole else [store[:, :, :stop] for store in self._stores]
         return [_Memory(keys, values, slots) for keys, values in zip(stores[::2], stores[1::2], strict=True)]
 
-
-def _decode_compiled(model: Transformer, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-    at, memories = torch.full_like(ids, cache.length), cache._admit(model, ids, whole=True)
-    for store in cache._stores:
-        torch._dynamo.mark_static_address(store, guard=False)  # or a CUDA graph may not write to it
-    decode = torch.compile(_decode, mode="reduce-overhead" if ids.is_cuda else None, fullgraph=True)
-    fresh = partial(torch.clone, memory_format=torch.contiguous_format)  # a slice's strides would recompile
-    return decode(model, fresh(ids), fresh(at if positions is None else positions), memories).clone()
+    def _decode(self, model: Transformer, ids: Tensor, positions: Tensor) -> Tensor:
+        memories = self._admit(model, ids, whole=True)
+        if self._step:
+            torch._foreach_copy_(self._inputs, [ids, positions, memories[0].slots])
+            return self._step()
+        ids, positions = (x.clone(memory_format=torch.contiguous_format) for x in (ids, positions))
+        self._inputs, arguments = [ids, positions, memories[0].slots], (model, ids, positions, memories)
+        try:
+            step = partial(torch.compile(_decode, fullgraph=True) if self._compiled else _decode, *arguments)
+            self._step = _as_cuda_graph(step, ids.device)
+            return self._step()
+        except RuntimeError as error:  # no compiler, or an edited layer that a graph cannot hold
+            warn(f"compiling or capturing failed, so sampling runs without: {first_line(error)}")
+            self._step, self._compiled = partial(_decode, *arguments), False
+            return self._step()
 
 
 def _decode(model: Transformer, ids: Tensor, positions: Tensor, memories: Sequence[_Memory]) -> Tensor:
-    states = model._run_layers(ids, positions, visible_keys(positions, memories[0]), memories)
-    return _project(states[:, 0], model.head)
+    visible = visible_keys(positions, memories[0])
+    mask = torch.where(visible, 0, -math.inf).to(memories[0].keys.dtype)  # once, where SDPA would in each layer
+    return _project(model._run_layers(ids, positions, mask, memories)[:, 0], model.head)
 
 
-# ======================================================================================================================
-# Data on disk: finding files, and reading stretches of tokens
-# ======================================================================================================================
+def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """Records the step's kernels, which then take one launch, and read and write the same memory each time."""
+    if device.type != "cuda":
+        return step
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream), torch.autocast("cuda", enabled=torch.is_autocast_enabled(), cache_enabled=False):
+        step()  # libraries set themselves up in a first call, which cannot be recorded
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # a run has other threads
+            output = step()
 
+    def replay() -> Tensor:
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
+# Data on disk: finding files, and reading stretches of tokens =========================================================
 _SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
 
@@ -1834,14 +1826,10 @@ class Span:
     def cut(self, start: int, stop: int) -> Span:
         """The part between two offsets into this span, which may lie outside it."""
         start, stop = (self.start + min(max(int(offset), 0), len(self)) for offset in (start, stop))
-        stop = max(start, stop)
-        return replace(self, start=start, stop=stop)
+        return replace(self, start=start, stop=max(start, stop))
 
     def ids(self) -> np.ndarray:
         return read_pieces([(self, 0, len(self), 0)], len(self))[0].astype(self.dtype)
-
-    def mask(self) -> np.ndarray:
-        return read_pieces([(self, 0, len(self), 0)], len(self))[1]
 
 
 def read_pieces(pieces: Iterable[tuple[Span, int, int, int]], size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -1851,23 +1839,18 @@ def read_pieces(pieces: Iterable[tuple[Span, int, int, int]], size: int) -> tupl
         by_file.setdefault(span.path, (span, []))[1].append((span.start + offset, count, place))
         mask[place : place + count] = True
     for span, stretches in by_file.values():
+        files = [(span.path, np.dtype(span.dtype), span.header_bytes, ids), (span.mask_path, np.dtype("u1"), 0, mask)]
         try:
-            _read_stretches(span.path, np.dtype(span.dtype), span.header_bytes, stretches, ids)
-            if span.mask_path:
-                _read_stretches(span.mask_path, np.dtype("u1"), 0, stretches, mask)
+            for path, dtype, header_bytes, values in files if span.mask_path else files[:1]:
+                with path.open("rb") as file:
+                    for start, count, place in stretches:
+                        file.seek(header_bytes + start * dtype.itemsize)
+                        values[place : place + count] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
+        except (FileNotFoundError, ValueError):
+            raise UserError(f"{path} is cut short or gone: if it is cached, delete its folder and run again.") from None
         finally:
             check_stamps(span.stamps)
     return ids, mask
-
-
-def _read_stretches(path: Path, dtype: np.dtype, header_bytes: int, stretches: Sequence[Any], into: np.ndarray) -> None:
-    try:
-        with path.open("rb") as file:
-            for start, count, place in stretches:
-                file.seek(header_bytes + start * dtype.itemsize)
-                into[place : place + count] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
-    except (FileNotFoundError, ValueError):
-        raise UserError(f"{path} is cut short or gone: if it is in the cache, delete its folder and rerun.") from None
 
 
 def file_stamps(paths: Iterable[Path | None]) -> tuple[tuple[Path, int, int], ...]:
@@ -1929,11 +1912,7 @@ def digest(*parts: str | bytes) -> str:
     return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:24]
 
 
-# ======================================================================================================================
-# Engine: the forward and backward passes, made fast
-# ======================================================================================================================
-
-
+# Engine: the forward and backward passes, made fast ===================================================================
 class _Engine:
     """Precision, compiling, activation checkpointing, DDP and FSDP. None of them changes what is computed."""
 
@@ -1953,15 +1932,17 @@ class _Engine:
         if not self.settings.shard:
             self.model.to(self.device)
             return
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         plain, mesh = self.model, dist.init_device_mesh(self.device.type, (world_size(),))
         uncopied: dict[int, Any] = {id(w): nn.Parameter(w.data, w.requires_grad) for w in plain.parameters()}
         self.model = deepcopy(plain, uncopied | {id(buffer): buffer for buffer in plain.buffers()})
         self._objective, self.model._is_sharded = _Objective(self.model), True
+        gathered_as = self.precision if _is_all_16_bit(self.device) else None
+        policy = MixedPrecisionPolicy(gathered_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
         try:
             for module in (*self.model.blocks, self._objective):
-                fully_shard(module, mesh=mesh)
+                fully_shard(module, mesh=mesh, mp_policy=policy)
         except ValueError as error:
             raise UserError(f"this model cannot be sharded ({first_line(error)}): leave out --shard.") from None
         self._shards = dict(zip(plain.parameters(), self.model.parameters(), strict=True))
@@ -2000,23 +1981,22 @@ class _Engine:
         total = torch.zeros((), device=self.device)
         for batch in batches:
             before_pass()
-            with self._objective.no_sync() if self._is_shared and batch is not batches[-1] else nullcontext():
+            syncs = batch is batches[-1] or not isinstance(self._objective, nn.parallel.DistributedDataParallel)
+            is_unmasked = isinstance(self.model, Transformer) and batch.positions is None  # others make their own masks
+            attention_kernels = nullcontext() if is_unmasked else without_cudnn()
+            with nullcontext() if syncs else self._objective.no_sync(), attention_kernels:
                 with self.autocast():
-                    loss = self._objective(batch.to(self.device))
+                    loss = self._objective(self.model.to_device(batch, self.device))
                 (loss * scale).backward()
             total += loss.detach()
         return total
-
-    @property
-    def _is_shared(self) -> bool:
-        return isinstance(self._objective, nn.parallel.DistributedDataParallel)
 
     def start(self, batch: Batch) -> None:
         if self.settings.compile:
             self._compile(batch)
         if not self.settings.compile:
             self._recompute_blocks()
-        if world_size() > 1 and not self.settings.shard:
+        if _is_distributed() and not self.settings.shard:
             self._objective = nn.parallel.DistributedDataParallel(
                 self._objective,
                 gradient_as_bucket_view=True,
@@ -2027,16 +2007,14 @@ class _Engine:
     def stop(self) -> None:
         """Leaves the model as plain as it came."""
         self._wrappers.close()
-        self.model._is_compiled = False
         self.model.zero_grad()
 
     def _compile(self, batch: Batch) -> None:
         try:
             torch.compiler.reset()
-            self._wrappers.enter_context(_wrapped_in_training(self.model._hot_spots(), torch.compile))
-            self._wrappers.enter_context(_wrapped_in_training([self.model.criterion], _compiled_for_any_count))
+            self._wrap(self.model._hot_spots(), torch.compile)
+            self._wrap([self.model.criterion], _compiled_for_any_count)
             self._recompute_blocks()
-            self.model._is_compiled = True
             self._rehearse(batch)  # a missing compiler shows only in the first forward or backward pass
             self._wrappers.enter_context(torch._dynamo.config.patch(suppress_errors=True))  # for shapes yet to come
         except Exception as error:
@@ -2048,8 +2026,17 @@ class _Engine:
 
     def _recompute_blocks(self) -> None:
         if self.settings.activation_checkpointing:
-            wrap = partial(partial, recompute, use_reentrant=False)
-            self._wrappers.enter_context(_wrapped_in_training(self.model.blocks, wrap))
+            self._wrap(self.model.blocks, partial(partial, recompute, use_reentrant=False))
+
+    def _wrap(self, modules: Sequence[Any], wrap: Callable[[Any], Any]) -> None:
+        """Wraps each module's forward in place, so weights keep their names. Evaluation and sampling go around it."""
+
+        def forward(module: nn.Module, plain: Any, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+            return (wrapped if module.training else plain)(*args, **kwargs)
+
+        for module in modules:
+            self._wrappers.callback(setattr, module, "forward", module.forward)
+            module.forward = partial(forward, module, module.forward, wrap(module.forward))
 
     def _rehearse(self, batch: Batch) -> None:
         self.backward([batch], 1.0)
@@ -2065,23 +2052,6 @@ class _Objective(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model.loss(batch)
-
-
-@contextmanager
-def _wrapped_in_training(modules: Sequence[Any], wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Wraps each module's forward in place, so weights keep their names. Evaluation and sampling go around it."""
-
-    def forward(module: nn.Module, plain: Any, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
-        return (wrapped if module.training else plain)(*args, **kwargs)
-
-    originals = [module.forward for module in modules]
-    for module, plain in zip(modules, originals, strict=True):
-        module.forward = partial(forward, module, plain, wrap(plain))
-    try:
-        yield
-    finally:
-        for module, plain in zip(modules, originals, strict=True):
-            module.forward = plain
 
 
 def _compiled_for_any_count(criterion: Any) -> Any:
@@ -2100,16 +2070,16 @@ def _compiled_for_any_count(criterion: Any) -> Any:
 
 
 def _compiling_pays(model: LanguageModel, schedule: _Schedule, device: torch.device) -> bool:
-    if device.type != "cpu":
-        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-    flops = 6 * count_parameters(model) * schedule.settings.global_tokens * schedule.steps
-    return flops > 1e14 and schedule.limit_s > 300  # on a CPU, over five minutes of work either way
+    """The compiler takes about a minute and saves about a quarter of the time, so five must be left to run."""
+    if device.type == "mps" or (device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0)):
+        return False
+    settings, state = schedule.settings, schedule.state
+    flops = (schedule.steps - state.step) * settings.global_tokens * model.flops_per_token(settings.seq_len)
+    by_work = flops / expected_flops(device, model.describe().get("n_embd", 1024))
+    return min(by_work, schedule.limit_s - state.elapsed_s) > 300
 
 
-# ======================================================================================================================
-# Machine: device and precision
-# ======================================================================================================================
-
+# Machine: device and precision ========================================================================================
 _PEAK_TFLOPS = {
     "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
     "L40S": 362, "A100": 312, "RTX 5090": 210, "RTX 4090": 165, "V100": 125, "L4": 121, "RTX 3090": 71, "T4": 65,
@@ -2157,18 +2127,16 @@ def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
     if device.type == "cuda" or (max_vram_gib and device.type == "mps"):  # also lifts the cap of a notebook's last run
         share = min(1.0, (max_vram_gib or math.inf) * 2**30 / _gpu_bytes(device))
         torch.get_device_module(device).set_per_process_memory_fraction(share)
-    if world_size() > 1 and not dist.is_initialized():
+    if _is_distributed() and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-        dist.init_process_group(backend, store=_fresh_store(), rank=rank(), world_size=world_size(), device_id=gpu)
+        dist.init_process_group(backend, store=meeting_store(), rank=rank(), world_size=world_size(), device_id=gpu)
         pause_at_exit()  # torch's caches and default arguments keep a destroyed group alive, and gloo's threads with it
         atexit.register(_leave_ranks)  # not sooner: a later run in this process could not meet them again
 
 
 @lru_cache
 def pause_at_exit() -> None:
-    """For C++ threads that cannot be joined. One that needs the GIL to free something while Python shuts down aborts
-    the process.
-    """
+    """For C++ threads that cannot be joined: one that needs the GIL while Python shuts down aborts the process."""
     atexit.register(time.sleep, 0.25)
 
 
@@ -2197,11 +2165,15 @@ def _peak_flops(device: torch.device) -> float:
     return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name)), 0.0)
 
 
-# ======================================================================================================================
-# Ranks: what the processes of one run tell each other
-# ======================================================================================================================
+def expected_flops(device: torch.device, width: int) -> float:
+    """Roughly the FLOP/s of training on all ranks. It is not measured, so that the same command plans the same run."""
+    if device.type != "cuda":
+        return world_size() * (1.5e12 if device.type == "mps" else 3e10 * torch.get_num_threads())
+    peak = _peak_flops(device) or 1e12 * torch.cuda.get_device_properties(device).multi_processor_count
+    return world_size() * peak * min(0.4, width / 2000)  # a narrow model waits for memory
 
 
+# Ranks: what the processes of one run tell each other =================================================================
 def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
@@ -2210,7 +2182,12 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def _fresh_store() -> Any:
+def _is_distributed() -> bool:
+    return world_size() > 1
+
+
+@lru_cache
+def meeting_store() -> Any:
     """torchrun keeps its store when it restarts the ranks, which would then dial each other's old addresses.
 
     So rank 0 makes up a prefix, and gives it to each rank in answer to a word which that rank has just made up.
@@ -2237,7 +2214,7 @@ def _sum_on_device(device: torch.device, **values: float | Tensor) -> dict[str, 
     totals = torch.zeros(len(values), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
     for total, value in zip(totals, values.values(), strict=True):
         total.add_(value)  # unlike a copy from the host, this does not wait
-    if world_size() > 1:
+    if _is_distributed():
         dist.all_reduce(totals)
     return dict(zip(values, totals, strict=True))
 
@@ -2254,10 +2231,6 @@ def _read_later(values: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
         return dict(zip(values, copy.tolist(), strict=True))
 
     return read
-
-
-def _sum_over_ranks(device: torch.device, **values: float) -> dict[str, float]:
-    return values if world_size() == 1 else _read_later(_sum_on_device(device, **values))()
 
 
 def _from_each_rank(value: Any) -> list[Any]:
@@ -2288,6 +2261,21 @@ def _on_first_rank(work: Callable[[], Any]) -> Any:
     return result
 
 
+def _own_chunk(whole: Tensor, dim: int) -> Tensor:
+    """This rank's, cut as FSDP cuts: the last chunks may be short, or empty."""
+    share = math.ceil(whole.size(dim) / world_size())
+    return whole.tensor_split([rank() * share, (rank() + 1) * share], dim)[1]
+
+
+def _all_chunks(own: Tensor, dim: int, size: int) -> Tensor:
+    """Joins every rank's `_own_chunk` into a whole of that size."""
+    if not _is_distributed():
+        return own
+    padded = F.pad(own, [0, 0] * (own.ndim - 1 - dim) + [0, math.ceil(size / world_size()) - own.size(dim)])
+    dist.all_gather(chunks := [torch.empty_like(padded) for _ in range(world_size())], padded)
+    return torch.cat(chunks, dim).narrow(dim, 0, size)
+
+
 # Under `shard`, weights, gradients and the optimizer's state are DTensors. These three pass a plain tensor through.
 def _own_part(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "placements") else tensor
@@ -2306,11 +2294,7 @@ def _split_like(weight: Any, whole: Tensor) -> Tensor:
     return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
-# ======================================================================================================================
-# Memory: an estimate, which chooses the default batch and warns before step 1
-# ======================================================================================================================
-
-
+# Memory: an estimate, which chooses the default batch and warns before step 1 =========================================
 def _bytes_needed(model: LanguageModel, settings: Settings, device: torch.device) -> tuple[float, float]:
     """What each process holds in any case, and for each row in a pass."""
     n_weights, is_16_bit = count_parameters(model), settings.dtype != "float32"
@@ -2328,7 +2312,7 @@ def _bytes_needed(model: LanguageModel, settings: Settings, device: torch.device
     return held + overhead, per_token * settings.seq_len
 
 
-def _bytes_available(settings: Settings, device: torch.device) -> float:
+def bytes_available(settings: Settings, device: torch.device) -> float:
     if device.type != "cpu":
         return min(_gpu_bytes(device), (settings.max_vram_gib or math.inf) * 2**30)
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
@@ -2360,12 +2344,12 @@ def _rows_that_fit(model: LanguageModel, settings: Settings, device: torch.devic
     if device.type == "cpu":
         return max(1, 2048 // settings.seq_len)
     held, per_row = _bytes_needed(model, settings, device)
-    return max(1, int(min((0.8 * _bytes_available(settings, device) - held) / per_row, 65536 / settings.seq_len)))
+    return max(1, int(min((0.8 * bytes_available(settings, device) - held) / per_row, 65536 / settings.seq_len)))
 
 
 def _estimate_memory(model: LanguageModel, settings: Settings, device: torch.device) -> str:
     """For the summary. If the run will not fit, it warns at once, and names the least change with which it would."""
-    available = _bytes_available(settings, device)
+    available = bytes_available(settings, device)
 
     def needed(**changes: Any) -> float:
         trial = Settings(**vars(settings) | changes)
@@ -2374,9 +2358,7 @@ def _estimate_memory(model: LanguageModel, settings: Settings, device: torch.dev
 
     estimate = f"about {needed() / 2**30:.1f} GiB for each process, of {available / 2**30:.1f}"
     if needed() > available:
-        smaller: list[dict[str, Any]] = [
-            {"batch_size": settings.batch_size >> n} for n in range(1, settings.batch_size.bit_length())
-        ]
+        smaller = [{"batch_size": settings.batch_size >> n} for n in range(1, settings.batch_size.bit_length())]
         larger_steps: list[dict[str, Any]] = [{}, *[{"shard": True}] * (world_size() > 1)]
         larger_steps += [{"lora_rank": 16}] * (not settings.shard) * hasattr(settings, "lora_rank")
         frugal = [{}, *smaller, {"batch_size": 1, "activation_checkpointing": True}]
@@ -2388,11 +2370,8 @@ def _estimate_memory(model: LanguageModel, settings: Settings, device: torch.dev
     return estimate
 
 
-# ======================================================================================================================
-# Checkpoints
-# ======================================================================================================================
-
-FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 1
+# Checkpoints ==========================================================================================================
+FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 2
 
 
 class Pretrained(NamedTuple):
@@ -2431,7 +2410,7 @@ def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
     path = Path(path)
     if path.is_dir():
         path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
-    return rebuild(_read_checkpoint(path), model_file)
+    return rebuild(read_checkpoint(path), model_file)
 
 
 def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
@@ -2506,7 +2485,7 @@ def check_format(saved: Any, path: Path) -> dict[str, Any]:
     return saved
 
 
-def _read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
+def read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
     return check_format(read_torch_file(path, mmap=mmap), path)
 
 
@@ -2548,6 +2527,26 @@ def write_atomically(path: Path, *, keep_old_as: Path | None = None) -> Iterator
             unfinished.unlink()
 
 
+class _Writer(ThreadPoolExecutor):
+    """Writes files in turn, and none after one has failed: a run that resumed from a later last.pt would lack it."""
+
+    def __init__(self) -> None:
+        super().__init__(max_workers=1)
+        self._step, self.latest = 0, self.submit(lambda: None)
+
+    def write(self, step: int, write: Callable[[], object], *, wait: bool) -> None:
+        def in_turn(before: Future[None] = self.latest) -> None:
+            before.result()  # raises its error
+            write()
+
+        if wait or step != self._step:  # or a slow disk would fill the host with copies
+            self.latest.result()
+        if wait:
+            write()
+        else:
+            self._step, self.latest = step, self.submit(in_turn)
+
+
 def discard(path: Path) -> None:
     """Deletes a file, link or folder. A folder first loses its name, so that no half of it passes for the whole."""
     with _writing(path):
@@ -2557,10 +2556,7 @@ def discard(path: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-# ======================================================================================================================
-# Resuming: which save a run goes on from, and what it may replace
-# ======================================================================================================================
-
+# Resuming: which save a run goes on from, and what it may replace =====================================================
 KAGGLE_INPUT = Path("/kaggle/input")
 # What `overwrite` gives up, and what a killed run leaves half written
 _RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
@@ -2663,7 +2659,7 @@ class _RunFolder:
 
     def _read_own(self, path: Path, mmap: bool = True) -> dict[str, Any]:
         try:
-            saved = _read_checkpoint(path, mmap=mmap)
+            saved = read_checkpoint(path, mmap=mmap)
         except _ForeignFile:
             raise self._foreign(path) from None
         if differences := _run_differences(saved["run"], self.identity):
@@ -2673,12 +2669,9 @@ class _RunFolder:
 
     def _find_resume(self, mmap: bool) -> dict[str, Any]:
         """The latest sound save in `out`, else in `resume_from`, else the furthest of this run's on Kaggle."""
-        named = Path(self.settings.resume_from)
-        candidates = (_saves_in(named) if named.is_dir() else [named]) if self.settings.resume_from else []
-        if self.settings.resume_from and not any(path.is_file() for path in candidates):
-            raise UserError(f"--resume_from: there is no last.pt at {named}: give the folder of a run that has saved.")
-        if not self.settings.overwrite:
-            candidates = _saves_in(self.path) or candidates or self._on_kaggle()
+        candidates, named = named_saves(self.settings), Path(self.settings.resume_from)
+        if not candidates and not self.settings.overwrite:
+            candidates = self._on_kaggle()
         for path in candidates:
             with suppress(_DamagedFile):
                 saved, self.resumed_from = self._read_own(path, mmap), path
@@ -2696,7 +2689,7 @@ class _RunFolder:
 
     def _on_kaggle(self) -> list[Path]:
         steps = {}
-        for path in [*KAGGLE_INPUT.rglob("last.pt"), *KAGGLE_INPUT.rglob("previous.pt")]:
+        for path in kaggle_saves():
             try:
                 steps[path] = self._read_own(path)["step"]
             except UserError as error:
@@ -2773,6 +2766,19 @@ def _saves_in(folder: Path) -> list[Path]:
     return [path for path in (folder / "last.pt", folder / "previous.pt") if path.is_file()]
 
 
+def named_saves(settings: Settings) -> list[Path]:
+    """Those in `out`, or else in `resume_from`, the latest first."""
+    named = Path(settings.resume_from)
+    given = (_saves_in(named) if named.is_dir() else [named]) if settings.resume_from else []
+    if settings.resume_from and not any(path.is_file() for path in given):
+        raise UserError(f"--resume_from: there is no last.pt at {named}: give the folder of a run that has saved.")
+    return given if settings.overwrite else _saves_in(Path(settings.out)) or given
+
+
+def kaggle_saves() -> list[Path]:
+    return [*KAGGLE_INPUT.rglob("last.pt"), *KAGGLE_INPUT.rglob("previous.pt")]
+
+
 def _is_foreign(path: Path) -> bool:
     """Whether a checkpoint or an exported folder lacks our mark. A file too damaged to tell is taken as ours."""
     if path.is_dir():
@@ -2792,15 +2798,12 @@ def _restore_weights(model: LanguageModel, saved: Mapping[str, Any], device: tor
         return
     if saved:
         load_weights(model.network, saved["model"])
-    if world_size() > 1:
+    if _is_distributed():
         for weight in model.network.state_dict().values():
             weight.copy_(_from_first_rank(weight, device))
 
 
-# ======================================================================================================================
-# Log: log.csv, the screen and a tracker
-# ======================================================================================================================
-
+# Log: log.csv, the screen and a tracker ===============================================================================
 _FIRST_COLUMNS = ("iter", "train_loss", "val_loss", "lr", "elapsed_s", "tokens", "tok_per_s", "grad_norm", "peak_gib")
 _TRACKER_WAIT_S = 30.0  # at the end of a run, for a tracker to catch up
 
@@ -2831,18 +2834,14 @@ class _Log:
         if self._tracker:
             self._tracker.send(cells)
 
-    @contextmanager
-    def tracked(self, settings: Settings) -> Iterator[None]:
+    def track(self, settings: Settings) -> _Tracker:
         """A tracker is offered every row from the first, so it may also join a run halfway, or on another machine."""
         if settings.tracker == "wandb":
             self.tracker_id = os.environ.get("WANDB_RUN_ID") or self.tracker_id or os.urandom(6).hex()
         self._tracker = _Tracker(settings, self.tracker_id)
         for row in self.rows:
             self._tracker.send(row)
-        try:
-            yield
-        finally:
-            self._tracker.close()
+        return self._tracker
 
     def flush(self) -> None:
         """Appends the new rows, or writes the file anew if they bring new columns."""
@@ -2931,11 +2930,6 @@ def _column_name(name: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]|(?:^|(?<=[;,]))[ \"]*[=+\-@]", "_", name)
 
 
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-
-
 def _write_settings(path: Path, settings: Settings, device: torch.device) -> None:
     libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
     versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
@@ -2971,10 +2965,7 @@ def _print_summary(run: Run, memory: str) -> None:
     )
 
 
-# ======================================================================================================================
-# Signals
-# ======================================================================================================================
-
+# Signals ==============================================================================================================
 _GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills after 10 s, and torchrun after 30.
 
 
@@ -3048,11 +3039,7 @@ class _Signals:
             os._exit(128 + self.number)
 
 
-# ======================================================================================================================
-# Messages
-# ======================================================================================================================
-
-
+# Messages =============================================================================================================
 def say(text: str) -> None:
     """Prints once, however many ranks there are."""
     if rank() == 0:
@@ -3108,11 +3095,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
 
 
-# ======================================================================================================================
-# Command line
-# ======================================================================================================================
-
-
+# Command line =========================================================================================================
 def read_settings(
     module_name: str,
     overrides: Mapping[str, Any],

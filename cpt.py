@@ -9,6 +9,7 @@ try:
     import core
     from core import Count, Positive, Settings, Share, Signed
     from interop.load import check_size, load_base
+    from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
@@ -103,8 +104,9 @@ def main(**overrides: Any) -> None:
     if settings.dry_run:
         return
 
-    model = start.model.for_training(settings.seq_len, packed=settings.doc_mask)
-    with core.Run(model, tokenizer, mix, settings, **plan_step_folders(settings, budget_steps(settings, mix))) as run:
+    model = for_tuning(start.model, settings)
+    step_folders = plan_step_folders(settings, budget_steps(settings, mix))
+    with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
         if run.step == 0:
             run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
         for _step in run:

@@ -13,6 +13,7 @@ try:
     from core import Count, Positive, Settings, Share, UserError
     from interop.hub import read_json
     from interop.load import load_base
+    from interop.packed_attention import for_tuning
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
     from loaders.sources import Source, described_sources, listed_sources, weighted
@@ -121,8 +122,8 @@ def main(**overrides: Any) -> None:
     if settings.dry_run:
         return
 
-    model = start.model.for_training(settings.seq_len, packed=settings.doc_mask)
-    with core.Run(model, tokenizer, mix, settings, snapshots=settings.rounds or 10) as run:
+    model = for_tuning(start.model, settings)
+    with core.Run(model, tokenizer, mix, settings, snapshots=settings.rounds or 10, background_saves=True) as run:
         if run.step == 0:
             run.record(mix.evaluate(run))
         for step in run:

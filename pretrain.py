@@ -12,7 +12,9 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from json import dumps, loads
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -46,7 +48,7 @@ resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
 checkpoint_path: str = ""  # also write the final weights here; implies a model.py beside this script, and 10 minutes
 # Shape
-size: Literal["auto", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 5m, 30m, 100m, 200m or 1b; 5m on a CPU, else 100m
+size: Literal["auto", "1m", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 1m, 5m, 30m, 100m, 200m or 1b; by the budget
 n_layer: Count | None = None  # layers
 n_head: Count | None = None  # attention heads
 n_kv_head: Count | None = None  # key/value heads; follows n_head
@@ -63,7 +65,7 @@ prime: bool | None = None  # start from the data's counts of token pairs; on for
 seq_len: Count | None = None  # tokens in a row
 stride: Count | None = None  # tokens from one training row to the next; below seq_len, rows overlap
 batch_size: Count | None = None  # rows per device per forward pass; by default what fits
-global_tokens: Count | None = None  # tokens per step over all devices; the size's, or fewer in a small run
+global_tokens: Count | None = None  # tokens per step over all devices; follows the budget
 grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
 # Budget: the first one reached ends the run. With none, it is the size's tokens or 4 epochs.
 max_steps: Count | None = None  # optimizer steps
@@ -72,13 +74,13 @@ epochs: Positive | None = None  # passes over the data
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
 optimizer: Literal["muon", "adamw"] = "muon"  # muon (with AdamW for what is not a hidden matrix) or adamw
-lr: Positive | None = None  # peak rate, on AdamW's scale; the size's, 1e-4 with a base, 6e-4 with a model of your own
+lr: Positive | None = None  # peak rate, on AdamW's scale; by the width, 1e-4 with a base, 6e-4 with your own model
 min_lr: float | None = None  # final rate; 0, or a tenth of lr under cosine
 schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then linear over the last 70%), cosine or constant
 warmup_steps: int | None = None  # none for a new model under Muon; else a tenth of the steps, at most 100
-weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
-beta1: Share = 0.8  # AdamW's decay of the mean gradient
-beta2: Share = 0.95  # AdamW's decay of the squared gradient
+weight_decay: float | None = None  # each step shrinks matrices by lr times this; by the budget, or 0.1 with a base
+beta1: Share | None = None  # AdamW's decay of the mean gradient; 0.8, or less in small steps
+beta2: Share | None = None  # AdamW's decay of the squared gradient; 0.95, or more in small steps
 grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
 # Cadence, in steps. Every run ends with an evaluation and a save.
 log_every: int = 10  # a row in log.csv
@@ -96,15 +98,22 @@ def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, aliases={"data_dir": "data"})
     if settings.checkpoint_path:
         _serve_hackathon(settings)
-    preset = _choose_preset(settings)
+    data_tokens = _locate_data(settings)
+    earlier = _earlier_run(settings, data_tokens)
+    preset = _choose_preset(settings, data_tokens, earlier)
     start = _load_base(settings) if settings.base else None
     corpus = _load_corpus(settings, preset, start)
-    _fill_in_training(settings, preset, corpus.n_tokens)
-    model = _build_model(settings, preset, start, corpus.tokenizer)
+    _fill_in_shape(settings, preset, start, corpus.tokenizer)
+    optimizer_config = _fill_in_training(settings, preset, start, corpus.n_tokens, earlier)
+    choices = {name: getattr(settings, name) for name in _KEPT} | {"data_tokens": data_tokens}
+    model = _build_model(settings, start)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
-    prime_if_new = partial(_prime, settings, model, corpus)
+    prime_if_new = partial(_prime, settings, model, corpus, follows_rule=optimizer_config is not None)
 
-    with core.Run(model, corpus.tokenizer, train_rows, settings, on_start=prime_if_new) as run:
+    with core.Run(
+        model, corpus.tokenizer, train_rows, settings, background_saves=True,
+        on_start=prime_if_new, optimizer_config=optimizer_config, choices=choices,
+    ) as run:  # fmt: skip
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):
@@ -116,7 +125,72 @@ def main(**overrides: Any) -> None:
 
 
 # ======================================================================================================================
-# The model, and the defaults that follow from its size
+# The scaling rule: from the tokens that a run will see to its step and its optimizer
+# ======================================================================================================================
+# Its small end is fitted (bench/scaling.py). Its large end is modded-nanogpt's tuned Muon at 124M, and then nanochat's.
+
+_LEAST_STEP = {"cuda": 2**14, "mps": 2**12, "cpu": 2**10}  # tokens that keep one device busy
+
+
+def _best_step(tokens: float, device: torch.device) -> int:
+    """Runs do best on about 2,500 steps. Past 1.3B tokens, larger steps gain less, so their number grows too."""
+    step = min(tokens / 2500, 2**19 * (tokens / 1.3e9) ** 0.383)
+    return max(core.power_of_two_below(step * 2**0.5), _LEAST_STEP[device.type] * core.world_size())
+
+
+def _scale_optimizer(settings: Settings, n_steps: float, step: int, n_weights: int) -> core.OptimizerConfig:
+    """Fills in Muon's and AdamW's settings for a new model of ours, and returns the rest."""
+
+    def by_step(at_1024: float, at_524288: float) -> float:
+        return float(np.interp(math.log2(step), [10, 19], [at_1024, at_524288]))
+
+    def by_length(at_128_steps: float, at_1024_steps: float) -> float:
+        return float(np.interp(math.log2(max(1, n_steps)), [7, 10], [at_128_steps, at_1024_steps]))
+
+    width_lr = 0.032 / settings.n_embd**0.5  # at 4 times this, Muon's update has a spectral norm of 0.025 at any width
+    lr = width_lr * (3500 / max(3500, n_steps)) ** 0.25
+    multiples = {
+        "muon": by_step(4.7, 4.0),
+        "embedding": by_step(0.07, 0.7) / width_lr,
+        "head": by_length(1.8, 3.5),
+        "norms": by_length(7.0, 1.25),
+    }
+    # Over a run, weights shrink by the root of the tokens for each (Bergsma et al., 2025, "Power Lines").
+    horizon = max(1000, n_steps)  # a short try is often given a larger budget afterwards
+    shrink_per_step = by_step(0.25, 1.1) * (horizon * step / n_weights) ** 0.5 / horizon
+    fill_in(settings, lr=lr, weight_decay=shrink_per_step / lr, beta1=by_step(0.3, 0.8), beta2=by_step(0.99, 0.95))
+    return core.OptimizerConfig(multiples, by_length(0.85, 0.95), quick_newton_schulz=step < 2**15, normuon=True)
+
+
+def _budget_tokens(settings: Settings, shape: "_Preset", epoch_tokens: float) -> float:
+    """How many a model of that shape will see, `max_steps` aside. Infinite if nothing else limits them."""
+    speed = core.expected_flops(core.pick_device(settings.device), shape.n_embd) / shape.flops_per_token
+    by_clock = 60 * (settings.time_limit_min or math.inf) * speed
+    return min(settings.tokens or math.inf, settings.epochs * epoch_tokens if settings.epochs else math.inf, by_clock)
+
+
+def _best_size(settings: Settings, data_tokens: float) -> str:
+    """The largest that gets 5 tokens a weight: the next smaller would get some 25, and end no lower. It must also fit
+    the device, and have at most two weights for each token of data.
+    """
+    device, best = core.pick_device(settings.device), "1m"
+    is_open_ended = not (settings.time_limit_min or (settings.tokens and device.type == "cuda"))
+    for size, preset in _PRESETS.items():
+        is_trained = _budget_tokens(settings, preset, math.inf) >= 5 * preset.n_weights
+        fits = 30 * preset.n_weights < core.bytes_available(settings, device)
+        if is_trained and fits and preset.n_weights <= 2 * data_tokens:
+            best = size
+        if is_open_ended and size == _usual_size(device):  # a larger one could take weeks
+            break
+    return best
+
+
+def _usual_size(device: torch.device) -> str:
+    return "5m" if device.type == "cpu" else "100m"
+
+
+# ======================================================================================================================
+# The model, and the settings that were left open
 # ======================================================================================================================
 
 
@@ -128,24 +202,79 @@ class _Preset(NamedTuple):
     d_ff: int
     seq_len: int
     vocab_size: int  # of a tokenizer trained here
-    global_tokens: int
-    lr: float
+    global_tokens: int  # where the budget is only a number of steps
+    lr: float  # where the scaling rule does not apply
     tokens: float  # about 20 for each parameter; the 5m is for a CPU and stops sooner
+
+    @property
+    def n_weights(self) -> int:
+        attention = 2 * self.n_embd * (1 + self.n_kv_head / self.n_head)
+        return int(self.n_embd * (self.n_layer * (attention + 3 * self.d_ff) + 2 * self.vocab_size))
+
+    @property
+    def flops_per_token(self) -> int:
+        """As `Transformer.flops_per_token`, before there is a model."""
+        return 6 * (self.n_weights - self.vocab_size * self.n_embd) + 12 * self.n_layer * self.n_embd * self.seq_len
 
 
 _PRESETS = {
+    "1m": _Preset(2, 128, 4, 2, 384, 256, 4096, 2**12, 2.8e-3, 2e7),
     "5m": _Preset(4, 256, 4, 2, 768, 256, 4096, 2**12, 2e-3, 2e7),
     "30m": _Preset(6, 512, 8, 2, 1536, 512, 12288, 2**17, 1.4e-3, 6e8),
     "100m": _Preset(12, 768, 12, 3, 2048, 1024, 32000, 2**19, 1e-3, 2.5e9),
     "200m": _Preset(16, 1024, 16, 4, 2816, 1024, 32000, 2**19, 8e-4, 5e9),
     "1b": _Preset(20, 2048, 16, 4, 5632, 2048, 32000, 2**20, 5e-4, 2e10),
 }
+_DEFAULT_EPOCHS = 4.0
+# What follows from the budget or the machine. last.pt keeps these, and a resumed run takes them from there.
+_KEPT = ("size", "global_tokens", "lr", "weight_decay", "beta1", "beta2", "eval_tokens")
 _SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
 
 
-def _choose_preset(settings: Settings) -> _Preset:
+def _earlier_run(settings: Settings, data_tokens: float) -> dict[str, Any] | None:
+    """The shape and the `choices` of the run that is about to be resumed. `core.Run` says what is wrong with a save."""
+    found = []
+    with suppress(UserError):
+        named = core.named_saves(settings) if core.rank() == 0 else []
+        for path in named or (core.kaggle_saves() if core.rank() == 0 and not settings.overwrite else []):
+            with suppress(UserError, KeyError):
+                saved = core.read_checkpoint(path)
+                earlier = saved["run"] | {"step": saved["step"], "choices": saved["resume"].get("choices", {})}
+                is_alike = earlier["seed"] == settings.seed and bool(earlier["base"]) == bool(settings.base)
+                if named or (is_alike and earlier["choices"].get("data_tokens", data_tokens) == data_tokens):
+                    found.append(earlier)
+            if named and found:
+                break
+    return loads(_first_ranks_text(dumps(max(found, key=lambda earlier: earlier["step"], default=None))))
+
+
+def _first_ranks_text(text: str) -> str:
+    """Nodes need share no folder. This forms no process group, whose time-out would be too short for tokenizing."""
+    if core.world_size() == 1:
+        return text
+    store = core.meeting_store()
+    key = f"text/{store.add(f'asked/{core.rank()}', 1)}"  # a process may train more than once
+    if core.rank() == 0:
+        store.set(key, text)
+    return store.get(key).decode()
+
+
+def _choose_size(settings: Settings, data_tokens: float, earlier: dict[str, Any] | None) -> str:
+    usual = _usual_size(core.pick_device(settings.device))
+    if earlier and earlier["choices"]:
+        return earlier["choices"]["size"]
+    if settings.base or settings.model or any(getattr(settings, name) for name in _SHAPE[:5]):
+        return usual  # it only fills in the rest
+    if earlier:  # format 1 stored no choices
+        return next((size for size, p in _PRESETS.items() if p[:2] == (earlier["n_layer"], earlier["n_embd"])), usual)
+    size = _best_size(settings, data_tokens)
+    core.say(f"size      {size}, to suit the budget, the data and the machine; --size chooses another")
+    return size
+
+
+def _choose_preset(settings: Settings, data_tokens: float, earlier: dict[str, Any] | None) -> _Preset:
     if settings.size == "auto":
-        settings.size = "5m" if core.pick_device(settings.device).type == "cpu" else "100m"
+        settings.size = _choose_size(settings, data_tokens, earlier)
     preset = _PRESETS[settings.size]
     if not settings.base:
         width = settings.n_embd or preset.n_embd
@@ -173,9 +302,9 @@ def _load_base(settings: Settings) -> core.Pretrained:
     return start
 
 
-def _build_model(
+def _fill_in_shape(
     settings: Settings, preset: _Preset, start: core.Pretrained | None, tokenizer: core.Tokenizer | None
-) -> core.LanguageModel:
+) -> None:
     if start:
         fill_in(settings, vocab_size=start.model.vocab_size, seq_len=min(start.model.context, preset.seq_len))
     if tokenizer:
@@ -186,6 +315,9 @@ def _build_model(
             f"the tokenizer has {tokenizer.size} ids and the model only {settings.vocab_size}: "
             "check --tokenizer, or leave out --vocab_size."
         )
+
+
+def _build_model(settings: Settings, start: core.Pretrained | None) -> core.LanguageModel:
     torch.manual_seed(settings.seed)
     if start:
         model = start.model.for_training(settings.seq_len, settings.dropout)
@@ -201,28 +333,57 @@ def _build_model(
     return model
 
 
-def _prime(settings: Settings, model: Any, corpus: "_Corpus") -> None:
+def _prime(settings: Settings, model: Any, corpus: "_Corpus", *, follows_rule: bool) -> None:
     """Counts up to 4M training tokens, from the part that any budget reads, in long rows, which are quick to read."""
     if settings.prime:
         rows = corpus.windows(corpus.read(0)[0][0], model, seq_len=2**13, seed=settings.seed)
-        core.prime_weights(model, [rows[number] for number in range(min(len(rows), 2**9))])
+        rms = 1.0 if follows_rule else 3.0  # to suit the embedding's learning rate
+        core.prime_weights(model, core.read_rows(rows, range(min(len(rows), 2**9))), embedding_rms=rms)
 
 
-def _fill_in_training(settings: Settings, preset: _Preset, epoch_tokens: int) -> None:
-    fresh = not settings.base and not settings.model
-    fill_in(settings, lr=preset.lr if fresh else 1e-4 if settings.base else 6e-4)
-    if fresh and settings.optimizer == "muon":
+def _fill_in_training(
+    settings: Settings,
+    preset: _Preset,
+    start: core.Pretrained | None,
+    epoch_tokens: int,
+    earlier: dict[str, Any] | None,
+) -> core.OptimizerConfig | None:
+    """A flag comes first, then what a resumed run began with, then the scaling rule, then the preset."""
+    is_new_model, config = not settings.base and not settings.model, None
+    known = vars(settings) | (start.model.describe() if start else {}) | {"seq_len": settings.seq_len}
+    shape = preset._replace(**{name: known[name] for name in _Preset._fields[:7] if known.get(name)})
+    preset_step = _preset_step(settings, preset, epoch_tokens)
+    if not core.has_budget(settings):
+        settings.tokens, settings.epochs = int(preset.tokens), _DEFAULT_EPOCHS
+    tokens = _budget_tokens(settings, shape, epoch_tokens)
+    if earlier:
+        fill_in(settings, **{name: value for name, value in earlier["choices"].items() if name in _KEPT})
+    follows_rule = not earlier or bool(earlier["choices"])
+    if follows_rule and tokens < math.inf:
+        fill_in(settings, global_tokens=_best_step(tokens, core.pick_device(settings.device)))
+    fill_in(settings, global_tokens=preset_step)
+    trial = Settings(**vars(settings) | {"lr": math.inf})  # still open, and no part of the step's size
+    step = settings.seq_len * core.planned_steps(trial, None)[1]  # a batch_size of the user's may have changed it
+    n_steps = min(tokens / step, settings.max_steps or math.inf)
+    if follows_rule:
+        fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 16 * max(step, 2**12), 2**21))
+        if is_new_model and settings.optimizer == "muon":
+            config = _scale_optimizer(settings, n_steps, step, shape.n_weights)
+    fill_in(settings, lr=preset.lr if is_new_model else 1e-4 if settings.base else 6e-4)
+    fill_in(settings, weight_decay=0.1, beta1=0.8, beta2=0.95, eval_tokens=min(16 * preset.global_tokens, 2**21))
+    if is_new_model and settings.optimizer == "muon":
         fill_in(settings, warmup_steps=0)
-    # A small corpus gets at least 250 steps an epoch, and a small budget as many in all.
-    small_step = max(2048, core.power_of_two_below(epoch_tokens / 250))
-    if fresh and settings.tokens:
-        small_step = min(small_step, max(1024, core.power_of_two_below(settings.tokens / 250)))
-    fill_in(settings, global_tokens=min(preset.global_tokens, small_step))
-    fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 2**21))
-    if not core.has_budget(settings) and settings.demo:
-        settings.time_limit_min = 3.0
-    elif not core.has_budget(settings):
-        settings.tokens, settings.epochs = int(preset.tokens), 4.0
+    if settings.time_limit_min and (epochs := n_steps * step / max(1, epoch_tokens)) > 5 * _DEFAULT_EPOCHS:
+        core.warn(f"that time is enough to read the data some {epochs:.0f} times: give more data, or add --epochs=10.")
+    return config
+
+
+def _preset_step(settings: Settings, preset: _Preset, epoch_tokens: int) -> int:
+    """Runs in format 1 resume with this, so it must not change. A small corpus gets at least 250 steps an epoch."""
+    step = max(2048, core.power_of_two_below(epoch_tokens / 250))
+    if settings.tokens and not settings.base and not settings.model:
+        step = min(step, max(1024, core.power_of_two_below(settings.tokens / 250)))
+    return min(preset.global_tokens, step)
 
 
 # ======================================================================================================================
@@ -273,7 +434,8 @@ def _find_data() -> str:
     return "data" if in_data else ""
 
 
-def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None) -> _Corpus:
+def _locate_data(settings: Settings) -> float:
+    """Settles which data is meant. Its tokens are guessed from its bytes: the tokenizer depends on the model's size."""
     if settings.demo and settings.data:
         raise UserError("--demo brings its own data: leave out one of --demo and --data.")
     if not settings.data and not settings.demo:
@@ -286,6 +448,16 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
         settings.out = "out/demo" if settings.out == "out" else settings.out
         if settings.sample_prompts == [""]:
             settings.sample_prompts = ["def "]
+        if not core.has_budget(settings):
+            settings.time_limit_min = 3.0
+    try:
+        files = core.list_files(settings.data)
+    except UserError:  # on the Hub, or a mistake that its reader explains
+        return math.inf
+    return sum(path.stat().st_size // (2 if _is_token_file(path) else 4) for path in files)
+
+
+def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None) -> _Corpus:
     files = find_token_files(settings.data)
     tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else tokenizer_beside(files)
     if start:

@@ -11,6 +11,7 @@ try:
     import core
     from core import Count, Positive, Settings, Share, Signed
     from interop.load import check_size, load_base
+    from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
     from interop.vocabulary import welcome_tokens
     from loaders.cache import cache_dir_of
@@ -117,8 +118,9 @@ def main(**overrides: Any) -> None:
 
     if tokenizer.chat_template and not base_tokenizer.chat_template:
         welcome_tokens(start.model, base_tokenizer, tokenizer)
-    model, chat = start.model.for_training(settings.seq_len, packed=settings.doc_mask), ChatFormat(tokenizer)
-    with core.Run(model, tokenizer, mix, settings, **plan_step_folders(settings, budget_steps(settings, mix))) as run:
+    model, chat = for_tuning(start.model, settings), ChatFormat(tokenizer)
+    step_folders = plan_step_folders(settings, budget_steps(settings, mix))
+    with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
         if run.step == 0:
             run.record(mix.evaluate(run) | score_probes(run, probes, settings))
         for _step in run:

@@ -30,7 +30,6 @@ def _changes(budget: int) -> dict[str, dict[str, Any]]:
         "no priming": {"prime": False},
         "AdamW for Muon": {"optimizer": "adamw"},
         "the preset's whole step": {"global_tokens": pretrain._PRESETS["5m"].global_tokens},
-        "one rate for all weights": {"_PRIMED_RATES": dict.fromkeys(core._PRIMED_RATES, 1.0)},
         "five Newton-Schulz steps": {"_QUICK_NEWTON_SCHULZ": core._NEWTON_SCHULZ},
         "no QK-norm": {"qk_norm": False},
         "cosine with warm-up": {"schedule": "cosine", "warmup_steps": budget // 10240},

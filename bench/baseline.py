@@ -16,6 +16,7 @@ class Tuning(NamedTuple):
     rows: int = 8  # in a step
     warm_up: float = 0.1  # a share of the steps
     floor: float = 0.1  # the last rate, as a share of `lr`
+    weight_decay: float = 0.1
 
 
 class Baseline:
@@ -42,14 +43,14 @@ class Baseline:
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 
     def _batches(self, rows: core.Rows, numbers: range, size: int) -> list[core.Batch]:
-        starts = range(0, len(numbers), size)
-        return [core.Batch.of([rows[n] for n in numbers[start : start + size]]).to(self.device) for start in starts]
+        starts, pin = range(0, len(numbers), size), self.device.type == "cuda"
+        return [core.Batch.of(core.read_rows(rows, numbers[at : at + size]), pin=pin).to(self.device) for at in starts]
 
     def train(self, rows: core.Rows, steps: int, tuning: Tuning, batch_size: int) -> Iterator[torch.Tensor]:
         """Yields the loss of each step when it is done."""
         weights: list[Any] = list(self.model.parameters())
         groups = [
-            {"params": [weight for weight in weights if weight.ndim == 2], "weight_decay": 0.1},
+            {"params": [weight for weight in weights if weight.ndim == 2], "weight_decay": tuning.weight_decay},
             {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
         ]
         optimizer, warm = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), max(1, tuning.warm_up * steps)

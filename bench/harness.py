@@ -1,12 +1,14 @@
 """Runs contestants in separate processes, interleaved, and reports medians with their range."""
 
+import csv
+import math
 import statistics
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from json import dumps, loads
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 
 import core
+import pretrain
 
 Figures = dict[str, Any]
 Results = dict[str, list[Figures]]
@@ -55,18 +58,48 @@ def report(**figures: object) -> None:
     print(dumps(figures))
 
 
+def python_sources(n_bytes: float) -> Iterator[str]:
+    """The Python files of the standard library and of the installed packages, in a fixed random order."""
+    roots = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
+    paths = {path: path.relative_to(root).as_posix() for root in sorted(roots) for path in Path(root).rglob("*.py")}
+    for path in sorted(paths, key=lambda path: core.digest(paths[path])):
+        if 500 < path.stat().st_size < 200_000:  # the largest are tables that a program wrote
+            yield (text := path.read_text("utf-8", "replace"))
+            if (n_bytes := n_bytes - len(text)) <= 0:
+                return
+
+
+def write_jsonl(path: Path, rows: Iterable[Mapping[str, str]]) -> Path:
+    with path.open("w") as file:
+        file.writelines(dumps(row) + "\n" for row in rows)
+    return path
+
+
 @contextmanager
-def token_files(data: str, vocab_size: int) -> Iterator[Path]:
-    """`data` itself if tools.prepare made it, else a temporary folder made from its text or from Python's source."""
+def token_files(data: str, vocab_size: int, n_bytes: float = 3e7) -> Iterator[Path]:
+    """`data` itself if tools.prepare made it, else a temporary folder made from its text or from Python sources."""
     if data and Path(data, "val.bin").is_file():
         yield Path(data).resolve()
         return
     from tools import prepare
 
     with tempfile.TemporaryDirectory() as folder:
+        text = data or write_jsonl(Path(folder, "text.jsonl"), ({"text": text} for text in python_sources(n_bytes)))
         with redirect_stdout(sys.stderr):
-            prepare.main(data=data or Path(sysconfig.get_path("stdlib"), "*.py"), out=folder, vocab_size=vocab_size)
-        yield Path(folder)
+            prepare.main(data=text, out=Path(folder, "tokens"), vocab_size=vocab_size)
+        yield Path(folder, "tokens")
+
+
+def read_log(out: str | Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(Path(out, "log.csv").read_text().splitlines()))
+
+
+def preset_shape(size: str, **changes: int | None) -> dict[str, Any]:
+    """The shape settings of pretrain.py for a size, with any of them changed."""
+    settings = core.read_settings(pretrain.__name__, {"size": size} | changes)
+    preset = pretrain._choose_preset(settings, math.inf, None)
+    names = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "seq_len")
+    return {name: getattr(settings, name) for name in names} | {"vocab_size": settings.vocab_size or preset.vocab_size}
 
 
 def now() -> float:

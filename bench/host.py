@@ -135,7 +135,9 @@ def main(**overrides: Any) -> None:
     with tempfile.TemporaryDirectory() as name:
         _reading(Path(name), settings)
         for n_layer in (1, 2) if settings.quick else (12, 30):
-            print_row(f"Operations in the optimizer's step, {n_layer} layers", optimizer_dispatches(Path(name), n_layer))
+            print_row(
+                f"Operations in the optimizer's step, {n_layer} layers", optimizer_dispatches(Path(name), n_layer)
+            )
         n_operations, n_shapes = decoding_dispatches(30)
         print_row("Operations for a decoded token, 30 layers, with no CUDA graph", n_operations)
         print_row("Shapes that attention sees in 20 decoded tokens", n_shapes)

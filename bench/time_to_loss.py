@@ -2,11 +2,10 @@
 
 python -m bench.time_to_loss --data=novels/ --sweep --plot=curves.png
 
-Each round has a seed of its own. The baseline sets the round's target. Then pretrain.py, with no flag but a budget,
+Each round has a seed of its own. The baseline sets the round's target. Then pretrain.py, given the shape and a budget,
 runs on ever larger budgets until one reaches it. Both complete their schedules, and each is timed as a whole process.
 """
 
-import csv
 import math
 import tempfile
 from pathlib import Path
@@ -16,11 +15,24 @@ import numpy as np
 
 import core
 import pretrain
-from bench.harness import Figures, as_flags, compete, print_row, report, spread, timed_python, token_files
+from bench.harness import (
+    Figures,
+    as_flags,
+    compete,
+    preset_shape,
+    print_row,
+    read_log,
+    report,
+    spread,
+    timed_python,
+    token_files,
+)
 from core import Count, Positive, Settings
 
-data: str = ""  # text, or a folder from tools.prepare; by default the source of Python's standard library
-size: Literal["5m", "30m", "100m"] = "5m"  # the shape
+data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
+size: Literal["1m", "5m", "30m", "100m"] = "1m"  # the shape
+n_embd: Count | None = None  # another width than the size's
+vocab_size: Count | None = None  # another vocabulary than the size's
 tokens: Count = 1_200_000  # the baseline's budget
 first_try: Positive = 0.125  # our first budget, as a share of the baseline's; each later try gets 15% more
 rounds: Count = 3  # each with its own seed
@@ -28,31 +40,34 @@ lr: Positive = 1e-3  # the baseline's peak rate
 rows: Count = 4  # the baseline's rows in a step
 warm_up: float = 0.2  # the baseline's warm-up, as a share of its steps
 floor: float = 0.4  # the baseline's last rate, as a share of its peak
-sweep: bool = False  # first halve and double each of those four, for as long as that helps
+weight_decay: Positive = 0.1  # the baseline's
+sweep: bool = False  # first halve and double each of those five, for as long as that helps
 plot: str = ""  # draw the first round's losses against time into this file
 quick: bool = False  # a tiny run that only shows that the benchmark works
 baseline_only: bool = False  # be the baseline's process
 
-_TUNED = ("lr", "rows", "warm_up", "floor")
+_TUNED = ("lr", "rows", "warm_up", "floor", "weight_decay")
 
 
 def _eval_tokens(settings: Settings) -> int:
-    return 2**11 if settings.quick else 2**16
+    return 2**11 if settings.quick else 2**17
+
+
+def _shape(settings: Settings) -> dict[str, Any]:
+    return preset_shape(settings.size, n_embd=settings.n_embd, vocab_size=settings.vocab_size)
 
 
 def _train_baseline(settings: Settings) -> None:
     from bench.baseline import Baseline, Tuning
 
-    folder, preset = Path(settings.data), pretrain._PRESETS[settings.size]
-    vocab_size = core.Tokenizer.from_file(folder / "tokenizer.json").size
+    folder, shape = Path(settings.data), core.ModelConfig.of(_shape(settings))
     train, val = (
-        core.Windows([pretrain.open_tokens(folder / name, "auto")], preset.seq_len, vocab_size, seed=seed)
+        core.Windows([pretrain.open_tokens(folder / name, "auto")], shape.seq_len, shape.vocab_size, seed=seed)
         for name, seed in (("train.bin", settings.seed), ("val.bin", 0))
     )
-    shape = core.ModelConfig.of(preset._asdict() | {"vocab_size": 64 * math.ceil(vocab_size / 64)})
     baseline, tuning = Baseline(shape, settings, tricks=True), Tuning(*(getattr(settings, name) for name in _TUNED))
-    losses = list(baseline.train(train, math.ceil(settings.tokens / preset.seq_len / tuning.rows), tuning, tuning.rows))
-    val_loss = baseline.evaluate(val, _eval_tokens(settings) // preset.seq_len)
+    losses = list(baseline.train(train, math.ceil(settings.tokens / shape.seq_len / tuning.rows), tuning, tuning.rows))
+    val_loss = baseline.evaluate(val, _eval_tokens(settings) // shape.seq_len)
     report(tokens=settings.tokens, val_loss=val_loss, curve=[loss.item() for loss in losses])
 
 
@@ -82,11 +97,12 @@ def _sweep(settings: Settings) -> None:
 
 
 def _stockpot(settings: Settings, seed: int, budget: int) -> Figures:
-    flags = {name: getattr(settings, name) for name in ("data", "size", "device", "dtype")}
+    flags = {name: getattr(settings, name) for name in ("data", "size", "device", "dtype")} | _shape(settings)
     with tempfile.TemporaryDirectory() as out:
         flags |= {"out": out, "seed": seed, "tokens": budget, "eval_tokens": _eval_tokens(settings), "log_every": 1}
+        flags |= {"eval_every": 0, "sample_every": 0}  # the baseline too evaluates once, and does not sample
         wall_s, _ = timed_python("pretrain.py", *as_flags(flags))
-        log = list(csv.DictReader(Path(out, "log.csv").read_text().splitlines()))
+        log = read_log(out)
     curve = [float(row["train_loss"]) for row in log if row["train_loss"]]
     return {"wall_s": wall_s, "tokens": int(log[-1]["tokens"]), "val_loss": float(log[-1]["val_loss"]), "curve": curve}
 
@@ -137,7 +153,7 @@ def main(**overrides: Any) -> None:
     if settings.plot:
         with core.needs("--plot", "pip install matplotlib"):
             import matplotlib  # noqa: F401
-    with token_files(settings.data, pretrain._PRESETS[settings.size].vocab_size) as settings.data:
+    with token_files(settings.data, _shape(settings)["vocab_size"]) as settings.data:
         if settings.sweep:
             _sweep(settings)
         _race(settings)

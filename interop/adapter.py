@@ -40,6 +40,22 @@ class _MaskedAttention(TorchFunctionMode):
         return func(*args[:3], **options)
 
 
+class CappedCrossEntropy(core.CrossEntropy):
+    """Of `cap * tanh(logits / cap)`."""
+
+    def __init__(self, cap: float) -> None:
+        super().__init__()
+        self.cap = cap
+
+    def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
+        squashed = torch.tanh(logits.float() / self.cap)
+        losses, grad = super().forward(self.cap * squashed, targets, with_grad)
+        if grad is None:
+            return losses, None
+        scale = self.grad_scale if logits.dtype == torch.float16 else 1
+        return losses, (grad * (1 - squashed.square()) * scale).to(logits.dtype)
+
+
 class Adapter(core.LanguageModel):
     architecture = "transformers"
 
@@ -49,7 +65,9 @@ class Adapter(core.LanguageModel):
         text_config = module.config.get_text_config()
         self.vocab_size = len(module.get_input_embeddings().weight)
         self.context = getattr(text_config, "max_position_embeddings", None) or 2048
-        self.criterion.soft_cap = getattr(text_config, "final_logit_softcapping", None)
+        self._soft_cap = getattr(text_config, "final_logit_softcapping", None)
+        if self._soft_cap:
+            self.criterion = CappedCrossEntropy(self._soft_cap)
         self._chunked, self._isolation = False, _ISOLATIONS[0]  # until `for_training` has measured
         self._visible: Tensor | None = None  # outlives the forward pass: activation checkpointing needs it again
         for block in self.blocks:
@@ -157,7 +175,7 @@ class Adapter(core.LanguageModel):
         return self
 
     def _shortcut_error(self) -> Tensor:
-        ids, cap = self._some_ids(), self.criterion.soft_cap
+        ids, cap = self._some_ids(), self._soft_cap
         logits = self.hidden(ids) @ self.head.T  # type: ignore[union-attr]
         return _relative_error(cap * torch.tanh(logits / cap) if cap else logits, self(ids)[0])
 

@@ -1,7 +1,8 @@
 """Writes a model as a Hugging Face folder that transformers 4 and 5 load with no custom code."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -26,18 +27,31 @@ def write_hf_folder(
     folder: Path,
     precision: torch.dtype = torch.bfloat16,
     generation: Mapping[str, Any] | None = None,
+    when: Callable[[Callable[[], None]], object] = lambda write: write(),
 ) -> None:
-    """The folder appears whole or not at all, and replaces only an earlier export. The model is left as it is."""
+    """The folder appears whole or not at all, and replaces only an earlier export. The model is left as it is.
+
+    `when` may put the writing off, if the weights are rounded to `precision` and so are copies.
+    """
     if not isinstance(model, core.Transformer | Adapter):
         raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
     folder = folder.resolve()
     _refuse_other_files(folder, [*_EXPORTED, *getattr(model, "code", ())])
+    if isinstance(model, Adapter):
+        weights = core.host_weights(model, precision)
+    else:
+        weights = stock_weights(model, tokenizer.size, precision)
+    fill = partial(_write_files, model, weights, tokenizer, precision, generation or {})
+    when(partial(_replace_folder, folder, fill))
+
+
+def _replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
     unfinished, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("tmp", "old"))
     try:
         for leftover in (unfinished, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
         unfinished.mkdir(parents=True)
-        _write_files(model, tokenizer, unfinished, precision, generation or {})
+        fill(unfinished)
         for path in unfinished.iterdir():
             path.chmod(unfinished.stat().st_mode & 0o666)  # safetensors leaves its file readable to the owner alone
         sync_files(unfinished)
@@ -66,15 +80,12 @@ def _refuse_other_files(folder: Path, ours: list[str]) -> None:
 
 def _write_files(
     model: core.Transformer | Adapter,
+    weights: dict[str, torch.Tensor],
     tokenizer: core.Tokenizer,
-    folder: Path,
     precision: torch.dtype,
     generation: Mapping[str, Any],
+    folder: Path,
 ) -> None:
-    if isinstance(model, Adapter):
-        weights = core.host_weights(model, precision)
-    else:
-        weights = stock_weights(model, tokenizer.size, precision)
     if any(weight.isinf().any() for weight in weights.values()):
         raise UserError(f"some weights are too large for {precision}: export with another --dtype.")
     stops = tokenizer.stop_ids

@@ -1,6 +1,7 @@
 """Hugging Face folders written as a run goes: step-NNNNNN/, and a link `latest` to the newest."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,12 @@ def _write_step_folder(run: core.Run) -> None:
         return
     folder = out / f"step-{run.step:06}"
     generation = {"do_sample": False, "repetition_penalty": settings.rep_penalty, "max_new_tokens": 100}
-    write_hf_folder(run.model, run.tokenizer, folder, generation=generation)
+    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, when=run.write_later)
+    run.write_later(partial(_make_latest, folder, settings.keep_last))
+
+
+def _make_latest(folder: Path, keep_last: int) -> None:
+    out = folder.parent
     link = out / "latest.tmp"
     try:
         link.unlink(missing_ok=True)
@@ -34,5 +40,5 @@ def _write_step_folder(run: core.Run) -> None:
     except OSError as error:  # Google Drive and FAT have no links
         core.warn(f"cannot link {out / 'latest'} ({error.strerror}): the newest model is {folder}.")
     older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder]
-    for path in older[: -settings.keep_last] if settings.keep_last else []:
+    for path in older[:-keep_last] if keep_last else []:
         core.discard(path)

@@ -105,8 +105,9 @@ def _marked_example(ingredient: Ingredient, tokenizer: core.Tokenizer) -> str:
     """Decoded from the cache, so that it shows what the model really gets."""
     document = next(part for part in ingredient.cached.parts if len(part.lengths)).document(0)
     text, seen = "", list[int]()
-    is_target = [False, *document.mask()[1:]]
-    for marked, group in groupby(zip(document.ids().tolist(), is_target, strict=True), key=lambda pair: pair[1]):
+    ids, is_target = core.read_pieces([(document, 0, len(document), 0)], len(document))
+    is_target[0] = False
+    for marked, group in groupby(zip(ids.tolist(), is_target, strict=True), key=lambda pair: pair[1]):
         before = len(tokenizer.backend.decode(seen, skip_special_tokens=False))
         seen += [number for number, _ in group]
         piece = tokenizer.backend.decode(seen, skip_special_tokens=False)[before:]

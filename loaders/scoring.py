@@ -18,6 +18,7 @@ class Scored(NamedTuple):
 
 
 @torch.no_grad()
+@core.without_cudnn()
 def log_probabilities(
     model: core.LanguageModel, rows: Sequence[Scored], on_pass: Callable[[int], object] = lambda n_rows: None
 ) -> list[np.ndarray]:

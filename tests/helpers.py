@@ -114,6 +114,11 @@ def run_settings(**overrides):
     return core.read_settings("pretrain", CPU | {"lr": 1e-3, "eval_tokens": 0, "max_steps": 1} | overrides)
 
 
+def optimizer_for(model, config=None, **overrides):
+    settings = run_settings(**{"weight_decay": 0.1, "beta1": 0.8, "beta2": 0.95} | overrides)
+    return core._Optimizer(model, settings, torch.float32, config or core.OptimizerConfig({}))
+
+
 def sampled(capsys, **flags):
     capsys.readouterr()
     sample.main(json=True, device="cpu", **flags)

@@ -4,6 +4,7 @@ The processes are forked from one that has imported torch, so each starts in a t
 """
 
 import ctypes
+import gc
 import importlib
 import itertools
 import multiprocessing
@@ -118,7 +119,13 @@ def around(place, before, after=lambda: None):
 
 def _plant_at(place, number, ranks, actions):
     calls = itertools.count(1)
-    around(place, lambda: next(calls) == number and core.rank() in ranks and [action() for action in actions])
+
+    def act():
+        if next(calls) == number and core.rank() in ranks:
+            for action in actions:
+                action()
+
+    around(place, act)
 
 
 def at(place, number, *actions, ranks=range(9)):
@@ -154,6 +161,12 @@ def fail_writes(first, how):
 
 def signalled(number):
     return partial(signal.raise_signal, number)
+
+
+def written():
+    """Waits until what the run is saving in the background is on the disk."""
+    for writer in filter(lambda thing: type(thing) is core._Writer, gc.get_objects()):
+        writer.latest.result()
 
 
 def impatient():

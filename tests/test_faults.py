@@ -26,7 +26,7 @@ import core
 from loaders import sources, tokenizing
 from tests import processes
 from tests.helpers import CPU, ROOT, TINY, column, command, load, prose, read_log, run, train, untimed, write_jsonl
-from tests.processes import Job, at, bug, ctrl_c_twice, impatient, poison, signalled, slow_passes, stuck
+from tests.processes import Job, at, bug, ctrl_c_twice, impatient, poison, signalled, slow_passes, stuck, written
 
 RECIPES = ["pretrain", "cpt", "sft", "finetune_mix"]
 soak = pytest.mark.soak
@@ -220,7 +220,7 @@ def test_a_signal_in_the_last_step_lets_the_run_finish_and_still_stops_a_chain_o
 
 
 def test_a_second_ctrl_c_exits_at_once(flags_of):
-    Job("pretrain", 1, at("stepping", 5, ctrl_c_twice, stuck), **flags_of["pretrain"]).wait(130)
+    Job("pretrain", 1, at("stepping", 5, written, ctrl_c_twice, stuck), **flags_of["pretrain"]).wait(130)
     assert load()["step"] == 3
 
 
@@ -443,7 +443,7 @@ def test_room_for_checkpoints_is_checked_before_step_1(tokens, monkeypatch, caps
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_damaged_last_pt_falls_back_to_the_save_before(flags_of, whole, recipe, capsys):
-    Job(recipe, 1, at("stepping", 8, signalled(SIGKILL)), **flags_of[recipe]).wait(-SIGKILL)
+    Job(recipe, 1, at("stepping", 8, written, signalled(SIGKILL)), **flags_of[recipe]).wait(-SIGKILL)
     os.truncate("out/last.pt", 9000)
     shutil.copytree("out", "copy", symlinks=True)
     here(recipe, flags_of[recipe])
@@ -471,7 +471,7 @@ def test_a_damaged_best_pt_is_reported_and_written_anew(tokens, capsys):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_second_run_in_one_out_is_refused_and_a_dead_ones_lock_is_not_in_the_way(flags_of, whole, recipe):
     reader, writer = multiprocessing.Pipe(duplex=False)
-    first = Job(recipe, 1, at("stepping", 5, partial(writer.send, "here"), stuck), **flags_of[recipe])
+    first = Job(recipe, 1, at("stepping", 5, written, partial(writer.send, "here"), stuck), **flags_of[recipe])
     assert next(reports(reader))
     for overwrite in (False, True):
         with pytest.raises(core.UserError, match="another run is using --out=out"):
@@ -507,7 +507,7 @@ def test_a_token_file_that_changes_during_a_run_stops_it_and_nothing_is_lost(tok
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_data_may_move_without_its_cache_but_not_change(flags_of, whole, recipe):
     flags, data = flags_of[recipe], flags_of["pretrain"]["data"].parent
-    Job(recipe, 1, at("stepping", 5, signalled(SIGKILL)), **flags).wait(-SIGKILL)
+    Job(recipe, 1, at("stepping", 5, written, signalled(SIGKILL)), **flags).wait(-SIGKILL)
     shutil.rmtree("out/cache")
     moved = {"data": str(flags["data"]).replace(str(data), str(shutil.copytree(data, Path("dátá 2").resolve())))}
     here(recipe, flags | moved)

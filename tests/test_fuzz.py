@@ -92,7 +92,7 @@ def altered(draw, *originals):
 def tokenize(path, tokenizer=CHAT, **reading):
     shutil.rmtree("cache", ignore_errors=True)
     (part,) = CachedSource(Source(path), tokenizer, Reading(**reading), Path("cache")).parts
-    assert len(part.span.ids()) == len(part.span.mask()) > 0
+    assert len(part.span.ids()) == len(part.span) > 0
 
 
 @given(data=st.data())

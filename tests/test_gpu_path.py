@@ -16,6 +16,7 @@ from tests.helpers import (
     ListedRows,
     column,
     lively_model,
+    optimizer_for,
     rows_with_targets,
     run_settings,
     sampled,
@@ -23,8 +24,6 @@ from tests.helpers import (
     train,
 )
 from tests.processes import Job
-
-pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 
 @pytest.fixture
@@ -61,19 +60,6 @@ def test_one_layer_and_the_loss_compile_once_however_the_documents_vary(graphs, 
             training.train_step()
             training.evaluate(rows)
     assert (training.step, len(graphs)) == (6, 2)
-
-
-def test_a_layer_under_flex_attention_compiles_once_however_the_documents_vary(graphs):
-    model, x = lively_model(n_embd=64), torch.randn(1, 256, 64)
-    layers = [torch.compile(layer.forward) for layer in model.layers]
-    for seed in range(4):
-        positions = torch.from_numpy(documents(seed, 256))[None]
-        rope = core._rope_table(model.config, positions)
-        with torch.no_grad():  # a CPU has no backward pass for it
-            got = layers[seed % 2](x, rope, core._visible_blocks(positions), None)
-            expected = model.layers[seed % 2](x, rope, core.visible_keys(positions), None)
-        torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-4)
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("prompts", [[[1, 2, 3]], [[1, 2, 3, 4, 5], [6]]])
@@ -123,7 +109,7 @@ def test_a_step_reads_from_the_device_once_after_all_its_work_is_queued(dtype):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_skipped_step_changes_neither_weights_nor_state(optimizer):
     model, ids = lively_model(), some_ids(2, 9)
-    stepper = core._Optimizer(model, run_settings(optimizer=optimizer), torch.float32, fresh=False)
+    stepper = optimizer_for(model, core.OptimizerConfig({}, normuon=True), optimizer=optimizer)
     model(ids[:, :-1], ids[:, 1:])[1].backward()
     stepper.step(0.01, skip=torch.tensor(False))
     before = torch.utils._pytree.tree_map(torch.clone, (model.state_dict(), stepper.state))

@@ -55,7 +55,8 @@ def test_shard_gives_the_losses_of_ddp_under_accumulation_and_clipping(text, cha
     Job("pretrain", 3, out="ddp", **flags).wait()  # 3 divides no matrix evenly
     assert ", sharded" in Job("pretrain", 3, shard=True, **flags).wait()
     assert min(column(read_log(), "grad_norm")) > 0.1
-    assert losses("out") == pytest.approx(losses("ddp"), abs=1e-3 if "dtype" in changes else 1e-5)
+    last_digit = 1.01e-5  # of the log
+    assert losses("out") == pytest.approx(losses("ddp"), abs=1e-3 if "dtype" in changes else last_digit)
     assert_same_weights("ddp/last.pt", "out/last.pt", 1e-3)
     greedy = {"prompt": "the", "temperature": 0, "max_new_tokens": 5}
     assert sampled(capsys, ckpt="out", **greedy) == sampled(capsys, ckpt="ddp", **greedy)

@@ -6,7 +6,8 @@ import transformers
 
 import core
 import pretrain
-from tests.helpers import lively_model, rows_with_targets, some_ids
+from interop.adapter import CappedCrossEntropy
+from tests.helpers import lively_model, optimizer_for, rows_with_targets, some_ids
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -28,7 +29,8 @@ def test_logits_equal_transformers(family, tied):
 @pytest.mark.parametrize("cap", [None, 2.0])
 def test_chunked_loss_and_gradients_equal_plain_cross_entropy(cap, tied):
     model = lively_model(tie_embeddings=tied)
-    model.criterion.soft_cap = cap
+    if cap:
+        model.criterion = CappedCrossEntropy(cap)
     batch = core.Batch.of(rows_with_targets([128] * 8 + [0, 1, 77]))  # three chunks
     logits = model(batch.inputs)[0]
     logits = cap * torch.tanh(logits / cap) if cap else logits
@@ -63,15 +65,6 @@ def test_packed_documents_do_not_see_each_other():
     assert not torch.allclose(packed[:, 7:], model(ids)[0][:, 7:], atol=0.1)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_the_gpus_block_mask_covers_the_dense_one_and_skips_other_documents():
-    positions = torch.cat([torch.arange(n) for n in (100, 200, 84, 128, 512)]).view(2, 512)
-    blocks, dense = core._visible_blocks(positions), core.visible_keys(positions)
-    assert torch.equal(blocks.to_dense().bool(), dense.view(2, 1, 4, 128, 4, 128).any(5).any(3))
-    q, k, v = (torch.randn(2, heads, 512, 16) for heads in (4, 2, 2))
-    torch.testing.assert_close(core._attend(q, k, v, blocks, 0), core._attend(q, k, v, dense, 0))
-
-
 def test_cached_logits_equal_uncached_for_single_tokens_and_chunks():
     model, ids, cache = lively_model(), some_ids(2, 30), core.KVCache()
     with torch.no_grad():
@@ -87,14 +80,15 @@ def test_rope_tells_positions_256_and_257_apart_under_autocast():
 
 def shape_of(**flags):
     settings = core.read_settings("pretrain", {"device": "cpu"} | flags)
-    preset = pretrain._choose_preset(settings)
+    preset = pretrain._choose_preset(settings, 1e12, None)
     return core.ModelConfig.of(vars(settings) | {"vocab_size": preset.vocab_size})
 
 
 @pytest.mark.parametrize(
     ("size", "tied", "millions"),
     [
-        ("auto", False, 5),
+        ("1m", False, 1),
+        ("5m", False, 5),
         ("30m", False, 31),
         ("100m", True, 99),
         ("100m", False, 123),
@@ -106,15 +100,14 @@ def test_presets_have_the_size_of_their_name(size, tied, millions):
     with torch.device("meta"):
         model = core.Transformer(shape_of(size=size, tie_embeddings=tied))
     assert core.count_parameters(model) / 1e6 == pytest.approx(millions, abs=1)
+    preset = pretrain._PRESETS[size]
+    assert tied or preset.n_weights == pytest.approx(core.count_parameters(model), rel=0.001)
+    assert preset.flops_per_token == pytest.approx(model.flops_per_token(preset.seq_len), rel=0.001)
 
 
 def test_kv_heads_and_feed_forward_follow_heads_and_width():
     wide, odd = shape_of(size="100m", n_embd=1536, n_head=24), shape_of(size="100m", n_embd=384, n_head=6)
     assert (wide.n_kv_head, wide.d_ff, odd.n_kv_head, odd.d_ff) == (6, 4096, 2, 1024)
-
-
-def optimizer_for(model, **overrides):
-    return core._Optimizer(model, core.read_settings("pretrain", overrides), torch.float32, fresh=False)
 
 
 def test_adamw_equals_torch_and_never_decays_norms():
@@ -149,6 +142,25 @@ def test_muon_in_stacks_equals_torchs_one_matrix_at_a_time():
     for name in hidden:
         got, expected = (model.get_parameter(name) - start.get_parameter(name) for model in (ours, theirs))
         assert (got - expected).norm() < 0.05 * expected.norm()  # torch's works in bfloat16
+
+
+def test_normuon_divides_each_neurons_update_by_its_running_size():
+    model = lively_model()
+    optimizer, weight = optimizer_for(model, core.OptimizerConfig({}, normuon=True)), model.layers[1].mlp.up_proj.weight
+    expected, mean, square = weight.detach().clone(), 0, 1 / 48
+    for _ in range(3):
+        for each in model.parameters():
+            each.grad = torch.randn_like(each) * torch.logspace(0, -1, len(each)).view(-1, *[1] * (each.ndim - 1))
+        mean = 0.95 * mean + 0.05 * weight.grad
+        ahead = 0.95 * mean + 0.05 * weight.grad
+        left, values, right = torch.linalg.svd(ahead / ahead.norm(), full_matrices=False)
+        for a, b, c in core._NEWTON_SCHULZ:
+            values = a * values + b * values**3 + c * values**5
+        update = left * values @ right
+        square = 0.95 * square + 0.05 * update.square().mean(1, keepdim=True)
+        expected = expected * (1 - 0.01 * 0.1) - 0.01 * 0.2 * update / square.sqrt()
+        optimizer.step(0.01, skip=torch.tensor(False))
+    torch.testing.assert_close(weight.detach(), expected)
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])

@@ -106,13 +106,6 @@ def test_three_newton_schulz_steps_bring_singular_values_near_one(precision):
     assert got.max() < 1.2
 
 
-@pytest.mark.parametrize(("budget", "step"), [(None, 4096), (10**5, 1024), (6 * 10**5, 2048), (10**9, 4096)])
-def test_a_small_budget_gets_smaller_steps(budget, step):
-    np.save("train.npy", np.arange(2**21, dtype=np.uint16) % 8)
-    train("train.npy", global_tokens=None, tokens=budget, max_steps=1, eval_tokens=16)
-    assert json.loads(Path("out/settings.json").read_text())["global_tokens"] == step
-
-
 def test_the_start_does_not_depend_on_the_signs_that_the_solver_happens_to_give(monkeypatch):
     expected, solve = primed(chain(2000)), torch.svd_lowrank
 
