@@ -46,6 +46,8 @@ llama.cpp: .llama.cpp/bin/llama-server
 # Some hours on 2 cores. On a corpus of your own: make bench DATA=novels/
 bench: setup
 	$(PYTHON) -m bench.time_to_loss --data="$(DATA)"
+	$(PYTHON) -m bench.scaling --data="$(DATA)"
+	$(PYTHON) -m bench.host
 	$(PYTHON) -m bench.ablations --data="$(DATA)"
 	$(PYTHON) -m bench.throughput --size=5m
 	$(PYTHON) -m bench.throughput --size=100m --steps=2
@@ -55,10 +57,10 @@ bench: setup
 	$(PYTHON) -m bench.scale --data="$(DATA)"
 	$(PYTHON) -m bench.memory
 
-# Installs nothing and needs no data: make bench-gpu PYTHON=python3
+# Installs nothing and needs no data: make bench-gpu PYTHON=python3 STAGES="correctness|speed"
+# To rehearse it on a CPU: make bench-gpu QUICK=true
 bench-gpu:
-	$(PYTHON) -m bench.throughput --device=cuda --size=gpt2 --rounds=1 --steps=5 --only="stockpot, compiled|transformers"
-	$(PYTHON) -m bench.throughput --device=cuda --size=1b --rounds=1 --steps=2 --only="stockpot, compiled"
+	$(PYTHON) -m bench.gpu --stages="$(STAGES)" --quick=$(or $(QUICK),false)
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
 setup: .venv/ready

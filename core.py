@@ -496,7 +496,8 @@ class _Optimizer:
                 if self.config.normuon:  # it starts at the mean square of an orthogonal matrix
                     start = _own_part(weight).new_full((len(weight), 1), 1 / max(weight.shape))
                     self.state[name]["square"] = _split_like(weight, start)
-        kept, shrink, stride = 1 - moves * (1 - momentum), 1 - moves * (lr * decay), moves * -lr
+        kept, shrink, blend = 1 - moves * (1 - momentum), 1 - moves * (lr * decay), moves * 0.05
+        stride = moves * (-0.2 * lr)  # 0.2 is the size of AdamW's updates, so both take the same `lr`
         for shape, names in by_shape.items():
             own, means = [_own_part(weights[n]) for n in names], [_own_part(self.state[n]["mean"]) for n in names]
             grads = torch.stack([_own_part(weights[n].grad) for n in names]).masked_fill_(skip, 0)  # [matrix, out, in]
@@ -508,12 +509,12 @@ class _Optimizer:
             inverse_rms: float | Tensor = max(shape) ** 0.5
             if self.config.normuon:
                 squares = [_own_part(self.state[name]["square"]) for name in names]
-                mean_square = torch.stack(squares).lerp_(updates.square().mean(2, keepdim=True), 0.05 * moves)
+                mean_square = torch.stack(squares).lerp_(updates.square().mean(2, keepdim=True), blend)
                 torch._foreach_copy_(squares, mean_square.unbind())
                 inverse_rms = (mean_square + 1e-12).rsqrt()  # [matrix, out, 1]
-            updates *= 0.2 * inverse_rms * stride  # 0.2 is the size of AdamW's updates, so both take the same `lr`
+            updates *= inverse_rms * stride
             torch._foreach_mul_(own, shrink)
-            torch._foreach_add_(own, each_grad)
+            torch._foreach_add_(own, each_grad)  # which are views of `updates`
 
     def _directions(self, grads: Tensor, shape: torch.Size) -> Tensor:
         """Orthogonalises a stack. Each rank does its share of the matrices, and gets the rest from the others."""

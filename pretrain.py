@@ -129,29 +129,25 @@ def main(**overrides: Any) -> None:
 # ======================================================================================================================
 # Its small end is fitted (bench/scaling.py). Its large end is modded-nanogpt's tuned Muon at 124M, and then nanochat's.
 
-_LEAST_STEP = {"cuda": 2**14, "mps": 2**12, "cpu": 2**10}  # tokens that keep one device busy
 
-
-def _best_step(tokens: float, device: torch.device) -> int:
+def _best_step(tokens: float, tokens_per_s: float, device: torch.device) -> int:
     """Runs do best on about 2,500 steps. Past 1.3B tokens, larger steps gain less, so their number grows too."""
     step = min(tokens / 2500, 2**19 * (tokens / 1.3e9) ** 0.383)
-    return max(core.power_of_two_below(step * 2**0.5), _LEAST_STEP[device.type] * core.world_size())
+    if device.type != "cpu":
+        filling = max(2**14 * core.world_size(), 0.02 * tokens_per_s)  # the host needs some 20 ms to queue a step
+        step = max(step, min(filling, tokens / 250))  # a run of fewer such steps is over in seconds anyway
+    return max(core.power_of_two_below(step * 2**0.5), 1024 * core.world_size())
 
 
 def _scale_optimizer(settings: Settings, n_steps: float, step: int, n_weights: int) -> core.OptimizerConfig:
     """Fills in Muon's and AdamW's settings for a new model of ours, and returns the rest."""
-
-    def by_step(at_1024: float, at_524288: float) -> float:
-        return float(np.interp(math.log2(step), [10, 19], [at_1024, at_524288]))
-
-    def by_length(at_128_steps: float, at_1024_steps: float) -> float:
-        return float(np.interp(math.log2(max(1, n_steps)), [7, 10], [at_128_steps, at_1024_steps]))
-
+    by_step = partial(_between, step, 2**10, 2**19)  # a value for steps of 1,024 tokens, and one for 524,288
+    by_length = partial(_between, n_steps, 2**7, 2**11)  # one for runs of 128 steps, and one for 2,048
     width_lr = 0.032 / settings.n_embd**0.5  # at 4 times this, Muon's update has a spectral norm of 0.025 at any width
     lr = width_lr * (3500 / max(3500, n_steps)) ** 0.25
     multiples = {
         "muon": by_step(4.7, 4.0),
-        "embedding": by_step(0.07, 0.7) / width_lr,
+        "embedding": by_step(0.3 if settings.prime is False else 0.07, 0.7) / width_lr,
         "head": by_length(1.8, 3.5),
         "norms": by_length(7.0, 1.25),
     }
@@ -162,10 +158,16 @@ def _scale_optimizer(settings: Settings, n_steps: float, step: int, n_weights: i
     return core.OptimizerConfig(multiples, by_length(0.85, 0.95), quick_newton_schulz=step < 2**15, normuon=True)
 
 
+def _between(x: float, low: float, high: float, at_low: float, at_high: float) -> float:
+    """A power law from one point to the other, and flat beyond them."""
+    if x >= high:
+        return at_high
+    return at_low * (at_high / at_low) ** math.log(max(x, low) / low, high / low)
+
+
 def _budget_tokens(settings: Settings, shape: "_Preset", epoch_tokens: float) -> float:
     """How many a model of that shape will see, `max_steps` aside. Infinite if nothing else limits them."""
-    speed = core.expected_flops(core.pick_device(settings.device), shape.n_embd) / shape.flops_per_token
-    by_clock = 60 * (settings.time_limit_min or math.inf) * speed
+    by_clock = 60 * (settings.time_limit_min or math.inf) * shape.tokens_per_s(core.pick_device(settings.device))
     return min(settings.tokens or math.inf, settings.epochs * epoch_tokens if settings.epochs else math.inf, by_clock)
 
 
@@ -215,6 +217,9 @@ class _Preset(NamedTuple):
     def flops_per_token(self) -> int:
         """As `Transformer.flops_per_token`, before there is a model."""
         return 6 * (self.n_weights - self.vocab_size * self.n_embd) + 12 * self.n_layer * self.n_embd * self.seq_len
+
+    def tokens_per_s(self, device: torch.device) -> float:
+        return core.expected_flops(device, self.n_embd) / self.flops_per_token
 
 
 _PRESETS = {
@@ -360,7 +365,8 @@ def _fill_in_training(
         fill_in(settings, **{name: value for name, value in earlier["choices"].items() if name in _KEPT})
     follows_rule = not earlier or bool(earlier["choices"])
     if follows_rule and tokens < math.inf:
-        fill_in(settings, global_tokens=_best_step(tokens, core.pick_device(settings.device)))
+        device = core.pick_device(settings.device)
+        fill_in(settings, global_tokens=_best_step(tokens, shape.tokens_per_s(device), device))
     fill_in(settings, global_tokens=preset_step)
     trial = Settings(**vars(settings) | {"lr": math.inf})  # still open, and no part of the step's size
     step = settings.seq_len * core.planned_steps(trial, None)[1]  # a batch_size of the user's may have changed it

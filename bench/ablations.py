@@ -5,16 +5,14 @@ python -m bench.ablations --data=novels/ --tokens=2e5
 The run on half the tokens is the yardstick: a default that is worth as much loss halves the time.
 """
 
-import csv
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import core
 import pretrain
-from bench.harness import print_row, race, ratios, report, spread, token_files
+from bench.harness import print_row, race, ratios, read_log, report, spread, token_files
 
-data: str = ""  # text, or a folder from tools.prepare; by default the source of Python's standard library
+data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 tokens: core.Count = 200_000  # each run's budget
 rounds: core.Count = 3  # runs of each
 only: list[str] = []  # what to take away, by the names in the table, separated by |; by default all
@@ -23,28 +21,27 @@ contestant: str = ""  # be the process of this row
 
 
 def _changes(budget: int) -> dict[str, dict[str, Any]]:
-    """Flags of pretrain.py and, where there is no flag, constants of core.py."""
+    """Flags of pretrain.py and, where there is no flag, names in core.py."""
     return {
         "the defaults": {},
         "half the tokens": {"tokens": budget // 2},
         "no priming": {"prime": False},
         "AdamW for Muon": {"optimizer": "adamw"},
-        "the preset's whole step": {"global_tokens": pretrain._PRESETS["5m"].global_tokens},
         "five Newton-Schulz steps": {"_QUICK_NEWTON_SCHULZ": core._NEWTON_SCHULZ},
         "no QK-norm": {"qk_norm": False},
         "cosine with warm-up": {"schedule": "cosine", "warmup_steps": budget // 10240},
-        "glibc's own allocator settings": {"_keep_freed_memory": lambda: None},
+        "bfloat16": {"dtype": "bfloat16"},
+        "bfloat16, the residual stream too": {"dtype": "bfloat16", "_is_all_16_bit": lambda _: True},
     }
 
 
 def _train(settings: core.Settings) -> None:
-    flags = {"data": settings.data, "size": "5m", "tokens": settings.tokens, "seed": settings.seed, "sample_every": 0}
+    flags = {"data": settings.data, "size": "1m", "tokens": settings.tokens, "seed": settings.seed, "sample_every": 0}
     for name, value in _changes(settings.tokens)[settings.contestant].items():
         (vars(core) if name.startswith("_") else flags)[name] = value
     with tempfile.TemporaryDirectory() as out:
         pretrain.main(out=out, device=settings.device, eval_tokens=2**9 if settings.quick else 2**15, **flags)
-        *_, last = csv.DictReader(Path(out, "log.csv").read_text().splitlines())
-    report(val_loss=float(last["val_loss"]))
+        report(val_loss=float(read_log(out)[-1]["val_loss"]))
 
 
 def main(**overrides: Any) -> None:
@@ -56,7 +53,7 @@ def main(**overrides: Any) -> None:
         settings.tokens, settings.rounds, settings.only = 2**10, 1, ["no priming"]
     plain, *others = _changes(settings.tokens)
     names = [plain, *(name for name in others if name in settings.only or not any(settings.only))]
-    with token_files(settings.data, pretrain._PRESETS["5m"].vocab_size) as settings.data:
+    with token_files(settings.data, pretrain._PRESETS["1m"].vocab_size) as settings.data:
         results = race("bench.ablations", {n: vars(settings) | {"contestant": n} for n in names}, settings.rounds)
     print_row("", "val_loss", "change", "time, as a ratio", heading=True)
     for name, runs in results.items():

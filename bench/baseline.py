@@ -35,10 +35,13 @@ class Baseline:
         )  # fmt: skip
         torch.manual_seed(settings.seed)
         self.model = LlamaForCausalLM(config).to(self.device)
+        self.has_fused_loss = False  # as under Liger, where the model takes the targets and keeps no logits
         self._training_loss = torch.compile(self._loss) if settings.compile else self._loss
 
     def _loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
+            if self.has_fused_loss:
+                return self.model(inputs, labels=targets, shift_labels=targets, num_items_in_batch=1).loss
             logits = self.model(inputs).logits
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 

@@ -17,7 +17,7 @@ import core
 import pretrain
 from bench.harness import after_each_step, as_flags, print_row, spread, stopwatch, timed_python, token_files
 
-data: str = ""  # text, or a folder from tools.prepare; by default the source of Python's standard library
+data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 size: Literal["5m", "30m", "100m"] = "5m"  # the shape
 steps: core.Count = 250  # of the run that is timed: by default, from one evaluation to the next
 rounds: core.Count = 3  # of each start-up timing

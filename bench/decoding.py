@@ -23,9 +23,9 @@ contestant: Literal["all", "stockpot", "transformers"] = "all"  # the rest are f
 _PROMPT = list(range(100, 116))
 
 
-def _stockpot(settings: core.Settings, device: torch.device) -> Callable[[], list[int | None]]:
+def _stockpot(settings: core.Settings, device: torch.device, dtype: torch.dtype) -> Callable[[], list[int | None]]:
     loaded = load_model(settings.ckpt, core.read_settings(sample.__name__, {}))
-    model, cache = loaded.model.cast(torch.float32).to(device), core.KVCache(compiled=bool(settings.compile))
+    model, cache = loaded.model.cast(dtype).to(device), core.KVCache(compiled=bool(settings.compile))
     endless = replace(loaded.required_tokenizer(settings.ckpt), eos_id=None, extra_stop_ids=())
 
     def decode() -> list[int | None]:
@@ -36,20 +36,22 @@ def _stockpot(settings: core.Settings, device: torch.device) -> Callable[[], lis
     return decode
 
 
-def _transformers(settings: core.Settings, device: torch.device) -> Callable[[], list[int | None]]:
+def _transformers(settings: core.Settings, device: torch.device, dtype: torch.dtype) -> Callable[[], list[int | None]]:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(settings.ckpt, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(settings.ckpt, dtype=dtype).to(device)
     model.generation_config.eos_token_id = None
     options = {"max_new_tokens": settings.new_tokens, "do_sample": False}
     return lambda: model.generate(torch.tensor([_PROMPT], device=device), **options)[0, len(_PROMPT) :].tolist()
 
 
+CONTESTANTS = {"stockpot": _stockpot, "transformers": _transformers}
+
+
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=("device", "compile"))
     if settings.contestant != "all":
-        prepare = _stockpot if settings.contestant == "stockpot" else _transformers
-        decode = prepare(settings, core.pick_device(settings.device))
+        decode = CONTESTANTS[settings.contestant](settings, core.pick_device(settings.device), torch.float32)
         decode()
         started, ids = now(), decode()
         report(tok_per_s=len(ids) / (now() - started), ids=ids)

@@ -2,8 +2,8 @@
 
 python -m bench.throughput --size=100m
 
-`gpt2` is GPT-2 small's size: 12 x 768, with 124M parameters. On a CPU the larger sizes take an hour a step, so a step
-of two passes is timed, and the speed is that of a whole step: the passes' time scaled up, and one update.
+On a CPU the larger sizes take an hour a step, so a step of two passes is timed, and the speed is that of a whole step:
+the passes' time scaled up, and one update. For a GPU there is bench.gpu.
 """
 
 import statistics
@@ -20,7 +20,7 @@ import pretrain
 from bench.harness import after_each_step, fastest, now, peak_mib, print_table, race, report, stopwatch
 from core import Count, Settings
 
-size: Literal["5m", "30m", "100m", "gpt2", "200m", "1b"] = "5m"  # the shape, and the tokens in a step
+size: Literal["5m", "30m", "100m", "200m", "1b"] = "5m"  # the shape, and the tokens in a step
 rounds: Count = 3  # runs of each contestant
 steps: Count = 10  # timed steps in each run, after one to warm up
 batch_size: Count | None = None  # rows in a pass; by default what fits, and on a GPU half that for the baseline
@@ -29,7 +29,6 @@ quick: bool = False  # a tiny run that only shows that the benchmark works
 contestant: Literal["all", "stockpot", "transformers"] = "all"  # the rest are for one contestant's process
 tricks: bool = False  # give the baseline our CPU tricks
 
-_GPT2 = {"n_kv_head": 12, "vocab_size": 50304, "tie_embeddings": True}
 _CONTESTANTS: dict[str, dict[str, object]] = {
     "stockpot": {"contestant": "stockpot", "compile": False},
     "stockpot, compiled": {"contestant": "stockpot", "compile": True},
@@ -66,8 +65,7 @@ def _baseline(settings: Settings, shape: dict[str, Any], data: Path, step_rows: 
 
 
 def _shape(size: str) -> dict[str, Any]:
-    shape = pretrain._PRESETS["100m" if size == "gpt2" else size]._asdict() | (_GPT2 if size == "gpt2" else {})
-    return {name: value for name, value in shape.items() if name != "tokens"}
+    return {name: value for name, value in pretrain._PRESETS[size]._asdict().items() if name != "tokens"}
 
 
 def _compete(settings: Settings) -> None:

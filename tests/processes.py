@@ -209,6 +209,18 @@ def poison(steps):
     core.LanguageModel.loss = loss
 
 
+def all_16_bit():
+    """A plant: the CPU takes a GPU's precisions, and each layer prints those that it is trained with."""
+    core._is_all_16_bit, plain = lambda _: True, core._Block.forward
+
+    def forward(block, x, *rest):
+        if block.training:
+            print(f"a layer has weights of {block.mlp.up_proj.weight.dtype} and reads {x.dtype}")
+        return plain(block, x, *rest)
+
+    core._Block.forward = forward
+
+
 def skewed_clocks():
     """A plant: a step takes 2 s by rank 0's clock and 4 s by rank 1's. Each rank prints the rates that it applies."""
     now, plain = [0.0], core._Optimizer.step
@@ -220,3 +232,9 @@ def skewed_clocks():
         plain(optimizer, rate, skip)
 
     core._Optimizer.step = step
+
+
+def slow_disk(seconds):
+    """A plant: each file takes that long to write."""
+    plain = core.write_atomically
+    core.write_atomically = lambda *arguments, **options: time.sleep(seconds) or plain(*arguments, **options)

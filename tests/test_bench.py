@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import core
-from bench import ablations, decoding, memory, scale, throughput, time_to_loss
+from bench import ablations, decoding, host, memory, scale, throughput, time_to_loss
 from bench.baseline import Baseline, Tuning
 from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run, run_settings
 from tools import prepare
@@ -84,8 +84,15 @@ def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):
     assert {"peak_mib", "estimate_mib"} == json.loads(capsys.readouterr().out.splitlines()[-1]).keys()
 
 
+def test_the_host_is_measured(monkeypatch, capsys):
+    monkeypatch.setattr(core.Run, "train_step", core.Run.train_step)  # the benchmark wraps it
+    host.main(quick=True, rounds=1)
+    figures = dict(table(capsys.readouterr().out))
+    assert (len(figures), figures["Shapes that attention sees in 20 decoded tokens"]) == (9, "1")
+
+
 def test_the_sweep_walks_each_setting_downhill(monkeypatch):
-    best = {"lr": 4e-3, "rows": 2, "warm_up": 0.2, "floor": 0.1}
+    best = {"lr": 4e-3, "rows": 2, "warm_up": 0.2, "floor": 0.1, "weight_decay": 0.2}
 
     def distance(settings, **change):
         return {"val_loss": sum(abs(np.log((vars(settings) | change)[name] / best[name])) for name in best)}

@@ -271,6 +271,14 @@ def test_packing_keeps_every_target_once_and_splits_only_what_exceeds_a_row(text
         assert sorted(got) == sorted(expected)
 
 
+def test_a_mix_read_together_has_the_rows_that_stored_runs_were_given():
+    for name, seed in (("a", 1), ("b", 2)):
+        write_jsonl(f"{name}.jsonl", [{"text": text} for text in prose(80, seed).split("\n\n")])
+    mix = mix_of(Source("a.jsonl", "a", 2.0), Source("b.jsonl", "b", 1.0), seq_len=64)
+    for rows in (core.read_rows(mix, range(400)), [mix[number] for number in range(400)]):
+        assert core.digest(np.array(rows).tobytes()) == "1eb14e4d122e848c8370d233"
+
+
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=6).filter(any), st.integers(0, 10**12))
 def test_dealing_is_even_at_every_point_of_a_run(weights, number):
     shares = [Fraction(weight, sum(weights)) for weight in weights]

@@ -1,11 +1,13 @@
 """Skipped where there is no GPU. Each compares with the same run on the CPU."""
 
+import numpy as np
 import pytest
 import torch
 
 import core
 import cpt
 import sample
+from interop.packed_attention import for_tuning
 from tests.helpers import (
     BYTES,
     TINY,
@@ -13,11 +15,13 @@ from tests.helpers import (
     command,
     lively_model,
     load,
+    prose,
     read_log,
     rows_with_targets,
     run,
     run_settings,
     train,
+    write_jsonl,
 )
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -28,6 +32,7 @@ needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="ne
     "flags",
     [
         pytest.param({"device": "cuda", "dtype": "auto"}, marks=needs_cuda),
+        pytest.param({"device": "cuda", "dtype": "auto", "compile": True}, marks=needs_cuda),
         pytest.param({"device": "cuda", "dtype": "float16", "compile": False}, marks=needs_cuda),
         pytest.param({"device": "cuda", "activation_checkpointing": True}, marks=needs_cuda),
         pytest.param({"device": "mps", "dtype": "auto"}, marks=needs_mps),
@@ -46,12 +51,28 @@ def test_training_resuming_and_sampling_follow_the_cpu(text, flags, capsys):
 
 
 @needs_cuda
-def test_packed_documents_under_flex_attention_follow_the_cpu(text, capsys):
+@pytest.mark.parametrize("compile", [False, True])
+def test_packed_documents_follow_the_cpu(text, compile, capsys):
     train(text, max_steps=20, n_embd=128, seq_len=256, global_tokens=512)
+    data = write_jsonl("a.jsonl", [{"text": text} for text in prose(200).split("\n\n")])
     for device in ("cpu", "cuda"):
-        cpt.main(data=text, out=device, device=device, max_steps=5, global_tokens=512, log_every=1)
+        flags = {"out": device, "device": device, "compile": compile and device == "cuda"}
+        cpt.main(data=data, max_steps=5, global_tokens=512, log_every=1, **flags)
     assert "compile failed" not in capsys.readouterr().err
     assert column(read_log("cuda"), "train_loss") == pytest.approx(column(read_log("cpu"), "train_loss"), abs=0.03)
+
+
+@needs_cuda
+def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask():
+    dense = lively_model(n_embd=128).cuda()
+    varlen = for_tuning(dense, core.Settings(seq_len=128, doc_mask=True))
+    rows = [row._replace(positions=np.arange(128) % 50) for row in rows_with_targets([128, 90])]
+    gradients = []
+    for model in (dense, varlen):
+        with torch.autocast("cuda", torch.float16), core.without_cudnn():
+            loss = model.loss(model.to_device(core.Batch.of(rows), torch.device("cuda")))
+        gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))]))
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()
 
 
 @needs_cuda
@@ -70,14 +91,14 @@ def test_a_step_never_makes_the_gpu_wait(dtype):
 
 
 @needs_cuda
-def test_compiled_decoding_gives_the_eager_tokens(capsys):
-    model, greedy = lively_model(vocab_size=259, seq_len=512).cuda(), core.Sampler(temperature=0)
-    eager, compiled = (
-        list(core.generate(model, BYTES, [[1, 2, 3]], 40, greedy, cache=core.KVCache(compiled=flag)))
-        for flag in (False, True)
-    )
-    assert compiled == eager
-    assert "compile failed" not in capsys.readouterr().err
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_replayed_graph_gives_the_tokens_of_whole_passes(compiled, capsys):
+    model, prompt = lively_model(vocab_size=259, seq_len=512).cuda(), list(range(1, 240))  # the cache grows at 256
+    endless, cache = core.Tokenizer(BYTES.definition), core.KVCache(compiled=compiled)
+    ids = [token for (token,) in core.generate(model, endless, [prompt], 40, core.Sampler(temperature=0), cache=cache)]
+    logits = model(torch.tensor([prompt + ids[:-1]], device="cuda"))[0][0, -40:]
+    assert (logits.amax(-1) - logits[range(40), ids]).max() < 0.05  # an earlier test may have turned on TF32
+    assert "failed" not in capsys.readouterr().err
 
 
 @needs_cuda

@@ -1,29 +1,45 @@
 """What keeps a GPU busy, checked on a CPU: one compilation, no waits, and work that the ranks share and overlap."""
 
+import inspect
 import json
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch._dynamo.utils import counters
+from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import core
+import cpt
+import pretrain
+from interop import packed_attention
+from loaders.scoring import Scored, log_probabilities
 from tests.helpers import (
     BYTES,
+    CPU,
+    TINY,
     ListedRows,
     column,
+    hf_folder,
     lively_model,
     optimizer_for,
+    read_log,
     rows_with_targets,
     run_settings,
     sampled,
     some_ids,
     train,
 )
-from tests.processes import Job
+from tests.processes import Job, all_16_bit
 
 
 @pytest.fixture
@@ -82,6 +98,191 @@ def test_sampling_goes_on_if_compiling_fails(base, capsys, monkeypatch):
     flags, real = {"ckpt": base, "prompt": "the cat", "temperature": 0, "max_new_tokens": 12}, torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=lambda *_: 1 / 0))
     assert sampled(capsys, compile=True, **flags) == sampled(capsys, **flags)
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph. A replay runs the same operations on the same tensors, and none of our Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.n_replays = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read from the device"
+        self.calls.append((func, args, kwargs or {}, result := func(*args, **kwargs or {})))
+        return result
+
+    def replay(self):
+        self.n_replays += 1
+        leaves = torch.utils._pytree.tree_leaves
+        for func, args, kwargs, result in self.calls:
+            for old, new in zip(leaves(result), leaves(func(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    made, real = [], core._as_cuda_graph
+    monkeypatch.setattr(core, "_as_cuda_graph", lambda step, _: real(step, torch.device("cuda")))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(Recording()) or made[-1])
+    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=lambda graph, **_: graph))
+    for name, stand_in in (("Stream", Mock()), ("current_stream", Mock()), ("stream", nullcontext)):
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return made
+
+
+@pytest.mark.parametrize("prompts", [[list(range(250))], [list(range(250)), [6]]])
+def test_decoding_replays_one_graph_for_each_size_of_the_cache(recordings, prompts):
+    model, endless = lively_model(vocab_size=259, seq_len=512), core.Tokenizer(BYTES.definition)
+    steps = list(core.generate(model, endless, prompts, 20, core.Sampler(temperature=0)))
+    for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
+        assert model(torch.tensor([[*prompt, *ids[:-1]]]))[0][0, -20:].argmax(-1).tolist() == list(ids)
+    assert [graph.n_replays for graph in recordings] == [6, 13]
+
+
+def test_sampling_goes_on_if_a_graph_cannot_be_captured(base, capsys, monkeypatch):
+    flags = {"ckpt": base, "prompt": "the cat", "temperature": 0, "max_new_tokens": 12}
+    expected = sampled(capsys, **flags)
+    monkeypatch.setattr(core, "_as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")))
+    assert (sampled(capsys, **flags), failing.call_count) == (expected, 1)
+
+
+@pytest.mark.parametrize("n_layer", [12, 30])
+def test_the_optimizer_dispatches_at_most_200_operations_at_any_depth(n_layer):
+    model = lively_model(n_layer=n_layer)
+    optimizer, skip = optimizer_for(model, core.OptimizerConfig({}, normuon=True)), torch.tensor(False)
+    for weight in model.parameters():
+        weight.grad = torch.randn_like(weight)
+    optimizer.step(0.01, skip)
+    with Recording() as seen:
+        optimizer.step(0.01, skip)
+    assert len(seen.calls) <= 200
+
+
+@contextmanager
+def watching_attention(monkeypatch):
+    """Gives whether cuDNN was allowed in each call of SDPA."""
+    allowed, real = [], F.scaled_dot_product_attention
+
+    def watched(*arguments, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return real(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(F, "scaled_dot_product_attention", watched)
+        yield allowed
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_only_our_unmasked_training_may_use_cudnn(text, base, monkeypatch, capsys):
+    with watching_attention(monkeypatch) as allowed:
+        train(text, max_steps=1, activation_checkpointing=True)
+    assert allowed[:4] == [True] * 4  # two layers, each computed twice; the rest evaluates and samples
+    assert set(allowed[4:]) == {False}
+    hf_folder("gpt2", "gpt2")
+    with watching_attention(monkeypatch) as allowed:
+        cpt.main(base=base, data=text, out="packed", max_steps=1, activation_checkpointing=True, **CPU)
+        sampled(capsys, ckpt="gpt2", prompt="the", max_new_tokens=3)
+        log_probabilities(lively_model(), [Scored([1, 2, 3], 2)])
+    assert set(allowed) == {False}
+    with watching_attention(monkeypatch) as allowed:  # an adapted model may make a mask of its own
+        monkeypatch.setattr(core.Run, "__iter__", lambda run, plain=core.Run.__iter__: allowed.clear() or plain(run))
+        pretrain.main(base="gpt2", data=text, out="adapted", max_steps=1, seq_len=16, global_tokens=16, **CPU)
+    assert set(allowed) == {False}
+
+
+def one_document_at_a_time(*arguments, real=inspect.signature(varlen.varlen_attn), **options):  # noqa: B008
+    """What torch documents `varlen_attn` to do. It has no kernel for a CPU."""
+    given = real.bind(*arguments, **options).arguments
+    lengths = given["cu_seq_q"].diff().tolist()
+    assert given["cu_seq_q"].dtype == torch.int32
+    assert 0 < min(lengths) <= max(lengths) <= given["max_q"]
+    pieces = zip(*(given[name].transpose(0, 1).split(lengths, 1) for name in ("query", "key", "value")), strict=True)
+    is_causal = given["window_size"] == (-1, 0)
+    return torch.cat([F.scaled_dot_product_attention(*qkv, is_causal=is_causal) for qkv in pieces], 1).transpose(0, 1)
+
+
+@given(st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=6), min_size=1, max_size=3))
+def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask(lengths):
+    rows, n_documents = [], 0
+    for row, own in zip(rows_with_targets([128] * len(lengths)), lengths, strict=True):
+        positions = np.concatenate([*map(np.arange, own), np.zeros(128 - sum(own), int)])
+        rows.append(core.Row(row.inputs, np.where(np.arange(128) < sum(own), row.targets, core.IGNORE), positions))
+        n_documents += len(own)
+    dense, batch = lively_model(), core.Batch.of(rows)
+    model = packed_attention.for_tuning(dense, core.Settings(seq_len=128, doc_mask=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packed_attention, "_has_varlen_kernel", lambda *_: True)
+        patch.setattr(varlen, "varlen_attn", kernel := Mock(side_effect=one_document_at_a_time))
+        got = torch.autograd.grad(model.loss(model.to_device(batch, torch.device("cpu"))), list(model.parameters()))
+    expected = torch.autograd.grad(dense.loss(batch), list(dense.parameters()))
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)
+    assert len(kernel.call_args.args[3]) == n_documents + 1  # padding makes none
+
+
+def test_a_layer_with_torchs_own_variable_length_kernel_compiles_once(graphs, monkeypatch):
+    monkeypatch.setattr(packed_attention, "_has_varlen_kernel", lambda *_: True)
+    model = packed_attention.for_tuning(lively_model(), core.Settings(seq_len=128, doc_mask=True)).to("meta")
+    monkeypatch.setattr(core, "_matmul_dtype", lambda x: x.dtype)  # autocast does not know the meta device
+    for layer in model.layers:
+        layer.forward = torch.compile(layer.forward)
+    for seed in (3, 5, 9):
+        batch = core.Batch.of([rows_with_targets([128])[0]._replace(positions=documents(seed, 128))])
+        batch = model.to_device(batch, torch.device("meta"))
+        model.hidden(batch.inputs, batch.positions).sum().backward()
+    assert len(graphs) == 1
+    assert "varlen_attn" in graphs[0].code
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "changes", "expected"),
+    [
+        ((9, 0), torch.bfloat16, {}, True),
+        ((7, 5), torch.float16, {}, False),
+        ((9, 0), None, {}, False),
+        ((9, 0), torch.bfloat16, {"dropout": 0.1}, False),
+        ((9, 0), torch.bfloat16, {"head_dim": 12}, False),
+    ],
+)
+def test_the_variable_length_kernel_is_chosen_only_where_it_runs(capability, dtype, changes, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    config = lively_model(**changes).config
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: dtype is not None)
+    assert packed_attention._has_varlen_kernel(config, torch.device("cuda")) == expected
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_between_layers_and_in_gathered_weights_give_the_same_loss(tokens, dtype):
+    flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 8, "dtype": dtype, "batch_size": 2}
+    expected = column(train(tokens, **{k: v for k, v in flags.items() if k != "data"}, out="wide"), "train_loss")
+    printed = Job("pretrain", 2, all_16_bit, shard=True, **flags).wait()
+    assert f"a layer has weights of torch.{dtype} and reads torch.{dtype}" in printed
+    assert column(read_log(), "train_loss") == pytest.approx(expected, abs=0.02)
+    assert {weight.dtype for weight in core.load_checkpoint("out").model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("card", "budget", "expected"),
+    [
+        ("H100", {"tokens": 4e6}, False),
+        ("H100", {"tokens": 2e9}, True),
+        ("H100", {"tokens": 2e9, "time_limit_min": 2}, False),
+        ("H100", {"time_limit_min": 10}, True),
+        ("T4", {"tokens": 4e7}, True),
+    ],
+)
+def test_a_gpu_compiles_if_the_run_is_long_enough_to_repay_it(card, budget, expected, monkeypatch):
+    monkeypatch.setattr(core, "_device_name", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    with torch.device("meta"):
+        model = core.get_model(pretrain._PRESETS["100m"]._asdict())
+    settings = run_settings(seq_len=1024, global_tokens=2**16, max_steps=None, **budget)
+    schedule = core._Schedule(settings, 10**9, 16, core._State())
+    assert core._compiling_pays(model, schedule, torch.device("cuda")) == expected
+    schedule.state.step, schedule.state.elapsed_s = schedule.steps - 10, 590  # resumed near its end
+    assert not core._compiling_pays(model, schedule, torch.device("cuda"))
 
 
 class Calls(TorchFunctionMode):

@@ -181,3 +181,19 @@ def test_token_files_are_found_where_people_keep_them(tokens, place, monkeypatch
     shutil.move(tokens, place)
     train("", max_steps=1)
     assert f"data      {place}: 1,100" in capsys.readouterr().out
+
+
+def test_the_order_is_the_one_that_stored_runs_were_given():
+    assert [core.shuffled(number, 1000, 1337) for number in (0, 1, 999, 1000)] == [95, 606, 583, 138]
+    assert core.shuffled(12345, 10**7, 0) == 7374689
+
+
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=6), st.lists(st.integers(0, 500), max_size=9))
+def test_rows_that_are_read_together_are_windows_of_the_tokens(sizes, numbers):
+    with tempfile.TemporaryDirectory() as folder:
+        rows = core.Windows(numbered(folder, sizes), 8, 1000, seed=3)
+        together = core.read_rows(rows, numbers)
+    for number, row in zip(numbers, together, strict=True):
+        window = np.arange(sum(sizes))[8 * core.shuffled(number, len(rows), 3) :][:9].tolist()
+        assert row.inputs.tolist() == window[:-1] + [0] * (9 - len(window))
+        assert row.targets.tolist() == window[1:] + [core.IGNORE] * (9 - len(window))

@@ -1,0 +1,1 @@
+"""Everything that only a GPU can tell, in one command: `make bench-gpu`."""

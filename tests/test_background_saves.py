@@ -1,0 +1,130 @@
+"""Checkpoints are written while training goes on, and the promises about kills and failed writes still hold."""
+
+import signal
+import threading
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import core
+import cpt
+from interop import export
+from tests.helpers import (
+    CPU,
+    TINY,
+    assert_same_weights,
+    hf_folder,
+    lively_model,
+    load,
+    rows_with_targets,
+    run_settings,
+    train,
+)
+from tests.processes import Job, at, impatient, signalled, slow_disk, stuck
+
+FLAGS = {"max_steps": 9, "save_every": 4, "eval_every": 4, "keep_every": 4, "vocab_size": 64}
+
+
+@pytest.fixture
+def held_until_step_7(monkeypatch):
+    """A write from another thread waits until step 7 begins. Gives the names of the files that were so written."""
+    released, names, step, write = threading.Event(), [], core.Run.train_step, core.write_atomically
+
+    def train_step(run):
+        if run.step == 6:
+            released.set()
+        step(run)
+
+    def held(plain, path, *rest, **options):
+        if threading.current_thread() is not threading.main_thread():
+            assert released.wait(60)
+            names.append(path.name)
+        return plain(path, *rest, **options)
+
+    monkeypatch.setattr(core.Run, "train_step", train_step)
+    monkeypatch.setattr(core, "write_atomically", partial(held, write))
+    monkeypatch.setattr(export, "_replace_folder", partial(held, export._replace_folder))
+    return names
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_training_goes_on_and_the_files_hold_the_step_that_they_were_saved_at(tokens, held_until_step_7, tied):
+    flags = FLAGS | {"schedule": "constant", "tie_embeddings": tied}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(core, "discard", lambda _: None)  # keeps previous.pt
+        train(tokens, **flags | {"max_steps": 7})
+    assert held_until_step_7[:3] == ["best.pt", "step_4.pt", "last.pt"]
+    train(tokens, out="four", **flags | {"max_steps": 4})
+    assert_same_weights("four/last.pt", "out/step_4.pt")
+    saved, expected = (load(path)["resume"]["optimizer"] for path in ("out/previous.pt", "four/last.pt"))
+    torch.testing.assert_close(saved, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_exported_folders_are_written_behind_training_too(text, held_until_step_7, family):
+    hf_folder("hf", family)
+    flags = CPU | {"base": "hf", "data": text, "seq_len": 32, "global_tokens": 32, "save_every": 4, "lr": 0.01}
+    flags |= {"schedule": "constant", "warmup_steps": 0, "eval_every": 0}
+    cpt.main(out="out", max_steps=7, **flags)
+    assert held_until_step_7[:2] == ["step-000004", "last.pt"]
+    cpt.main(out="four", max_steps=4, **flags)
+    assert len({Path(out, "step-000004/model.safetensors").read_bytes() for out in ("out", "four")}) == 1
+    assert Path("out/latest").resolve().name == "step-000007"
+
+
+def test_without_room_on_the_host_for_copies_it_waits_for_the_disk(tokens, held_until_step_7, monkeypatch):
+    monkeypatch.setattr(core, "bytes_available", lambda *_: 2**20)
+    train(tokens, **FLAGS)
+    assert (held_until_step_7, load()["step"]) == ([], 9)
+
+
+@pytest.mark.parametrize("background_saves", [False, True])
+def test_a_recipe_may_read_what_it_saved_and_best_pt_too_unless_it_asked_otherwise(background_saves, monkeypatch):
+    monkeypatch.setattr(core, "write_atomically", core.write_atomically)
+    slow_disk(0.05)
+    rows, settings = rows_with_targets([9]), run_settings(seq_len=128, global_tokens=128, max_steps=2)
+    with core.Run(lively_model(), None, rows, settings, background_saves=background_saves) as run:
+        for step in run:
+            run.train_step()
+            run.record({"val_loss": 1 / step})
+            assert background_saves or load("out/best.pt")["step"] == step
+            run.save("mine.pt")
+            assert load("mine.pt")["step"] == step
+        assert load("out/best.pt")["step"] == load()["step"] == 2
+
+
+def test_after_a_write_has_failed_no_later_last_pt_hides_it(tokens):
+    train(tokens, out="whole", **FLAGS)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(core.UserError, match=r"cannot write out/step_8\.pt"):
+        plain = core.Run.evaluate
+        patch.setattr(core.Run, "evaluate", lambda *given: Path("out/step_8.pt").mkdir(exist_ok=True) or plain(*given))
+        train(tokens, **FLAGS)
+    assert load()["step"] == 4
+    Path("out/step_8.pt").rmdir()
+    train(tokens, **FLAGS)
+    assert_same_weights("whole/step_8.pt", "out/step_8.pt")
+
+
+def slow_then(plant):
+    slow_disk(0.3)
+    plant()
+
+
+@pytest.mark.parametrize("actions", [[signalled(signal.SIGTERM)], [impatient, signalled(signal.SIGTERM), stuck]])
+def test_a_signal_says_saved_only_when_the_disk_has_it_all(tokens, actions):
+    plant = partial(slow_then, at("stepping", 5, *actions))
+    printed = Job("pretrain", 1, plant, data=tokens, **TINY, **FLAGS).wait(143)
+    assert f"Stopped and saved at step {load()['step']}." in printed
+    assert load("out/step_4.pt")["step"] == load("out/best.pt")["step"] == 4
+
+
+def test_a_kill_while_writes_are_waiting_loses_none_of_their_files(tokens):
+    train(tokens, out="whole", **FLAGS)
+    plant = partial(slow_then, at("stepping", 9, signalled(signal.SIGKILL)))
+    Job("pretrain", 1, plant, data=tokens, **TINY, **FLAGS).wait(-signal.SIGKILL)
+    assert (load()["step"], Path("out/step_8.pt").exists()) == (4, False)
+    train(tokens, **FLAGS)
+    for name in ("step_4.pt", "step_8.pt", "best.pt", "last.pt"):
+        assert_same_weights(f"whole/{name}", f"out/{name}")
