@@ -38,7 +38,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
 from decimal import Decimal
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from itertools import accumulate
 from json import dumps, loads
 from operator import index as whole_number
@@ -332,7 +332,10 @@ class Transformer(LanguageModel):
 
     def _run_layers(self, ids: Tensor, positions: Tensor, mask: _Mask, memories: Sequence[_Memory | None]) -> Tensor:
         x, dtype = self.embed_tokens(ids), _matmul_dtype(self.head)
-        x, rope = x.to(dtype if _is_all_16_bit(ids.device) else x.dtype), _rope_table(self.config, positions, dtype)
+        x, rope = (
+            x.to(dtype if _is_all_16_bit(ids.device, dtype) else x.dtype),
+            _rope_table(self.config, positions, dtype),
+        )
         for layer, memory in zip(self.layers, memories, strict=True):
             x = layer(x, rope, mask, memory)
         return self.norm(x)
@@ -363,7 +366,6 @@ def count_parameters(module: nn.Module) -> int:
 # Loss =================================================================================================================
 class _ChunkedLoss(torch.autograd.Function):
     """The output matrix and the loss in one, a chunk of tokens at a time, so the logits never exist all at once.
-
     A chunk's gradients are taken while its logits are at hand, which saves computing them again on the way back.
     """
 
@@ -704,7 +706,8 @@ class Rows(Protocol):
 
 
 def read_rows(rows: Any, numbers: Sequence[int]) -> list[Row]:
-    return rows.__getitems__(numbers) if hasattr(type(rows), "__getitems__") else [rows[number] for number in numbers]
+    are_together = len(numbers) > 0 and hasattr(type(rows), "__getitems__")
+    return rows.__getitems__(numbers) if are_together else [rows[number] for number in numbers]
 
 
 class Batch(NamedTuple):
@@ -717,10 +720,10 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Row], *, pin: bool = False) -> Batch:
-        inputs, targets = np.stack([row.inputs for row in rows]), np.stack([row.targets for row in rows])
+        inputs, targets = np.array([row.inputs for row in rows]), np.array([row.targets for row in rows])
         positions = None
         if any(row.positions is not None for row in rows):
-            positions = np.stack([np.arange(len(r.inputs)) if r.positions is None else r.positions for r in rows])
+            positions = np.array([np.arange(len(r.inputs)) if r.positions is None else r.positions for r in rows])
         batch = cls._make([inputs, targets, positions, np.flatnonzero(targets != IGNORE)])
         return batch._map(lambda array: torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array))
 
@@ -792,7 +795,7 @@ class Windows:
                 pieces.append((self._spans[index], at - self._starts[index], count, row * width + at - start))
                 at += count
         ids, mask = read_pieces(pieces, len(starts) * width)
-        if ids.min(initial=0) < 0 or ids.max(initial=0) >= self._vocab_size:
+        if ids.min() < 0 or ids.max() >= self._vocab_size:
             worst = ids.argmin() if ids.min() < 0 else ids.argmax()
             path = next(span.path for span, _, count, place in pieces if worst < place + count)
             raise UserError(
@@ -802,9 +805,8 @@ class Windows:
         return ids.reshape(-1, width), (mask & (ids != self._pad_id)).reshape(-1, width)
 
     def __len__(self) -> int:
-        if self.n_tokens < 2:
-            return 0
-        return 1 + max(0, math.ceil((self.n_tokens - 1 - self._seq_len) / self._stride))
+        n_more = math.ceil((self.n_tokens - 1 - self._seq_len) / self._stride)
+        return 1 + max(0, n_more) if self.n_tokens >= 2 else 0
 
     def __getitem__(self, number: int) -> Row:
         return self.__getitems__([number])[0]
@@ -814,8 +816,8 @@ class Windows:
         starts = [shuffled(number, n_rows, self._seed) * self._stride for number in numbers]
         ids, mask = self._read(starts, self._seq_len + 1)
         targets = np.where(mask[:, 1:], ids[:, 1:], IGNORE)
-        for row, start in enumerate(starts):
-            ids[row, self.n_tokens - 1 - start :] = 0  # the last window may be short, and its last token is no input
+        for row in np.flatnonzero(~mask[:, -1]):  # the last window may be short, and its last token is no input
+            ids[row, self.n_tokens - 1 - starts[row] :] = 0
         return list(map(Row, ids[:, :-1], targets))
 
 
@@ -1273,13 +1275,14 @@ class Run:
             return
         if not self._has_stopped or self._signals.is_overdue:
             atexit.unregister(_leave_ranks)  # the others may be in a collective, and leaving would wait for them
+        self._writer.shutdown()  # while a second Ctrl-C can still cut it short
+        self._writer = _Writer()  # even after a write has failed, the steps since are worth saving
         has_failed = isinstance(error[1], Exception) and not self._has_stopped
         if has_failed and self._unsaved and rank() == 0 and not self.settings.shard:
             with suppress(Exception):  # the first error is the one to show
                 self._save_in_haste()
             if not self._unsaved:
                 warn(f"the run failed, but is saved at step {self.step}: the same command resumes it.")
-        self._writer.shutdown()  # while a second Ctrl-C can still cut it short
         self._cleanup.__exit__(*error)
 
     def _start(self) -> None:
@@ -1299,7 +1302,7 @@ class Run:
 
         fitting = min(_from_each_rank(_rows_that_fit(model, settings, device)))
         self._schedule = _Schedule(settings, len(self._rows), fitting, self._state)
-        fill_in(settings, compile=_compiling_pays(model, self._schedule, device))
+        fill_in(settings, compile=_from_each_rank(_compiling_pays(model, self._schedule, device))[0])
         memory = _estimate_memory(model, settings, device)
         if lora_rank:
             torch.manual_seed(settings.seed)
@@ -1308,7 +1311,7 @@ class Run:
         if self.step:
             _restore_weights(model, saved, device)
         self._engine.place()
-        config = self._optimizer_config or _default_optimizer(model, settings)
+        config = _from_each_rank(self._optimizer_config)[0] or _default_optimizer(model, settings)  # cards may differ
         self._optimizer = _Optimizer(self._engine.model, settings, self._engine.precision, config)
         self._optimizer.restore(saved["resume"]["optimizer"] if saved else {}, device)
 
@@ -1363,9 +1366,9 @@ def visible_keys(positions: Tensor, memory: _Memory | None = None) -> Tensor:
     return (distance >= 0) & (distance <= positions[:, None, :, None])
 
 
-def _is_all_16_bit(device: torch.device) -> bool:
-    """Whether the residual stream and the weights that FSDP gathers take the precision of the matmuls."""
-    return device.type == "cuda"
+def _is_all_16_bit(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the residual stream and the weights that FSDP gathers take `dtype` too. In float16, sums may overflow."""
+    return device.type == "cuda" and dtype == torch.bfloat16
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
@@ -1789,13 +1792,13 @@ def _decode(model: Transformer, ids: Tensor, positions: Tensor, memories: Sequen
 
 def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """Records the step's kernels, which then take one launch, and read and write the same memory each time."""
-    if device.type != "cuda":
+    if device.type != "cuda" or torch.is_autocast_enabled():  # its copies of the weights would be freed under a graph
         return step
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream), torch.autocast("cuda", enabled=torch.is_autocast_enabled(), cache_enabled=False):
+    with torch.cuda.stream(stream):
         step()  # libraries set themselves up in a first call, which cannot be recorded
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # a run has other threads
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # other threads may go on
             output = step()
 
     def replay() -> Tensor:
@@ -1833,25 +1836,28 @@ class Span:
         return read_pieces([(self, 0, len(self), 0)], len(self))[0].astype(self.dtype)
 
 
-def read_pieces(pieces: Iterable[tuple[Span, int, int, int]], size: int) -> tuple[np.ndarray, np.ndarray]:
+def read_pieces(pieces: Sequence[tuple[Span, int, int, int]], size: int) -> tuple[np.ndarray, np.ndarray]:
     """`size` ids, and which of them are targets. A piece is (span, offset in it, count, place in the result)."""
-    ids, mask, by_file = np.zeros(size, np.int64), np.zeros(size, bool), dict[Path, Any]()
+    by_file: dict[Path, tuple[Span, list[tuple[int, int, int]]]] = {}
+    by_dtype, mask = {kind: np.zeros(size, kind) for kind in {piece[0].dtype for piece in pieces}}, np.zeros(size, "u1")
     for span, offset, count, place in pieces:
         by_file.setdefault(span.path, (span, []))[1].append((span.start + offset, count, place))
-        mask[place : place + count] = True
+        if not span.mask_path:
+            mask[place : place + count] = 1
     for span, stretches in by_file.values():
-        files = [(span.path, np.dtype(span.dtype), span.header_bytes, ids), (span.mask_path, np.dtype("u1"), 0, mask)]
+        files: Any = [(span.path, span.header_bytes, by_dtype[span.dtype]), (span.mask_path, 0, mask)]
         try:
-            for path, dtype, header_bytes, values in files if span.mask_path else files[:1]:
-                with path.open("rb") as file:
+            for path, header_bytes, values in files if span.mask_path else files[:1]:
+                with open(path, "rb", buffering=0) as file:
                     for start, count, place in stretches:
-                        file.seek(header_bytes + start * dtype.itemsize)
-                        values[place : place + count] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
-        except (FileNotFoundError, ValueError):
+                        file.seek(header_bytes + start * values.itemsize)
+                        if file.readinto(values[place : place + count]) < count * values.itemsize:
+                            raise EOFError
+        except (FileNotFoundError, EOFError):
             raise UserError(f"{path} is cut short or gone: if it is cached, delete its folder and run again.") from None
         finally:
             check_stamps(span.stamps)
-    return ids, mask
+    return reduce(np.add, (ids.astype(np.int64) for ids in by_dtype.values())), mask != 0
 
 
 def file_stamps(paths: Iterable[Path | None]) -> tuple[tuple[Path, int, int], ...]:
@@ -1939,7 +1945,7 @@ class _Engine:
         uncopied: dict[int, Any] = {id(w): nn.Parameter(w.data, w.requires_grad) for w in plain.parameters()}
         self.model = deepcopy(plain, uncopied | {id(buffer): buffer for buffer in plain.buffers()})
         self._objective, self.model._is_sharded = _Objective(self.model), True
-        gathered_as = self.precision if _is_all_16_bit(self.device) else None
+        gathered_as = self.precision if _is_all_16_bit(self.device, self.precision) else None
         policy = MixedPrecisionPolicy(gathered_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
         try:
             for module in (*self.model.blocks, self._objective):
@@ -2120,11 +2126,10 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
     _set_up_thread(device)
+    _keep_freed_memory()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         torch.set_float32_matmul_precision("high")  # TF32
-    elif device.type == "cpu":
-        _keep_freed_memory()
     if device.type == "cuda" or (max_vram_gib and device.type == "mps"):  # also lifts the cap of a notebook's last run
         share = min(1.0, (max_vram_gib or math.inf) * 2**30 / _gpu_bytes(device))
         torch.get_device_module(device).set_per_process_memory_fraction(share)
@@ -2147,7 +2152,7 @@ def _set_up_thread(device: torch.device) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc returns a freed tensor to the kernel, and a fifth of each step would go to faulting its pages in again."""
+    """glibc returns freed arrays to the kernel, and faulting them in again takes a fifth of a CPU's or loader's time."""
     with suppress(OSError, AttributeError):  # another C library
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         mallopt(-3, 2**28)  # M_MMAP_THRESHOLD
@@ -2670,15 +2675,13 @@ class _RunFolder:
 
     def _find_resume(self, mmap: bool) -> dict[str, Any]:
         """The latest sound save in `out`, else in `resume_from`, else the furthest of this run's on Kaggle."""
-        candidates, named = named_saves(self.settings), Path(self.settings.resume_from)
-        if not candidates and not self.settings.overwrite:
-            candidates = self._on_kaggle()
+        candidates = named_saves(self.settings) or self._on_kaggle()
         for path in candidates:
             with suppress(_DamagedFile):
                 saved, self.resumed_from = self._read_own(path, mmap), path
                 if "resume" not in saved:
                     raise UserError(f"{path} holds only weights: resume from a last.pt, or give this as --base.")
-                if path.name == "previous.pt" and path != named:
+                if path.name == "previous.pt" and path != Path(self.settings.resume_from):
                     warn(f"{path.with_name('last.pt')} is damaged or gone: going back to step {saved['step']}.")
                 return saved
         if candidates:
@@ -2690,7 +2693,7 @@ class _RunFolder:
 
     def _on_kaggle(self) -> list[Path]:
         steps = {}
-        for path in kaggle_saves():
+        for path in kaggle_saves(self.settings):
             try:
                 steps[path] = self._read_own(path)["step"]
             except UserError as error:
@@ -2776,8 +2779,8 @@ def named_saves(settings: Settings) -> list[Path]:
     return given if settings.overwrite else _saves_in(Path(settings.out)) or given
 
 
-def kaggle_saves() -> list[Path]:
-    return [*KAGGLE_INPUT.rglob("last.pt"), *KAGGLE_INPUT.rglob("previous.pt")]
+def kaggle_saves(settings: Settings) -> list[Path]:
+    return [] if settings.overwrite else [*KAGGLE_INPUT.rglob("last.pt"), *KAGGLE_INPUT.rglob("previous.pt")]
 
 
 def _is_foreign(path: Path) -> bool:

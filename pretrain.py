@@ -178,7 +178,7 @@ def _best_size(settings: Settings, data_tokens: float) -> str:
     device, best = core.pick_device(settings.device), "1m"
     is_open_ended = not (settings.time_limit_min or (settings.tokens and device.type == "cuda"))
     for size, preset in _PRESETS.items():
-        is_trained = _budget_tokens(settings, preset, math.inf) >= 5 * preset.n_weights
+        is_trained = _budget_tokens(settings, preset, data_tokens) >= 5 * preset.n_weights
         fits = 30 * preset.n_weights < core.bytes_available(settings, device)
         if is_trained and fits and preset.n_weights <= 2 * data_tokens:
             best = size
@@ -241,16 +241,24 @@ def _earlier_run(settings: Settings, data_tokens: float) -> dict[str, Any] | Non
     found = []
     with suppress(UserError):
         named = core.named_saves(settings) if core.rank() == 0 else []
-        for path in named or (core.kaggle_saves() if core.rank() == 0 and not settings.overwrite else []):
+        for path in named or (core.kaggle_saves(settings) if core.rank() == 0 else []):
             with suppress(UserError, KeyError):
                 saved = core.read_checkpoint(path)
                 earlier = saved["run"] | {"step": saved["step"], "choices": saved["resume"].get("choices", {})}
-                is_alike = earlier["seed"] == settings.seed and bool(earlier["base"]) == bool(settings.base)
-                if named or (is_alike and earlier["choices"].get("data_tokens", data_tokens) == data_tokens):
+                if named or _may_be_this_run(earlier, settings, data_tokens):
                     found.append(earlier)
             if named and found:
                 break
     return loads(_first_ranks_text(dumps(max(found, key=lambda earlier: earlier["step"], default=None))))
+
+
+def _may_be_this_run(earlier: dict[str, Any], settings: Settings, data_tokens: float) -> bool:
+    """As far as can be told before the data is read. Kaggle's inputs may hold other runs."""
+    ours = {name: getattr(settings, name) for name in (*_SHAPE, "seq_len", "seed", "optimizer")}
+    ours |= {"size": None if settings.size == "auto" else settings.size, "data_tokens": data_tokens}
+    theirs = earlier | earlier["choices"]
+    is_alike = all(value is None or theirs.get(name, value) == value for name, value in ours.items())
+    return is_alike and bool(earlier["base"]) == bool(settings.base)
 
 
 def _first_ranks_text(text: str) -> str:
@@ -272,7 +280,7 @@ def _choose_size(settings: Settings, data_tokens: float, earlier: dict[str, Any]
         return usual  # it only fills in the rest
     if earlier:  # format 1 stored no choices
         return next((size for size, p in _PRESETS.items() if p[:2] == (earlier["n_layer"], earlier["n_embd"])), usual)
-    size = _best_size(settings, data_tokens)
+    size = _first_ranks_text(_best_size(settings, data_tokens))
     core.say(f"size      {size}, to suit the budget, the data and the machine; --size chooses another")
     return size
 
@@ -370,6 +378,8 @@ def _fill_in_training(
     fill_in(settings, global_tokens=preset_step)
     trial = Settings(**vars(settings) | {"lr": math.inf})  # still open, and no part of the step's size
     step = settings.seq_len * core.planned_steps(trial, None)[1]  # a batch_size of the user's may have changed it
+    if not settings.grad_accum_steps:
+        settings.global_tokens = step
     n_steps = min(tokens / step, settings.max_steps or math.inf)
     if follows_rule:
         fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 16 * max(step, 2**12), 2**21))

@@ -31,7 +31,7 @@ def _changes(budget: int) -> dict[str, dict[str, Any]]:
         "no QK-norm": {"qk_norm": False},
         "cosine with warm-up": {"schedule": "cosine", "warmup_steps": budget // 10240},
         "bfloat16": {"dtype": "bfloat16"},
-        "bfloat16, the residual stream too": {"dtype": "bfloat16", "_is_all_16_bit": lambda _: True},
+        "bfloat16, the residual stream too": {"dtype": "bfloat16", "_is_all_16_bit": lambda *_: True},
     }
 
 

@@ -131,6 +131,7 @@ def _saving(folder: Path, settings: core.Settings) -> None:
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     torch.set_num_threads(1)  # the other core is the writer's, as on a GPU's host
+    core._keep_freed_memory()  # as in any run
     print_row("Measure", "Result", heading=True)
     with tempfile.TemporaryDirectory() as name:
         _reading(Path(name), settings)

@@ -79,10 +79,10 @@ class Packed:
     def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
         seq_len, width = self._seq_len, self._seq_len + 1  # a split document's next token is a target too
         positions, counting = np.zeros((len(numbers), seq_len), np.int64), np.arange(seq_len)
-        pieces = []
-        for row, index in enumerate(map(self._row_at, numbers)):
+        pieces, indices = [], np.array([self._row_at(number) for number in numbers])
+        for row, (first, stop) in enumerate(self._first_piece[indices[:, None] + [0, 1]].tolist()):
             used = 0
-            for start, left in self._pieces[self._first_piece[index] : self._first_piece[index + 1]].tolist():
+            for start, left in self._pieces[first:stop].tolist():
                 size = min(left, seq_len)
                 pieces.append((self._span, start, min(left, width), row * width + used))
                 positions[row, used : used + size] = counting[:size]

@@ -211,7 +211,7 @@ def poison(steps):
 
 def all_16_bit():
     """A plant: the CPU takes a GPU's precisions, and each layer prints those that it is trained with."""
-    core._is_all_16_bit, plain = lambda _: True, core._Block.forward
+    core._is_all_16_bit, plain = lambda *_: True, core._Block.forward
 
     def forward(block, x, *rest):
         if block.training:

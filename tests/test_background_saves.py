@@ -95,16 +95,16 @@ def test_a_recipe_may_read_what_it_saved_and_best_pt_too_unless_it_asked_otherwi
         assert load("out/best.pt")["step"] == load()["step"] == 2
 
 
-def test_after_a_write_has_failed_no_later_last_pt_hides_it(tokens):
-    train(tokens, out="whole", **FLAGS)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(core.UserError, match=r"cannot write out/step_8\.pt"):
-        plain = core.Run.evaluate
-        patch.setattr(core.Run, "evaluate", lambda *given: Path("out/step_8.pt").mkdir(exist_ok=True) or plain(*given))
-        train(tokens, **FLAGS)
-    assert load()["step"] == 4
-    Path("out/step_8.pt").rmdir()
-    train(tokens, **FLAGS)
-    assert_same_weights("whole/step_8.pt", "out/step_8.pt")
+def test_a_write_that_fails_stops_the_run_with_its_steps_saved(tokens, held_until_step_7, monkeypatch):
+    plain, flags = core.Run.evaluate, FLAGS | {"max_steps": 40}
+    with monkeypatch.context() as patch, pytest.raises(core.UserError, match=r"cannot write out/step_4\.pt"):
+        patch.setattr(core.Run, "evaluate", lambda *given: Path("out/step_4.pt").mkdir(exist_ok=True) or plain(*given))
+        train(tokens, **flags)
+    assert held_until_step_7 == ["best.pt", "step_4.pt"]  # and not the last.pt that was waiting behind it
+    assert load()["step"] in (7, 8)
+    for out in ("out", "whole"):
+        train(tokens, out=out, **flags | {"keep_every": 0, "save_every": 0, "eval_every": 8})
+    assert_same_weights("whole/last.pt", "out/last.pt")
 
 
 def slow_then(plant):

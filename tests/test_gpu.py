@@ -1,5 +1,7 @@
 """Skipped where there is no GPU. Each compares with the same run on the CPU."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ import sample
 from interop.packed_attention import for_tuning
 from tests.helpers import (
     BYTES,
+    ROOT,
     TINY,
     column,
     command,
@@ -124,3 +127,11 @@ def test_max_vram_is_enforced(tokens):
             train(tokens, device="cuda", n_embd=2048, max_vram_gib=0.1)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@needs_cuda
+def test_a_layer_that_no_graph_can_hold_still_samples(base):
+    """In a process of its own: a capture that failed may leave CUDA unfit for other tests."""
+    edit = "plain = core._SwiGLU.forward; core._SwiGLU.forward = lambda *given: plain(*given) * bool(given[1].any())"
+    script = f"import core, sample; {edit}; sample.main(ckpt={str(base)!r}, prompt='the', max_new_tokens=9)"
+    assert "sampling runs without" in run([sys.executable, "-c", script], cwd=ROOT).stderr

@@ -253,12 +253,15 @@ def test_the_variable_length_kernel_is_chosen_only_where_it_runs(capability, dty
     assert packed_attention._has_varlen_kernel(config, torch.device("cuda")) == expected
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bits_between_layers_and_in_gathered_weights_give_the_same_loss(tokens, dtype):
-    flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 8, "dtype": dtype, "batch_size": 2}
+def test_16_bits_between_layers_and_in_gathered_weights_give_the_same_loss(tokens):
+    assert [core._is_all_16_bit(torch.device("cuda"), kind) for kind in (torch.bfloat16, torch.float16)] == [
+        True,
+        False,
+    ]
+    flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 8, "dtype": "bfloat16", "batch_size": 2}
     expected = column(train(tokens, **{k: v for k, v in flags.items() if k != "data"}, out="wide"), "train_loss")
     printed = Job("pretrain", 2, all_16_bit, shard=True, **flags).wait()
-    assert f"a layer has weights of torch.{dtype} and reads torch.{dtype}" in printed
+    assert "a layer has weights of torch.bfloat16 and reads torch.bfloat16" in printed
     assert column(read_log(), "train_loss") == pytest.approx(expected, abs=0.02)
     assert {weight.dtype for weight in core.load_checkpoint("out").model.parameters()} == {torch.float32}
 

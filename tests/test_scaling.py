@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def machine(monkeypatch):
             monkeypatch.setattr(core, "_device_name", lambda _: card)
             monkeypatch.setattr(core, "_gpu_bytes", lambda _: gib * 2**30)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+        monkeypatch.setattr(pretrain, "_first_ranks_text", str)
         monkeypatch.setenv("WORLD_SIZE", str(count))
 
     return pretend
@@ -60,6 +62,7 @@ def test_at_124m_the_rule_gives_the_published_settings(machine):
         ("H100", 1, {"tokens": 3e8}, "30m", 2**17),
         ("H100", 8, {"size": "30m", "tokens": 6e7}, "30m", 2**18),
         ("H100", 1, {"size": "5m"}, "5m", 2**16),
+        ("H100", 1, {"data_tokens": 7e7, "epochs": 1}, "5m", 2**16),
         ("H100", 1, {}, "100m", 2**19),
         ("H100", 1, {"max_steps": 100}, "100m", 2**19),
         ("H100", 1, {"data_tokens": 3e6}, "5m", 2**16),
@@ -95,6 +98,7 @@ def test_flags_come_before_the_rule_and_a_larger_step_of_the_users_own_gets_its_
     assert (settings.lr, settings.weight_decay, settings.beta1, settings.global_tokens) == (0.01, 0.2, 0.5, 4096)
     by_batch, by_step = (plan(size="30m", tokens=6e7, **own) for own in ({"batch_size": 128}, {"global_tokens": 2**19}))
     assert (by_batch[0].weight_decay, by_batch[1]) == (by_step[0].weight_decay, by_step[1])
+    assert by_batch[0].global_tokens == 2**19  # which is what a resumed run keeps
 
 
 def test_a_time_limit_that_repeats_the_data_over_and_over_gets_a_warning(machine, capsys):
@@ -130,7 +134,8 @@ def test_a_timed_run_keeps_its_size_and_settings_on_a_faster_machine(way, monkey
 
 def test_another_run_on_kaggle_or_one_that_is_overwritten_lends_no_settings(tokens, text, monkeypatch):
     train(tokens, max_steps=1, out="alone")
-    train(text, max_steps=1, lr=0.5, out="kaggle/other")
+    train(text, max_steps=1, lr=0.5, out="kaggle/other_data")
+    train(tokens, max_steps=1, lr=0.5, out="kaggle/other_shape", n_layer=1)
     train(tokens, max_steps=1, lr=0.5, out="replaced")
     monkeypatch.setattr(core, "KAGGLE_INPUT", Path("kaggle"))
     train(tokens, max_steps=1)
@@ -147,3 +152,18 @@ def test_a_flag_that_is_left_out_on_resuming_is_kept_on_every_node(tokens):
     del flags["global_tokens"]
     Job("pretrain", 2, None, "ab", max_steps=4, **flags).wait()
     assert_same_weights("whole/last.pt", "a/out/last.pt")
+
+
+def unequal_machines():
+    """A plant: rank 1 is far faster. Each rank prints the optimizer that it gets."""
+    core.expected_flops, plain = lambda *_: 1e9 * 1000 ** core.rank(), core._Optimizer.__init__
+    core._Optimizer.__init__ = lambda *given: print(given[-1], given[2].weight_decay) or plain(*given)
+
+
+def test_ranks_on_unequal_machines_all_take_the_first_ones_plan():
+    np.save("train.npy", np.arange(3_000_000, dtype=np.uint16) % 64)
+    flags = CPU | {"data": "train.npy", "vocab_size": 64, "seq_len": 16, "time_limit_min": 60, "eval_tokens": 16}
+    job = Job("pretrain", 2, unequal_machines, max_steps=1, **flags)
+    job.wait()
+    first, second = (re.search("OptimizerConfig.*", printed)[0] for printed in job.printed)
+    assert first == second

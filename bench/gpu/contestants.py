@@ -44,7 +44,7 @@ SWITCH_OFF: dict[str, Callable[[], object]] = {
     "rows read together": _replace(core, "read_rows", lambda rows, numbers: [rows[number] for number in numbers]),
     "Muon in stacks": _unstack_muon,
     "cuDNN attention": lambda: torch.backends.cuda.enable_cudnn_sdp(False),
-    "16 bits throughout": _replace(core, "_is_all_16_bit", lambda _: False),
+    "16 bits throughout": _replace(core, "_is_all_16_bit", lambda *_: False),
     "background saves": _wait_for_writes,
     "the variable-length kernel": _replace(packed_attention, "_has_varlen_kernel", lambda *_: False),
     "the CUDA graph": _replace(core, "_as_cuda_graph", lambda step, _: step),

@@ -22,7 +22,8 @@ def _ours(flags: dict[str, Any], factors: dict[str, float], without: str = "") -
 
 
 def _together(stage: Stage, jobs: dict[str, Job]) -> dict[str, Figures]:
-    return stage.run(jobs, at_once=max(1, int(stage.gib / 19)))
+    sharing = {name: job._replace(shares_cache=True) for name, job in jobs.items()}
+    return stage.run(sharing, at_once=max(1, int(stage.gib / 19)))
 
 
 def _report(stage: Stage, results: dict[str, Figures]) -> None:
@@ -38,7 +39,7 @@ def around_the_rule(stage: Stage) -> None:
 
 def beside_the_baseline(stage: Stage) -> None:
     flags, jobs, rows = _flags(stage), {}, 8 if stage.quick else 64
-    for share in (1, 2, 3):
+    for share in (2, 3):  # the stage `loss` has the whole budget
         budget = {"tokens": flags["tokens"] // share}
         jobs[f"stockpot, {budget['tokens']:,} tokens"] = Job(_ours, {"flags": flags | budget, "factors": {}})
     sweep = [(2e-3, rows), (1e-3, rows), (4e-3, rows), (2e-3, rows // 2), (2e-3, rows * 2)]

@@ -28,6 +28,7 @@ class Job(NamedTuple):
     work: Callable[..., Figures]  # called in the new process, in a folder of its own
     arguments: Mapping[str, Any]
     ranks: int = 0  # above 0, that many processes form a group: even one
+    shares_cache: bool = False  # the compiler's, with the stage's other jobs: for those that are not timed
 
 
 class Stage:
@@ -141,7 +142,8 @@ def _environments(n_ranks: int) -> list[dict[str, str]]:
 def _work(job: Job, folder: Path, environment: Mapping[str, str], quick: bool) -> None:
     os.setsid()
     os.chdir(folder)
-    os.environ.update(environment, TORCHINDUCTOR_CACHE_DIR=str(folder / "compiled"), HF_HUB_OFFLINE="1")
+    cache = (folder.parent if job.shares_cache else folder) / "compiled"
+    os.environ.update(environment, TORCHINDUCTOR_CACHE_DIR=str(cache), HF_HUB_OFFLINE="1")
     with folder.with_suffix(".log").open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
