@@ -812,8 +812,7 @@ class Windows:
         return self.__getitems__([number])[0]
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
-        n_rows = len(self)
-        starts = [shuffled(number, n_rows, self._seed) * self._stride for number in numbers]
+        starts = [shuffled(number, len(self), self._seed) * self._stride for number in numbers]
         ids, mask = self._read(starts, self._seq_len + 1)
         targets = np.where(mask[:, 1:], ids[:, 1:], IGNORE)
         for row in np.flatnonzero(~mask[:, -1]):  # the last window may be short, and its last token is no input
@@ -1437,9 +1436,8 @@ def prime_weights(model: Transformer, rows: Sequence[Row], embedding_rms: float 
     # Noise tells rare tokens apart, and makes all rows equally long, so that the final norm changes none.
     noise = F.normalize(torch.randn(model.vocab_size, width - 1 - before.size(1)))
     noise *= (room - (scale * before).square().sum(1, keepdim=True)).clamp(min=0).sqrt()
-    model.embed_tokens.weight.copy_(
-        embedding_rms * F.pad(torch.cat([scale * before, noise], 1), (1, 0), value=constant)
-    )
+    embedding = F.pad(torch.cat([scale * before, noise], 1), (1, 0), value=constant)  # (vocab, width), of RMS 1
+    model.embed_tokens.weight.copy_(embedding_rms * embedding)
     model.head.copy_(torch.cat([(log_prior - log_prior.mean()) / constant, after / scale, 0 * noise], 1))
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -1931,10 +1929,9 @@ class _Engine:
         self._shards: dict[Tensor, Tensor] = {}  # for each weight of the caller's model, the one that is trained
 
     def place(self) -> None:
-        """Moves the weights to the device. Under `shard` they go to a twin, which becomes `self.model`.
-
-        The caller's model is then hollow, but within `gathered`. So all that evaluates, samples, saves or exports gets
-        a plain model, and may use it on one rank alone.
+        """Moves the weights to the device. Under `shard` they go to a twin, which becomes `self.model`. The caller's
+        model is then hollow, but within `gathered`. So all that evaluates, samples, saves or exports gets a plain
+        model, and may use it on one rank alone.
         """
         if not self.settings.shard:
             self.model.to(self.device)
@@ -2152,7 +2149,7 @@ def _set_up_thread(device: torch.device) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc returns freed arrays to the kernel, and faulting them in again takes a fifth of a CPU's or loader's time."""
+    """glibc returns freed arrays to the kernel, and faulting them in again takes a fifth of the host's time."""
     with suppress(OSError, AttributeError):  # another C library
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         mallopt(-3, 2**28)  # M_MMAP_THRESHOLD
