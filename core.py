@@ -332,10 +332,9 @@ class Transformer(LanguageModel):
 
     def _run_layers(self, ids: Tensor, positions: Tensor, mask: _Mask, memories: Sequence[_Memory | None]) -> Tensor:
         x, dtype = self.embed_tokens(ids), _matmul_dtype(self.head)
-        x, rope = (
-            x.to(dtype if _is_all_16_bit(ids.device, dtype) else x.dtype),
-            _rope_table(self.config, positions, dtype),
-        )
+        if _is_all_16_bit(ids.device, dtype):
+            x = x.to(dtype)  # the residual stream: half the bytes to move in every layer
+        rope = _rope_table(self.config, positions, dtype)
         for layer, memory in zip(self.layers, memories, strict=True):
             x = layer(x, rope, mask, memory)
         return self.norm(x)

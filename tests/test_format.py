@@ -26,3 +26,11 @@ def test_a_primed_run_goes_on_with_the_optimizer_that_it_was_stored_with():
     pretrain.main(data=stored / "format_1", resume_from=stored / "format_1_primed", max_steps=40, **FLAGS)
     uninterrupted = [2.311044, 2.327118, 2.296424, 2.302303]
     assert column(read_log(), "val_loss") == pytest.approx(uninterrupted, abs=5e-5)
+
+
+def test_a_run_in_format_2_goes_on_with_the_step_and_the_optimizer_that_the_scaling_rule_gave_it(monkeypatch):
+    monkeypatch.setattr(pretrain, "_between", lambda *given: 0.5)  # as if a later release had another rule
+    stored, flags = ROOT / "tests/checkpoints", FLAGS | {"global_tokens": None, "eval_every": 10}
+    pretrain.main(data=stored / "format_1", resume_from=stored / "format_2", max_steps=40, **flags)
+    uninterrupted = [2.288722, 2.267398, 2.31719, 2.234738, 2.342274]
+    assert column(read_log(), "val_loss") == pytest.approx(uninterrupted, abs=5e-5)
