@@ -45,7 +45,9 @@ llama.cpp: .llama.cpp/bin/llama-server
 
 # Some hours on 2 cores. On a corpus of your own: make bench DATA=novels/
 bench: setup
-	$(PYTHON) -m bench.time_to_loss --data="$(DATA)"
+	$(PYTHON) -m bench.time_to_loss --data="$(DATA)" --seed=1 --size=1m --n_embd=96 --vocab_size=1024 --tokens=4.2e6 \
+		--lr=5e-3 --rows=8 --warm_up=0.5 --floor=0.1 --first_try=0.28
+	$(PYTHON) -m bench.time_to_loss --data="$(DATA)" --seed=1
 	$(PYTHON) -m bench.scaling --data="$(DATA)"
 	$(PYTHON) -m bench.host
 	$(PYTHON) -m bench.ablations --data="$(DATA)"

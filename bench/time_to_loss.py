@@ -30,11 +30,11 @@ from bench.harness import (
 from core import Count, Positive, Settings
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
-size: Literal["1m", "5m", "30m", "100m"] = "1m"  # the shape
+size: Literal["1m", "5m", "30m", "100m"] = "5m"  # the shape
 n_embd: Count | None = None  # another width than the size's
 vocab_size: Count | None = None  # another vocabulary than the size's
 tokens: Count = 1_200_000  # the baseline's budget
-first_try: Positive = 0.125  # our first budget, as a share of the baseline's; each later try gets 15% more
+first_try: Positive = 0.2  # our first budget, as a share of the baseline's; each later try gets 7% more
 rounds: Count = 3  # each with its own seed
 lr: Positive = 1e-3  # the baseline's peak rate
 rows: Count = 4  # the baseline's rows in a step
@@ -129,12 +129,12 @@ def _race(settings: Settings) -> None:
         print_row(seed, name, f"{run['tokens']:,}", f"{run['val_loss']:.4f}", f"{run['wall_s']:.1f}")
         return run
 
-    sooner, budget = [], settings.first_try * settings.tokens
+    sooner = []
     for seed in range(settings.seed, settings.seed + settings.rounds):
         theirs = shown(seed, "transformers", _baseline(settings, seed=seed))
-        target = theirs["val_loss"]
+        target, budget = theirs["val_loss"], settings.first_try * settings.tokens
         while (ours := shown(seed, "stockpot", _stockpot(settings, seed, int(budget))))["val_loss"] > target:
-            budget *= 1.15
+            budget *= 1.07
             if budget > 2 * settings.tokens:
                 raise core.UserError("stockpot did not reach the baseline's loss, even on twice its tokens.")
         sooner.append(theirs["wall_s"] / ours["wall_s"])

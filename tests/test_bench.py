@@ -40,7 +40,7 @@ def test_the_baseline_learns_and_is_scored_on_the_same_targets_as_ours():
 
 
 def test_the_race_ends_with_the_first_budget_that_reaches_the_baseline(corpus, capsys):
-    time_to_loss.main(data=corpus, quick=True, **CPU)
+    time_to_loss.main(data=corpus, size="1m", quick=True, **CPU)
     _, theirs, *ours = table(capsys.readouterr().out)
     assert [float(row[3]) <= float(theirs[3]) for row in ours] == [False] * (len(ours) - 1) + [True]
 
