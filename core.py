@@ -2266,7 +2266,8 @@ def _on_first_rank(work: Callable[[], Any]) -> Any:
 def _own_chunk(whole: Tensor, dim: int) -> Tensor:
     """This rank's, cut as FSDP cuts: the last chunks may be short, or empty."""
     share = math.ceil(whole.size(dim) / world_size())
-    return whole.tensor_split([rank() * share, (rank() + 1) * share], dim)[1]
+    start = min(rank() * share, whole.size(dim))
+    return whole.narrow(dim, start, min(share, whole.size(dim) - start))
 
 
 def _all_chunks(own: Tensor, dim: int, size: int) -> Tensor:

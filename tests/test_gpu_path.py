@@ -152,6 +152,7 @@ def test_sampling_goes_on_if_a_graph_cannot_be_captured(base, capsys, monkeypatc
 def test_the_optimizer_dispatches_at_most_200_operations_at_any_depth(n_layer):
     model = lively_model(n_layer=n_layer)
     optimizer, skip = optimizer_for(model, core.OptimizerConfig({}, normuon=True)), torch.tensor(False)
+    optimizer.dtype = torch.bfloat16  # as on a GPU, where the casts count too
     for weight in model.parameters():
         weight.grad = torch.randn_like(weight)
     optimizer.step(0.01, skip)
