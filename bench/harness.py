@@ -90,6 +90,11 @@ def token_files(data: str, vocab_size: int, n_bytes: float = 3e7) -> Iterator[Pa
         yield Path(folder, "tokens")
 
 
+def vocab_size_of(folder: Path) -> int:
+    """For a model of the tokens in a folder from tools.prepare, padded as pretrain.py pads it."""
+    return 64 * math.ceil(core.Tokenizer.from_file(folder / "tokenizer.json").size / 64)
+
+
 def read_log(out: str | Path) -> list[dict[str, str]]:
     return list(csv.DictReader(Path(out, "log.csv").read_text().splitlines()))
 

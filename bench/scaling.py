@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 import core
 import pretrain
-from bench.harness import Figures, compete, preset_shape, print_row, read_log, report, token_files
+from bench.harness import Figures, compete, preset_shape, print_row, read_log, report, token_files, vocab_size_of
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 size: Literal["1m", "5m", "30m", "100m"] = "1m"  # the shape
 n_embd: core.Count | None = None  # another width than the size's
-vocab_size: core.Count | None = None  # another vocabulary than the size's
+vocab_size: core.Count | None = None  # of the tokenizer to train on text; by default the size's
 tokens: core.Count = 2_000_000  # each run's budget
 contestant: str = ""  # be the process of this row
 
@@ -63,6 +63,7 @@ def main(**overrides: Any) -> None:
             report(**train(flags | {"out": out, "eval_tokens": 2**17}, **CHANGES[settings.contestant]))
         return
     with token_files(settings.data, shape["vocab_size"]) as settings.data:
+        settings.vocab_size = vocab_size_of(settings.data)
         print_row(*HEADING, heading=True)
         for name in CHANGES:
             print_row(*cells(name, compete("bench.scaling", vars(settings) | {"contestant": name})))

@@ -26,13 +26,14 @@ from bench.harness import (
     spread,
     timed_python,
     token_files,
+    vocab_size_of,
 )
 from core import Count, Positive, Settings
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 size: Literal["1m", "5m", "30m", "100m"] = "5m"  # the shape
 n_embd: Count | None = None  # another width than the size's
-vocab_size: Count | None = None  # another vocabulary than the size's
+vocab_size: Count | None = None  # of the tokenizer to train on text; by default the size's
 tokens: Count = 1_200_000  # the baseline's budget
 first_try: Positive = 0.2  # our first budget, as a share of the baseline's; each later try gets 7% more
 rounds: Count = 3  # each with its own seed
@@ -154,6 +155,7 @@ def main(**overrides: Any) -> None:
         with core.needs("--plot", "pip install matplotlib"):
             import matplotlib  # noqa: F401
     with token_files(settings.data, _shape(settings)["vocab_size"]) as settings.data:
+        settings.vocab_size = vocab_size_of(settings.data)
         if settings.sweep:
             _sweep(settings)
         _race(settings)

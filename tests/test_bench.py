@@ -45,6 +45,13 @@ def test_the_race_ends_with_the_first_budget_that_reaches_the_baseline(corpus, c
     assert [float(row[3]) <= float(theirs[3]) for row in ours] == [False] * (len(ours) - 1) + [True]
 
 
+def test_a_prepared_folder_decides_the_vocabulary_of_the_race(corpus, monkeypatch):
+    shapes = []
+    monkeypatch.setattr(time_to_loss, "_race", lambda settings: shapes.append(time_to_loss._shape(settings)))
+    time_to_loss.main(data=corpus, **CPU)
+    assert shapes[0]["vocab_size"] == 320  # its 300 ids, padded
+
+
 def test_ablations_take_a_default_away(corpus, capsys):
     ablations.main(data=corpus, quick=True, device="cpu")
     _, plain, unprimed = table(capsys.readouterr().out)
