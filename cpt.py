@@ -8,12 +8,12 @@ from typing import Any, Literal
 try:
     import core
     from core import Count, Positive, Settings, Share, Signed
+    from evals.probes import read_probes, score_probes
     from interop.load import check_size, load_base
     from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
-    from loaders.probes import read_probes, score_probes
     from loaders.sources import Source, check_names, corpus_sources, weighted
     from loaders.spellings import keep_cpt_meanings, respell
     from loaders.tokenizing import Reading

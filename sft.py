@@ -10,6 +10,7 @@ from typing import Any, Literal
 try:
     import core
     from core import Count, Positive, Settings, Share, Signed
+    from evals.probes import read_probes, score_probes
     from interop.load import check_size, load_base
     from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
@@ -18,7 +19,6 @@ try:
     from loaders.chat import ChatFormat, with_format
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
-    from loaders.probes import read_probes, score_probes
     from loaders.sources import Source, listed_sources, weighted
     from loaders.spellings import respell, unpad_budget
     from loaders.tokenizing import Reading, first_conversations
@@ -148,8 +148,8 @@ def _choose_format(
 
 
 def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, max_tokens: int, is_mode_sft: bool) -> None:
-    if not any(ingredient.cached.in_parts for ingredient in mix.ingredients):  # short rows make attention cheap
-        longest = max(int(part.lengths.max()) for i in mix.ingredients for part in (*i.cached.parts, i.val_documents))
+    if not any(source.cached.in_parts for source in mix.sources):  # short rows make attention cheap
+        longest = max(int(part.lengths.max()) for s in mix.sources for part in (*s.cached.parts, s.val_documents))
         core.fill_in(settings, seq_len=min(max_tokens, max(256, 128 * math.ceil(longest / 128))))
     width = max(256, start.model.head.size(1)) if start.model.head is not None else 1024
     core.fill_in(settings, seq_len=max_tokens, export_hf=start.is_hugging_face)

@@ -65,7 +65,7 @@ def _kinds_of_rows(folder: Path, quick: bool) -> Iterator[tuple[str, core.Rows]]
     np.random.default_rng(0).integers(32000, size=n_tokens, dtype="<u2").tofile(folder / "train.bin")
     yield "a token file", core.Windows([pretrain.open_tokens(folder / "train.bin", "auto")], _SEQ_LEN, 32000)
     mix = _mix(folder, 3, n_documents)
-    yield "packed pairs", mix.ingredients[0].packed[0]
+    yield "packed pairs", mix.sources[0].packed[0]
     yield "a mix of three such", mix
 
 

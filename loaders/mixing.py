@@ -37,11 +37,11 @@ def _deal(n_rows: int, parts: Sequence[tuple[int, int]]) -> list[int]:
     return counts
 
 
-class Ingredient:
+class MixSource:
     """One source in a mix."""
 
     def __init__(self, source: Source, tokenizer: core.Tokenizer, reading: Reading, settings: Settings) -> None:
-        self.name, self.source, self._settings = source.name, source, settings
+        self.name, self.spec, self._settings = source.name, source, settings
         self.cached = CachedSource(source, tokenizer, reading, cache_dir_of(settings))
         own = source.validation and CachedSource(source.validation, tokenizer, reading, cache_dir_of(settings))
         self.val_documents = (own or self.cached).parts[0]
@@ -77,10 +77,10 @@ class Ingredient:
 
     def wanted_rows(self) -> Fraction:
         """In proportion to the share of rows that gives it its weight, or else one that follows its size."""
-        if self.source.weight is not None:
-            return Fraction(self.source.weight) / (self.per_row(self._settings.mix_by) or 1)
-        if self.cached.in_parts and not math.isinf(self.source.text_bytes):
-            return Fraction(self.source.text_bytes) / (4 * self._settings.seq_len)  # about 4 bytes to a token
+        if self.spec.weight is not None:
+            return Fraction(self.spec.weight) / (self.per_row(self._settings.mix_by) or 1)
+        if self.cached.in_parts and not math.isinf(self.spec.text_bytes):
+            return Fraction(self.spec.text_bytes) / (4 * self._settings.seq_len)  # about 4 bytes to a token
         return Fraction(len(self.packed[0]))
 
 
@@ -101,45 +101,46 @@ class Mix:
         check_names([self._best_on] if self._best_on else [], sources, "--best_on")
         if len(sources) > 1 and any(s.weight is None and math.isinf(s.text_bytes) for s in sources):
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
-        self.ingredients = [Ingredient(source, tokenizer, reading, settings) for source in sources]
-        self._unseen = np.concatenate([ingredient.unseen_hashes for ingredient in self.ingredients])
+        self.sources = [MixSource(source, tokenizer, reading, settings) for source in sources]
+        self.ingredients = self.sources  # the name that copies of the released sft.py use
+        self._unseen = np.concatenate([source.unseen_hashes for source in self.sources])
         self.val_sets: dict[str, Packed] = {}
 
     def pack(self) -> None:
         """Cuts what has been read into rows of `settings.seq_len`, and fixes each source's share of them."""
-        for ingredient in self.ingredients:
-            ingredient.pack(self._unseen, 1)
-            if not len(ingredient.packed[0]) and ingredient.source.weight != 0:
-                raise UserError(f"all of {ingredient.source.path} is also validation data: give other data for one.")
-        total = sum(ingredient.wanted_rows() for ingredient in self.ingredients)
-        for ingredient in self.ingredients:
-            ingredient.share = ingredient.wanted_rows() / total
-        self.val_sets = {i.name: i.val_rows() for i in self.ingredients if len(i.held_hashes)}
+        for source in self.sources:
+            source.pack(self._unseen, 1)
+            if not len(source.packed[0]) and source.spec.weight != 0:
+                raise UserError(f"all of {source.spec.path} is also validation data: give other data for one.")
+        total = sum(source.wanted_rows() for source in self.sources)
+        for source in self.sources:
+            source.share = source.wanted_rows() / total
+        self.val_sets = {s.name: s.val_rows() for s in self.sources if len(s.held_hashes)}
         if not self.val_sets or self._best_on not in ("", *self.val_sets):
             raise UserError("one document is too few to hold any out: give more data, or --val_data.")
 
     @property
     def fingerprint(self) -> str:
-        return core.digest(repr([(i.rows.fingerprint, i.share) for i in self.ingredients if i.share]))
+        return core.digest(repr([(s.rows.fingerprint, s.share) for s in self.sources if s.share]))
 
     @property
     def origin(self) -> str:
-        return "".join(ingredient.cached.origin for ingredient in self.ingredients if ingredient.share)
+        return "".join(source.cached.origin for source in self.sources if source.share)
 
     @property
-    def heaviest(self) -> Ingredient:
-        return max(self.ingredients, key=lambda ingredient: ingredient.weight)
+    def heaviest(self) -> MixSource:
+        return max(self.sources, key=lambda source: source.weight)
 
     def counts(self, n_rows: int) -> list[int]:
-        return deal(n_rows, [ingredient.share for ingredient in self.ingredients])
+        return deal(n_rows, [source.share for source in self.sources])
 
     def read_for(self, n_rows: float) -> None:
         """Reads huge sources as far as `n_rows` of the mix need, and far enough to know if `epochs` allow as many."""
         epochs = self._settings.epochs or math.inf
         self.heaviest.pack(self._unseen, n_rows * self.heaviest.share / min(1, epochs) + 1)
         counts = self.counts(math.ceil(min(n_rows, epochs * len(self))))
-        for ingredient, count in zip(self.ingredients, counts, strict=True):
-            ingredient.pack(self._unseen, count + len(counts))
+        for source, count in zip(self.sources, counts, strict=True):
+            source.pack(self._unseen, count + len(counts))
 
     def __len__(self) -> int:
         return round(len(self.heaviest.rows) / self.heaviest.share)
@@ -148,13 +149,13 @@ class Mix:
         return self.__getitems__([number])[0]
 
     def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
-        parts = _parts_of_the_rest([ingredient.share for ingredient in self.ingredients])
+        parts = _parts_of_the_rest([source.share for source in self.sources])
 
         def place(number: int) -> tuple[int, int]:
             before, after = _deal(number, parts), _deal(number + 1, parts)
             return next((source, count) for source, count in enumerate(before) if after[source] > count)
 
-        return read_from([ingredient.rows for ingredient in self.ingredients], map(place, numbers))
+        return read_from([source.rows for source in self.sources], map(place, numbers))
 
     def evaluate(self, run: core.Run, groups: Mapping[str, Sequence[str]] | None = None) -> dict[str, float]:
         """`val_loss/NAME` for each source and group, and `val_loss`: that of `best_on`, or the mean by weight."""
@@ -162,9 +163,9 @@ class Mix:
             results = {name: run.evaluate(rows) for name, rows in self.val_sets.items()}
 
         def mean(names: Sequence[str], key: str = "val_loss") -> float:
-            members = [i for i in self.ingredients if i.name in names and i.name in results]
-            weights = [i.weight for i in members]
-            return float(np.average([results[i.name][key] for i in members], weights=weights if any(weights) else None))
+            members = [s for s in self.sources if s.name in names and s.name in results]
+            weights = [s.weight for s in members]
+            return float(np.average([results[s.name][key] for s in members], weights=weights if any(weights) else None))
 
         deciding = [self._best_on] if self._best_on else list(results)
         metrics = {

@@ -9,7 +9,7 @@ import numpy as np
 import core
 from core import Settings
 from loaders.chat import RESPONSE_CUT
-from loaders.mixing import Ingredient, Mix
+from loaders.mixing import Mix, MixSource
 
 # The arithmetic that a default budget may take where there is no CUDA GPU: about half an hour's.
 _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
@@ -66,7 +66,7 @@ def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tok
     mix.read_for(most_rows())
     n_rows, is_timed = math.ceil(most_rows()), bool(settings.time_limit_min)
     fill = _print_sources(mix, n_rows, is_timed) / settings.seq_len
-    parts = [part for ingredient in mix.ingredients if ingredient.share for part in ingredient.cached.parts]
+    parts = [part for source in mix.sources if source.share for part in source.cached.parts]
     targets = sum(part.n_targets for part in parts) / sum(len(part.span) for part in parts)
     core.say(
         f"rows      {'at most ' if is_timed else ''}{n_rows:,} of {settings.seq_len} tokens, {fill:.1%} full; "
@@ -78,32 +78,32 @@ def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tok
 
 def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
     """Returns the tokens in an average row."""
-    names = [ingredient.name for ingredient in mix.ingredients]
-    documents = np.array([sum(part.n_documents for part in i.packed) for i in mix.ingredients])
-    tokens = np.array([sum(part.n_tokens for part in i.packed) for i in mix.ingredients])
-    epochs = np.array(mix.counts(n_rows)) / [max(1, len(i.rows)) for i in mix.ingredients]
+    names = [source.name for source in mix.sources]
+    documents = np.array([sum(part.n_documents for part in s.packed) for s in mix.sources])
+    tokens = np.array([sum(part.n_tokens for part in s.packed) for s in mix.sources])
+    epochs = np.array(mix.counts(n_rows)) / [max(1, len(s.rows)) for s in mix.sources]
     document_shares, token_shares = (epochs * counts / (epochs @ counts) for counts in (documents, tokens))
     width = max(map(len, ["source", *names]))
     core.say(f"{'source':<{width}}   documents         tokens  held out  of documents  of tokens  epochs")
-    for index, ingredient in enumerate(mix.ingredients):
-        more = " " if ingredient.cached.is_complete else "+"
+    for index, source in enumerate(mix.sources):
+        more = " " if source.cached.is_complete else "+"
         core.say(
             f"{names[index]:<{width}} {documents[index]:>11,} {tokens[index]:>14,}{more}"
-            f"{len(ingredient.held_hashes):>9,} "
+            f"{len(source.held_hashes):>9,} "
             f"{document_shares[index]:>13.1%} {token_shares[index]:>10.1%} {epochs[index]:>7.2f}"
         )
-        for note, count in ingredient.cached.notes.most_common():
+        for note, count in source.cached.notes.most_common():
             core.say(f"  {count:,} {note}")
-        if ingredient.cached.notes[RESPONSE_CUT] > documents[index] / 4:
+        if source.cached.notes[RESPONSE_CUT] > documents[index] / 4:
             core.warn(f"many responses in {names[index]} are cut, and will not teach when to stop: raise --seq_len.")
         if epochs[index] > _HEAVY_REPETITION and not is_timed:
             core.warn(f"{names[index]} is repeated {epochs[index]:.0f} times: lower its weight, or the budget.")
     return epochs @ tokens / n_rows
 
 
-def _marked_example(ingredient: Ingredient, tokenizer: core.Tokenizer) -> str:
+def _marked_example(source: MixSource, tokenizer: core.Tokenizer) -> str:
     """Decoded from the cache, so that it shows what the model really gets."""
-    document = next(part for part in ingredient.cached.parts if len(part.lengths)).document(0)
+    document = next(part for part in source.cached.parts if len(part.lengths)).document(0)
     text, seen = "", list[int]()
     ids, is_target = core.read_pieces([(document, 0, len(document), 0)], len(document))
     is_target[0] = False

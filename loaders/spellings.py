@@ -39,7 +39,7 @@ def keep_cpt_meanings(settings: Settings, sources: Sequence[Source]) -> None:
 
 def unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
     """`--mode sft` lines were sized for one padded row per example. This keeps their numbers of examples."""
-    example_tokens = settings.seq_len / sum(float(i.share * i.per_row("documents")) for i in mix.ingredients)
+    example_tokens = settings.seq_len / sum(float(s.share * s.per_row("documents")) for s in mix.sources)
     for name in ("tokens", "global_tokens"):
         if padded := getattr(settings, name):
             setattr(settings, name, max(1, round(padded / padded_len * example_tokens)))

@@ -28,7 +28,7 @@ def bundled(monkeypatch):
 
     def load(recipe):
         bundle.main(recipe, out="train.py", overwrite=True)
-        for name in [name for name in sys.modules if name.partition(".")[0] in ("core", "loaders", "interop")]:
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("core", "loaders", "evals", "interop")]:
             monkeypatch.setitem(sys.modules, name, None)
         spec = importlib.util.spec_from_file_location("train", "train.py")
         monkeypatch.setitem(sys.modules, "train", module := importlib.util.module_from_spec(spec))

@@ -336,7 +336,7 @@ def huge(monkeypatch):
 def test_a_huge_source_is_read_only_as_far_as_needed_and_a_larger_budget_only_appends(huge):
     small = mix_of(Source("huge", "huge"))
     small.read_for(60)
-    assert sum(part.n_records for part in small.ingredients[0].cached.parts) < 500
+    assert sum(part.n_records for part in small.sources[0].cached.parts) < 500
     assert {text[0] for text in texts_in(small, range(60))} == set("01234")
     whole = mix_of(Source("huge", "huge"), epochs=1)
     whole.read_for(float("inf"))

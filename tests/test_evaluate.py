@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import core
 import cpt
 import sft
-from loaders import exams
-from loaders.choices import read_questions
+from evals import tasks
+from evals.choices import read_questions
+from evals.scoring import Scored, log_probabilities
 from loaders.readers import Record
-from loaders.scoring import Scored, log_probabilities
 from tests.helpers import CPU, column, hf_folder, lively_model, open_model, prose, read_log, train, write_jsonl
 from tools import evaluate, prepare
 
@@ -212,7 +212,7 @@ def test_of_several_splits_the_held_out_one_is_taken(base, capsys, layout, split
 
 
 def test_a_dataset_too_large_to_hold_needs_a_limit(base, text, capsys, monkeypatch):
-    monkeypatch.setattr(exams, "_MOST_CHARS", 1000)
+    monkeypatch.setattr(tasks, "_MAX_CHARS", 1000)
     with pytest.raises(core.UserError, match="with --limit"):
         figures(capsys, ckpt=base, data=text)
     assert figures(capsys, ckpt=base, data=text, limit=5)[0]["tokens"] < 1000

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import core
 import pretrain
+from evals.probes import read_probes
 from loaders.chat import ChatFormat, with_format
-from loaders.probes import read_probes
 from loaders.shapes import BadRow, Conversation
 from loaders.sources import Source, described_sources, weighted
 from loaders.templates import CHATML, compile_template

@@ -21,8 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import core
 import cpt
 import pretrain
+from evals.scoring import Scored, log_probabilities
 from interop import packed_attention
-from loaders.scoring import Scored, log_probabilities
 from tests.helpers import (
     BYTES,
     CPU,

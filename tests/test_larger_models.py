@@ -14,7 +14,7 @@ import cpt
 import finetune_mix
 import pretrain
 import sft
-from loaders.probes import Probe, probe_scores
+from evals.probes import Probe, probe_scores
 from tests.helpers import (
     BYTES,
     CPU,

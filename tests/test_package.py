@@ -23,7 +23,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for path in [*ROOT.glob("*.py"), *map(ROOT.joinpath, ("pyproject.toml", "README.md", "LICENSE", ".gitignore"))]:
         shutil.copy(path, folder)
-    for name in ("loaders", "interop", "tools", "package", "bench"):
+    for name in ("loaders", "evals", "interop", "tools", "package", "bench"):
         shutil.copytree(ROOT / name, folder / name)
     for step in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -q -m test"):
         subprocess.run(["git", *step.split()], cwd=folder, check=True)
@@ -61,7 +61,7 @@ def test_the_wheel_adds_one_name_and_every_command_runs(repository, text):
     ]
     # One process for them all, as importing torch is most of the time that each takes
     each = "import sys\nfrom stockpot.__main__ import main\nfor line in sys.stdin: sys.argv[1:] = line.split(); main()"
-    check = "\nassert not {'core', 'loaders', 'interop', 'tools', 'pretrain'} & sys.modules.keys()"
+    check = "\nassert not {'core', 'loaders', 'evals', 'interop', 'tools', 'pretrain'} & sys.modules.keys()"
     assert "response_loss" in run([programs / "python", "-c", each + check], input="\n".join(lines)).stdout
     assert {"m.gguf", "plot.png"} <= {*os.listdir()} and {"cpt", "sft", "mix"} <= {*os.listdir("out")}
     bundle.main("sft.py", out="here/train.py")

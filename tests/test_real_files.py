@@ -10,8 +10,8 @@ import pytest
 
 import core
 import finetune_mix
+from evals.probes import read_probes
 from loaders import readers, templates
-from loaders.probes import read_probes
 from loaders.sources import Source, described_sources
 from loaders.tokenizing import CachedSource, Reading
 from tests.helpers import BYTES, CPU, column, prose, train, write_jsonl

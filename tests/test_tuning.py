@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import core
 import cpt
 import finetune_mix
-from loaders.probes import probe_scores, prompt_before, read_probes
+from evals.probes import probe_scores, prompt_before, read_probes
 from tests.helpers import (
     CPU,
     ROOT,

@@ -23,6 +23,7 @@ out: str = ""  # the file to write; by default the recipe's own name, in dist/
 overwrite: bool = False  # replace `out` even if it is no bundle, or one that has been edited
 
 _SOURCE_ROOT = Path(inspect.getfile(core)).parent
+_BUNDLED = ("core", "loaders", "evals", "interop")  # what a recipe may import
 _LEAST = ["torch>=2.11", "numpy", "tokenizers>=0.21,<1"]
 _REQUIREMENTS = {"pretrain": _LEAST, "sample": [*_LEAST, "safetensors"]}
 _SEAL = "# Bundled by stockpot, with the digest {}\n"  # tells whether the file was edited since
@@ -56,7 +57,7 @@ def _is_unedited(text: str) -> bool:
 def _own_file(dotted: str) -> Path | None:
     """Where a module of ours lies, named as in the repository or as in the installed package."""
     parts = dotted.removeprefix("stockpot.").split(".")
-    path = _SOURCE_ROOT.joinpath(*parts).with_suffix(".py") if parts[0] in ("core", "loaders", "interop") else None
+    path = _SOURCE_ROOT.joinpath(*parts).with_suffix(".py") if parts[0] in _BUNDLED else None
     return path if path and path.is_file() else None
 
 
@@ -72,9 +73,9 @@ def _own_imports(node: ast.AST) -> Iterator[tuple[Path, str]]:
             yield path, f"{alias.asname or alias.name} = sys.modules[__name__]  # {path.name} is a part of this file"
         elif (path := _own_file(package or "")) and not alias.asname:
             yield path, ""
-        elif top.name in ("stockpot", "loaders", "interop", "tools") or top.with_suffix(".py").is_file():
+        elif top.name in ("stockpot", "tools", *_BUNDLED) or top.with_suffix(".py").is_file():
             raise UserError(
-                f"a bundle cannot keep `{ast.unparse(node)}`: import only from core, loaders and interop, one module "
+                f"a bundle cannot keep `{ast.unparse(node)}`: import only from {', '.join(_BUNDLED)}, one module "
                 "to a line, and rename nothing."
             )
 

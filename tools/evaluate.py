@@ -17,11 +17,11 @@ import torch
 
 import core
 from core import Count, Settings, Signed, UserError
+from evals.metrics import Candidate, Metrics
+from evals.probes import read_probes
+from evals.tasks import Task, probe_task, read_task, token_task
 from interop.hub import locate
 from interop.load import load_model
-from loaders.exams import Exam, probe_exam, read_exam, token_exam
-from loaders.figures import Candidate, Figures
-from loaders.probes import read_probes
 from loaders.sources import Source, listed_sources
 from pretrain import find_token_files, open_tokens, tokenizer_beside
 
@@ -58,26 +58,26 @@ def main(**overrides: Any) -> None:
         locate(name)  # a slip in the last one should not wait for the first one's results
     with tempfile.TemporaryDirectory() as cache, redirect_stdout(sys.stderr):
         sources = listed_sources(settings.data) if settings.data else []
-        exams = [_read_exam(source, settings, Path(cache)) for source in sources]
-        exams += [probe_exam("probes", read_probes(settings.probes), settings)] if settings.probes else []
+        tasks = [_read_task(source, settings, Path(cache)) for source in sources]
+        tasks += [probe_task("probes", read_probes(settings.probes), settings)] if settings.probes else []
 
-    results = [_results(name, exams, settings) for name in names]
+    results = [_results(name, tasks, settings) for name in names]
     if not settings.json:
-        _print_table(names, exams, results)
+        _print_table(names, tasks, results)
 
 
-def _results(name: str, exams: list[Exam], settings: Settings) -> list[Figures]:
+def _results(name: str, tasks: list[Task], settings: Settings) -> list[Metrics]:
     device = core.pick_device(settings.device)
     precision = core.pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
     loaded = _load(name, settings, precision)
     seq_len = min(loaded.model.context, settings.seq_len or 2048)
     loaded.model.cast(precision).to(device)
     results = []
-    for exam in exams:
-        results.append(exam.figures(Candidate(name, loaded, seq_len)) | {"seq_len": seq_len})
+    for task in tasks:
+        results.append(task.metrics(Candidate(name, loaded, seq_len)) | {"seq_len": seq_len})
         if settings.json:
             finite = {key: value if math.isfinite(value) else None for key, value in results[-1].items()}
-            print(dumps({"ckpt": name, "data": exam.name, "kind": exam.kind} | finite), flush=True)
+            print(dumps({"ckpt": name, "data": task.name, "kind": task.kind} | finite), flush=True)
     return results
 
 
@@ -88,9 +88,9 @@ def _load(name: str, settings: Settings, precision: torch.dtype) -> core.Pretrai
     return load_model(name, settings, precision=precision)
 
 
-def _print_table(names: list[str], exams: list[Exam], results: list[list[Figures]]) -> None:
-    def cell(figures: Figures, key: str) -> str:
-        value, error = figures.get(key, math.nan), figures.get(f"{key}_stderr")
+def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics]]) -> None:
+    def cell(metrics: Metrics, key: str) -> str:
+        value, error = metrics.get(key, math.nan), metrics.get(f"{key}_stderr")
         if math.isnan(value):
             return "none"
         if error is not None:
@@ -98,20 +98,20 @@ def _print_table(names: list[str], exams: list[Exam], results: list[list[Figures
         return f"{value:,}" if isinstance(value, int) else f"{value:.1%}" if "known" in key else f"{value:.4f}"
 
     table = [["", "", *names]]
-    for exam, columns in zip(exams, zip(*results, strict=True), strict=True):
+    for task, columns in zip(tasks, zip(*results, strict=True), strict=True):
         keys = [key for key in dict.fromkeys(chain(*columns)) if not key.endswith(("_stderr", "seq_len"))]
-        table += [[exam.name * (key == keys[0]), key, *(cell(figures, key) for figures in columns)] for key in keys]
-    table.append(["", "seq_len", *(cell(figures[0], "seq_len") for figures in results)])
+        table += [[task.name * (key == keys[0]), key, *(cell(metrics, key) for metrics in columns)] for key in keys]
+    table.append(["", "seq_len", *(cell(metrics[0], "seq_len") for metrics in results)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         core.say("  ".join(row[i].ljust(width) if i < 2 else row[i].rjust(width) for i, width in enumerate(widths)))
 
 
-def _read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
+def _read_task(source: Source, settings: Settings, cache: Path) -> Task:
     if source.is_on_hub or not (files := find_token_files(source.path)):
-        return read_exam(source, settings, cache)
+        return read_task(source, settings, cache)
     spans = [open_tokens(path, settings.token_dtype) for path in files]
-    return token_exam(source, spans, tokenizer_beside(files), settings.limit)
+    return token_task(source, spans, tokenizer_beside(files), settings.limit)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Reads multiple-choice questions, and words PIQA's and HellaSwag's as their published figures assume."""
+"""Reads multiple-choice questions, and words PIQA's and HellaSwag's as their published scores assume."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -11,33 +11,33 @@ from typing import NamedTuple
 
 import core
 from core import Settings, UserError
-from loaders.choices import is_multiple_choice, read_questions
-from loaders.figures import (
+from evals.choices import is_multiple_choice, read_questions
+from evals.metrics import (
     Candidate,
-    Figures,
-    accuracy_figures,
-    probe_figures,
-    response_figures,
-    text_figures,
-    token_figures,
+    Metrics,
+    accuracy_metrics,
+    probe_metrics,
+    response_metrics,
+    text_metrics,
+    token_metrics,
 )
-from loaders.probes import Probe, is_probe, probes_of
+from evals.probes import Probe, is_probe, probes_of
 from loaders.readers import Record
 from loaders.shapes import BadRow, Conversation, EmptyRow, recognise
 from loaders.sources import Source
 from loaders.tokenizing import Reading, text_of
 
 _LONGEST_DOCUMENT = 2**20  # characters of plain text; tokenizing more at once takes much memory
-_MOST_CHARS = 2**28  # a dataset is held in memory
+_MAX_CHARS = 2**28  # a dataset is held in memory
 
 
-class Exam(NamedTuple):
+class Task(NamedTuple):
     name: str
     kind: str
-    figures: Callable[[Candidate], Figures]
+    metrics: Callable[[Candidate], Metrics]
 
 
-def read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
+def read_task(source: Source, settings: Settings, cache: Path) -> Task:
     """Reads a whole source, so that a fault shows before any model is loaded. Its first row tells its kind."""
     source = _held_out_part(source)
     records = source.records(cache, interleaved=False)
@@ -48,11 +48,11 @@ def read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
     if is_multiple_choice(first.columns) and not (source.template or settings.response_field):
         if not (questions := list(islice(read_questions(records, source.keeps), limit))):
             raise UserError(f"no question in {source.path} passes `where`: correct it.")
-        return Exam(source.name, "choices", partial(accuracy_figures, questions))
+        return Task(source.name, "choices", partial(accuracy_metrics, questions))
     if is_probe(first.columns):
         if source.where:
             raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
-        return probe_exam(source.name, probes_of(islice(records, limit), source.path), settings)
+        return probe_task(source.name, probes_of(islice(records, limit), source.path), settings)
     fields = settings.prompt_field, settings.response_field
     as_responses = _has_responses(first, *fields) and not source.template
     reading = Reading(as_responses, *fields, skip_bad_rows=settings.skip_bad_rows)
@@ -63,8 +63,8 @@ def read_exam(source: Source, settings: Settings, cache: Path) -> Exam:
         held = "both documents and responses" if texts else "only empty rows"
         raise UserError(f"{source.path} holds {held}: give one kind of data at a time.")
     if texts:
-        return Exam(source.name, "text", partial(text_figures, texts))
-    return Exam(source.name, "responses", partial(response_figures, conversations))
+        return Task(source.name, "text", partial(text_metrics, texts))
+    return Task(source.name, "responses", partial(response_metrics, conversations))
 
 
 def _held_out_part(source: Source) -> Source:
@@ -123,8 +123,8 @@ def _examples(records: Iterable[Record], source: Source, reading: Reading) -> li
                 raise record.refusal(error) from None
             n_skipped += 1
             continue
-        if (n_chars := n_chars + len(text_of(example))) > _MOST_CHARS:
-            raise UserError(f"{source.path} has over {_MOST_CHARS:,} characters: score a part of it, with --limit.")
+        if (n_chars := n_chars + len(text_of(example))) > _MAX_CHARS:
+            raise UserError(f"{source.path} has over {_MAX_CHARS:,} characters: score a part of it, with --limit.")
         if record.origin == open_file and len(examples[-1]) < _LONGEST_DOCUMENT:
             example = f"{examples.pop()}{example}"
         examples.append(example)
@@ -134,7 +134,7 @@ def _examples(records: Iterable[Record], source: Source, reading: Reading) -> li
     return examples
 
 
-def token_exam(source: Source, spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int) -> Exam:
+def token_task(source: Source, spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int) -> Task:
     files = [span.path for span in spans]
     split = core.split_of(Path(source.split)) if source.split else _held_out_split(files, source.path)
     if source.split or split:
@@ -142,9 +142,9 @@ def token_exam(source: Source, spans: Sequence[core.Span], made_with: core.Token
     if not spans:
         raise UserError(f"{source.path} has no file named for the split {source.split!r}: check the name.")
     if not made_with:
-        core.warn(f"no tokenizer lies beside {files[0]}: the figures hold only for a model whose own made these ids.")
-    return Exam(source.name, "tokens", partial(token_figures, spans, made_with, limit))
+        core.warn(f"no tokenizer lies beside {files[0]}: the metrics hold only for a model whose own made these ids.")
+    return Task(source.name, "tokens", partial(token_metrics, spans, made_with, limit))
 
 
-def probe_exam(name: str, probes: Sequence[Probe], settings: Settings) -> Exam:
-    return Exam(name, "probes", partial(probe_figures, probes, settings))
+def probe_task(name: str, probes: Sequence[Probe], settings: Settings) -> Task:
+    return Task(name, "probes", partial(probe_metrics, probes, settings))

@@ -1,4 +1,4 @@
-"""The figures that evaluation reports of a model, for each kind of data."""
+"""The metrics that evaluation reports of a model, for each kind of data."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from tqdm.auto import tqdm
 
 import core
 from core import Settings, UserError
+from evals.choices import Question
+from evals.probes import Probe, known_rates, probe_scores
+from evals.scoring import Scored, log_probabilities
 from loaders.chat import ChatFormat, with_format
-from loaders.choices import Question
-from loaders.probes import Probe, known_rates, probe_scores
-from loaders.scoring import Scored, log_probabilities
 from loaders.shapes import BadRow, Conversation
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -38,25 +38,25 @@ class Candidate:
             return log_probabilities(self.loaded.model, rows, bar.update)
 
 
-def _loss_figures(total: float, n_tokens: int, n_bytes: int) -> Figures:
+def _loss_metrics(total: float, n_tokens: int, n_bytes: int) -> Metrics:
     loss = total / n_tokens
     per_byte = {"bits_per_byte": total / math.log(2) / n_bytes} if n_bytes else {}
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))} | per_byte | {"tokens": n_tokens}
 
 
-def text_figures(texts: Sequence[str], candidate: Candidate) -> Figures:
+def text_metrics(texts: Sequence[str], candidate: Candidate) -> Metrics:
     """Every token of a document is predicted once, in windows of `seq_len`; the first from BOS, or else from EOS."""
     tokenizer, size, rows = candidate.tokenizer, candidate.seq_len, []
     for text in texts:
         ids = np.array(tokenizer.encode_prompt("")[-1:] + tokenizer.encode([text])[0], np.int32)
         rows += [Scored(ids[start : start + size + 1], size) for start in range(0, len(ids) - 1, size)]
     logs = np.concatenate(candidate.score(rows))
-    return _loss_figures(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
+    return _loss_metrics(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
 
 
-def token_figures(
+def token_metrics(
     spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int, candidate: Candidate
-) -> Figures:
+) -> Metrics:
     """In the windows that `pretrain.py` cuts, a few at a time, as a file may hold billions of tokens."""
     model, tokenizer = candidate.loaded.model, candidate.loaded.tokenizer or made_with
     if made_with and tokenizer and made_with.vocabulary_digest != tokenizer.vocabulary_digest:
@@ -73,7 +73,7 @@ def token_figures(
                 n_bytes += tokenizer.count_bytes(row.targets[is_target]) if tokenizer else 0
     if not n_targets:
         raise UserError(f"{spans[0].path} has no targets: it is too short, all padding, or its mask is all 0.")
-    return _loss_figures(total, n_targets, n_bytes)
+    return _loss_metrics(total, n_targets, n_bytes)
 
 
 def _ids_of(row: core.Row) -> np.ndarray:
@@ -83,7 +83,7 @@ def _ids_of(row: core.Row) -> np.ndarray:
     return ids
 
 
-def response_figures(conversations: Sequence[Conversation], candidate: Candidate) -> Figures:
+def response_metrics(conversations: Sequence[Conversation], candidate: Candidate) -> Metrics:
     """On the ids and targets that `sft.py` would train on, in the model's own format."""
     form = "chat" if candidate.tokenizer.chat_template else "plain"
     chat = ChatFormat(with_format(candidate.tokenizer, form))
@@ -109,7 +109,7 @@ def _continuation(context: str, choice: str, candidate: Candidate) -> Scored:
     return Scored(start + whole, len(whole) - n_given)
 
 
-def accuracy_figures(questions: Sequence[Question], candidate: Candidate) -> Figures:
+def accuracy_metrics(questions: Sequence[Question], candidate: Candidate) -> Metrics:
     """The model's answer is the likeliest choice or, normalised, the likeliest for each of its characters."""
     rows, most = [_continuation(q.context, c, candidate) for q in questions for c in q.choices], candidate.seq_len + 1
     if n_cut := sum(len(row.ids) > most for row in rows):
@@ -120,13 +120,13 @@ def accuracy_figures(questions: Sequence[Question], candidate: Candidate) -> Fig
         totals = np.array([next(scores).sum() for _ in question.choices])
         right["accuracy"] += int(totals.argmax() == question.answer)
         right["accuracy_norm"] += int((totals / [len(c) for c in question.choices]).argmax() == question.answer)
-    figures: Figures = {}
+    metrics: Metrics = {}
     for name, count in right.items():
-        figures[name] = share = count / len(questions)
-        figures[f"{name}_stderr"] = math.sqrt(share * (1 - share) / max(1, len(questions) - 1))
-    return figures | {"questions": len(questions)}
+        metrics[name] = share = count / len(questions)
+        metrics[f"{name}_stderr"] = math.sqrt(share * (1 - share) / max(1, len(questions) - 1))
+    return metrics | {"questions": len(questions)}
 
 
-def probe_figures(probes: Sequence[Probe], settings: Settings, candidate: Candidate) -> Figures:
+def probe_metrics(probes: Sequence[Probe], settings: Settings, candidate: Candidate) -> Metrics:
     scores = probe_scores(candidate.loaded.model, candidate.tokenizer, probes)
     return known_rates(probes, scores, settings) | {"probes": len(probes)}
