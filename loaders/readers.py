@@ -29,7 +29,7 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|manifest|dataset_infos?|meta|m
 LABELS_ENDING = "-labels.lst"  # of the file with the answers to a file of questions
 _USUAL_COLUMNS = frozenset(
     "text content body document prompt response completion question answer input output instruction "
-    "year sentence phrase goal sol1 sol2 choices endings label iter train_loss".split()
+    "year sentence phrase goal sol1 sol2 choices endings label".split()
 )
 _MAX_RECORD_CHARS = 2**26
 _MAX_JSON_CHARS = 2**31

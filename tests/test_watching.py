@@ -52,9 +52,10 @@ def test_a_plot_shows_what_the_logs_hold(base, text, drawn):
     assert drawn["Loss"].lines[0].get_xdata()[-1] == 60 * 512
 
 
-def test_a_long_log_is_averaged_and_a_spreadsheets_is_read(drawn):
-    rows = "".join(f"{n};{n % 2},5;nan;3.590;a note\r\n" for n in range(800))
-    Path("log.csv").write_text(f"iter;train_loss;val_loss;tok_per_s;notes\r\n{rows}")
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_long_log_is_averaged_also_with_a_bom_and_crlf(encoding, newline, drawn):
+    rows = "".join(f"{n},{n % 2}.5,nan,a note,3590\n" for n in range(800))
+    Path("log.csv").write_text(f"iter,train_loss,val_loss,notes,tok_per_s\n{rows}", encoding, newline=newline)
     plot.main("log.csv")
     assert np.array_equal(drawn["Loss"].lines[1].get_ydata(), [1.0] * 400)
     assert set(drawn["Tokens"].lines[0].get_ydata()) == {3590}
@@ -67,12 +68,17 @@ def test_a_long_log_is_averaged_and_a_spreadsheets_is_read(drawn):
         ("iter,train_loss\n", {}, "no losses yet"),
         ("iter,train_loss\n1,high\n", {}, "line 2"),
         ("text\nhello\n", {}, "no column 'iter'"),
+        ("iter;train_loss\n1;2,5\n", {}, "commas between cells and decimal points"),
+        ('iter,train_loss\n1,"2,5"\n', {}, "'2,5', not a number"),
+        ("iter,train_loss\n1,2,5\n", {}, "line 2: more cells"),
+        ('iter,train_loss\n1,"2\n', {}, "not a CSV file"),
+        ("PK\x80\xff", {}, "not a CSV file in UTF-8"),
         ("iter,train_loss\n1,2\n", {"out": "log.csv"}, "no name for a picture"),
     ],
 )
 def test_a_mistake_in_plotting_is_explained(content, flags, message):
     if content:
-        Path("log.csv").write_text(content)
+        Path("log.csv").write_text(content, "latin-1")
     with pytest.raises(core.UserError, match=message):
         plot.main("log.csv", **flags)
 

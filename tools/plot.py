@@ -1,8 +1,9 @@
-"""Draws the losses, the losses by source, the rate and the speed of one run or several, also while they go on.
+"""Draws the losses, the losses by source, the learning rate and the speed of runs, finished or not.
 
 python -m tools.plot out out/cpt --out=curves.png
 """
 
+import csv
 import math
 import re
 from collections import defaultdict
@@ -14,19 +15,20 @@ import numpy as np
 
 import core
 from core import UserError
-from loaders.readers import Record, csv_records
 
 out: str = "plot.png"  # the picture to write: .png, .svg or .pdf
-x: Literal["steps", "tokens", "minutes"] = "steps"  # what runs along the bottom: steps, tokens or minutes
+x: Literal["steps", "tokens", "minutes"] = "steps"  # the x axis: steps, tokens or minutes
 
 _X_COLUMNS = {"steps": ("iter", 1), "tokens": ("tokens", 1), "minutes": ("elapsed_s", 60)}
+_Y_COLUMNS = re.compile("train_loss|val_loss(/.*)?|lr|tok_per_s")
+_REMEDY = "give a log.csv as a run writes it, with commas between cells and decimal points"
 _TITLES = {
     "loss": "Loss: training (thin) and validation (dots)",
     "sources": "Validation loss by source",
     "lr": "Learning rate",
     "tok_per_s": "Tokens a second",
 }
-_Curves = dict[str, np.ndarray]  # by column of log.csv: its x values, and its y values
+_Curves = dict[str, np.ndarray]  # for each column of log.csv, (2, n_points): x and y
 
 
 def main(*runs: str | Path, **overrides: Any) -> None:
@@ -42,36 +44,41 @@ def main(*runs: str | Path, **overrides: Any) -> None:
 
 
 def _read_curves(run: Path, x_name: str) -> _Curves:
-    path, (x_column, x_unit) = run / "log.csv" if run.is_dir() else run, _X_COLUMNS[x_name]
+    path = run / "log.csv" if run.is_dir() else run
+    x_column, x_unit = _X_COLUMNS[x_name]
     if not path.is_file():
         raise UserError(f"there is no log at {path}: name the folder of a run that has taken a step.")
     points = defaultdict(list)
-    for record in csv_records(path):
-        if record.fault or x_column not in record.columns:
-            problem = record.fault or f"no column {x_column!r}"
-            raise UserError(f"{path}, {record.place}: {problem}: is it a log.csv as a run wrote it?")
-        for name in filter(re.compile("train_loss|val_loss(/.*)?|lr|tok_per_s").fullmatch, record.columns):
-            point = _number(record, x_column) / x_unit, _number(record, name)
-            if math.isfinite(sum(point)):
-                points[name].append(point)
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.DictReader(file, restval="", strict=True)
+            for row in reader:
+                place = f"{path}, line {reader.line_num}"
+                if x_column not in row:
+                    raise UserError(f"{path} has no column {x_column!r}: {_REMEDY}.")
+                if None in row:
+                    raise UserError(f"{place}: more cells than the header has: {_REMEDY}.")
+                x_value = _number(row, x_column, place) / x_unit
+                for name in filter(_Y_COLUMNS.fullmatch, row):
+                    y_value = _number(row, name, place)
+                    if math.isfinite(x_value) and math.isfinite(y_value):
+                        points[name].append((x_value, y_value))
+    except (UnicodeDecodeError, csv.Error):
+        raise UserError(f"{path} is not a CSV file in UTF-8: {_REMEDY}.") from None
     if not points.keys() & {"train_loss", "val_loss"}:
         raise UserError(f"{path} holds no losses yet: wait for the first step, or name another log.")
     return {name: np.array(pairs).T for name, pairs in points.items()}
 
 
-def _number(record: Record, name: str) -> float:
-    """Also as a spreadsheet saves it: a count may have its thousands marked, and any other number a decimal comma."""
-    cell = record.columns[name].strip()
-    if name in ("iter", "tokens", "tok_per_s") and re.fullmatch(r"\d{1,3}([,.\s]\d{3})+", cell):
-        cell = re.sub(r"\D", "", cell)
+def _number(row: dict[str, str], name: str, place: str) -> float:
     try:
-        return float(cell.replace(",", ".") or "nan")
+        return float(row[name] or "nan")  # a metric that was not measured at this step has an empty cell
     except ValueError:
-        raise UserError(f"{record.origin}, {record.place}: {name} is {cell[:40]!r}, not a number: mend it.") from None
+        raise UserError(f"{place}: {name} is {row[name][:40]!r}, not a number: {_REMEDY}.") from None
 
 
 def _thinned(curve: np.ndarray) -> np.ndarray:
-    """The means of neighbouring points, where there are so many that noise would hide the trend."""
+    """Averages neighbouring points down to at most 400, so that noise does not hide the trend."""
     return np.stack([part.mean(1) for part in np.array_split(curve, min(400, curve.shape[1]), axis=1)], axis=1)
 
 
@@ -84,15 +91,16 @@ def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
     panels = figure.subplot_mosaic([["loss", "sources" if by_source else "loss"], ["lr", "tok_per_s"]])
     colours = {run: f"C{number}" for number, run in enumerate(runs)}
     for run, curves in runs.items():
-        label = run.replace("$", r"\$")  # two would make a formula
+        label = run.replace("$", r"\$")  # matplotlib reads $...$ as a formula
         panels["loss"].plot(*curves.get("val_loss", ([], [])), "o-", color=colours[run], markersize=4, label=label)
         for name, panel, width in (("train_loss", "loss", 0.6), ("lr", "lr", 1.5), ("tok_per_s", "tok_per_s", 1.5)):
             if name in curves:
                 style = "-" if curves[name].shape[1] > 1 else "."
                 panels[panel].plot(*_thinned(curves[name]), style, color=colours[run], linewidth=width)
     for number, ((run, name), marker) in enumerate(zip(by_source, cycle("osv^DP*X"), strict=False)):
-        label = (f"{run}: " * (len(runs) > 1) + name.removeprefix("val_loss/")).replace("$", r"\$")
-        colour = f"C{len(runs) + number}"  # none of the runs' own. Hollow marks show curves that coincide.
+        source = name.removeprefix("val_loss/")
+        label = (f"{run}: {source}" if len(runs) > 1 else source).replace("$", r"\$")
+        colour = f"C{len(runs) + number}"  # not a run's colour. Hollow markers keep overlapping curves visible.
         panels["sources"].plot(*runs[run][name], marker=marker, fillstyle="none", color=colour, label=label)
     for name, axes in panels.items():
         axes.set(title=_TITLES[name], xlabel=x_name)
