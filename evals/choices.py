@@ -1,4 +1,4 @@
-"""Reads multiple-choice questions, and words PIQA's and HellaSwag's as their published scores assume."""
+"""Reads multiple-choice questions, with the prompts that PIQA's and HellaSwag's published scores use."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,8 +25,9 @@ def is_multiple_choice(columns: Mapping[str, Any]) -> bool:
 def read_questions(
     records: Iterable[Record], keeps: Callable[[Record], bool] = lambda record: True
 ) -> Iterator[Question]:
-    """A file whose rows have no `label` may have them beside it, one to a line, as PIQA does."""
-    labels_beside, seen = cache(_labels_beside), dict[str, int]()
+    """Rows with no `label` column take their labels from a file beside theirs, one per line, as in PIQA."""
+    labels_beside = cache(_labels_beside)
+    seen: dict[str, int] = {}  # the number of the last row read, for each file with its labels beside it
     for record in records:
         number = seen[record.origin] = seen.get(record.origin, -1) + 1
         try:
@@ -88,7 +89,7 @@ def _without_markup(text: str) -> str:
 
 
 def _answer(label: Any, choices: list[str]) -> int:
-    """A label is a place counted from 0, else a choice's own text, else a letter."""
+    """A label is an index from 0, else a choice's own text, else a letter."""
     text = "" if label is None else str(label).strip()
     if text in ("", "-1"):
         raise BadRow(f"no label, in the row or in a file NAME{LABELS_ENDING} (a test set often has none)")

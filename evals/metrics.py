@@ -1,4 +1,4 @@
-"""The metrics that evaluation reports of a model, for each kind of data."""
+"""Computes a model's metrics on each kind of task."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 import core
 from core import Settings, UserError
 from evals.choices import Question
-from evals.probes import Probe, known_rates, probe_scores
+from evals.probes import Probe, known_shares, probe_scores
 from evals.scoring import Scored, log_probabilities
 from loaders.chat import ChatFormat, with_format
 from loaders.shapes import BadRow, Conversation
@@ -40,8 +40,10 @@ class Candidate:
 
 def _loss_metrics(total: float, n_tokens: int, n_bytes: int) -> Metrics:
     loss = total / n_tokens
-    per_byte = {"bits_per_byte": total / math.log(2) / n_bytes} if n_bytes else {}
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700))} | per_byte | {"tokens": n_tokens}
+    metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+    if n_bytes:
+        metrics["bits_per_byte"] = total / math.log(2) / n_bytes
+    return metrics | {"tokens": n_tokens}
 
 
 def text_metrics(texts: Sequence[str], candidate: Candidate) -> Metrics:
@@ -57,34 +59,37 @@ def text_metrics(texts: Sequence[str], candidate: Candidate) -> Metrics:
 def token_metrics(
     spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int, candidate: Candidate
 ) -> Metrics:
-    """In the windows that `pretrain.py` cuts, a few at a time, as a file may hold billions of tokens."""
+    """Scores the windows that `pretrain.py` cuts, a few at a time, as a file may hold billions of tokens."""
     model, tokenizer = candidate.loaded.model, candidate.loaded.tokenizer or made_with
     if made_with and tokenizer and made_with.vocabulary_digest != tokenizer.vocabulary_digest:
         raise UserError(f"{spans[0].path} was not made with the tokenizer of {candidate.name}: give the text instead.")
     windows = core.Windows.for_model(spans, model, tokenizer, seq_len=candidate.seq_len)
-    numbers, total, n_targets, n_bytes = range(min(len(windows), limit or len(windows))), 0.0, 0, 0
+    numbers = range(min(len(windows), limit or len(windows)))
+    total, n_targets, n_bytes = 0.0, 0, 0
     with candidate.progress(len(numbers)) as bar:
         for start in numbers[::64]:
             rows = [windows[number] for number in numbers[start : start + 64]]
             scored = [Scored(_ids_of(row), candidate.seq_len) for row in rows]
             for row, logs in zip(rows, log_probabilities(model, scored, bar.update), strict=True):
                 is_target = row.targets != core.IGNORE
-                total, n_targets = total - float(logs[is_target].sum()), n_targets + int(is_target.sum())
-                n_bytes += tokenizer.count_bytes(row.targets[is_target]) if tokenizer else 0
+                total -= float(logs[is_target].sum())
+                n_targets += int(is_target.sum())
+                if tokenizer:
+                    n_bytes += tokenizer.count_bytes(row.targets[is_target])
     if not n_targets:
         raise UserError(f"{spans[0].path} has no targets: it is too short, all padding, or its mask is all 0.")
     return _loss_metrics(total, n_targets, n_bytes)
 
 
 def _ids_of(row: core.Row) -> np.ndarray:
-    """Its inputs, and its last target, which is none of them."""
+    """The row's inputs followed by its last target: (T + 1,)."""
     ids = np.append(row.inputs, 0)
     ids[1:] = np.where(row.targets == core.IGNORE, ids[1:], row.targets)
     return ids
 
 
 def response_metrics(conversations: Sequence[Conversation], candidate: Candidate) -> Metrics:
-    """On the ids and targets that `sft.py` would train on, in the model's own format."""
+    """The loss on the ids and targets that `sft.py` would train on, in the model's own format."""
     form = "chat" if candidate.tokenizer.chat_template else "plain"
     chat = ChatFormat(with_format(candidate.tokenizer, form))
     try:
@@ -101,20 +106,22 @@ def response_metrics(conversations: Sequence[Conversation], candidate: Candidate
 
 
 def _continuation(context: str, choice: str, candidate: Candidate) -> Scored:
-    """The two are tokenized together, as running text is, with a space between them unless one brings its own."""
-    joint = " " * bool(context and not context[-1].isspace() and not choice[0].isspace())
-    before, whole = candidate.tokenizer.encode([context.rstrip(), context + joint + choice])
+    """Tokenizes context and choice as one text, with a space between them unless either has one there."""
+    needs_space = context and not context[-1].isspace() and not choice[0].isspace()
+    text = f"{context} {choice}" if needs_space else context + choice
+    before, whole = candidate.tokenizer.encode([context.rstrip(), text])
     n_given = core.shared_length(before, whole)
     start = candidate.tokenizer.start_ids if n_given else candidate.tokenizer.encode_prompt("")
     return Scored(start + whole, len(whole) - n_given)
 
 
 def accuracy_metrics(questions: Sequence[Question], candidate: Candidate) -> Metrics:
-    """The model's answer is the likeliest choice or, normalised, the likeliest for each of its characters."""
-    rows, most = [_continuation(q.context, c, candidate) for q in questions for c in q.choices], candidate.seq_len + 1
-    if n_cut := sum(len(row.ids) > most for row in rows):
-        core.warn(f"{n_cut:,} of {len(rows):,} choices, with their contexts, are cut to the last {most} tokens.")
-    scores = iter(candidate.score([row._replace(ids=row.ids[-most:]) for row in rows]))
+    """`accuracy` picks the choice with the highest log-probability, and `accuracy_norm` the highest per character."""
+    rows = [_continuation(q.context, choice, candidate) for q in questions for choice in q.choices]
+    max_len = candidate.seq_len + 1
+    if n_cut := sum(len(row.ids) > max_len for row in rows):
+        core.warn(f"{n_cut:,} of {len(rows):,} choices, with their contexts, are cut to the last {max_len} tokens.")
+    scores = iter(candidate.score([row._replace(ids=row.ids[-max_len:]) for row in rows]))
     right: dict[str, int] = {"accuracy": 0, "accuracy_norm": 0}
     for question in questions:
         totals = np.array([next(scores).sum() for _ in question.choices])
@@ -129,4 +136,4 @@ def accuracy_metrics(questions: Sequence[Question], candidate: Candidate) -> Met
 
 def probe_metrics(probes: Sequence[Probe], settings: Settings, candidate: Candidate) -> Metrics:
     scores = probe_scores(candidate.loaded.model, candidate.tokenizer, probes)
-    return known_rates(probes, scores, settings) | {"probes": len(probes)}
+    return known_shares(probes, scores, settings) | {"probes": len(probes)}

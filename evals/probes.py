@@ -13,7 +13,7 @@ from core import Settings, UserError
 from evals.scoring import Scored, log_probabilities
 from loaders.readers import Record, csv_records
 
-_KNOWN_BEFORE_CUTOFF, _KNOWN_AFTER_CUTOFF = 0.7, 0.1  # at least, and at most
+_KNOWN_BEFORE_CUTOFF, _KNOWN_AFTER_CUTOFF = 0.7, 0.1  # the gates: a minimum share, and a maximum
 
 
 class Probe(NamedTuple):
@@ -25,7 +25,7 @@ class Probe(NamedTuple):
 
 
 def prompt_before(sentence: str, phrase: str) -> str | None:
-    """The sentence up to the phrase's last occurrence as whole words, else as the start of one, in any letter case."""
+    """The sentence before the phrase's last occurrence, ignoring case. Whole words are preferred to a word's start."""
     spaced = phrase[0].isdigit() or phrase[0].lower() != phrase[0].upper()  # scripts without case may have no spaces
     beginning = r"(?<!\w)" if spaced else ""
     for ending in (r"(?!\w)", ""):
@@ -52,9 +52,9 @@ def _probe(record: Record) -> Probe:
         remedy = "give a year, sentence, phrase and a weight of 0 or more"
         raise UserError(f"{record.origin}, {record.place}: {remedy}, not {str(cells)[:200]}.")
     prompt = prompt_before(cells["sentence"], cells["phrase"])
-    return Probe(
-        int(year), weight, cells["sentence"] if prompt is None else prompt, cells["phrase"], prompt is not None
-    )
+    if prompt is None:
+        return Probe(int(year), weight, cells["sentence"], cells["phrase"], occurs=False)
+    return Probe(int(year), weight, prompt, cells["phrase"], occurs=True)
 
 
 def read_probes(path: str) -> list[Probe]:
@@ -75,46 +75,47 @@ def probes_of(records: Iterable[Record], path: str) -> list[Probe]:
 def probe_scores(model: core.LanguageModel, tokenizer: core.Tokenizer, probes: Sequence[Probe]) -> np.ndarray:
     """The log-probability of each phrase."""
     bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    prompts = [bos + ids or tokenizer.encode_prompt("") for ids in tokenizer.encode([probe.prompt for probe in probes])]
+    prompts = [bos + ids for ids in tokenizer.encode([probe.prompt for probe in probes])]
+    prompts = [ids or tokenizer.encode_prompt("") for ids in prompts]  # the first token needs one before it
     phrases = tokenizer.encode([" " + probe.phrase for probe in probes])
     rows = [Scored((a + b)[-model.context - 1 :], len(b)) for a, b in zip(prompts, phrases, strict=True)]
     return np.array([np.log(np.exp(logs) + 1e-10).sum() for logs in log_probabilities(model, rows)])
 
 
-def known_rates(probes: Sequence[Probe], scores: np.ndarray, settings: Settings) -> dict[str, float]:
-    """The median score, and the weighted share that is known: in all, by year, and around any `cutoff_year`."""
+def known_shares(probes: Sequence[Probe], scores: np.ndarray, settings: Settings) -> dict[str, float]:
+    """The median score, and the weighted share that is known: overall, by year, and around any `cutoff_year`."""
     years, weights = np.array([probe.year for probe in probes]), np.array([probe.weight for probe in probes])
 
     def known(chosen: np.ndarray) -> float:
         total = weights[chosen].sum()
         return float(weights[chosen & (scores > settings.epsilon)].sum() / total) if total else math.nan
 
-    rates = {"known": known(np.ones(len(probes), bool)), "median": float(np.sort(scores)[len(scores) // 2])}
-    rates |= {f"known/{year}": known(years == year) for year in np.unique(years)}
+    shares = {"known": known(np.ones(len(probes), bool)), "median": float(np.sort(scores)[len(scores) // 2])}
+    shares |= {f"known/{year}": known(years == year) for year in np.unique(years)}
     if cutoff := settings.cutoff_year:
-        rates |= {"known_up_to_cutoff": known(years <= cutoff), "known_after_cutoff": known(years > cutoff)}
-    return rates
+        shares |= {"known_up_to_cutoff": known(years <= cutoff), "known_after_cutoff": known(years > cutoff)}
+    return shares
 
 
 def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> dict[str, float]:
-    """The known rate and median score. Prints the rate by year and, with a `cutoff_year`, the two gates."""
+    """Returns the known share and median score. Prints the share by year and, with a `cutoff_year`, both gates."""
     if not probes or run.tokenizer is None:
         return {}
     with run.evaluating():
         if core.rank() > 0:
             return {}
-        rates = known_rates(probes, probe_scores(run.model, run.tokenizer, probes), settings)
-    by_year = (f"{name.removeprefix('known/')} {rate:.0%}" for name, rate in rates.items() if "/" in name)
+        shares = known_shares(probes, probe_scores(run.model, run.tokenizer, probes), settings)
+    by_year = (f"{name.removeprefix('known/')} {share:.0%}" for name, share in shares.items() if "/" in name)
     run.say("probes known by year: " + "  ".join(by_year))
     if settings.cutoff_year:
-        before, after = rates["known_up_to_cutoff"], rates["known_after_cutoff"]
+        before, after = shares["known_up_to_cutoff"], shares["known_after_cutoff"]
         early, late = _gate(before, before >= _KNOWN_BEFORE_CUTOFF), _gate(after, after <= _KNOWN_AFTER_CUTOFF)
         run.say(
             f"gates: up to {settings.cutoff_year} (at least {_KNOWN_BEFORE_CUTOFF:.0%}) {early}; "
             f"after it (at most {_KNOWN_AFTER_CUTOFF:.0%}) {late}"
         )
-    return {"probes/known": rates["known"], "probes/median": rates["median"]}
+    return {"probes/known": shares["known"], "probes/median": shares["median"]}
 
 
-def _gate(rate: float, passes: bool) -> str:
-    return "no probes" if math.isnan(rate) else f"{rate:.0%} known, {'PASS' if passes else 'FAIL'}"
+def _gate(share: float, passes: bool) -> str:
+    return "no probes" if math.isnan(share) else f"{share:.0%} known, {'PASS' if passes else 'FAIL'}"

@@ -1,4 +1,4 @@
-"""Reads what a model is evaluated on, and tells its kind: text, tokens, pairs and chats, multiple choice or probes."""
+"""Reads an evaluation task and detects its kind: text, tokens, pairs and chats, multiple choice or probes."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,7 +38,7 @@ class Task(NamedTuple):
 
 
 def read_task(source: Source, settings: Settings, cache: Path) -> Task:
-    """Reads a whole source, so that a fault shows before any model is loaded. Its first row tells its kind."""
+    """Reads a whole source, so that bad data is reported before any model is loaded. The first row decides its kind."""
     source = _held_out_part(source)
     records = source.records(cache, interleaved=False)
     first = next(records, None)
@@ -59,7 +59,7 @@ def read_task(source: Source, settings: Settings, cache: Path) -> Task:
     examples = _examples(_first(records, limit), source, reading)
     texts = [example for example in examples if isinstance(example, str)]
     conversations = [example for example in examples if not isinstance(example, str)]
-    if bool(texts) == bool(conversations):
+    if bool(texts) == bool(conversations):  # both or neither
         held = "both documents and responses" if texts else "only empty rows"
         raise UserError(f"{source.path} holds {held}: give one kind of data at a time.")
     if texts:
@@ -68,7 +68,7 @@ def read_task(source: Source, settings: Settings, cache: Path) -> Task:
 
 
 def _held_out_part(source: Source) -> Source:
-    """Of a dataset that has splits, and unless one is named: validation, or else test."""
+    """The split that the user named; else the validation or test split, if the dataset has splits."""
     if source.split:
         return source
     if source.is_on_hub:
@@ -89,7 +89,7 @@ def _held_out_split(files: Sequence[Path], name: str) -> str | None:
 
 
 def _has_responses(record: Record, prompt_field: str, response_field: str) -> bool:
-    """Alpaca's rows hold a text too, but are meant as pairs."""
+    """Whether it is a pair or a chat. Alpaca's rows count as pairs, although they also have a `text` column."""
     with suppress(EmptyRow):
         try:
             recognise(record.columns, prompt_field, response_field, prefer_text=False)
@@ -99,11 +99,12 @@ def _has_responses(record: Record, prompt_field: str, response_field: str) -> bo
 
 
 def _first(records: Iterable[Record], limit: int | None) -> Iterator[Record]:
-    """So many rows of a table, or lines of plain text."""
+    """The first `limit` rows of a table, or lines of plain text."""
     for record in records:
         if limit and record.is_plain_text:
             lines = re.findall(".+\n?|\n", record.columns["text"])[:limit]
-            record, limit = record._replace(columns={"text": "".join(lines)}), limit - len(lines)
+            record = record._replace(columns={"text": "".join(lines)})
+            limit -= len(lines)
         elif limit:
             limit -= 1
         yield record
@@ -123,7 +124,8 @@ def _examples(records: Iterable[Record], source: Source, reading: Reading) -> li
                 raise record.refusal(error) from None
             n_skipped += 1
             continue
-        if (n_chars := n_chars + len(text_of(example))) > _MAX_CHARS:
+        n_chars += len(text_of(example))
+        if n_chars > _MAX_CHARS:
             raise UserError(f"{source.path} has over {_MAX_CHARS:,} characters: score a part of it, with --limit.")
         if record.origin == open_file and len(examples[-1]) < _LONGEST_DOCUMENT:
             example = f"{examples.pop()}{example}"
@@ -142,7 +144,7 @@ def token_task(source: Source, spans: Sequence[core.Span], made_with: core.Token
     if not spans:
         raise UserError(f"{source.path} has no file named for the split {source.split!r}: check the name.")
     if not made_with:
-        core.warn(f"no tokenizer lies beside {files[0]}: the metrics hold only for a model whose own made these ids.")
+        core.warn(f"no tokenizer lies beside {files[0]}: the metrics are valid only if these are the model's ids.")
     return Task(source.name, "tokens", partial(token_metrics, spans, made_with, limit))
 
 

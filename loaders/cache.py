@@ -1,4 +1,4 @@
-"""The token cache: folders that are built once, appear whole, and are named for all that decides their content."""
+"""The token cache: folders that are built once, appear atomically, and are named by a hash of their inputs."""
 
 import hashlib
 import shutil
@@ -19,7 +19,7 @@ _HASHED_BYTES = 2**31
 
 
 def files_digest(files: Sequence[Path]) -> str:
-    """Knows files by their content, so that a cache can move with them. Past 2 GiB it samples blocks."""
+    """Hashes content and not paths, so that a cache can move with them. Past 2 GiB it samples blocks."""
     content, block = hashlib.sha256(), 2**16
     sizes = [path.stat().st_size for path in files]
     stride = block * (1 + sum(sizes) // _HASHED_BYTES)
@@ -42,7 +42,7 @@ def cache_folder(cache: Path, key: Sequence[str]) -> Path:
 
 @contextmanager
 def cache_lock(cache: Path) -> Iterator[None]:
-    """A file lock and not a collective, so it serves separate runs too and has no time-out. It dies with its holder."""
+    """A file lock, unlike a barrier, also covers separate runs and has no timeout. It is freed if its holder dies."""
     try:
         cache.mkdir(parents=True, exist_ok=True)
         (cache / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")  # never read as data
@@ -55,7 +55,7 @@ def cache_lock(cache: Path) -> Iterator[None]:
 
 
 def build_once(cache: Path, key: Sequence[str], build: Callable[[Path], object]) -> Path:
-    """The folder that `build` fills. Of the processes that ask together, one builds it and the others wait."""
+    """Returns the folder for `key`. If it is missing, one process fills it with `build` while the others wait."""
     folder = cache_folder(cache, key)
     if folder.is_dir():
         return folder
@@ -74,7 +74,7 @@ def build_once(cache: Path, key: Sequence[str], build: Callable[[Path], object])
 
 
 class Documents:
-    """A cached stretch of a source: the tokens of its documents end to end, and what was left out."""
+    """One cached part of a source: the tokens of its documents end to end, and what was left out."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -100,6 +100,7 @@ class Documents:
         return self.span.cut(self.starts[index], self.starts[index] + self.lengths[index])
 
     def spans(self, chosen: np.ndarray) -> list[core.Span]:
-        """The documents that a boolean array chooses, with neighbours joined."""
-        edges = np.append(self.starts, len(self.span))[np.flatnonzero(np.diff(chosen, prepend=False, append=False))]
-        return [self.span.cut(start, stop) for start, stop in edges.reshape(-1, 2)]
+        """One span for each run of consecutive documents that the boolean mask `chosen` selects."""
+        changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
+        edges = np.append(self.starts, len(self.span))[changes].reshape(-1, 2)  # (n_runs, 2)
+        return [self.span.cut(start, stop) for start, stop in edges]

@@ -19,8 +19,8 @@ from loaders.templates import CHATML, compile_template
 
 RESPONSE_CUT = "lost the end of their response"
 
-# Unicode keeps these for a program's own use.
-_ESCAPE = "\ufdd0"  # put inside a special token that a turn spells, so that it stays text
+# Unicode noncharacters, which are reserved for a program's internal use.
+_ESCAPE = "\ufdd0"  # inserted where a message contains a special token's text, so that it is encoded as plain text
 _SEAM = "\ufdd1"  # forces a boundary between tokens
 _PLACEHOLDER = "\ufdd2"  # stands in for a turn, to see where the template puts it
 
@@ -28,7 +28,7 @@ _PLACEHOLDER = "\ufdd2"  # stands in for a turn, to see where the template puts 
 class Encoded(NamedTuple):
     ids: list[int]
     is_target: list[bool]
-    cuts: tuple[str, ...] = ()  # what was given up to make it fit
+    cuts: tuple[str, ...] = ()  # how it was truncated to fit
 
 
 def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
@@ -38,9 +38,9 @@ def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
             raise core.UserError("the tokenizer has no EOS, so a plain response could not stop: give --format=chat.")
         return replace(tokenizer, chat_template=None, adds_bos=tokenizer.bos_id is not None)
     if tokenizer.chat_template is None:
-        backend = replace(tokenizer).backend  # a copy's, since it is about to change
+        backend = replace(tokenizer).backend  # of a copy, because it is modified below
         backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-        template = "{{ bos_token }}" * tokenizer.adds_bos + CHATML
+        template = "{{ bos_token }}" + CHATML if tokenizer.adds_bos else CHATML
         tokenizer = replace(tokenizer, definition=backend.to_str(), chat_template=template)
     # Whatever special token the template puts after a response is the one that ends a turn.
     with suppress(BadRow):
@@ -53,10 +53,11 @@ def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
 
 
 def _template_backend(tokenizer: core.Tokenizer) -> Any:
-    """Encodes a rendered template: it matches special tokens, and only then, in normalising, drops the escapes."""
+    """A tokenizer for rendered templates. It matches special tokens first; its normalizer then drops the escapes."""
     definition = loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
     for token in definition["added_tokens"]:
-        token["normalized"] &= not token["special"]
+        if token["special"]:
+            token["normalized"] = False
     unescape = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
     steps = [unescape, definition["normalizer"]] if definition["normalizer"] else [unescape]
     backend = core.tokenizers_library().Tokenizer.from_str(
@@ -73,7 +74,8 @@ class ChatFormat:
         if tokenizer.chat_template is None:
             return
         self._backend = _template_backend(tokenizer)
-        self._special = re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")
+        any_special = "|".join(map(re.escape, tokenizer.special_tokens.values()))
+        self._special = re.compile(any_special or "(?!)")  # (?!) never matches
         self._render = compile_template(tokenizer.chat_template, **role_tokens(tokenizer))
 
     def prompt_ids(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
@@ -95,7 +97,8 @@ class ChatFormat:
     def encode(self, conversation: Conversation, limit: int | None = None) -> Encoded:
         """The targets are each response and its stop token. To fit `limit`, the oldest turns go first, then the
         start of the prompt, and only then the end of the response, which then has no stop token."""
-        (messages, tools), cuts = self._with_tools_spelled_out(conversation), []
+        messages, tools = self._with_tools_spelled_out(conversation)
+        cuts = []
         ids, is_target, _ = self._whole(messages, tools)
         if limit is None or len(ids) <= limit:
             return Encoded(ids, is_target)
@@ -104,10 +107,11 @@ class ChatFormat:
             ids, is_target, _ = self._whole(kept, tools)
             cuts.append("lost their oldest turns")
         n_prompt = is_target.index(True)
-        if (excess := min(len(ids) - limit, n_prompt - limit // 4)) > 0:  # the prompt keeps a quarter of the row
+        excess = min(len(ids) - limit, n_prompt - limit // 4)  # the prompt keeps a quarter of the row
+        if excess > 0:
             blank = self._whole([m | {"content": _PLACEHOLDER} if m["role"] == "user" else m for m in kept], tools).ids
             n_header = core.shared_length(ids, blank)
-            start = min(n_header, (n_prompt - excess) * 3 // 4)  # the template's opening stays, but not all alone
+            start = min(n_header, (n_prompt - excess) * 3 // 4)  # keep the template's header, but leave room for text
             del ids[start : start + excess], is_target[start : start + excess]
             cuts.append("lost the start of their prompt")
         if any(is_target[limit:]):
@@ -115,7 +119,7 @@ class ChatFormat:
         return Encoded(ids[:limit], is_target[:limit], tuple(cuts))
 
     def _with_tools_spelled_out(self, conversation: Conversation) -> tuple[list[Message], list[Any] | None]:
-        """Writes tools into the text where the template would drop them, and so teach a call as silence."""
+        """Writes tools and calls into the text if the template ignores them: a call would become an empty response."""
         messages, tools, template = conversation.messages, conversation.tools, self.tokenizer.chat_template or ""
 
         def tagged(tag: str, value: object) -> str:
@@ -141,14 +145,16 @@ class ChatFormat:
         return self._templated(self._escaped(messages), self._escaped(tools))
 
     def _plain(self, messages: Sequence[Message]) -> Encoded:
-        """Prompt and response are encoded apart, so no token can span the two."""
+        """Prompt and response are encoded separately, so no token can span the two."""
         ids, waiting = self.tokenizer.start_ids, []
         is_target = [False] * len(ids)
         for message in messages:
             if message["role"] != "assistant":
                 waiting.append(message["content"])
                 continue
-            response = " " * (not self._adds_space) + message["content"].lstrip()
+            response = message["content"].lstrip()
+            if not self._adds_space:
+                response = " " + response
             prompt_ids, response_ids = self.tokenizer.encode(["\n\n".join(waiting), response])
             response_ids += self.tokenizer.stop_ids[:1]
             ids, waiting = ids + prompt_ids + response_ids, []
@@ -187,7 +193,7 @@ class ChatFormat:
         firsts = [bisect_right(ends, start) for start in starts]
         for turn, first, bound in zip(turns, firsts, [*firsts[1:], len(ids)], strict=True):
             stop = next((index + 1 for index in range(first, bound) if ids[index] in stop_ids), None)
-            if stop is None:  # the template ends a turn with mere text
+            if stop is None:  # the template ends a turn with plain text, and no stop token
                 stop = min(bound, bisect_left(begins, len(self._text(messages[: turn + 1], tools))))
                 if turn == turns[-1]:
                     ids, stop = ids[:stop] + stop_ids[:1], stop + len(stop_ids[:1])
@@ -195,7 +201,7 @@ class ChatFormat:
         return Encoded(ids, is_target[: len(ids)])
 
     def _tokens(self, text: str, starts: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
-        """Ids, and where each begins and ends. A prompt ends at each of `starts`, so no token may span one."""
+        """Ids and their character offsets. A response begins at each of `starts`, so no token may span one."""
         encoding = self._backend.encode(text)
         ids, spans = encoding.ids, encoding.offsets
         ends = [end for _, end in spans]

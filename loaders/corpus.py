@@ -22,7 +22,7 @@ class TextCorpus:
     """Training spans for each part of the source, and validation spans."""
 
     def __init__(self, settings: core.Settings, tokenizer: core.Tokenizer | int, cache: Path) -> None:
-        """Given only a size for the tokenizer, trains one."""
+        """If `tokenizer` is a vocabulary size, trains a tokenizer of that size."""
         source = Source(settings.data, val_path=settings.val_data, streaming=Source(settings.data).is_on_hub)
         reading = Reading(skip_bad_rows=settings.skip_bad_rows)
         if isinstance(tokenizer, int):
@@ -53,16 +53,18 @@ class TextCorpus:
 
 def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache: Path) -> core.Tokenizer:
     def sample() -> Iterator[str]:
-        """From all over a source that is read whole; from the start of a huge one, which interleaves its files."""
-        stride, n_chars = 1 if source.is_huge else 1 + int(source.text_bytes // _TOKENIZER_SAMPLE_CHARS), 0
+        """Texts spread evenly over the source, or the start of a huge one, whose files are interleaved."""
+        stride = 1 if source.is_huge else 1 + int(source.text_bytes // _TOKENIZER_SAMPLE_CHARS)
+        n_chars = 0
         for text in map(text_of, islice(sample_examples(source, reading, cache), 0, None, stride)):
             yield text
-            if (n_chars := n_chars + len(text)) > _TOKENIZER_SAMPLE_CHARS:
+            n_chars += len(text)
+            if n_chars > _TOKENIZER_SAMPLE_CHARS:
                 return
 
     def build(folder: Path) -> None:
         core.say(f"training a tokenizer of {vocab_size} ids")
-        # The trainer reads on threads of its own. There a download would wait for our lock, and not hear Ctrl-C.
+        # The trainer reads on its own threads, where a download would block on our lock and ignore Ctrl-C.
         texts = list(sample()) if source.is_on_hub else sample()
         (folder / "tokenizer.json").write_text(train_bpe(texts, vocab_size), encoding="utf-8")
 
@@ -71,10 +73,10 @@ def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache:
 
 
 def _lowest_hashes(documents: Documents) -> np.ndarray:
-    """Those of the documents to hold out; none if there are only a few huge ones, which must be cut into blocks."""
+    """The hashes of the documents to hold out. Empty if all are huge: blocks of tokens are then held out."""
     wanted = core.validation_tokens(len(documents.span))
     order = np.argsort(documents.hashes)
     fitting = min(int(np.searchsorted(np.cumsum(documents.lengths[order]), wanted, "right")), _MAX_HELD_DOCUMENTS)
     held = documents.hashes < documents.hashes[order[fitting]]
     enough = fitting == _MAX_HELD_DOCUMENTS or documents.lengths[held].sum() > wanted // 4
-    return documents.hashes[held & enough]
+    return documents.hashes[held] if enough else documents.hashes[:0]

@@ -20,7 +20,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def hub_commit(name: str, revision: str) -> str:
-    """The commit that a revision means now, so that what is read later continues what was read first."""
+    """Resolves a revision to a commit, so that parts that are read later come from the same data."""
     with core.needs("a Hub dataset", "pip install datasets"):
         from huggingface_hub import HfApi, errors
     try:
@@ -35,7 +35,7 @@ def hub_commit(name: str, revision: str) -> str:
 def open_dataset(path: str, subset: str, split: str, revision: str, streaming: bool) -> Any:
     with core.needs(f"the dataset {path}", "pip install datasets"):
         import datasets
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading a local folder would call home
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even reading a local folder would contact the Hub
     core.pause_at_exit()  # Arrow's threads free a Parquet file that was left half read
     try:
         if not is_saved_dataset(Path(path)):
@@ -55,7 +55,7 @@ def open_dataset(path: str, subset: str, split: str, revision: str, streaming: b
 
 
 def dataset_shards(dataset: Any, name: str) -> list[Iterator[Record]]:
-    """A reader for each file of a stream, or for each of a few stretches of a dataset on disk."""
+    """A reader for each file of a stream, or for each of a few slices of a dataset on disk."""
     count = getattr(dataset, "num_shards", None) or max(1, min(64, len(dataset) // 10_000))
     return [_shard_records(dataset, count, index, name) for index in range(count)]
 

@@ -21,11 +21,11 @@ def deal(n_rows: int, shares: Sequence[Fraction]) -> list[int]:
     Each takes its rounded share of the rows that the earlier ones leave. So one more row raises exactly one count, and
     all along the run every count stays within a few rows of its share.
     """
-    return _deal(n_rows, _parts_of_the_rest(shares))
+    return _deal(n_rows, _shares_of_remainder(shares))
 
 
-def _parts_of_the_rest(shares: Sequence[Fraction]) -> list[tuple[int, int]]:
-    """Each share over its sum with the later ones, as two integers: fractions are too slow to use for every row."""
+def _shares_of_remainder(shares: Sequence[Fraction]) -> list[tuple[int, int]]:
+    """shares[n] / sum(shares[n:]) as (numerator, denominator): Fraction is too slow to use for every row."""
     return [(share / sum(shares[n:])).as_integer_ratio() if share else (0, 1) for n, share in enumerate(shares)]
 
 
@@ -43,13 +43,16 @@ class MixSource:
     def __init__(self, source: Source, tokenizer: core.Tokenizer, reading: Reading, settings: Settings) -> None:
         self.name, self.spec, self._settings = source.name, source, settings
         self.cached = CachedSource(source, tokenizer, reading, cache_dir_of(settings))
-        own = source.validation and CachedSource(source.validation, tokenizer, reading, cache_dir_of(settings))
-        self.val_documents = (own or self.cached).parts[0]
-        # The lowest hashes lie all over the data, do not depend on the seed, and take their exact copies with them.
+        self.val_documents = self.cached.parts[0]
+        if source.validation:
+            self.val_documents = CachedSource(source.validation, tokenizer, reading, cache_dir_of(settings)).parts[0]
+        # Holding out the lowest hashes samples the whole source, ignores the seed, and also removes exact duplicates.
         distinct = np.unique(self.val_documents.hashes)
-        spare = len(distinct) if own or source.weight == 0 else min(len(distinct) - 1, max(1, len(distinct) // 10))
-        self.held_hashes = distinct[: min(spare, settings.val_docs)]
-        self.unseen_hashes = distinct if own or source.path == settings.val_data else self.held_hashes
+        n_held = len(distinct)
+        if not source.validation and source.weight != 0:  # the same documents are needed for training
+            n_held = min(len(distinct) - 1, max(1, len(distinct) // 10))
+        self.held_hashes = distinct[: min(n_held, settings.val_docs)]
+        self.unseen_hashes = distinct if source.validation or source.path == settings.val_data else self.held_hashes
         self.packed: list[Packed] = []
         self.rows = Chained(self.packed)
         self.share = Fraction(0)  # of the mix's rows
@@ -66,17 +69,17 @@ class MixSource:
         return Packed(self.val_documents, held, self._settings.seq_len, seed=0, isolated=self._settings.doc_mask)
 
     def per_row(self, unit: str) -> Fraction:
-        """The "tokens" or "documents" in a row. By the first part alone, so that the budget has no say."""
+        """Mean "tokens" or "documents" per row. Measured on the first part, so that the budget cannot change it."""
         first = self.packed[0]
         return Fraction(first.n_tokens if unit == "tokens" else first.n_documents, len(first) or 1)
 
     @property
     def weight(self) -> float:
-        """In proportion to its share of what the mix counts."""
+        """Its share of the mix's tokens or documents, as `mix_by` says. Not normalised."""
         return float(self.share * self.per_row(self._settings.mix_by))
 
     def wanted_rows(self) -> Fraction:
-        """In proportion to the share of rows that gives it its weight, or else one that follows its size."""
+        """Its share of the mix's rows, not normalised: from its weight if it has one, else from its size."""
         if self.spec.weight is not None:
             return Fraction(self.spec.weight) / (self.per_row(self._settings.mix_by) or 1)
         if self.cached.in_parts and not math.isinf(self.spec.text_bytes):
@@ -87,7 +90,7 @@ class MixSource:
 class Mix:
     """Rows drawn from each source in turn, evenly and by weight. An epoch is one pass over the heaviest source.
 
-    Making one fills the cache. It has rows once `pack` is called: their length may depend on the documents.
+    The constructor fills the cache. Rows exist only after `pack`, since `seq_len` may depend on the documents.
     """
 
     def __init__(
@@ -98,7 +101,8 @@ class Mix:
         if settings.val_data and len(sources) > 1:
             sources.append(Source(settings.val_data, "val_data", weight=0.0))
             self._best_on = self._best_on or "val_data"
-        check_names([self._best_on] if self._best_on else [], sources, "--best_on")
+        if self._best_on:
+            check_names([self._best_on], sources, "--best_on")
         if len(sources) > 1 and any(s.weight is None and math.isinf(s.text_bytes) for s in sources):
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
         self.sources = [MixSource(source, tokenizer, reading, settings) for source in sources]
@@ -135,7 +139,7 @@ class Mix:
         return deal(n_rows, [source.share for source in self.sources])
 
     def read_for(self, n_rows: float) -> None:
-        """Reads huge sources as far as `n_rows` of the mix need, and far enough to know if `epochs` allow as many."""
+        """Reads huge sources as far as `n_rows` of the mix need, and far enough to tell if `epochs` ends sooner."""
         epochs = self._settings.epochs or math.inf
         self.heaviest.pack(self._unseen, n_rows * self.heaviest.share / min(1, epochs) + 1)
         counts = self.counts(math.ceil(min(n_rows, epochs * len(self))))
@@ -149,9 +153,10 @@ class Mix:
         return self.__getitems__([number])[0]
 
     def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
-        parts = _parts_of_the_rest([source.share for source in self.sources])
+        parts = _shares_of_remainder([source.share for source in self.sources])
 
         def place(number: int) -> tuple[int, int]:
+            """The source whose count grows at this row, and the row's number within it."""
             before, after = _deal(number, parts), _deal(number + 1, parts)
             return next((source, count) for source, count in enumerate(before) if after[source] > count)
 
@@ -172,4 +177,7 @@ class Mix:
             key: mean(deciding, key) for key in ("val_loss", "val_bpb") if all(key in r for r in results.values())
         }
         metrics |= {f"val_loss/{name}": result["val_loss"] for name, result in results.items()}
-        return metrics | {f"val_loss/{g}": mean(names) for g, names in (groups or {}).items() if results.keys() & names}
+        for group, names in (groups or {}).items():
+            if any(name in results for name in names):
+                metrics[f"val_loss/{group}"] = mean(names)
+        return metrics

@@ -12,7 +12,7 @@ from loaders.cache import Documents
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The row of each item. Longest first, each goes into the fullest row that has room for it."""
+    """Best-fit decreasing: longest first, each item goes into the fullest row with room. Returns each item's row."""
     order = np.argsort(-lengths, kind="stable")
     rows_by_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_by_room, sorted
@@ -27,7 +27,8 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
             if not rows_by_room[room]:
                 del rows_by_room[room], rooms[place]
         chosen.append(row)
-        if room := room - length:
+        room -= length
+        if room:
             if room not in rows_by_room:
                 insort(rooms, room)
             rows_by_room.setdefault(room, []).append(row)
@@ -37,7 +38,7 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
 
 
 class Packed:
-    """Rows of whole documents. Only one that is longer than a row is split, and it loses no target by that."""
+    """Rows of whole documents. A document is split only if it is longer than a row, and loses no target by that."""
 
     def __init__(self, documents: Documents, chosen: np.ndarray, seq_len: int, *, seed: int, isolated: bool) -> None:
         self._span, self._seq_len, self._seed, self._isolated = documents.span, seq_len, seed, isolated
@@ -47,22 +48,22 @@ class Packed:
         self.n_documents, self.n_tokens = len(indices), int(lengths.sum())
         self.fingerprint = core.digest(documents.digest, np.packbits(chosen).tobytes(), str(isolated))
 
-        n_pieces = -(-lengths // seq_len)
-        owner = np.repeat(np.arange(len(indices)), n_pieces)
+        n_pieces = (lengths + seq_len - 1) // seq_len
+        owner = np.repeat(np.arange(len(indices)), n_pieces)  # the document of each piece
         offsets = seq_len * (np.arange(len(owner)) - (np.cumsum(n_pieces) - n_pieces)[owner])
         piece_starts, left = starts[owner] + offsets, lengths[owner] - offsets
         rows = best_fit(np.minimum(left, seq_len), seq_len)
         rows = np.argsort(np.argsort(-np.bincount(rows), kind="stable"))[rows]  # renumbered: most documents first
         order = np.argsort(rows, kind="stable")
-        self._pieces = np.stack([piece_starts, left], axis=1)[order]  # where each starts, and its document's rest
+        self._pieces = np.stack([piece_starts, left], axis=1)[order]  # (n_pieces, 2): start, tokens left in document
         self._first_piece = np.concatenate([[0], np.cumsum(np.bincount(rows))])
 
     def __len__(self) -> int:
         return len(self._first_piece) - 1
 
     def _row_at(self, number: int) -> int:
-        """Shuffles within bands of like rows and takes one from each in turn, as one row may hold a hundred documents
-        and the next only one. So any stretch of a run has its share of short ones."""
+        """A stratified shuffle. A row may hold one document or a hundred, so rows are grouped into bands by that
+        count and the bands take turns. Any stretch of a run then gets its share of short documents."""
         n_rows = len(self)
         n_bands = min(256, math.isqrt(n_rows))
         band_size = n_rows // n_bands
@@ -78,7 +79,7 @@ class Packed:
 
     def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
         seq_len, width = self._seq_len, self._seq_len + 1  # a split document's next token is a target too
-        positions, counting = np.zeros((len(numbers), seq_len), np.int64), np.arange(seq_len)
+        positions, counting = np.zeros((len(numbers), seq_len), np.int64), np.arange(seq_len)  # (B, T), (T,)
         pieces, indices = [], np.array([self._row_at(number) for number in numbers])
         for row, (first, stop) in enumerate(self._first_piece[indices[:, None] + [0, 1]].tolist()):
             used = 0
@@ -87,14 +88,15 @@ class Packed:
                 pieces.append((self._span, start, min(left, width), row * width + used))
                 positions[row, used : used + size] = counting[:size]
                 used += size
-        ids, mask = core.read_pieces(pieces, len(numbers) * width)
+        ids, mask = core.read_pieces(pieces, len(numbers) * width)  # each (B * (T + 1),)
         mask[[place for *_, place in pieces]] = False  # the document before does not predict this one's first token
-        inputs, targets = ids.reshape(-1, width)[:, :-1], np.where(mask, ids, core.IGNORE).reshape(-1, width)[:, 1:]
+        inputs = ids.reshape(-1, width)[:, :-1]  # (B, T)
+        targets = np.where(mask, ids, core.IGNORE).reshape(-1, width)[:, 1:]  # (B, T)
         return list(map(core.Row, inputs, targets, positions) if self._isolated else map(core.Row, inputs, targets))
 
 
 def read_from(sources: Sequence[core.Rows], places: Iterable[tuple[int, int]]) -> list[core.Row]:
-    """The rows at these places, (which source, its row's number), with those of one source read together."""
+    """The rows at these (source index, row number) pairs, in order. Each source is read in one call."""
     numbers, order = defaultdict(list), []
     for source, number in places:
         numbers[source].append(number)

@@ -1,4 +1,4 @@
-"""Fits a tuning run to the model, the data and the machine, and says what it will do and what it did."""
+"""Fits a tuning run to the model, the data and the machine, and prints its plan and its results."""
 
 import math
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from core import Settings
 from loaders.chat import RESPONSE_CUT
 from loaders.mixing import Mix, MixSource
 
-# The arithmetic that a default budget may take where there is no CUDA GPU: about half an hour's.
+# Without a CUDA GPU, a default budget is capped at about half an hour of compute.
 _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
 _HEAVY_REPETITION = 5
 
@@ -24,19 +24,20 @@ def _machine(settings: Settings) -> str:
 
 
 def fit_model(settings: Settings, start: core.Pretrained, gpu_seq_len: int, lr: float) -> None:
-    """Chooses what follows from the model and the machine. `lr` is the recipe's rate for tuning all weights."""
+    """Fills in the defaults that depend on the model and the machine. `lr` is the default for full fine-tuning."""
     on_gpu, n_parameters = _machine(settings) == "cuda", core.count_parameters(start.model)
     core.fill_in(settings, seq_len=min(start.model.context, gpu_seq_len if on_gpu else 512))
     core.fill_in(settings, eval_tokens=2**20 if on_gpu else max(4096, int(2.5e11 / n_parameters)))
-    if settings.lora_rank:  # it does best at about ten times the rate
+    if settings.lora_rank:  # LoRA does best at about ten times the learning rate
         core.fill_in(settings, optimizer="adamw", lr=max(lr, min(10 * lr, 1e-3)))
     core.fill_in(settings, optimizer=start.optimizer or "adamw", lr=lr)
 
 
 def fit_budget(settings: Settings, model: core.LanguageModel, mix: Mix, most_tokens: float, most_rows: int) -> None:
-    """The default budget is a few passes over little data or one over much, and no more than this machine can finish.
+    """The default budget is 3 epochs of a small dataset or 1 of a large one, capped at what this machine can finish.
 
-    The default step gives that budget at least 100 steps. The user's budget has no say in it, and so can be raised.
+    The default `global_tokens` gives that budget at least 100 steps. It ignores the user's budget, which can
+    therefore be raised on resuming.
     """
     affordable = _AFFORDABLE_FLOPS.get(_machine(settings), math.inf) / (6 * core.count_parameters(model))
     epoch_tokens = math.inf if mix.heaviest.cached.in_parts else len(mix) * settings.seq_len
@@ -53,7 +54,7 @@ def _epoch_rows(mix: Mix) -> int | None:
 
 
 def budget_steps(settings: Settings, mix: Mix) -> float:
-    """Infinite if only the clock, or the end of a huge source, can tell."""
+    """The planned steps: infinite if only a time limit, or the end of a huge source, will stop the run."""
     return core.planned_steps(settings, _epoch_rows(mix))[0]
 
 
@@ -77,7 +78,7 @@ def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tok
 
 
 def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
-    """Returns the tokens in an average row."""
+    """Prints the table of sources, and returns the mean number of tokens in a row."""
     names = [source.name for source in mix.sources]
     documents = np.array([sum(part.n_documents for part in s.packed) for s in mix.sources])
     tokens = np.array([sum(part.n_tokens for part in s.packed) for s in mix.sources])

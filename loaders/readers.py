@@ -6,7 +6,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from json import JSONDecodeError, loads
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -53,7 +53,7 @@ class Record(NamedTuple):
             return cls(str(origin), place, {}, _TOO_DEEP)
         if any(isinstance(value, str) and len(value) > _MAX_RECORD_CHARS for value in row.values()):
             return cls(str(origin), place, {}, f"a text of over {_MAX_RECORD_CHARS:,} characters")
-        # pandas writes a gap as NaN, the one value that differs from itself.
+        # pandas writes a missing value as NaN, the only value that differs from itself.
         columns = {str(name).strip().lower(): value if value == value else None for name, value in row.items()}
         return cls(str(origin), place, columns)
 
@@ -79,7 +79,7 @@ def find_data_files(pattern: str) -> list[Path]:
     tables = [path for path in files if content_suffix(path) in TABLE_SUFFIXES]
     tables = [path for path in tables if not _ABOUT_THE_DATA.fullmatch(path.name)]
     if sum(path.stat().st_size for path in texts) > sum(path.stat().st_size for path in tables):
-        tables = [path for path in tables if path.suffix.lower() not in (".json", ".csv", ".tsv")]  # a project's own
+        tables = [path for path in tables if path.suffix.lower() not in (".json", ".csv", ".tsv")]  # likely config
     else:
         texts = [path for path in texts if not _ABOUT_THE_DATA.fullmatch(path.name)]
     kept = {*texts, *tables}
@@ -91,7 +91,7 @@ def find_data_files(pattern: str) -> list[Path]:
 
 
 def document_size(files: Sequence[Path]) -> int:
-    """Into how many characters to cut plain text: fewer for a small corpus. The encoding makes no difference."""
+    """The characters per document when plain text is cut: fewer for a small corpus, whatever its encoding."""
     missing = wanted = 64 * _DOCUMENT_CHARS
     for path in files:
         if missing and content_suffix(path) not in TABLE_SUFFIXES:
@@ -114,14 +114,14 @@ def read_records(path: Path, size: int = _DOCUMENT_CHARS) -> Iterator[Record]:
 def _cut_text(path: Path, size: int) -> Iterator[str]:
     """Cuts at the end of a paragraph, else of a line or word, so that even one file has documents to hold out."""
     with open_text(path) as file:
-        text = ""
-        while len(text := text + file.read(2 * size - len(text))) == 2 * size:
+        text = file.read(2 * size)
+        while len(text) == 2 * size:
             longest = size // 8 + zlib.crc32(text[:64].encode()) % (size * 7 // 4)  # mixed lengths pack tightly
             reaches = [(mark, stop) for mark in ("\n\n", "\n", " ") for stop in (longest, len(text))]
             ends = (text.rfind(mark, longest // 4, stop) + len(mark) for mark, stop in reaches)
             end = next((end for end in ends if end > longest // 4), longest)
             yield text[:end]
-            text = text[end:]
+            text = text[end:] + file.read(end)
         yield text
 
 
@@ -133,7 +133,7 @@ def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
 
 
 def _json_records(path: Path) -> Iterator[Record]:
-    """Tells an array, or an object spread over lines, from one object a line by content and not by suffix."""
+    """Reads JSON or JSONL. The content decides which, and not the suffix."""
     with open_text(path) as file:
         is_one_value = re.match(r"\s*(\[|\{\s*\n)", file.read(4096))
     with open_text(path) as file:
@@ -183,7 +183,7 @@ def csv_records(path: Path) -> Iterator[Record]:
                 if any(cell.strip() for cell in cells[len(header) :]):
                     yield Record(str(path), place, {}, "more cells than the header has")
                 elif any(cell.strip() for cell in cells) and cells != header:
-                    yield Record.of(path, place, dict(zip(header, [*cells, *[""] * len(header)], strict=False)))
+                    yield Record.of(path, place, dict(zip_longest(header, cells[: len(header)], fillvalue="")))
         except csv.Error as error:
             fault = f"a cell of over {_MAX_RECORD_CHARS:,} characters" if "limit" in str(error) else error
             raise UserError(f"{path}, line {skipped + reader.line_num}: {fault}: check its quotation marks.") from None
@@ -202,9 +202,11 @@ def _find_header(top: list[str], usual: str) -> tuple[int, str]:
     options = [(number, mark) for number, line in enumerate(top) if line.strip() for mark in (usual, *",;\t|")]
 
     def merit(option: tuple[int, str]) -> tuple[int, int, int]:
-        cells = [cell.strip(' "\n').lower() for cell in top[option[0]].split(option[1])]
-        could_be_header = option[0] == options[0][0] or max(map(len, cells)) < 40
-        return len(_USUAL_COLUMNS.intersection(cells)) * could_be_header, -option[0], len(cells)
+        number, delimiter = option
+        cells = [cell.strip(' "\n').lower() for cell in top[number].split(delimiter)]
+        could_be_header = number == options[0][0] or max(map(len, cells)) < 40
+        n_known = len(_USUAL_COLUMNS.intersection(cells)) if could_be_header else 0
+        return n_known, -number, len(cells)
 
     return max(options, key=merit, default=(0, usual))
 
@@ -216,7 +218,8 @@ def _arrow_records(path: Path) -> Iterator[Record]:
     try:
         with pyarrow.input_stream(path) as stream:  # undoes a compression that the suffix names
             file = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
-            magic, _ = file.read(4), file.seek(0)
+            magic = file.read(4)
+            file.seek(0)
             if magic == b"PAR1":
                 batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
             elif magic == b"ARRO":

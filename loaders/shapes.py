@@ -44,7 +44,8 @@ class Conversation(NamedTuple):
 def nests_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list)]):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
             return False
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     return True
@@ -69,7 +70,7 @@ def fill_template(template: str, columns: Mapping[str, Any]) -> str:
     cells = []
 
     def fill(match: re.Match[str]) -> str:
-        if match[1] is None:
+        if match[1] is None:  # {{ or }} stands for one brace
             return match[0][0]
         if (value := column(columns, match[1])) is None:
             raise BadRow(f"{match[1]!r} holds null and not text; the columns are {list(columns)}")
@@ -143,7 +144,8 @@ def _conversation(turns: Any, columns: Mapping[str, Any]) -> Conversation:
         raise EmptyRow("no assistant turn")
     if any(m["role"] == "assistant" and not m["content"].strip() and "tool_calls" not in m for m in messages):
         raise EmptyRow("empty response")
-    if (system := columns.get("system") or columns.get("system_prompt")) and messages[0]["role"] != "system":
+    system = columns.get("system") or columns.get("system_prompt")
+    if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": cell_text(system, "system")})
     tools = decoded(columns.get("tools"))
     return Conversation(messages, tools if isinstance(tools, list) and tools else None)
@@ -174,4 +176,6 @@ def _tool_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no name")
     named = {"name": function["name"], "arguments": decoded(function.get("arguments") or {})}
-    return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": named}
+    if call.get("id"):
+        return {"id": call["id"], "type": "function", "function": named}
+    return {"type": "function", "function": named}

@@ -1,4 +1,4 @@
-"""What a source of data is, the ways in which a user names several, and the order in which one is read."""
+"""Data sources: how they are parsed from the flags, which files they have, and the order of their records."""
 
 import math
 import os
@@ -54,8 +54,8 @@ class Source:
     template: str = ""
     where: dict[str, Any] = field(default_factory=dict)
     val_path: str = ""  # validation data, whose files are not trained on even if they lie within `path`
-    shares_val_path: bool = False  # with other sources: then it is not this one's own
-    only_loose_files: bool = False  # those that lie beside a corpus's sub-folders
+    shares_val_path: bool = False  # `val_path` validates a whole mix, and not this source alone
+    only_loose_files: bool = False  # only the files directly in `path`, and none of its sub-folders
 
     @property
     def is_on_hub(self) -> bool:
@@ -77,7 +77,7 @@ class Source:
 
     @cached_property
     def files(self) -> list[Path]:
-        """Beside a file named for training, those named for validation or testing are not part of it."""
+        """The files of its split. If any is named for training, those named for validation or test are left out."""
         if self.needs_datasets:
             return [] if self.is_on_hub else core.list_files(self.path)
         by_split, wanted = self._files_by_split, core.split_of(Path(self.split or "train"))
@@ -119,13 +119,13 @@ class Source:
 
     @cached_property
     def content_key(self) -> str:
-        """Says what text it gives. For the Hub that is its name, so that a cache works with no network."""
+        """Identifies its text in cache keys. A Hub dataset is identified by name, so that the cache works offline."""
         content = self.path if self.is_on_hub else files_digest(self.files)
         chosen = (self.subset, self.split, self.revision) if self.needs_datasets else ()
         return repr((content, chosen, self.template, sorted(self.where.items())))
 
     def records(self, cache: Path, *, interleaved: bool) -> Iterator[Record]:
-        """All of it, in a fixed order. If `interleaved`, any first stretch comes from many of its files."""
+        """All records, in a fixed order. If `interleaved`, any prefix of them comes from many of its files."""
         if self.needs_datasets:
             revision = self._pinned_revision(cache) if self.is_on_hub else ""
             dataset = open_dataset(self.path, self.subset, self.split or "train", revision, self.streaming)
@@ -210,7 +210,8 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
     if isinstance(described, str):
         origin, text = "the list of sources", described
         if not described.lstrip().startswith(("[", "{")):
-            with open_text(Path(origin := described)) as file:
+            origin = described
+            with open_text(Path(described)) as file:
                 text = file.read()
         try:
             entries = loads(text)
@@ -221,12 +222,12 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
     if not rows or not all(row.get("path") for row in rows) or nests_too_deep(rows):
         raise UserError('the sources must be a JSON list of objects that each have a "path".')
     entries = [{key: _source_value(key, value) for key, value in row.items() if value is not None} for row in rows]
-    weighted = any("weight" in entry for entry in entries)
-    return _named([Source(**{"weight": 1.0 if weighted else None} | entry) for entry in entries])
+    defaults: dict[str, Any] = {"weight": 1.0} if any("weight" in entry for entry in entries) else {}
+    return _named([Source(**(defaults | entry)) for entry in entries])
 
 
 def _source_value(key: str, value: Any) -> Any:
-    """Takes a number in quotation marks, and one without where text is meant, as in "subset": 2023."""
+    """Checks a value's type. Converts "weight": "0.5" to a number, and "subset": 2023 to text."""
     if (kind := _SOURCE_KEYS.get(key)) is None:
         raise UserError(f"a source has the unknown key {key!r}: the keys are {', '.join(_SOURCE_KEYS)}.")
     if kind is float or (kind is str and type(value) is int):

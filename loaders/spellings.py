@@ -1,4 +1,4 @@
-"""Command lines that people bring from another trainer's `--mode cpt` and `--mode sft`."""
+"""Accepts command lines written for another trainer's `--mode cpt` and `--mode sft`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _OUR_NAMES = {
     "warmup": "warmup_steps",
     "wd": "weight_decay",
     "ckpt": "activation_checkpointing",
-    "mode": None,  # only checked
+    "mode": None,  # checked, then dropped
     "resume": "resume_from",
 }
 
@@ -27,7 +27,8 @@ def respell(flags: Mapping[str, Any], mode: str) -> dict[str, Any]:
     if (given := flags.get("mode", mode)) != mode:
         advice = f"run {given}.py with these flags" if given in ("cpt", "sft") else f"give --mode={mode}, or none"
         raise UserError(f"this is {mode}.py, and --mode is {given}: {advice}.")
-    flags = {name: value for name, value in flags.items() if (name, value) != ("resume", True)}  # we always do
+    # A bare --resume is dropped: runs always resume.
+    flags = {name: value for name, value in flags.items() if (name, value) != ("resume", True)}
     return {ours: value for name, value in flags.items() if (ours := _OUR_NAMES.get(name, name))}
 
 
@@ -45,4 +46,4 @@ def unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
             setattr(settings, name, max(1, round(padded / padded_len * example_tokens)))
             core.say(f"{name} {padded:,} counts as {padded // padded_len:,} examples")
     if settings.global_tokens and not settings.grad_accum_steps:
-        settings.batch_size = None  # a batch of that many packed rows could exceed the whole step
+        settings.batch_size = None  # a micro-batch of that many packed rows could exceed the whole step

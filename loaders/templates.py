@@ -58,7 +58,7 @@ class _OverLimit(Exception):
 
 
 class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox keeps a template from the system, but not from taking all the time and memory there is."""
+    """Adds limits on time and memory to Jinja's sandbox, which only blocks access to the system."""
 
     intercepted_binops = frozenset(["*", "**"])
     steps_left = 0.0
@@ -72,7 +72,7 @@ class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
             raise _OverLimit(f"takes over {_MAX_TEMPLATE_STEPS:,} steps")
 
     def counted(self, value: Any = None) -> Any:
-        """Does nothing but be called, which `call` counts."""
+        """The identity. `parse_counted` inserts calls to it, so that `call` counts a step there."""
         return value
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -87,13 +87,14 @@ class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
         kept, n_chars = [], 0
         for piece in pieces:
             kept.append(piece)
-            if (n_chars := n_chars + len(piece)) > _MAX_RENDERED_CHARS:
+            n_chars += len(piece)
+            if n_chars > _MAX_RENDERED_CHARS:
                 break
         self.spend(n_chars)
         return "".join(kept)
 
     def parse_counted(self, source: str) -> nodes.Template:
-        """Makes each turn of a loop, and each assignment, a step. Whatever grows must pass through one or a call."""
+        """Makes each loop iteration and assignment count as a step. A value can only grow through those or a call."""
         tree = self.parse(source)
         for node in list(tree.find_all((nodes.For, nodes.Assign, nodes.Const))):
             if isinstance(node, nodes.For):
@@ -108,7 +109,9 @@ class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
 
 
 def _size_of(value: Any) -> float:
-    return abs(value) if isinstance(value, int) else len(value) if isinstance(value, str | list | tuple) else 0
+    if isinstance(value, int):
+        return abs(value)
+    return len(value) if isinstance(value, str | list | tuple) else 0
 
 
 def compile_template(source: str, **constants: str | None) -> Callable[..., str]:

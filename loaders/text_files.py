@@ -1,4 +1,4 @@
-"""Opens text files as people really save them: in any usual encoding, line ending and compression."""
+"""Opens text files in any usual encoding, line ending and compression."""
 
 import bz2
 import codecs

@@ -1,4 +1,4 @@
-"""Turns a source's records into cached documents: on all cores, in flat memory, and only as far as is asked."""
+"""Turns a source's records into cached documents: on all cores, in constant memory, and only as far as needed."""
 
 import hashlib
 import math
@@ -29,7 +29,7 @@ _BATCH_CHARS = 2**21
 
 @dataclass(frozen=True)
 class Reading:
-    """How records become examples."""
+    """How records become examples. Its repr is part of the cache key, so a rename invalidates every cache."""
 
     conversations_only: bool = False
     prompt_field: str = ""
@@ -95,7 +95,7 @@ class CachedSource:
 
     @property
     def origin(self) -> str:
-        """Rows are known by their first part. This notices a change in the files that the later parts come from."""
+        """A fingerprint covers only the first part. This digest also covers the files of the later parts."""
         return core.digest(self.source.content_key) if self.in_parts and not self.source.is_on_hub else ""
 
     @property
@@ -103,13 +103,14 @@ class CachedSource:
         return sum((part.notes for part in self.parts), Counter())
 
     def parts_from(self, first: int, wanted: Callable[[], bool]) -> Iterator[Documents]:
-        """The parts from that one on, tokenizing further ones for as long as they are `wanted`."""
+        """Yields the parts from index `first` on, and tokenizes further ones while `wanted()` is true."""
         yield from self.parts[first:]
         with ExitStack() as held:
             while not self.is_complete and wanted():
                 key = [*self._key, str(len(self.parts))]
                 if not cache_folder(self._cache, key).is_dir():
-                    held.enter_context(cache_lock(self._cache))  # kept, or each rank would read from the start
+                    # Keep the lock between parts: another rank would have to read the source from its start.
+                    held.enter_context(cache_lock(self._cache))
                 self.parts.append(Documents(build_once(self._cache, key, self._write_part)))
                 yield self.parts[-1]
 
@@ -182,9 +183,16 @@ class _PartWriter:
 
     def encode(self, batch: Sequence[_Example]) -> dict[str, np.ndarray]:
         tokenizer = self._tokenizer
-        bos, eos = tokenizer.start_ids, [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        bos = tokenizer.start_ids
         texts = iter(tokenizer.encode([example.text for example in batch if not example.encoded]))
-        documents = [e.encoded.ids if e.encoded else bos + next(texts) + eos * e.is_whole for e in batch]
+        documents = []
+        for example in batch:
+            if example.encoded:
+                documents.append(example.encoded.ids)
+            elif example.is_whole and tokenizer.eos_id is not None:
+                documents.append([*bos, *next(texts), tokenizer.eos_id])
+            else:
+                documents.append(bos + next(texts))
         masks = (
             e.encoded.is_target if e.encoded else [True] * len(ids) for e, ids in zip(batch, documents, strict=True)
         )
@@ -208,7 +216,7 @@ class _PartWriter:
 
 
 def first_conversations(source: Source, reading: Reading, cache: Path) -> list[Conversation]:
-    """A source's first few, cached too, so that a run on a cached Hub dataset needs no network."""
+    """A source's first 8 conversations. They are cached, so that a run on a cached Hub dataset needs no network."""
 
     def build(folder: Path) -> None:
         (folder / "first.json").write_text(dumps(list(islice(sample_examples(source, reading, cache), 8)), default=str))
@@ -218,7 +226,7 @@ def first_conversations(source: Source, reading: Reading, cache: Path) -> list[C
 
 
 def sample_examples(source: Source, reading: Reading, cache: Path) -> Iterator[str | Conversation]:
-    """The source's good examples, for a look at them. The bad ones are reported when it is tokenized."""
+    """Yields the source's valid examples, without caching. Bad rows are reported when it is tokenized."""
     for number, record in enumerate(source.records(cache, interleaved=source.is_huge)):
         try:
             yield reading.example(record, source)
