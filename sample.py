@@ -39,8 +39,8 @@ system: str = ""  # the system prompt, for a model that was tuned on chats
 raw: bool = False  # give the prompt as it is, without the model's chat template
 max_new_tokens: int = 200  # the most tokens to generate
 temperature: float = 0.8  # lower is more predictable; 0 is greedy
-top_k: int = 50  # choose among this many of the likeliest tokens; 0 for all
-top_p: _TopP = 1.0  # choose among the likeliest tokens that add up to this probability
+top_k: int = 50  # sample from this many of the likeliest tokens; 0 for all
+top_p: _TopP = 1.0  # sample from the likeliest tokens that add up to this probability
 repetition_penalty: Positive = 1.0  # above 1, discourages tokens that are already in the text
 num_samples: Count = 1  # continuations of the prompt, generated in one batch
 json: bool = False  # print one object a line: prompt, prompt_ids, ids, text and stop
@@ -54,17 +54,16 @@ def main(**overrides: Any) -> None:
     prompt = _given_prompt(settings, "prompt" in overrides)
     model, tokenizer = _load(settings)
     if settings.chat:
-        _chat(
-            chain([prompt] if prompt else [], _lines("/reset starts over, and Ctrl-D ends.")),
-            model,
-            tokenizer,
-            settings,
-        )
+        lines = _lines("/reset starts over, and Ctrl-D ends.")
+        if prompt:
+            lines = chain([prompt], lines)
+        _chat(lines, model, tokenizer, settings)
         return
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
     formatted = (tokenizer.chat_template or settings.system) and not settings.raw
-    for text in _lines("Type a prompt. Ctrl-D ends.") if prompt is None else [prompt]:
+    prompts = _lines("Type a prompt. Ctrl-D ends.") if prompt is None else [prompt]
+    for text in prompts:
         if formatted:
             _generate(text, _formatter(model, tokenizer, settings)([_turn("user", text)]), model, tokenizer, settings)
         else:
@@ -74,8 +73,9 @@ def main(**overrides: Any) -> None:
 def _chat(lines: Iterator[str], model: core.LanguageModel, tokenizer: core.Tokenizer, settings: Settings) -> None:
     if not tokenizer.chat_template:
         core.warn("this model has no chat template, so turns are joined as plain prompts and responses.")
-    turns: list[dict[str, str]]
-    ids_of, cache, turns = _formatter(model, tokenizer, settings), core.KVCache(compiled=bool(settings.compile)), []
+    ids_of = _formatter(model, tokenizer, settings)
+    cache = core.KVCache(compiled=bool(settings.compile))  # kept between turns, so that only new tokens are prefilled
+    turns: list[dict[str, str]] = []
     for line in filter(str.strip, lines):
         if line.strip() == "/reset":
             turns.clear()
@@ -91,20 +91,23 @@ def _turn(role: str, content: str) -> dict[str, str]:
 def _formatter(
     model: core.LanguageModel, tokenizer: core.Tokenizer, settings: Settings
 ) -> Callable[[list[dict[str, str]]], list[int]]:
-    """From turns to the ids that training gave them, without the oldest where the response needs their room."""
+    """Returns a function that encodes turns as in training, and drops the oldest to leave room for the response."""
     with core.needs("a chat format", "run this in the repository, or give --raw"):
         from loaders.chat import ChatFormat
-    chat, system = ChatFormat(tokenizer), [_turn("system", settings.system)] if settings.system else []
+    chat = ChatFormat(tokenizer)
+    system = [_turn("system", settings.system)] if settings.system else []
     room = model.context - min(settings.max_new_tokens, model.context // 2)
     return lambda turns: chat.prompt_ids(system + turns, room)
 
 
 def _lines(greeting: str) -> Iterator[str]:
-    asking = sys.stdin.isatty()
-    print(f"{greeting}\n> " * asking, end="", file=sys.stderr, flush=True)
+    interactive = sys.stdin.isatty()
+    if interactive:
+        print(f"{greeting}\n> ", end="", file=sys.stderr, flush=True)
     for line in sys.stdin:
         yield line.rstrip("\r\n")
-        print("> " * asking, end="", file=sys.stderr, flush=True)
+        if interactive:
+            print("> ", end="", file=sys.stderr, flush=True)
 
 
 def _given_prompt(settings: Settings, flagged: bool) -> str | None:
@@ -122,18 +125,18 @@ def _given_prompt(settings: Settings, flagged: bool) -> str | None:
 
 def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
     device = core.pick_device(settings.device)
-    precision = core.pick_dtype(settings.dtype, device)
-    if settings.dtype == "auto" and (device.type == "cpu" or precision == torch.float16):
-        precision = torch.float32  # a CPU keeps results exact, and float16 can overflow on weights trained otherwise
+    dtype = core.pick_dtype(settings.dtype, device)
+    if settings.dtype == "auto" and (device.type == "cpu" or dtype == torch.float16):
+        dtype = torch.float32  # exact on a CPU; float16 can overflow on weights trained in another dtype
     try:
         from interop.load import load_model
     except ModuleNotFoundError:  # with only core.py beside this file, our own checkpoints still load
         given = core.Tokenizer.from_file(Path(settings.tokenizer)) if settings.tokenizer else None
         loaded = core.load_checkpoint(settings.ckpt, settings.model).with_tokenizer(given)
     else:
-        loaded = load_model(settings.ckpt, settings, precision=precision)
+        loaded = load_model(settings.ckpt, settings, dtype=dtype)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
-    return loaded.model.cast(precision).to(device), tokenizer
+    return loaded.model.cast(dtype).to(device), tokenizer
 
 
 def _generate(
@@ -151,7 +154,9 @@ def _generate(
         core.warn(f"the prompt has {len(prompt_ids)} tokens, and the model reads only the last {model.context}.")
     sampler = core.Sampler(settings.temperature, settings.top_k, settings.top_p, settings.repetition_penalty)
     samples: list[list[int]] = [[] for _ in range(settings.num_samples)]
-    prompts, lead, shown, started = [prompt_ids] * len(samples), prompt * echo, "", time.monotonic()
+    prompts = [prompt_ids] * len(samples)
+    lead = prompt if echo else ""
+    shown, started = "", time.monotonic()
 
     def text_of(ids: list[int]) -> str:
         return tokenizer.decode([i for i in ids if i not in tokenizer.stop_ids], continues=bool(lead))
@@ -161,11 +166,14 @@ def _generate(
     cache = cache or core.KVCache(compiled=bool(settings.compile))
     for chosen in core.generate(model, tokenizer, prompts, settings.max_new_tokens, sampler, settings.seed, cache):
         for ids, token in zip(samples, chosen, strict=True):
-            ids += [] if token is None else [token]
+            if token is not None:  # None once this sample has stopped
+                ids.append(token)
         # The first sample streams. A character split across tokens decodes as U+FFFD until its last byte comes.
-        if not settings.json and len(text := text_of(samples[0]).rstrip("\ufffd")) > len(shown):
-            _show(text[len(shown) :])
-            shown = text
+        if not settings.json:
+            text = text_of(samples[0]).rstrip("\ufffd")
+            if len(text) > len(shown):
+                _show(text[len(shown) :])
+                shown = text
     seconds = time.monotonic() - started
     settings.seed += 1  # the same prompt, asked again, gives another text
 
@@ -174,8 +182,10 @@ def _generate(
             stop = "eos" if ids and ids[-1] in tokenizer.stop_ids else "length"
             result = {"prompt": prompt, "prompt_ids": prompt_ids, "ids": ids, "text": text_of(ids), "stop": stop}
             print(dumps(result), flush=True)
+        elif number == 0:
+            _show(f"{text_of(ids)[len(shown) :]}\n")
         else:
-            _show(f"---\n{lead}{text_of(ids)}\n" if number else f"{text_of(ids)[len(shown) :]}\n")
+            _show(f"---\n{lead}{text_of(ids)}\n")
     n_tokens = sum(map(len, samples))
     print(f"{n_tokens} tokens, {n_tokens / max(seconds, 1e-9):.0f} tok/s", file=sys.stderr)
     return text_of(samples[0])

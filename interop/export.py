@@ -25,24 +25,24 @@ def write_hf_folder(
     model: core.LanguageModel,
     tokenizer: core.Tokenizer,
     folder: Path,
-    precision: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype = torch.bfloat16,
     generation: Mapping[str, Any] | None = None,
-    when: Callable[[Callable[[], None]], object] = lambda write: write(),
+    run_write: Callable[[Callable[[], None]], object] = lambda write: write(),
 ) -> None:
-    """The folder appears whole or not at all, and replaces only an earlier export. The model is left as it is.
+    """Writes the folder atomically, and replaces only an earlier export. The model is not modified.
 
-    `when` may put the writing off, if the weights are rounded to `precision` and so are copies.
+    `run_write` may defer the write. That is safe only if the cast to `dtype` copies the weights.
     """
     if not isinstance(model, core.Transformer | Adapter):
         raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
     folder = folder.resolve()
     _refuse_other_files(folder, [*_EXPORTED, *getattr(model, "code", ())])
     if isinstance(model, Adapter):
-        weights = core.host_weights(model, precision)
+        weights = core.host_weights(model, dtype)
     else:
-        weights = stock_weights(model, tokenizer.size, precision)
-    fill = partial(_write_files, model, weights, tokenizer, precision, generation or {})
-    when(partial(_replace_folder, folder, fill))
+        weights = stock_weights(model, tokenizer.size, dtype)
+    fill = partial(_write_files, model, weights, tokenizer, dtype, generation or {})
+    run_write(partial(_replace_folder, folder, fill))
 
 
 def _replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
@@ -60,7 +60,7 @@ def _replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
         unfinished.rename(folder)
         shutil.rmtree(replaced, ignore_errors=True)
     except Exception as error:
-        if not isinstance(error, OSError) and "I/O error" not in str(error):  # safetensors' word for a full disk
+        if not isinstance(error, OSError) and "I/O error" not in str(error):  # how safetensors reports a full disk
             raise
         raise UserError(
             f"cannot write {folder} ({error}): make room, check its permissions, or choose another place."
@@ -82,12 +82,12 @@ def _write_files(
     model: core.Transformer | Adapter,
     weights: dict[str, torch.Tensor],
     tokenizer: core.Tokenizer,
-    precision: torch.dtype,
+    dtype: torch.dtype,
     generation: Mapping[str, Any],
     folder: Path,
 ) -> None:
     if any(weight.isinf().any() for weight in weights.values()):
-        raise UserError(f"some weights are too large for {precision}: export with another --dtype.")
+        raise UserError(f"some weights are too large for {dtype}: export with another --dtype.")
     stops = tokenizer.stop_ids
     ids = {
         "bos_token_id": tokenizer.bos_id,
@@ -109,7 +109,7 @@ def _write_files(
         config, files = to_hf_config(model.config) | ids | {"vocab_size": tokenizer.size}, {}
     config.pop("dtype", None)
     documents = {
-        "config.json": config | {"torch_dtype": str(precision).removeprefix("torch.")} | _MARK,
+        "config.json": config | {"torch_dtype": str(dtype).removeprefix("torch.")} | _MARK,
         "generation_config.json": defaults | dict(generation),
         "tokenizer_config.json": tokenizer_config(tokenizer, model.context),
     }

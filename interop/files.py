@@ -11,10 +11,10 @@ from core import UserError
 
 @contextmanager
 def parsing(path: Path | str) -> Iterator[None]:
-    """Wraps code that takes apart what another program wrote, where any value can be missing or of the wrong kind."""
+    """Reports any error in parsing another program's file as a UserError: any value may be missing or mistyped."""
     try:
         yield
-    except BaseException as error:  # tokenizers raises a plain Exception, or Rust's panic, which is not even that
+    except BaseException as error:  # tokenizers raises a plain Exception, and a Rust panic is a BaseException
         if isinstance(error, UserError | OSError | KeyboardInterrupt) or core.is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {core.first_line(error)}"
@@ -22,7 +22,7 @@ def parsing(path: Path | str) -> Iterator[None]:
 
 
 def sync_files(folder: Path) -> None:
-    """Before a folder is renamed into place. Or a machine that vanishes may keep the name, and not the content."""
+    """Call before renaming a folder into place, or a power loss may leave the new name with incomplete files."""
     for path in folder.iterdir():
         with path.open("ab") as file:
             os.fsync(file.fileno())

@@ -17,9 +17,9 @@ _GGUF_MARK = "stockpot.exported"
 
 
 def write_gguf(
-    model: core.LanguageModel, tokenizer: core.Tokenizer, templates: Mapping[str, str], path: Path, precision: str
+    model: core.LanguageModel, tokenizer: core.Tokenizer, templates: Mapping[str, str], path: Path, dtype: str
 ) -> None:
-    """`precision` is f32, f16, bf16 or q8_0. The file appears whole or not at all, and replaces only our own."""
+    """`dtype` is f32, f16, bf16 or q8_0. Writes the file atomically, and replaces only an earlier export."""
     with core.needs("GGUF", "install the gguf extra (pip install gguf)"):
         import gguf
     if not isinstance(model, core.Transformer):
@@ -35,14 +35,18 @@ def write_gguf(
     writer = gguf.GGUFWriter(None, family)
     writer.add_bool(_GGUF_MARK, True)
     writer.add_name(path.stem)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if precision == "f32" else f"MOSTLY_{precision.upper()}"])
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config, tokenizer.size)
     add_gguf_vocabulary(writer, tokenizer)
     writer.add_chat_template([{"name": name, "template": template} for name, template in templates.items()])
     for name, weight in _gguf_tensors(model, tokenizer.size, family):
         # Norms and biases stay exact. Q8_0 takes rows in blocks of 32, so other rows are left in 16 bits.
-        stored = "f32" if weight.ndim == 1 else "f16" if precision == "q8_0" and weight.size(1) % 32 else precision
+        stored = dtype
+        if weight.ndim == 1:
+            stored = "f32"
+        elif dtype == "q8_0" and weight.size(1) % 32:
+            stored = "f16"
         if stored == "f16" and weight.half().isinf().any():
             raise UserError(f"{name} is too large for f16: export with another --dtype.")
         kind = gguf.GGMLQuantizationType[stored.upper()]
@@ -86,8 +90,9 @@ def _gguf_tensors(model: core.Transformer, n_ids: int, family: str) -> Iterator[
     config = model.config
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.n_layer)
     for name, weight in stock_weights(model, n_ids, torch.float32).items():
-        if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE turns pairs (2i, 2i + 1)
+        if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp's RoPE rotates pairs (2i, 2i + 1): (heads, 2, head_dim / 2, C) -> (heads, head_dim / 2, 2, C)
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         yield names.get_name(name, try_suffixes=(".weight", ".bias")) or name, weight
-    if config.rope_scaling:  # by how much each pair is slowed
+    if config.rope_scaling:  # the factor by which each RoPE frequency is divided
         yield "rope_freqs.weight", replace(config, rope_scaling=None).rope_speeds() / config.rope_speeds()

@@ -16,7 +16,7 @@ def _word_rule(letters: str, digits: str) -> str:
     )
 
 
-# By the steps that split a text, and whether a word that is in the vocabulary is taken whole, with no merges
+# llama.cpp's name for each (pre-tokenizer steps, ignore_merges)
 _RULE_NAMES = {
     ((_word_rule(r"\p{L}\p{M}", r"\p{N}"),), False): "qwen35",
     ((_word_rule(r"\p{L}", r"\p{N}"),), False): "qwen2",
@@ -32,7 +32,7 @@ def _splitting_steps(step: dict[str, Any] | None) -> tuple[str, ...]:
         case {"type": "Sequence", "pretokenizers": steps}:
             return tuple(name for part in steps for name in _splitting_steps(part))
         case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
-            return ("GPT-2's",) * splits
+            return ("GPT-2's",) if splits else ()
         case {"type": "Digits", "individual_digits": True}:
             return ("each digit",)
         case {"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": False}:
@@ -41,11 +41,11 @@ def _splitting_steps(step: dict[str, Any] | None) -> tuple[str, ...]:
 
 
 def add_gguf_vocabulary(writer: Any, tokenizer: core.Tokenizer) -> None:
-    """Refuses a tokenizer whose ids llama.cpp could not give: the file would load, and talk nonsense."""
+    """Refuses a tokenizer whose ids llama.cpp could not give: the file would load, but generate nonsense."""
     from gguf import TokenType
 
     backend = tokenizer.backend
-    definition = loads(backend.to_str())  # in today's spelling, however old the file
+    definition = loads(backend.to_str())  # in the current format, however old the file
     model, added = definition["model"], backend.get_added_tokens_decoder()
     merges = model.get("merges", [])
     rule = _RULE_NAMES.get((_splitting_steps(definition["pre_tokenizer"]), model.get("ignore_merges", False)))

@@ -66,7 +66,8 @@ def weight_files(name: str) -> list[Path]:
     for single in _WEIGHT_FILES:
         stem, suffix = single.split(".")
         folder = locate(name, [f"{stem}*.{suffix}", f"{single}.index.json"])
-        with parsing(index := folder / f"{single}.index.json"):
+        index = folder / f"{single}.index.json"
+        with parsing(index):
             shards = [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
         files = [folder / single] if (folder / single).is_file() else shards
         for path in files:
@@ -89,11 +90,11 @@ def _open_safetensors(path: Path) -> Any:
         raise UserError(f"{path} is truncated or damaged ({error}): download it again.") from None
 
 
-def read_tensors(path: Path, precision: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def read_tensors(path: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Opens the file anew for each tensor: a lasting memory map would hold the weights a second time."""
     pickled = core.read_torch_file(path) if path.suffix == ".bin" else None
     for name in pickled or _open_safetensors(path).keys():
         tensor = pickled[name] if pickled else _open_safetensors(path).get_tensor(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise UserError(f"{path} is quantised ({name} is {tensor.dtype}): use the original 16- or 32-bit model.")
-        yield name, tensor.to(precision, copy=True)
+        yield name, tensor.to(dtype, copy=True)

@@ -41,7 +41,7 @@ _STOCK_WEIGHT = re.compile(
 
 
 def with_4x_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config that transformers 5 wrote, spelled as 4 does. Both read that; 4 would silently take theta 10000."""
+    """Rewrites transformers 5's RoPE keys as 4's, which both read. Given 5's, 4 silently uses a theta of 10000."""
     rope = config.get("rope_parameters") or {}
     if "rope_theta" not in rope:
         return dict(config)
@@ -62,24 +62,29 @@ def from_hf_config(hf_config: Mapping[str, Any]) -> core.ModelConfig | None:
     windowed = family == "mistral" or config.get("use_sliding_window")
     if (
         config.get("hidden_act", "silu") not in ("silu", "swish")
-        or (config.get("attention_bias") and family != "qwen2")  # theirs is on the output matrix too
+        or (config.get("attention_bias") and family != "qwen2")  # that puts a bias on o_proj too
         or config.get("mlp_bias")
         or (windowed and (config.get("sliding_window") or 2**63) < config["max_position_embeddings"])
         or rope_type not in ("default", "llama3")
         or (config.get("partial_rotary_factor") or 1) != 1
     ):
         return None
-    scaling = rope_type == "llama3" and (*(float(rope[key]) for key in _LLAMA3_KEYS[:3]), int(rope[_LLAMA3_KEYS[3]]))
+    scaling = None
+    if rope_type == "llama3":
+        *factors, original_context = (rope[key] for key in _LLAMA3_KEYS)
+        scaling = (*map(float, factors), int(original_context))
     return core.ModelConfig.of(
         {ours: config.get(theirs) for ours, theirs in _CONFIG_KEYS.items()}
         | {"qk_norm": family == "qwen3", "qkv_bias": family == "qwen2", "rope_theta": config.get("rope_theta")}
-        | {"rope_scaling": scaling or None}
+        | {"rope_scaling": scaling}
     )
 
 
 def to_hf_config(config: core.ModelConfig) -> dict[str, Any]:
     family = "Qwen3" if config.qk_norm else "Qwen2" if config.qkv_bias else "Llama"
-    scaling = config.rope_scaling and dict(zip(_LLAMA3_KEYS, config.rope_scaling, strict=True), rope_type="llama3")
+    scaling = None
+    if config.rope_scaling:
+        scaling = dict(zip(_LLAMA3_KEYS, config.rope_scaling, strict=True), rope_type="llama3")
     return {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
@@ -89,10 +94,10 @@ def to_hf_config(config: core.ModelConfig) -> dict[str, Any]:
     } | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_KEYS.items()}
 
 
-def stock_weights(model: core.Transformer, n_ids: int, precision: torch.dtype) -> dict[str, Tensor]:
-    """Under Hugging Face's names. Rows that only pad the vocabulary are dropped, so that no runtime can sample one."""
+def stock_weights(model: core.Transformer, n_ids: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The state dict in Hugging Face's names, without the vocabulary's padding rows, which a runtime could sample."""
     tensors = {}
-    for name, weight in core.host_weights(model, precision).items():
+    for name, weight in core.host_weights(model, dtype).items():
         if not _STOCK_WEIGHT.fullmatch(name) or (name.endswith("bias") and model.config.qk_norm):
             raise core.UserError(f"no stock model has the weight {name}, so this one runs only in stockpot.")
         kept = weight[:n_ids] if name in ("embed_tokens.weight", "lm_head.weight") else weight
@@ -100,12 +105,13 @@ def stock_weights(model: core.Transformer, n_ids: int, precision: torch.dtype) -
     return tensors
 
 
-def load_llama(config: core.ModelConfig, files: Sequence[Path], precision: torch.dtype) -> core.Transformer:
-    tensors = (pair for path in files for pair in read_tensors(path, precision))
+def load_llama(config: core.ModelConfig, files: Sequence[Path], dtype: torch.dtype) -> core.Transformer:
+    tensors = (pair for path in files for pair in read_tensors(path, dtype))
     weights = {name.removeprefix("model."): tensor for name, tensor in tensors if not name.endswith("inv_freq")}
     if config.tie_embeddings and "lm_head.weight" in weights:
-        if torch.equal(weights["lm_head.weight"], weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])):
+        weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])
+        if torch.equal(weights["lm_head.weight"], weights["embed_tokens.weight"]):
             del weights["lm_head.weight"]
-        else:  # trained apart, whatever the config says
+        else:  # untied, whatever the config says
             config = replace(config, tie_embeddings=False)
     return core.Transformer(config, weights)

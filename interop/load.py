@@ -1,4 +1,4 @@
-"""One function that opens any model, telling the kinds apart by content."""
+"""Loads any supported model, and detects its format from the content."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,22 +23,24 @@ def load_model(
     settings: Settings,
     *,
     training: bool = False,
-    precision: torch.dtype = torch.float32,
+    dtype: torch.dtype = torch.float32,
     weights: bool = True,
+    precision: torch.dtype | None = None,  # the name for `dtype` in copies of the released sample.py
 ) -> Pretrained:
     """Opens a checkpoint, a run's folder, a Hugging Face folder or a Hub id, with its tokenizer.
 
-    `settings` gives `tokenizer`, `import_module`, `trust_remote_code` and perhaps `model`. Without `weights`, a
-    Hugging Face model is only a shape, and its weights are neither fetched nor read.
+    `settings` gives `tokenizer`, `import_module`, `trust_remote_code` and optionally `model`. Without `weights`, a
+    Hugging Face model is built on the meta device, and its weights are neither fetched nor read.
     """
-    path = locate(name, [*SMALL_FILES, *["*.py"] * settings.trust_remote_code])
+    patterns = (*SMALL_FILES, "*.py") if settings.trust_remote_code else SMALL_FILES
+    path = locate(name, patterns)
     given = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     if path.suffix == ".safetensors" or path.name in ("config.json", "pytorch_model.bin"):
         if path.name != "config.json" and path not in weight_files(str(path.parent)):
             raise UserError(f"{path} is not what its folder loads: put it in a copy, named model.safetensors.")
         name, path = str(path.parent), path.parent
     if path.is_dir() and "model_type" in read_json(path / "config.json"):
-        model = _from_hf_folder(name, path, settings, precision, weights)
+        model = _from_hf_folder(name, path, settings, precision or dtype, weights)
         return Pretrained(model.eval(), find_tokenizer(path), is_hugging_face=True).with_tokenizer(given)
     if path.is_dir():
         path = next((path / file for file in _CHECKPOINT_NAMES if (path / file).is_file()), path)
@@ -70,7 +72,7 @@ def check_size(model: core.LanguageModel, max_params: int | None) -> None:
 
 
 def _from_hf_folder(
-    name: str, folder: Path, settings: Settings, precision: torch.dtype, weights: bool
+    name: str, folder: Path, settings: Settings, dtype: torch.dtype, weights: bool
 ) -> core.LanguageModel:
     hf_config = read_json(folder / "config.json")
     if hf_config.get("quantization_config") or hf_config.get("quantization"):
@@ -88,11 +90,11 @@ def _from_hf_folder(
             return adapt_config({"hf_config": hf_config, "code": code}, None, settings)
     files = weight_files(name)
     if config:
-        return load_llama(config, files, precision)
+        return load_llama(config, files, dtype)
     for path in files:
         if path.suffix == ".bin":
-            core.read_torch_file(path)  # refuses, in our words, a pickle that would run code
-    return adapt_folder(folder, hf_config, settings, precision)
+            core.read_torch_file(path)  # refuses a pickle that would run code, with our own message
+    return adapt_folder(folder, hf_config, settings, dtype)
 
 
 def _from_older(saved: object, path: Path, given: core.Tokenizer | None, training: bool) -> Pretrained:

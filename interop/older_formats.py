@@ -14,9 +14,9 @@ from interop.hub import read_json
 
 
 class _Format(NamedTuple):
-    telltale: str  # a tensor that only this format has
+    marker_key: str  # a tensor that only this format has
     feed_forward: tuple[str, str, str]  # gate, up, down
-    adjacent_rope: bool  # turns pairs (2i, 2i + 1), where ours are (i, i + head_dim / 2)
+    adjacent_rope: bool  # rotates pairs (2i, 2i + 1), where ours are (i, i + head_dim / 2)
     norm_eps: float
     tokenizer_pattern: str
     documents_have_bos: bool = False
@@ -55,7 +55,7 @@ def convert_older(saved: Any, path: Path) -> OlderCheckpoint:
     tensors = saved.get("model") or saved.get("model_state_dict") or saved
     tensors = tensors if isinstance(tensors, dict) else {}
     tensors = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in tensors.items()}
-    form = next((form for form in _FORMATS if form.telltale in tensors), None)
+    form = next((form for form in _FORMATS if form.marker_key in tensors), None)
     if form is None:
         raise UserError(f"{path} is not a checkpoint in a format that stockpot knows: see docs/models.md.")
     words = _OUR_WORDS | dict(zip(form.feed_forward, ("gate_proj", "up_proj", "down_proj"), strict=True))
@@ -66,15 +66,18 @@ def convert_older(saved: Any, path: Path) -> OlderCheckpoint:
 
     places = [path.parent, path.absolute().parent.parent, Path()]
     stored = vars(saved["model_args"]) if isinstance(saved.get("model_args"), _ModelArgs) else saved.get("config")
-    described = stored or next((c for place in places if "n_heads" in (c := read_json(place / "config.json"))), {})
+    if not stored:
+        configs = (read_json(place / "config.json") for place in places)
+        stored = next((config for config in configs if "n_heads" in config), {})
     try:
-        config = _older_config(described, weights, form, path)
+        config = _older_config(stored, weights, form, path)
     except KeyError as error:
         raise UserError(f"{path} lacks the tensor that we call {error}: it is incomplete.") from None
     if config.tie_embeddings:
         weights.pop("lm_head.weight", None)
     for name in weights:
         if form.adjacent_rope and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # (heads, head_dim / 2, 2, C) -> (heads, 2, head_dim / 2, C)
             weights[name] = weights[name].unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     found = (file for place in places for file in sorted(place.glob(form.tokenizer_pattern)))
     return OlderCheckpoint(core.Transformer(config, weights), next(found, None), form.documents_have_bos)
@@ -83,7 +86,7 @@ def convert_older(saved: Any, path: Path) -> OlderCheckpoint:
 def _older_config(
     stored: Mapping[str, Any], weights: Mapping[str, Tensor], form: _Format, path: Path
 ) -> core.ModelConfig:
-    """The tensors say most of it, and more reliably than the stored values."""
+    """Takes what it can from the tensors' shapes, which are more reliable than the stored config."""
     embedding = weights["embed_tokens.weight"]
     vocab_size, width = embedding.shape
     if "n_heads" not in stored:

@@ -31,18 +31,21 @@ def convert_sentencepiece(path: Path) -> core.Tokenizer:
     steps: list[Any] = [change.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
         steps += [change.Replace(pattern(" {2,}"), " "), change.Replace(pattern(rf"\A | \z|[ {_SPACE}]+\z"), "")]
-    prefix = [change.Prepend(_SPACE)] * rules.add_dummy_prefix
-    converted.normalizer = change.Sequence([*steps, change.Replace(" ", _SPACE), *prefix])
+    steps.append(change.Replace(" ", _SPACE))
+    decode_steps = [undo.Replace(_SPACE, " "), undo.ByteFallback(), undo.Fuse()]
+    if rules.add_dummy_prefix:
+        steps.append(change.Prepend(_SPACE))
+        decode_steps.append(undo.Strip(" ", left=1))
+    converted.normalizer = change.Sequence(steps)
     converted.pre_tokenizer = _splitter(proto, tokenizers)
-    unprefix = [undo.Strip(" ", left=1)] * rules.add_dummy_prefix
-    converted.decoder = undo.Sequence([undo.Replace(_SPACE, " "), undo.ByteFallback(), undo.Fuse(), *unprefix])
+    converted.decoder = undo.Sequence(decode_steps)
     converted.add_special_tokens([p.piece for p in proto.pieces if p.type in (_UNKNOWN, _CONTROL)])
     bos, eos, pad = (number if number >= 0 else None for number in (trainer.bos_id, trainer.eos_id, trainer.pad_id))
     return core.Tokenizer(converted.to_str(), bos_id=bos, eos_id=eos, pad_id=pad)
 
 
 def _splitter(proto: Any, tokenizers: Any) -> Any:
-    """Keeps user-defined pieces whole. Breaks the spelling of a control piece where no score can keep it out."""
+    """Keeps user-defined pieces whole. Splits text that spells a control piece, where a low score is not enough."""
     rules = {"isolated": [re.escape(p.piece) for p in proto.pieces if p.type == _USER_DEFINED]}
     if proto.trainer_spec.model_type == _UNIGRAM:  # it prefers any piece to an unknown character
         known = {p.piece for p in proto.pieces}

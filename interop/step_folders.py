@@ -10,13 +10,13 @@ from interop.export import write_hf_folder
 
 
 def plan_step_folders(settings: core.Settings, n_steps: float) -> dict[str, Any]:
-    """The arguments with which `core.Run` writes them, and expects their room on the disk."""
+    """The keyword arguments that make `core.Run` write step folders, and count them in its check of disk space."""
     if not settings.export_hf:
         return {}
-    core.fill_in(settings, keep_last=0 if settings.save_every else 3)  # saves by the clock would fill the disk
+    core.fill_in(settings, keep_last=0 if settings.save_every else 3)  # timed saves would fill the disk
     n_saves = math.ceil(n_steps / settings.save_every) if settings.save_every and n_steps < math.inf else 4
     n_folders = min(n_saves, settings.keep_last + 1) if settings.keep_last else n_saves
-    return {"on_save": _write_step_folder, "snapshots": n_folders / 2}  # in 16 bits
+    return {"on_save": _write_step_folder, "snapshots": n_folders / 2}  # a bfloat16 folder is half a snapshot
 
 
 def _write_step_folder(run: core.Run) -> None:
@@ -26,7 +26,7 @@ def _write_step_folder(run: core.Run) -> None:
         return
     folder = out / f"step-{run.step:06}"
     generation = {"do_sample": False, "repetition_penalty": settings.rep_penalty, "max_new_tokens": 100}
-    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, when=run.write_later)
+    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=run.write_later)
     run.write_later(partial(_make_latest, folder, settings.keep_last))
 
 
@@ -39,6 +39,7 @@ def _make_latest(folder: Path, keep_last: int) -> None:
         link.replace(out / "latest")
     except OSError as error:  # Google Drive and FAT have no links
         core.warn(f"cannot link {out / 'latest'} ({error.strerror}): the newest model is {folder}.")
-    older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder]
-    for path in older[:-keep_last] if keep_last else []:
-        core.discard(path)
+    if keep_last:
+        older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder]
+        for path in older[:-keep_last]:
+            core.discard(path)

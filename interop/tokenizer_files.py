@@ -43,7 +43,8 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
     added = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     for number, token in added:
         if backend.id_to_token(int(number)) is None:
-            (backend.add_special_tokens if token.get("special") else backend.add_tokens)([token["content"]])
+            add = backend.add_special_tokens if token.get("special") else backend.add_tokens
+            add([token["content"]])
 
     def listed(role: str) -> list[int]:
         value = model_config.get(f"{role}_token_id")
@@ -75,7 +76,7 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
 
 def standalone_definition(tokenizer: core.Tokenizer) -> str:
     """A tokenizer.json that by itself gives a prompt the ids that training gave it."""
-    backend = replace(tokenizer).backend  # a copy's, since it is about to change
+    backend = replace(tokenizer).backend  # of a copy, because it is modified below
     start = [(backend.id_to_token(number), number) for number in tokenizer.start_ids]
     prefix = [token for token, _ in start]
     template = core.tokenizers_library().processors.TemplateProcessing
@@ -90,11 +91,13 @@ def role_tokens(tokenizer: core.Tokenizer) -> dict[str, str | None]:
 
 
 def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
-    return {
+    config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that transformers 4 and 5 both know
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
         **role_tokens(tokenizer),
-        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
     }
+    if tokenizer.chat_template:
+        config["chat_template"] = tokenizer.chat_template
+    return config

@@ -10,7 +10,7 @@ from interop.adapter import Adapter
 
 
 def _vocabulary_weights(model: Any) -> set[torch.Tensor]:
-    """Those with a row for each token: the embedding, the output matrix and any bias of it."""
+    """The weights with a row for each token: the embedding, the output matrix and any bias of it."""
     embedding = model.module.get_input_embeddings() if isinstance(model, Adapter) else model.embed_tokens
     heads = [module for module in model.modules() if getattr(module, "weight", None) is model.head]
     return {weight for module in (embedding, *heads) for weight in module.parameters()}
@@ -18,7 +18,7 @@ def _vocabulary_weights(model: Any) -> set[torch.Tensor]:
 
 @torch.no_grad()
 def welcome_tokens(model: core.LanguageModel, old: core.Tokenizer, new: core.Tokenizer) -> None:
-    """Initialises ChatML's two tokens, also where they were only reserved: pretraining taught never to say those.
+    """Initialises the rows of ChatML's two tokens, even reserved ones: pretraining has learned to suppress those.
 
     The end of a turn starts as EOS, which means the same, so the model can stop from the first step. The start of
     a turn begins as the average token, which disturbs no prediction.

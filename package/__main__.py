@@ -18,7 +18,8 @@ _COMMANDS = {
 
 
 def _usage() -> str:
-    lines = [f"  {name:<13} {(module.__doc__ or '').partition(chr(10))[0]}" for name, module in _COMMANDS.items()]
+    summaries = {name: (module.__doc__ or "").partition("\n")[0] for name, module in _COMMANDS.items()}
+    lines = [f"  {name:<13} {summary}" for name, summary in summaries.items()]
     closing = "`stockpot COMMAND --help` lists its settings. On 8 GPUs: torchrun --nproc_per_node 8 -m stockpot ..."
     return "\n".join(["usage: stockpot COMMAND [--setting=value ...]", "", *lines, "", closing])
 

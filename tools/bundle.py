@@ -24,8 +24,8 @@ overwrite: bool = False  # replace `out` even if it is no bundle, or one that ha
 
 _SOURCE_ROOT = Path(inspect.getfile(core)).parent
 _BUNDLED = ("core", "loaders", "evals", "interop")  # what a recipe may import
-_LEAST = ["torch>=2.11", "numpy", "tokenizers>=0.21,<1"]
-_REQUIREMENTS = {"pretrain": _LEAST, "sample": [*_LEAST, "safetensors"]}
+_BASE_REQUIREMENTS = ["torch>=2.11", "numpy", "tokenizers>=0.21,<1"]
+_REQUIREMENTS = {"pretrain": _BASE_REQUIREMENTS, "sample": [*_BASE_REQUIREMENTS, "safetensors"]}
 _SEAL = "# Bundled by stockpot, with the digest {}\n"  # tells whether the file was edited since
 _Import = ast.Import | ast.ImportFrom
 
@@ -55,7 +55,7 @@ def _is_unedited(text: str) -> bool:
 
 
 def _own_file(dotted: str) -> Path | None:
-    """Where a module of ours lies, named as in the repository or as in the installed package."""
+    """The file of one of our modules, named as in the repository or as in the installed package."""
     parts = dotted.removeprefix("stockpot.").split(".")
     path = _SOURCE_ROOT.joinpath(*parts).with_suffix(".py") if parts[0] in _BUNDLED else None
     return path if path and path.is_file() else None
@@ -69,10 +69,12 @@ def _own_imports(node: ast.AST) -> Iterator[tuple[Path, str]]:
     for alias in node.names:
         name = f"{package}.{alias.name}" if package else alias.name
         top = _SOURCE_ROOT / name.removeprefix("stockpot.").partition(".")[0]
-        if (path := _own_file(name)) and (package or (len(node.names) == 1 and (alias.asname or "." not in name))):
-            yield path, f"{alias.asname or alias.name} = sys.modules[__name__]  # {path.name} is a part of this file"
-        elif (path := _own_file(package or "")) and not alias.asname:
-            yield path, ""
+        module, parent = _own_file(name), _own_file(package or "")
+        binds_one_name = len(node.names) == 1 and (alias.asname or "." not in name)
+        if module and (package or binds_one_name):  # import core; from loaders import chat
+            yield module, f"{alias.asname or alias.name} = sys.modules[__name__]  # {module.name} is part of this file"
+        elif parent and not alias.asname:  # from core import say
+            yield parent, ""
         elif top.name in ("stockpot", "tools", *_BUNDLED) or top.with_suffix(".py").is_file():
             raise UserError(
                 f"a bundle cannot keep `{ast.unparse(node)}`: import only from {', '.join(_BUNDLED)}, one module "
@@ -94,12 +96,14 @@ class _Module:
         self.path, self._gone = path, set[int]()
 
     def take(self, node: ast.stmt) -> str:
-        """Its lines, with the comments right above them."""
+        """Removes a statement, the comments above it and a blank line below it. Returns the first two."""
         first = node.lineno - 1
         while first and self.lines[first - 1].startswith("#"):
             first -= 1
         stop = node.end_lineno or node.lineno
-        self._gone.update(range(first, stop + (self.lines[stop : stop + 1] == [""])))
+        self._gone.update(range(first, stop))
+        if self.lines[stop : stop + 1] == [""]:
+            self._gone.add(stop)
         return "\n".join(self.lines[first:stop])
 
     def take_settings(self) -> dict[str, str]:
@@ -109,7 +113,7 @@ class _Module:
         return {name: self.take(node) for node in plain if (name := ast.unparse(node.target))[0] != "_"}
 
     def take_imports(self) -> Iterator[_Import]:
-        """Those at the top level. A recipe's guard against a missing core.py goes with them."""
+        """Removes and yields the top-level imports, including those in a recipe's try block."""
         for node in self.tree.body:
             is_guard = isinstance(node, ast.Try) and all(any(_own_imports(inner)) for inner in node.body)
             if is_guard or isinstance(node, _Import):
@@ -123,18 +127,18 @@ class _Module:
         return names | {name for target in targets for name in _names_in(target, ast.Store)}
 
     def rest(self) -> str:
-        """What was not taken. Imports of ours within a function have nothing left to do."""
+        """The remaining source. Imports of our modules inside a function become a binding, or `pass`."""
         lines, gone = list(self.lines), set(self._gone)
         for node in ast.walk(self.tree):
             if isinstance(node, _Import) and (bindings := [line for _, line in _own_imports(node)]):
-                todo = list(filter(None, bindings)) or [f"pass  # {node.names[0].name} is a part of this file"]
+                todo = list(filter(None, bindings)) or [f"pass  # {node.names[0].name} is part of this file"]
                 lines[node.lineno - 1] = textwrap.indent("\n".join(todo), " " * node.col_offset)
                 gone.update(range(node.lineno, node.end_lineno or 0))
         return "\n".join(line for number, line in enumerate(lines) if number not in gone).strip()
 
 
 def _needed_by(module: _Module, found: set[Path]) -> Iterator[_Module]:
-    """Our modules that it imports, each after those that it needs in turn, and then itself."""
+    """Our modules that it imports, directly or not, in dependency order, and then the module itself."""
     for path in sorted({path for node in ast.walk(module.tree) for path, _ in _own_imports(node)}):
         if path not in found:
             found.add(path)
@@ -148,7 +152,9 @@ def _merged_imports(nodes: list[_Import]) -> tuple[str, dict[str, set[str]]]:
     for node in nodes:
         own, library = list(_own_imports(node)), getattr(node, "module", None)
         bindings |= {line for _, line in own if line}
-        for alias in node.names if not own and library != "__future__" else ():
+        if own or library == "__future__":
+            continue
+        for alias in node.names:
             if library:
                 by_library[library].add(ast.unparse(alias))
             else:
@@ -168,7 +174,7 @@ def _libraries(module: _Module) -> set[str]:
 
 
 def _machine_settings(recipe: _Module, everything: dict[str, str]) -> dict[str, str]:
-    """Those of core.py's that the recipe asks `read_settings` for."""
+    """The settings of core.py that the recipe asks `read_settings` for."""
     for node in ast.walk(recipe.tree):
         if isinstance(node, ast.keyword) and node.arg == "machine" and isinstance(node.value, ast.Tuple | ast.List):
             return {name: lines for name, lines in everything.items() if repr(name) in ast.unparse(node.value)}
@@ -176,20 +182,22 @@ def _machine_settings(recipe: _Module, everything: dict[str, str]) -> dict[str, 
 
 
 def _refuse_clashes(modules: list[_Module], meanings: dict[str, set[str]], machine: set[str]) -> None:
-    """`meanings` are those of the imported names. A recipe may have its own of a `machine` setting."""
+    """Refuses a name with two definitions. `meanings` has the imports'. A recipe may redefine a `machine` setting."""
     *parts, recipe = modules
     for module in modules:
         for name in module.defined_names() - (machine if module is parts[0] else set()):
             meanings[name].add(module.path.name)
     for name in {name for part in parts for name in _names_in(part.tree, ast.Load)} & recipe.defined_names():
-        meanings[name] |= {"Python's builtins"} if hasattr(builtins, name) else set()
+        if hasattr(builtins, name):
+            meanings[name].add("Python's builtins")
     for name, places in meanings.items():
         if len(places) > 1:
             raise UserError(f"{name} would mean two things in one file ({', '.join(sorted(places))}): rename yours.")
 
 
 def _bundled(recipe: _Module, file_name: str) -> str:
-    *parts, _ = modules = list(_needed_by(recipe, set()))
+    modules = list(_needed_by(recipe, set()))
+    parts = modules[:-1]  # core.py first; the recipe is last
     if not parts:
         raise UserError(f"{recipe.path} does not import core: name a recipe, such as sft.py.")
     own, machine = recipe.take_settings(), parts[0].take_settings()
@@ -197,9 +205,9 @@ def _bundled(recipe: _Module, file_name: str) -> str:
     _refuse_clashes(modules, meanings, set(machine))
 
     about = recipe.take(recipe.tree.body[0]) if ast.get_docstring(recipe.tree) else ""
-    requirements = _REQUIREMENTS.get(recipe.path.stem, [*_LEAST, "datasets", "safetensors"])
-    if strangers := _libraries(recipe) - {re.split("[><]", requirement)[0] for requirement in requirements}:
-        core.warn(f"the bundle neither holds nor installs {', '.join(sorted(strangers))}: bring that along yourself.")
+    requirements = _REQUIREMENTS.get(recipe.path.stem, [*_BASE_REQUIREMENTS, "datasets", "safetensors"])
+    if unlisted := _libraries(recipe) - {re.split("[><]", requirement)[0] for requirement in requirements}:
+        core.warn(f"the bundle neither holds nor installs {', '.join(sorted(unlisted))}: bring that along yourself.")
     contents = ", ".join(part.path.relative_to(_SOURCE_ROOT).as_posix() for part in parts)
     sections = [
         f'# /// script\n# requires-python = ">=3.10"\n# dependencies = {dumps(requirements)}\n# ///\n'

@@ -27,12 +27,12 @@ from pretrain import find_token_files, open_tokens, tokenizer_beside
 
 ckpt: str = "out/best.pt"  # checkpoints, runs' folders, Hugging Face folders or Hub ids, with commas
 data: str = ""  # files, folders and Hub ids, with commas, or JSON; of a dataset with splits, the held-out one
-probes: str = ""  # a CSV of year,sentence,phrase and perhaps weight; `data` takes one too
+probes: str = ""  # a CSV of year,sentence,phrase and optionally weight; `data` takes one too
 limit: int = 0  # score only the first rows of each dataset, or lines of a text; 0 for all
-seq_len: Count | None = None  # the most tokens that a model reads at once; its context, up to 2048
+seq_len: Count | None = None  # tokens in a window; by default the model's context, up to 2048
 json: bool = False  # print one object a line, for each model and dataset
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
-response_field: str = ""  # the column of the response, likewise
+response_field: str = ""  # the column of the response, if it has an unusual name
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
 skip_bad_rows: bool = False  # skip and count broken rows of text, pairs or chats instead of stopping at the first
 epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
@@ -55,11 +55,12 @@ def main(**overrides: Any) -> None:
     if not names:
         raise UserError("there is nothing to evaluate: give a checkpoint as --ckpt.")
     for name in names:
-        locate(name)  # a slip in the last one should not wait for the first one's results
+        locate(name)  # report a mistyped name before any model is evaluated
     with tempfile.TemporaryDirectory() as cache, redirect_stdout(sys.stderr):
         sources = listed_sources(settings.data) if settings.data else []
         tasks = [_read_task(source, settings, Path(cache)) for source in sources]
-        tasks += [probe_task("probes", read_probes(settings.probes), settings)] if settings.probes else []
+        if settings.probes:
+            tasks.append(probe_task("probes", read_probes(settings.probes), settings))
 
     results = [_results(name, tasks, settings) for name in names]
     if not settings.json:
@@ -68,10 +69,10 @@ def main(**overrides: Any) -> None:
 
 def _results(name: str, tasks: list[Task], settings: Settings) -> list[Metrics]:
     device = core.pick_device(settings.device)
-    precision = core.pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
-    loaded = _load(name, settings, precision)
+    dtype = core.pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
+    loaded = _load(name, settings, dtype)
     seq_len = min(loaded.model.context, settings.seq_len or 2048)
-    loaded.model.cast(precision).to(device)
+    loaded.model.cast(dtype).to(device)
     results = []
     for task in tasks:
         results.append(task.metrics(Candidate(name, loaded, seq_len)) | {"seq_len": seq_len})
@@ -81,11 +82,11 @@ def _results(name: str, tasks: list[Task], settings: Settings) -> list[Metrics]:
     return results
 
 
-def _load(name: str, settings: Settings, precision: torch.dtype) -> core.Pretrained:
-    if settings.model and name != settings.ckpt:  # of several, only those that need the file are built by it
+def _load(name: str, settings: Settings, dtype: torch.dtype) -> core.Pretrained:
+    if settings.model and name != settings.ckpt:  # with several checkpoints, use --model only where it is needed
         with suppress(UserError):
-            return load_model(name, Settings(**vars(settings) | {"model": ""}), precision=precision)
-    return load_model(name, settings, precision=precision)
+            return load_model(name, Settings(**vars(settings) | {"model": ""}), dtype=dtype)
+    return load_model(name, settings, dtype=dtype)
 
 
 def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics]]) -> None:
@@ -95,12 +96,16 @@ def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics
             return "none"
         if error is not None:
             return f"{value:.1%} ± {error:.1%}"
-        return f"{value:,}" if isinstance(value, int) else f"{value:.1%}" if "known" in key else f"{value:.4f}"
+        if isinstance(value, int):
+            return f"{value:,}"
+        return f"{value:.1%}" if "known" in key else f"{value:.4f}"
 
     table = [["", "", *names]]
     for task, columns in zip(tasks, zip(*results, strict=True), strict=True):
         keys = [key for key in dict.fromkeys(chain(*columns)) if not key.endswith(("_stderr", "seq_len"))]
-        table += [[task.name * (key == keys[0]), key, *(cell(metrics, key) for metrics in columns)] for key in keys]
+        for key in keys:
+            heading = task.name if key == keys[0] else ""
+            table.append([heading, key, *(cell(metrics, key) for metrics in columns)])
     table.append(["", "seq_len", *(cell(metrics[0], "seq_len") for metrics in results)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:

@@ -17,11 +17,11 @@ from interop.load import load_model
 from loaders.templates import named_templates
 
 _TORCH_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-_Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "float32", "float16", "bfloat16"]
+_Dtype = Literal["auto", "f32", "f16", "bf16", "q8_0", "float32", "float16", "bfloat16"]
 
 ckpt: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
 out: str = ""  # the folder, or the file NAME.gguf, to write; an earlier export there is replaced
-dtype: _Precision = "auto"  # of the weights: f32, f16, bf16 or, in GGUF, q8_0; bf16 for a folder and f16 for GGUF
+dtype: _Dtype = "auto"  # of the weights: f32, f16, bf16 or (GGUF only) q8_0; by default bf16, or f16 in GGUF
 tokenizer: str = ""  # needed only if the checkpoint carries none
 import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
 trust_remote_code: bool = False  # allow the Python files that come with the model to run
@@ -32,19 +32,19 @@ def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     if not settings.out:
         raise UserError("give the folder, or the .gguf file, to write as --out.")
-    out, precision = Path(settings.out), settings.dtype.replace("float", "f")
+    out, dtype = Path(settings.out), settings.dtype.replace("float", "f")
     is_gguf = out.suffix.lower() == ".gguf"
-    if precision == "auto":
-        precision = "f16" if is_gguf else "bf16"
-    if precision == "q8_0" and not is_gguf:
+    if dtype == "auto":
+        dtype = "f16" if is_gguf else "bf16"
+    if dtype == "q8_0" and not is_gguf:
         raise UserError("--dtype=q8_0 is for GGUF: give an --out that ends in .gguf.")
     loaded = load_model(settings.ckpt, settings)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     if is_gguf:
-        write_gguf(loaded.model, tokenizer, named_templates(tokenizer.chat_template), out, precision)
+        write_gguf(loaded.model, tokenizer, named_templates(tokenizer.chat_template), out, dtype)
     else:
-        write_hf_folder(loaded.model, tokenizer, out, getattr(torch, _TORCH_NAMES[precision]))
-    core.say(f"Wrote {out} in {precision}.")
+        write_hf_folder(loaded.model, tokenizer, out, getattr(torch, _TORCH_NAMES[dtype]))
+    core.say(f"Wrote {out} in {dtype}.")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def main(**overrides: Any) -> None:
     parts, val = corpus.read()
     train, tokenizer = [span for spans in parts for span in spans], corpus.tokenizer
 
-    (folder / "train.bin").unlink(missing_ok=True)  # it is written last, so that it never lies beside stale files
+    (folder / "train.bin").unlink(missing_ok=True)  # it is written last, so it is never paired with stale files
     with core.write_atomically(folder / "tokenizer.json") as file:
         file.write(standalone_definition(tokenizer).encode())
     for name, spans in (("val.bin", val), ("train.bin", train)):
