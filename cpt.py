@@ -45,28 +45,28 @@ dry_run: bool = False  # build the cache, print the plan and stop; with --device
 # Batch
 seq_len: Count | None = None  # tokens in a row; 2048 on a GPU, else 512, or the model's context if that is less
 global_tokens: Count | None = None  # tokens per step over all devices; 1,048,576, or fewer for little data
-batch_size: Count | None = None  # rows per device per forward pass; by default what fits
-grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
-doc_mask: bool = True  # keep the documents of a row from seeing each other
+batch_size: Count | None = None  # rows in a micro-batch on each device; by default what fits
+grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of global_tokens
+doc_mask: bool = True  # mask attention between the documents that are packed into a row
 # Budget: the first one reached ends the run. With none, 1 epoch (3 of little data), or what the machine can finish.
 max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
-optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
-lr: Positive | None = None  # peak rate; 1e-4, or 1e-3 under LoRA
-min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
+optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
+lr: Positive | None = None  # peak learning rate; 1e-4, or 1e-3 under LoRA
+min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 warmup_steps: int | None = None  # 100, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
-beta1: Share = 0.9  # AdamW's decay of the mean gradient
-beta2: Share = 0.95  # AdamW's decay of the squared gradient
-grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+beta1: Share = 0.9  # AdamW's decay rate for the first moment
+beta2: Share = 0.95  # AdamW's decay rate for the second moment
+grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 # LoRA
-lora_rank: int = 0  # freeze the base and train a change of this rank to its layers, in far less memory; 0 tunes it all
-lora_alpha: Positive = 32.0  # the change is scaled by this over the rank, so that one lr suits any rank
-# Cadence, in steps. Every run begins and ends with an evaluation.
+lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
+lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+# Intervals, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
@@ -74,14 +74,14 @@ eval_every: int = 100  # validation and probes
 save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
 sample_every: int = 0  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |
-patience: int = 0  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 # Probes and Hugging Face folders
-probes: str = ""  # a CSV of year,sentence,phrase and perhaps weight, scored at each evaluation
+probes: str = ""  # a CSV of year,sentence,phrase and optionally weight, scored at each evaluation
 epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
-cutoff_year: Count | None = None  # report the gates: at least 70% known up to this year, at most 10% after it
+cutoff_year: Count | None = None  # check that at least 70% of probes are known up to this year, at most 10% after
 export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
-keep_last: int | None = None  # how many of those to keep, 0 for all; all if save_every is given, else 3
-rep_penalty: Positive = 1.1  # the repetition penalty in their generation config
+keep_last: int | None = None  # step folders to keep, 0 for all; all if save_every is given, else 3
+rep_penalty: Positive = 1.1  # the repetition penalty in a step folder's generation config
 max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 
 
@@ -124,7 +124,7 @@ def _replay_groups(settings: Settings, sources: list[Source]) -> dict[str, list[
     new = [source.name for source in sources if source.name not in replay]
     groups = {"new": new, "replay": replay} if replay else {}
     for name in (source.name for source in sources):
-        if groups.get(name, [name]) != [name]:
+        if name in groups and groups[name] != [name]:
             raise core.UserError(f"val_loss/{name} would be both a source's and a group's: rename the source {name!r}.")
     return groups
 

@@ -68,9 +68,9 @@ dry_run: bool = False  # build the cache, print the plan and stop; with --device
 # Batch
 seq_len: Count | None = None  # tokens in a row; 1024 on a GPU, else 512, or the model's context if that is less
 global_tokens: Count | None = None  # tokens per step over all devices; 24 rows, or fewer for little data
-batch_size: Count | None = None  # rows per device per forward pass; by default what fits
-grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
-doc_mask: bool = True  # keep the documents of a row from seeing each other
+batch_size: Count | None = None  # rows in a micro-batch on each device; by default what fits
+grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of global_tokens
+doc_mask: bool = True  # mask attention between the documents that are packed into a row
 # Budget: the first one reached ends the run. With none, it is rounds x steps_per_round, under one schedule.
 rounds: Count | None = None  # 10; each ends with an evaluation and model_round_NN.pt
 steps_per_round: Count | None = None  # 2000, or fewer for little data, a small machine or another budget
@@ -79,27 +79,27 @@ tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
-optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
-lr: Positive | None = None  # peak rate; 5e-5, or 5e-4 under LoRA
-min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
+optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
+lr: Positive | None = None  # peak learning rate; 5e-5, or 5e-4 under LoRA
+min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 warmup_steps: int | None = None  # 200, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
-beta1: Share = 0.9  # AdamW's decay of the mean gradient
-beta2: Share = 0.95  # AdamW's decay of the squared gradient
-grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+beta1: Share = 0.9  # AdamW's decay rate for the first moment
+beta2: Share = 0.95  # AdamW's decay rate for the second moment
+grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 # LoRA
-lora_rank: int = 0  # freeze the base and train a change of this rank to its layers, in far less memory; 0 tunes it all
-lora_alpha: Positive = 32.0  # the change is scaled by this over the rank, so that one lr suits any rank
-# Cadence, in steps. Every run begins and ends with an evaluation.
+lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
+lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+# Intervals, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 eval_every: int = 250  # validation, which chooses best.pt
-save_every: int | None = 500  # last.pt; auto saves by the clock
+save_every: int | None = 500  # last.pt; auto saves on a timer
 sample_every: int = 0  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |
-patience: int = 0  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 
 
 def main(**overrides: Any) -> None:
@@ -141,8 +141,10 @@ def main(**overrides: Any) -> None:
 def _chosen_sources(settings: Settings) -> list[Source]:
     if settings.sources and settings.data:
         raise UserError("--sources and --data are both given: leave out one.")
-    if settings.sources or settings.data:
-        return described_sources(settings.sources) if settings.sources else listed_sources(settings.data)
+    if settings.sources:
+        return described_sources(settings.sources)
+    if settings.data:
+        return listed_sources(settings.data)
     chosen = described_sources(DEFAULT_MIX)
     if not settings.mix and not settings.val_data:
         settings.best_on = settings.best_on or chosen[0].name
@@ -150,13 +152,14 @@ def _chosen_sources(settings: Settings) -> list[Source]:
 
 
 def _fit_rounds(settings: Settings, model: core.LanguageModel, mix: Mix) -> None:
-    if not settings.overwrite:  # a run that goes on keeps its rounds, or their files would be written again
+    if not settings.overwrite:  # a resumed run keeps its round length, or it would overwrite earlier rounds' files
         for folder in filter(None, (settings.out, settings.resume_from)):
             if any(Path(folder, name).is_file() for name in ("last.pt", "previous.pt")):
                 core.fill_in(settings, steps_per_round=read_json(Path(folder, "settings.json")).get("steps_per_round"))
     by_rounds = not core.has_budget(settings)
     fit_budget(settings, model, mix, most_tokens=10 * 2000 * 24 * settings.seq_len, most_rows=24)
-    n_rounds = 10 if by_rounds else settings.rounds or 10  # more rounds of the default length make a longer run
+    # With no other budget, a round is a tenth of the default run, so more rounds make a longer run.
+    n_rounds = settings.rounds if settings.rounds and not by_rounds else 10
     steps = budget_steps(settings, mix)
     core.fill_in(settings, steps_per_round=2000 if math.isinf(steps) else math.ceil(steps / n_rounds))
     if by_rounds:

@@ -34,7 +34,7 @@ data: str = ""  # pairs, Alpaca, messages or ShareGPT: files, folders and Hub id
 mix: str = ""  # weights by name, as in a=2,b=1; by default shares follow size
 mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: documents (examples) or tokens
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
-response_field: str = ""  # the column of the response, likewise
+response_field: str = ""  # the column of the response, if it has an unusual name
 format: Literal["auto", "plain", "chat"] = "auto"  # plain or chat; auto is plain for pairs on a model with no template
 train_on_prompt: bool = False  # put the loss on every token
 val_data: str = ""  # validation examples; by default each source's own validation files, or a slice held out of it
@@ -53,43 +53,43 @@ dry_run: bool = False  # build the cache, print the plan and stop; with --device
 # Batch
 seq_len: Count | None = None  # tokens in a row and in the longest example; what the data needs, up to 2048
 global_tokens: Count | None = None  # tokens per step over all devices; 65,536, or fewer for little data
-batch_size: Count | None = None  # rows per device per forward pass; by default what fits
-grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
-doc_mask: bool = True  # keep the documents of a row from seeing each other
+batch_size: Count | None = None  # rows in a micro-batch on each device; by default what fits
+grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of global_tokens
+doc_mask: bool = True  # mask attention between the documents that are packed into a row
 # Budget: the first one reached ends the run. With none, 3 epochs (1 of much data), or what the machine can finish.
 max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
-optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; that which pretrained the base, or else adamw
-lr: Positive | None = None  # peak rate; 2e-3 up to a width of 256, then falling with its square; more under LoRA
-min_lr: float | None = None  # final rate; a tenth of lr under cosine, else 0
+optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
+lr: Positive | None = None  # peak learning rate; 2e-3 up to width 256, then falls as 1/width^2; more under LoRA
+min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 warmup_steps: int | None = None  # 100, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
-beta1: Share = 0.9  # AdamW's decay of the mean gradient
-beta2: Share = 0.95  # AdamW's decay of the squared gradient
-grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
+beta1: Share = 0.9  # AdamW's decay rate for the first moment
+beta2: Share = 0.95  # AdamW's decay rate for the second moment
+grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 # LoRA
-lora_rank: int = 0  # freeze the base and train a change of this rank to its layers, in far less memory; 0 tunes it all
-lora_alpha: Positive = 32.0  # the change is scaled by this over the rank, so that one lr suits any rank
-# Cadence, in steps. Every run begins and ends with an evaluation.
+lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
+lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+# Intervals, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 eval_every: int | None = None  # validation and probes; a tenth of the run
 save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
-sample_every: int = 1000  # print answers, as also after each of a few epochs; 0 for never
+sample_every: int = 1000  # print sample answers, also after each epoch if there are few; 0 for never
 sample_prompts: list[str] = []  # what to ask, separated by |; by default two prompts from the data
-patience: int = 3  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+patience: int = 3  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 # Probes and Hugging Face folders
-probes: str = ""  # a CSV of year,sentence,phrase and perhaps weight, scored at each evaluation
+probes: str = ""  # a CSV of year,sentence,phrase and optionally weight, scored at each evaluation
 epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
-cutoff_year: Count | None = None  # report the gates: at least 70% known up to this year, at most 10% after it
+cutoff_year: Count | None = None  # check that at least 70% of probes are known up to this year, at most 10% after
 export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
-keep_last: int | None = None  # how many of those to keep, 0 for all; all if save_every is given, else 3
-rep_penalty: Positive = 1.1  # the repetition penalty in their generation config
+keep_last: int | None = None  # step folders to keep, 0 for all; all if save_every is given, else 3
+rep_penalty: Positive = 1.1  # the repetition penalty in a step folder's generation config
 max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 
 
@@ -135,7 +135,7 @@ def main(**overrides: Any) -> None:
 def _choose_format(
     settings: Settings, tokenizer: core.Tokenizer, sources: list[Source], reading: Reading
 ) -> core.Tokenizer:
-    """Looks at each source's first examples, which also give the prompts to sample."""
+    """Chooses plain or chat from each source's first examples, which also give the default `sample_prompts`."""
     firsts = [e for source in sources for e in first_conversations(source, reading, cache_dir_of(settings))]
     if settings.format == "auto":
         settings.format = "plain" if all(e.is_pair for e in firsts) and not tokenizer.chat_template else "chat"
