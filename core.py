@@ -1,7 +1,13 @@
 """A language model and what trains it. Needs only torch and numpy.
 
-The first sections are what training computes: Settings, Model, Loss, Optimizer, Schedule, Rows and Run. The rest
-serve those, and each can wait until you need it. In a hurry, read `_Block` and `Run.train_step`.
+Part one is what is computed, and can be read alone. In a hurry, read `_Block` and `Run.train_step`.
+    Batches, Model, Attention, Loss, Optimizer, Schedule, Step, Run
+Part two is machinery. Each section can wait until you need it.
+    the run     Configuration, Loading, Parallelism, Checkpoints, Resuming, Preemption, Metrics
+    models      Priming, LoRA, Other models, Checkpoint files, Tokenizer, Generation
+    the rest    Files, Devices, Ranks, Memory, Messages, Command line
+
+Shapes: B rows, T tokens in a row, C n_embd, V vocab_size, H heads, KV key/value heads, D head_dim, N targets.
 """
 
 from __future__ import annotations
@@ -28,6 +34,7 @@ import socket
 import sys
 import threading
 import time
+import typing
 import zipfile
 from bisect import bisect_right
 from collections import defaultdict
@@ -35,7 +42,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
@@ -44,7 +51,7 @@ from json import dumps, loads
 from operator import index as whole_number
 from pathlib import Path
 from types import SimpleNamespace, UnionType
-from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, Union, get_args, get_origin, get_type_hints
+from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 import torch
@@ -53,17 +60,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.adamw import adamw
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint as recompute
 
 # What later releases keep working. Other names are shared within the project, and may change.
 __all__ = [
-    "IGNORE", "KVCache", "Row", "Rows", "Run", "Sampler", "Tokenizer", "UserError",
+    "IGNORE", "Batch", "KVCache", "Loss", "Row", "Rows", "Run", "Sampler", "Tokenizer", "UserError",
     "generate", "get_model", "load_checkpoint", "read_settings", "run_script",
 ]  # fmt: skip
 
-
-# Settings =============================================================================================================
 # A setting's type says what it accepts. A plain int or float is 0 or more; None leaves the choice to the program.
 Count = Annotated[int, "a whole number, 1 or more", lambda number: number >= 1]
 Positive = Annotated[float, "a number above 0", lambda number: number > 0]
@@ -74,7 +79,7 @@ Settings = SimpleNamespace
 # The machine. Every training recipe takes these beside its own.
 device: str = "auto"  # cuda, cuda:N, mps or cpu; auto takes the first of them that exists
 dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic; trained weights stay float32
-compile: bool | None = None  # torch.compile; by default for training on CUDA, or on a CPU if it repays the wait
+compile: bool | None = None  # torch.compile; by default on if the run is long enough to repay the wait
 activation_checkpointing: bool = False  # recompute each layer in the backward pass: slower, in far less memory
 shard: bool = False  # split the weights and optimizer state among the GPUs (FSDP2), for a model too large for one
 max_vram_gib: Positive | None = None  # the most GPU memory that each process may take
@@ -89,6 +94,70 @@ class UserError(Exception):
 
     def _render_traceback_(self) -> list[str]:  # IPython's hook: a notebook shows only the message too
         return [printable(f"error: {self}")]
+
+
+# PART ONE: WHAT IS COMPUTED ###########################################################################################
+# Batches ==============================================================================================================
+IGNORE = -100  # in place of a target that is not trained on
+
+
+class Row(NamedTuple):
+    """A named tuple with more fields may stand in for it: those numbers or arrays arrive in `Batch.extras`."""
+
+    inputs: np.ndarray  # (T,)
+    targets: np.ndarray  # (T,) the token that follows each input, or IGNORE
+    positions: np.ndarray | None = None  # (T,) restart at 0 with each document, which then sees only itself
+
+
+class Rows(Protocol):
+    """An endless sequence of rows. The first `len(rows)` are one epoch; later epochs repeat them in new orders.
+
+    Rows that read only part of a source may also have an `origin`: a digest of all of it, which resuming checks.
+    Rows that are quicker to read together may have torch's `__getitems__`, from a list of numbers to a list of rows.
+    """
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the content, but not with where it is stored."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int) -> Row: ...
+
+
+class Batch(NamedTuple):
+    """A micro-batch: rows stacked for one forward pass."""
+
+    inputs: Tensor  # (B, T)
+    targets: Tensor  # (B, T)
+    positions: Tensor | None  # (B, T)
+    target_index: Tensor  # (N,) into the flattened targets. Found on the host: on a GPU the search would force a sync.
+    extras: dict[str, Tensor]  # each (B, ...)
+    is_filler: bool = False  # counts for nothing: it only lets a rank with no rows left join in the collectives
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Batch:
+        inputs, targets = _stack([row.inputs for row in rows]), _stack([row.targets for row in rows])
+        positions = None
+        if any(row.positions is not None for row in rows):
+            positions = _stack([np.arange(len(row.inputs)) if row.positions is None else row.positions for row in rows])
+        extras = {name: _stack([getattr(row, name) for row in rows]) for name in rows[0]._fields[len(Row._fields) :]}
+        return cls(inputs, targets, positions, torch.from_numpy(np.flatnonzero(targets.numpy() != IGNORE)), extras)
+
+    @property
+    def target_ids(self) -> Tensor:
+        return self.targets.flatten()[self.target_index]  # (N,)
+
+    def pinned_for(self, device: torch.device) -> Batch:
+        return tree_map_only(Tensor, Tensor.pin_memory, self) if device.type == "cuda" else self
+
+    def to(self, device: torch.device) -> Batch:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), self)
+
+
+def _stack(values: Sequence[Any]) -> Tensor:
+    stacked = torch.from_numpy(np.array(values))
+    return stacked.float() if stacked.dtype == torch.float64 else stacked
 
 
 # Model ================================================================================================================
@@ -126,79 +195,19 @@ class ModelConfig:
             raise UserError(f"--n_kv_head={config.n_kv_head} must divide --n_head={heads}: change one.")
         return config
 
-    def rope_speeds(self, device: torch.device | None = None) -> Tensor:
-        """By what angle each pair of a head's channels turns from one position to the next."""
+    def inv_freq(self, device: torch.device | None = None) -> Tensor:
+        """RoPE's angle per position for each pair of a head's channels: (D / 2,)."""
         pairs = torch.arange(0, self.head_dim, 2, device=device, dtype=torch.float32)
-        speeds = 1.0 / self.rope_theta ** (pairs / self.head_dim)
-        if self.rope_scaling:  # slow pairs are slowed by `factor`, fast ones are kept, and those between are blended
+        inv_freq = 1.0 / self.rope_theta ** (pairs / self.head_dim)
+        if self.rope_scaling:  # low frequencies are divided by `factor`, high ones are kept, and the rest are blended
             factor, low, high, original_context = self.rope_scaling
-            kept = ((speeds * original_context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-            speeds = speeds * (kept + (1 - kept) / factor)
-        return speeds
-
-
-class _Block(nn.Module):
-    """`mask` keeps packed documents apart, and `memory` is for generation. In plain pretraining both are None."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.input_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
-        self.self_attn = _Attention(config)
-        self.post_attention_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
-        self.mlp = _SwiGLU(config)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, memory: _Memory | None) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, memory))
-        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
-
-
-class _Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.head_dim, self.dropout = config.head_dim, config.dropout
-        self.q_proj = _Linear(config.n_embd, config.n_head * config.head_dim, bias=config.qkv_bias)
-        self.k_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
-        self.v_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
-        self.o_proj = _Linear(config.n_head * config.head_dim, config.n_embd, bias=False)
-        self.q_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
-
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, memory: _Memory | None) -> Tensor:
-        q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = _rotate(self.q_norm(q), *rope), _rotate(self.k_norm(k), *rope)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # to [row, head, token, head_dim]
-        if memory:
-            k, v = memory.keys.index_copy_(2, memory.slots, k), memory.values.index_copy_(2, memory.slots, v)
-        mixed = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
-
-
-class _SwiGLU(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.gate_proj = _Linear(config.n_embd, config.d_ff, bias=False)
-        self.up_proj = _Linear(config.n_embd, config.d_ff, bias=False)
-        self.down_proj = _Linear(config.d_ff, config.n_embd, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
-def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """Cosines and sines. Their angles are always float32: bfloat16 cannot tell position 256 from 257."""
-    angles = positions[:, :, None, None] * config.rope_speeds(positions.device)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns each pair (i, i + head_dim / 2). `sin` carries the sign: negative in the first half."""
-    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.size(-1) // 2, -1), sin.to(x.dtype))
+            kept = ((inv_freq * original_context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+            inv_freq = inv_freq * (kept + (1 - kept) / factor)
+        return inv_freq
 
 
 class LanguageModel(nn.Module):
-    """What `Run` and `generate` ask of a model. Ours is `Transformer`; any other is wrapped in a thin subclass."""
+    """What `Run`, objectives and `generate` ask of a model. Ours is `Transformer`; any other gets a thin subclass."""
 
     architecture: str  # tells a checkpoint's reader how to rebuild the model
     vocab_size: int
@@ -207,9 +216,8 @@ class LanguageModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.criterion = CrossEntropy()
-        self._is_sharded = False
-        # Under LoRA: each weight's exact value, and its change
-        self._frozen: dict[Tensor, tuple[Tensor, _LoRA | None]] = {}
+        self._is_sharded = self._is_primed = False
+        self._frozen: dict[Tensor, tuple[Tensor, _LoRA | None]] = {}  # under LoRA: a weight's exact value, its adapter
 
     @property
     def network(self) -> nn.Module:
@@ -218,18 +226,52 @@ class LanguageModel(nn.Module):
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
-        """The layers: the unit of compiling and of activation checkpointing."""
+        """The layers: the unit of compiling, sharding and activation checkpointing."""
         lists = [module for module in self.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
         return list(max(lists, key=count_parameters, default=[]))
 
     @property
-    def head(self) -> Tensor | None:
-        """The output matrix."""
+    def head(self) -> Any:
+        """The output matrix, (V, C), or None if the model has none."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """The checkpoint's `config`: plain values from which the model can be built again."""
         raise NotImplementedError
+
+    def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The last hidden states, which the output matrix reads: (B, T) to (B, T, C)."""
+        raise NotImplementedError
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The cross-entropy, summed over the targets. To train on anything else, give `Run` an objective."""
+        hidden = self._hidden_at_targets(batch)
+        return _FusedLoss.apply(hidden, self.head, batch.target_ids, self.criterion, torch.is_grad_enabled())
+
+    def map_logits(self, batch: Batch, function: _OfLogits) -> Tensor:
+        """`function(logits, target ids)` at each target: (N,). Only a chunk's logits are held, also in the backward."""
+
+        def of_chunk(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
+            return function(F.linear(hidden, head).float(), ids)
+
+        size = _chunk_size(self.head)
+        chunks = zip(self._hidden_at_targets(batch).split(size), batch.target_ids.split(size), strict=True)
+        return torch.cat([recompute(of_chunk, hidden, self.head, ids, use_reentrant=False) for hidden, ids in chunks])
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        """The log-probability of each target, and 0 where there is none: (B, T)."""
+        losses = self.map_logits(batch, partial(F.cross_entropy, reduction="none"))
+        return losses.new_zeros(batch.targets.shape).put(batch.target_index, -losses)
+
+    def _hidden_at_targets(self, batch: Batch) -> Tensor:
+        return self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.target_index)  # (N, C)
+
+    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
+        """What follows each row: (B, V). `ids` are whole rows, padded on the left where `positions` are given."""
+        if positions is None:
+            return self(ids)[0][:, -1]
+        unpadded = [row[None, -1 - last :] for row, last in zip(ids, positions[:, -1].tolist(), strict=True)]
+        return torch.cat([self(row)[0][:, -1] for row in unpadded])
 
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> LanguageModel:
         """These weights, ready for rows of `seq_len`, which hold several documents each if `packed`."""
@@ -239,39 +281,19 @@ class LanguageModel(nn.Module):
             raise UserError("--dropout applies only to our own architecture: leave it out, or set it in the model.")
         return self
 
-    def cast(self, precision: torch.dtype) -> LanguageModel:
+    def cast(self, dtype: torch.dtype) -> LanguageModel:
         """Converts the weights in place. Unlike `to`, it spares buffers: they often hold RoPE's angles."""
         for weight in self.parameters():
-            weight.data = weight.data.to(precision)
+            weight.data = weight.data.to(dtype)
         return self
-
-    def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        """What the output matrix reads."""
-        raise NotImplementedError
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
         return batch.to(device)
 
-    def loss(self, batch: Batch) -> Tensor:
-        """The sum of the losses of the batch's targets. docs/architecture.md shows how to put in another."""
-        states = self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.scored)
-        return _ChunkedLoss.apply(states, self.head, batch.scored_ids, self.criterion, torch.is_grad_enabled())
-
-    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-        """The logits that follow each row. `ids` are whole rows, padded on the left where `positions` are given."""
-        if positions is None:
-            return self(ids)[0][:, -1]
-        rows = [row[None, -1 - last :] for row, last in zip(ids, positions[:, -1].tolist(), strict=True)]
-        return torch.cat([self(row)[0][:, -1] for row in rows])
-
-    def _hot_spots(self) -> Sequence[nn.Module]:
-        """Compiling a layer at a time takes the wait of one layer, and lets the all-reduce overlap the rest."""
-        return self.blocks
-
     def flops_per_token(self, seq_len: int) -> int:
         """Of training, as MFU counts them: 6 for each weight that is multiplied, not looked up; 4 if it is frozen."""
         tables = {m.weight for m in self.modules() if isinstance(m, nn.Embedding) and m.weight is not self.head}
-        return sum((4 + 2 * weight.requires_grad) * weight.numel() for weight in set(self.parameters()) - tables)
+        return sum((6 if weight.requires_grad else 4) * weight.numel() for weight in set(self.parameters()) - tables)
 
 
 class Transformer(LanguageModel):
@@ -290,7 +312,6 @@ class Transformer(LanguageModel):
         self.layers = nn.ModuleList(_Block(config) for _ in range(config.n_layer))
         self.norm = _RMSNorm(config.n_embd, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else _Linear(config.n_embd, config.vocab_size, bias=False)
-        self._is_primed = False
         if weights is None:
             self._initialise()
         else:
@@ -298,7 +319,7 @@ class Transformer(LanguageModel):
 
     def _initialise(self) -> None:
         """Every layer starts as the identity and the first prediction is uniform, so no warm-up is needed."""
-        for name, module in self.named_modules():  # norms, and any of torch's layers that you add, keep their own start
+        for name, module in self.named_modules():  # norms, and any of torch's layers that you add, keep their own init
             if module is self.embed_tokens:
                 nn.init.normal_(module.weight, std=0.02 if self.config.tie_embeddings else 0.8)
             elif module is self.lm_head:
@@ -307,6 +328,36 @@ class Transformer(LanguageModel):
                 nn.init.zeros_(module.weight)
             elif isinstance(module, _Linear):
                 nn.init.normal_(module.weight, std=module.in_features**-0.5)
+
+    def forward(
+        self, idx: Tensor, targets: Tensor | None = None, positions: Tensor | None = None, cache: KVCache | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """All the logits and the mean loss, as in nanoGPT. Training calls `loss`, which needs far less memory."""
+        logits = F.linear(self.hidden(idx, positions, cache), self.head)  # (B, T, V)
+        return logits, None if targets is None else F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+    def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
+        n_cached = cache.length if cache else 0
+        needs_mask = positions is not None or n_cached > 0  # without one, SDPA is faster
+        if positions is None:
+            positions = torch.arange(n_cached, n_cached + ids.size(1), device=ids.device)[None]  # (1, T)
+        caches = cache._extend(self, ids) if cache else [None] * len(self.layers)
+        return self._run_layers(ids, positions, attention_mask(positions, caches[0]) if needs_mask else None, caches)
+
+    def _run_layers(self, ids: Tensor, positions: Tensor, mask: _Mask, caches: Sequence[LayerCache | None]) -> Tensor:
+        x, dtype = self.embed_tokens(ids), _matmul_dtype(self.head)  # (B, T, C)
+        if _is_all_16_bit(ids.device, dtype):
+            x = x.to(dtype)  # the residual stream: half the bytes to move in every layer
+        rope = _rope_table(self.config, positions, dtype)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, rope, mask, cache)
+        return self.norm(x)
+
+    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
+        ids, positions = ids[:, cache.length :], None if positions is None else positions[:, cache.length :]
+        if ids.size(1) == 1:
+            return cache._decode(self, ids, torch.full_like(ids, cache.length) if positions is None else positions)
+        return _linear(self.hidden(ids, positions, cache)[:, -1], self.head)
 
     @property
     def head(self) -> Tensor:
@@ -322,35 +373,66 @@ class Transformer(LanguageModel):
         config = self.config  # attention counts in full, though half of it is masked: so do PaLM, nanoGPT and llm.c
         return super().flops_per_token(seq_len) + 12 * config.n_layer * config.n_head * config.head_dim * seq_len
 
-    def hidden(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        n_cached = cache.length if cache else 0
-        needs_mask = positions is not None or n_cached > 0  # without one, SDPA is faster
-        if positions is None:
-            positions = torch.arange(n_cached, n_cached + ids.size(1), device=ids.device)[None]
-        memories = cache._admit(self, ids) if cache else [None] * len(self.layers)
-        return self._run_layers(ids, positions, visible_keys(positions, memories[0]) if needs_mask else None, memories)
 
-    def _run_layers(self, ids: Tensor, positions: Tensor, mask: _Mask, memories: Sequence[_Memory | None]) -> Tensor:
-        x, dtype = self.embed_tokens(ids), _matmul_dtype(self.head)
-        if _is_all_16_bit(ids.device, dtype):
-            x = x.to(dtype)  # the residual stream: half the bytes to move in every layer
-        rope = _rope_table(self.config, positions, dtype)
-        for layer, memory in zip(self.layers, memories, strict=True):
-            x = layer(x, rope, mask, memory)
-        return self.norm(x)
+class _Block(nn.Module):
+    """`mask` keeps packed documents apart, and `cache` is for generation. In plain pretraining both are None."""
 
-    def forward(
-        self, idx: Tensor, targets: Tensor | None = None, positions: Tensor | None = None, cache: KVCache | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """All the logits and the mean loss, as in nanoGPT. Training calls `loss`, which needs far less memory."""
-        logits = F.linear(self.hidden(idx, positions, cache), self.head)
-        return logits, None if targets is None else F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
+        self.self_attn = _Attention(config)
+        self.post_attention_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
+        self.mlp = _SwiGLU(config)
+        self.dropout = nn.Dropout(config.dropout)
 
-    def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-        ids, positions = ids[:, cache.length :], None if positions is None else positions[:, cache.length :]
-        if ids.size(1) == 1:
-            return cache._decode(self, ids, torch.full_like(ids, cache.length) if positions is None else positions)
-        return _project(self.hidden(ids, positions, cache)[:, -1], self.head)
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: LayerCache | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, cache))
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+
+
+class _SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = _Linear(config.n_embd, config.d_ff, bias=False)
+        self.up_proj = _Linear(config.n_embd, config.d_ff, bias=False)
+        self.down_proj = _Linear(config.d_ff, config.n_embd, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        return normed.to(_matmul_dtype(x))  # once, where autocast would do it for each matrix that reads it
+
+
+class _Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """The matrix is left to `Transformer._initialise`, or to the weights that are about to be loaded."""
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _linear(x, self.weight, self.bias)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. For one token a CPU's BLAS may use one thread, so the matrix is cut into a batch, which uses all."""
+    if not (x.is_cpu and x.numel() == x.size(-1) and x.dtype == torch.float32):
+        return F.linear(x, weight, bias)
+    parts = weight.view(math.gcd(len(weight), 64), -1, x.size(-1))  # (parts, out / parts, in)
+    y = torch.bmm(x.view(1, -1).expand(len(parts), 1, -1), parts.mT).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def _matmul_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _is_all_16_bit(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the residual stream and the weights that FSDP gathers take `dtype` too. In float16, sums may overflow."""
+    return device.type == "cuda" and dtype == torch.bfloat16
 
 
 def get_model(config: Mapping[str, Any]) -> Transformer:
@@ -362,35 +444,139 @@ def count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
+# Attention ============================================================================================================
+_Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor] | None  # or a kernel that needs none, from q, k and v
+# On recent cards SDPA prefers cuDNN, which is the fastest. But it plans each new shape anew, and is reported to give
+# NaN under a mask (pytorch 196678) and to corrupt decoding (193893).
+without_cudnn = partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim, self.dropout = config.head_dim, config.dropout
+        self.q_proj = _Linear(config.n_embd, config.n_head * config.head_dim, bias=config.qkv_bias)
+        self.k_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
+        self.v_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
+        self.o_proj = _Linear(config.n_head * config.head_dim, config.n_embd, bias=False)
+        self.q_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: LayerCache | None) -> Tensor:
+        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))  # (B, T, H, D)
+        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))  # (B, T, KV, D)
+        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        q, k = apply_rotary_emb(self.q_norm(q), *rope), apply_rotary_emb(self.k_norm(k), *rope)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.update(k, v)
+        y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)  # (B, H, T, D)
+        return self.o_proj(y.transpose(1, 2).flatten(2))
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor  # (B, KV, S, D), for a cache of S tokens
+    values: Tensor
+    input_pos: Tensor  # (T,) where in the cache the new tokens go
+
+    def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.keys.index_copy_(2, self.input_pos, k), self.values.index_copy_(2, self.input_pos, v)
+
+
+def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, (B, T, 1, D). Their angles are always float32: bfloat16 cannot tell position 256 from 257."""
+    angles = positions[:, :, None, None] * config.inv_freq(positions.device)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates each pair of channels (i, i + D / 2). `sin` carries the sign, so a roll serves as `rotate_half`."""
+    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.size(-1) // 2, -1), sin.to(x.dtype))
+
+
+def attention_mask(positions: Tensor, cache: LayerCache | None = None) -> Tensor:
+    """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
+    key_pos = torch.arange(cache.keys.size(2) if cache else positions.size(1), device=positions.device)  # (S,)
+    distance = (cache.input_pos if cache else key_pos)[:, None] - key_pos  # (T, S)
+    return (distance >= 0) & (distance <= positions[:, None, :, None])  # (B, 1, T, S)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
+    """Causal grouped-query attention, by the fastest kernel. q is (B, H, T, D); k and v are (B, KV, S, D)."""
+    if callable(mask):
+        return mask(q, k, v)
+    if q.size(2) == 1:  # decoding: heads that share keys become several queries, so that the keys are read once
+        grouped = q.reshape(len(q), k.size(1), -1, q.size(3))  # (B, KV, H / KV, D)
+        return F.scaled_dot_product_attention(grouped, k, v, mask, dropout).reshape(q.shape)
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
+        return _attend_by_matmul(q, k, v, mask, dropout)
+    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
+        # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    is_causal, enable_gqa = mask is None, q.size(1) != k.size(1)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, enable_gqa=enable_gqa)
+
+
+def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """Attention spelled out: on short rows, 3 times as fast as the CPU's SDPA, which gains nothing from bfloat16."""
+    B, H, T, D = q.shape
+    if mask is None:
+        mask = torch.ones(T, T, dtype=torch.bool).tril()
+    scores = (q * D**-0.5).reshape(B, k.size(1), -1, D) @ k.mT  # (B, KV, H / KV * T, T)
+    probs = (scores.view(B, H, T, T) + torch.where(mask, 0, -math.inf).to(q.dtype)).softmax(-1)
+    return (F.dropout(probs, dropout).view_as(scores) @ v).view(q.shape)
+
+
 # Loss =================================================================================================================
-class _ChunkedLoss(torch.autograd.Function):
-    """The output matrix and the loss in one, a chunk of tokens at a time, so the logits never exist all at once.
-    A chunk's gradients are taken while its logits are at hand, which saves computing them again on the way back.
+class Loss(NamedTuple):
+    """What an objective gives for a micro-batch. The step divides by the count over all micro-batches and ranks."""
+
+    total: Tensor  # a sum, not a mean
+    count: int | Tensor  # type: ignore[assignment]  # of what the loss averages over: tokens, pairs or rows
+    metrics: Mapping[str, float | Tensor] = {}  # sums too, under the same names every time; logged as train/NAME
+
+
+Objective = Callable[[LanguageModel, Batch], Loss]
+_OfLogits = Callable[[Tensor, Tensor], Tensor]  # from float32 logits (n, V) and target ids (n,) to a value each
+
+
+def cross_entropy(model: LanguageModel, batch: Batch) -> Loss:
+    """The default objective."""
+    return Loss(model.loss(batch), count=len(batch.target_index))
+
+
+class _FusedLoss(torch.autograd.Function):
+    """The output matrix and the cross-entropy in one, a chunk of tokens at a time, so the logits are never whole.
+    A chunk's gradients are taken while its logits are at hand, which saves computing them again in the backward pass.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, criterion: Any, with_grad: bool) -> Tensor:
-        states, matrix = hidden.to(_matmul_dtype(weight)), weight.to(_matmul_dtype(weight))
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, criterion: Any, with_grad: bool) -> Tensor:
+        x, weight = hidden.to(_matmul_dtype(head)), head.to(_matmul_dtype(head))  # (N, C), (V, C)
         hidden_grad = torch.empty_like(hidden) if with_grad else None
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if with_grad and weight.requires_grad else None
+        head_grad = torch.zeros_like(head, dtype=torch.float32) if with_grad and head.requires_grad else None
         total = torch.zeros((), device=hidden.device)
-        chunk = 512 if hidden.is_cpu else 1024 * math.ceil(2**17 / len(weight))  # in a CPU's cache; enough for a GPU
-        for start in range(0, len(targets), chunk):
-            part = slice(start, start + chunk)
-            losses, grad = criterion(states[part] @ matrix.T, targets[part], with_grad)
+        for start in range(0, len(targets), _chunk_size(head)):
+            chunk = slice(start, start + _chunk_size(head))
+            losses, logits_grad = criterion(x[chunk] @ weight.T, targets[chunk], with_grad)  # (n, 1), (n, V)
             total += losses.sum()
             if hidden_grad is not None:
-                hidden_grad[part] = grad @ matrix
-            if weight_grad is not None:
-                weight_grad += grad.T @ states[part]
-        ctx.save_for_backward(hidden_grad, weight_grad)
-        ctx.scaled_by = criterion.grad_scale if states.dtype == torch.float16 else 1
+                hidden_grad[chunk] = logits_grad @ weight
+            if head_grad is not None:
+                head_grad += logits_grad.T @ x[chunk]
+        ctx.save_for_backward(hidden_grad, head_grad)
+        ctx.scaled_by = criterion.grad_scale if x.dtype == torch.float16 else 1
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad = (g if g is None else g * (scale / ctx.scaled_by) for g in ctx.saved_tensors)
-        return hidden_grad, weight_grad, None, None, None
+        hidden_grad, head_grad = (g if g is None else g * (scale / ctx.scaled_by) for g in ctx.saved_tensors)
+        return hidden_grad, head_grad, None, None, None
+
+
+def _chunk_size(head: Tensor) -> int:
+    return 512 if head.is_cpu else 1024 * math.ceil(2**17 / len(head))  # fits a CPU's cache; keeps a GPU busy
 
 
 class CrossEntropy(nn.Module):
@@ -401,8 +587,8 @@ class CrossEntropy(nn.Module):
         self.grad_scale = torch.tensor(1.0)  # keeps small gradients above float16's zero; a float would recompile
 
     def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
-        log_probs = logits.float().log_softmax(-1)
-        losses = -log_probs.gather(1, targets[:, None])
+        log_probs = logits.float().log_softmax(-1)  # (n, V)
+        losses = -log_probs.gather(1, targets[:, None])  # (n, 1)
         if not with_grad:
             return losses, None
         # The gradient is the softmax, less 1 at the target. That entry goes in last, so that compiled code never stores
@@ -418,137 +604,120 @@ _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 # For small steps, of which those five would take a third. Each is the minimax fit to 1 over what the one before leaves
 # (Amsel et al., 2025), with 3% to spare for rounding. Together they take 0.02..1 to 0.89..1.11.
 _QUICK_NEWTON_SCHULZ = [(7.5069, -20.3128, 14.0726), (3.1690, -2.2500, 0.4403), (2.2174, -1.5318, 0.3710)]
+_EXP_AVG, _EXP_AVG_SQ = "mean", "square"  # their names in last.pt
 
 
 class OptimizerConfig(NamedTuple):
-    """What the optimizer takes beside the settings. A run stores it, and resumes with the one that it began with."""
+    """What `MuonAdamW` takes beside the settings. A run stores it, and resumes with the one that it began with."""
 
-    lr_multiples: dict[str, float]  # by group of weights; 1 for a group that is left out
+    lr_multiples: dict[str, float]  # by parameter group; 1 for a group that is left out
     momentum: float = 0.95  # Muon's
     quick_newton_schulz: bool = False
     normuon: bool = False  # give each neuron's updates the same size (Li et al., 2025)
 
 
-def _default_optimizer(model: LanguageModel, settings: Settings) -> OptimizerConfig:
-    """For a recipe that gives none. Runs that stored none go on with these values, so they must never change."""
-    if isinstance(model, Transformer) and model._is_primed:
-        multiples = {"muon": 4.0, "embedding": 30.0, "head": 2.0, "norms": 10.0}
-        return OptimizerConfig(multiples, 0.9, quick_newton_schulz=settings.global_tokens < 2**15)
-    is_new = isinstance(model, Transformer) and not settings.base
-    return OptimizerConfig({"muon": 3.0, "embedding": 100.0, "head": 4.0, "norms": 5.0} if is_new else {})
-
-
-class _Optimizer:
+class MuonAdamW:
     """Muon (Jordan et al., 2024) for the hidden matrices and torch's fused AdamW for the rest, or AdamW for all.
 
     Not a `torch.optim.Optimizer`: constructing one imports the compiler, which doubles the time to the first step.
     """
 
-    def __init__(self, model: LanguageModel, settings: Settings, dtype: torch.dtype, config: OptimizerConfig) -> None:
-        self.settings, self.dtype, self.config = settings, dtype, config
+    def __init__(self, model: LanguageModel, config: TrainConfig, tuning: OptimizerConfig, dtype: torch.dtype) -> None:
+        self.config, self.tuning, self.dtype = config, tuning, dtype
+        self.name, self.weights, self.n_bytes = config.optimizer, _trained_weights(model), 0
         self.groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.state: dict[str, dict[str, Tensor]] = {}  # by the weight's name
-        for name, weight in _trained_weights(model).items():
-            owner = model.get_submodule(name.rpartition(".")[0])
+        for name, weight in self.weights.items():
             if weight.ndim < 2:
                 group = "norms"
             elif weight is model.head:
                 group = "head"
-            elif isinstance(owner, nn.Embedding):
+            elif isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding):
                 group = "embedding"
-            elif settings.optimizer == "muon" and weight.ndim == 2 and name.endswith(".weight"):
+            elif config.optimizer == "muon" and weight.ndim == 2 and name.endswith(".weight"):
                 group = "muon"
             else:
                 group = "matrices"
             self.groups[group][name] = weight
-        self.rates = {group: config.lr_multiples.get(group, 1.0) for group in self.groups}
+            self.n_bytes += (4 if group == "muon" else 8) * weight.numel()  # of the state
+        self.lr_multiples = {group: tuning.lr_multiples.get(group, 1.0) for group in self.groups}
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor) -> None:
-        """Changes nothing if `skip` is true, whatever the gradients hold."""
-        if skip.is_mps and skip:  # its fused AdamW cannot be told to
+        """Changes nothing if `skip` is true, whatever the gradients hold. The host need not wait to know."""
+        if skip.is_mps and skip:  # there, fused AdamW cannot be told to skip
             return
-        for group, members in self.groups.items():
-            weights = {name: weight for name, weight in members.items() if weight.grad is not None}
-            # Weights shrink by `lr` times the decay. By the group's rate, the embedding would soon be wiped out.
-            decay = 0.0 if group == "norms" else self.settings.weight_decay / self.rates[group]
-            (self._muon if group == "muon" else self._adamw)(weights, lr * self.rates[group], decay, skip)
+        for group, multiple in self.lr_multiples.items():
+            weights = {name: weight for name, weight in self.groups[group].items() if weight.grad is not None}
+            # Weights shrink by `lr` times the decay. At its group's learning rate, the embedding would be wiped out.
+            decay = 0.0 if group == "norms" else self.config.weight_decay / multiple
+            update = self._muon if group == "muon" else self._adamw
+            update(weights, lr * multiple, decay, skip)
 
-    def _adamw(self, weights: Mapping[str, Any], rate: float, decay: float, skip: Tensor) -> None:
+    def _adamw(self, weights: Mapping[str, Any], lr: float, decay: float, skip: Tensor) -> None:
         for name, weight in weights.items():
             if name not in self.state:
-                zeros = partial(torch.zeros_like, weight)
-                self.state[name] = {"mean": zeros(), "square": zeros(), "step": _own_part(weight).new_zeros(())}
-        own, grads = [_own_part(w) for w in weights.values()], [_own_part(w.grad) for w in weights.values()]
-        means, squares, steps = ([_own_part(self.state[n][key]) for n in weights] for key in ("mean", "square", "step"))
+                self.state[name] = {_EXP_AVG: torch.zeros_like(weight), _EXP_AVG_SQ: torch.zeros_like(weight)}
+                self.state[name]["step"] = to_local(weight).new_zeros(())
+        params, grads = [to_local(w) for w in weights.values()], [to_local(w.grad) for w in weights.values()]
+        exp_avgs, exp_avg_sqs, steps = (self._local_state(weights, key) for key in (_EXP_AVG, _EXP_AVG_SQ, "step"))
         adamw(
-            own, grads, means, squares, [], steps,
-            lr=rate, beta1=self.settings.beta1, beta2=self.settings.beta2, eps=1e-10, weight_decay=decay,
+            params, grads, exp_avgs, exp_avg_sqs, [], steps,
+            lr=lr, beta1=self.config.beta1, beta2=self.config.beta2, eps=1e-10, weight_decay=decay,
             fused=True, found_inf=None if skip.is_mps else skip.float(), amsgrad=False, maximize=False,
         )  # fmt: skip
 
     def _muon(self, weights: Mapping[str, Any], lr: float, decay: float, skip: Tensor) -> None:
         """Matrices of one shape are stacked, so the host launches as many kernels for 100 layers as for one."""
-        by_shape, momentum, moves = defaultdict(list), self.config.momentum, (~skip).float()
+        by_shape, momentum = defaultdict(list), self.tuning.momentum
         for name, weight in weights.items():
             by_shape[weight.shape].append(name)
             if name not in self.state:
-                self.state[name] = {"mean": torch.zeros_like(weight)}
-                if self.config.normuon:  # it starts at the mean square of an orthogonal matrix
-                    start = _own_part(weight).new_full((len(weight), 1), 1 / max(weight.shape))
-                    self.state[name]["square"] = _split_like(weight, start)
-        kept, shrink, blend = 1 - moves * (1 - momentum), 1 - moves * (lr * decay), moves * 0.05
-        stride = moves * (-0.2 * lr)  # 0.2 is the size of AdamW's updates, so both take the same `lr`
+                self.state[name] = {_EXP_AVG: torch.zeros_like(weight)}
+                if self.tuning.normuon:  # it starts at the mean square of an orthogonal matrix
+                    start = to_local(weight).new_full((len(weight), 1), 1 / max(weight.shape))
+                    self.state[name][_EXP_AVG_SQ] = _shard_like(weight, start)
+        active = (~skip).float()  # 0 on a skipped step, when these four leave everything as it is
+        beta, shrink, sq_blend = 1 - active * (1 - momentum), 1 - active * (lr * decay), active * 0.05
+        step_size = active * (-0.2 * lr)  # 0.2 is the RMS of AdamW's updates, so both take the same `lr`
         for shape, names in by_shape.items():
-            own, means = [_own_part(weights[n]) for n in names], [_own_part(self.state[n]["mean"]) for n in names]
-            grads = torch.stack([_own_part(weights[n].grad) for n in names]).masked_fill_(skip, 0)  # [matrix, out, in]
-            each_grad = grads.unbind()
-            torch._foreach_mul_(means, kept)
-            torch._foreach_add_(means, each_grad, alpha=1 - momentum)
-            torch._foreach_lerp_(each_grad, means, momentum)  # Nesterov's look ahead
-            updates = grads.copy_(self._directions(grads, shape))
+            params, exp_avgs = [to_local(weights[name]) for name in names], self._local_state(names, _EXP_AVG)
+            stack = torch.stack([to_local(weights[name].grad) for name in names]).masked_fill_(skip, 0)  # (n, out, in)
+            matrices = stack.unbind()  # views of the stack: first gradients, in the end updates
+            torch._foreach_mul_(exp_avgs, beta)
+            torch._foreach_add_(exp_avgs, matrices, alpha=1 - momentum)
+            torch._foreach_lerp_(matrices, exp_avgs, momentum)  # Nesterov momentum
+            stack.copy_(self._orthogonalise(stack, shape))
             inverse_rms: float | Tensor = max(shape) ** 0.5
-            if self.config.normuon:
-                squares = [_own_part(self.state[name]["square"]) for name in names]
-                mean_square = torch.stack(squares).lerp_(updates.square().mean(2, keepdim=True), blend)
-                torch._foreach_copy_(squares, mean_square.unbind())
-                inverse_rms = (mean_square + 1e-12).rsqrt()  # [matrix, out, 1]
-            updates *= inverse_rms * stride
-            torch._foreach_mul_(own, shrink)
-            torch._foreach_add_(own, each_grad)  # which are views of `updates`
+            if self.tuning.normuon:
+                exp_avg_sqs = self._local_state(names, _EXP_AVG_SQ)
+                exp_avg_sq = torch.stack(exp_avg_sqs).lerp_(stack.square().mean(2, keepdim=True), sq_blend)
+                torch._foreach_copy_(exp_avg_sqs, exp_avg_sq.unbind())
+                inverse_rms = (exp_avg_sq + 1e-12).rsqrt()  # (n, out, 1)
+            stack *= inverse_rms * step_size
+            torch._foreach_mul_(params, shrink)
+            torch._foreach_add_(params, matrices)
 
-    def _directions(self, grads: Tensor, shape: torch.Size) -> Tensor:
-        """Orthogonalises a stack. Each rank does its share of the matrices, and gets the rest from the others."""
-        polynomials = _QUICK_NEWTON_SCHULZ if self.config.quick_newton_schulz else _NEWTON_SCHULZ
-        mine = _own_chunk(_all_chunks(grads, 1, shape[0]) if self.settings.shard else grads, 0)
+    def _orthogonalise(self, stack: Tensor, shape: torch.Size) -> Tensor:
+        """Each rank does its share of the matrices, and gets the rest from the others. A shard is some of the rows."""
+        polynomials = _QUICK_NEWTON_SCHULZ if self.tuning.quick_newton_schulz else _NEWTON_SCHULZ
+        mine = _local_chunk(_gather_chunks(stack, 1, shape[0]) if self.config.shard else stack, 0)
         mine = mine.div_(torch.linalg.vector_norm(mine, dim=(1, 2), keepdim=True) + 1e-20).to(self.dtype)
-        directions = _all_chunks(_orthogonalise(mine, polynomials), 0, len(grads))
-        return _own_chunk(directions, 1) if self.settings.shard else directions  # a shard is a chunk of the rows
+        updates = _gather_chunks(_newton_schulz(mine, polynomials), 0, len(stack))
+        return _local_chunk(updates, 1) if self.config.shard else updates
 
-    @property
-    def n_bytes(self) -> int:
-        """Of its state, once every weight has one."""
-        return sum((4 if name == "muon" else 8) * w.numel() for name in self.groups for w in self.groups[name].values())
+    def _local_state(self, names: Iterable[str], key: str) -> list[Tensor]:
+        return [to_local(self.state[name][key]) for name in names]
 
-    def whole_state(self, host: torch.device | None) -> dict[str, dict[str, Tensor]]:
-        """Under `shard` it is gathered to the host. Every rank must ask; one that names none only lends its parts."""
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
 
-        def whole(tensor: Tensor) -> Tensor:
-            return _all_parts(tensor).to(host or "meta") if self.settings.shard else tensor
-
-        return {name: {key: whole(tensor) for key, tensor in own.items()} for name, own in self.state.items()}
-
-    def restore(self, stored: Mapping[str, Mapping[str, Tensor]], device: torch.device) -> None:
-        """Takes on the state that rank 0 has read."""
-        weights = {name: weight for members in self.groups.values() for name, weight in members.items()}
-        shapes = {name: {key: tensor.shape for key, tensor in own.items()} for name, own in stored.items()}
-        for name, own in _from_each_rank(shapes)[0].items():
-            tensors = stored.get(name) or {key: torch.empty(shape) for key, shape in own.items()}
-            self.state[name] = {k: _split_like(weights[name], _from_first_rank(t, device)) for k, t in tensors.items()}
+    def load_state_dict(self, stored: Mapping[str, Any], device: torch.device) -> None:
+        self.state = _broadcast_state(stored, self.weights, device)
 
 
-def _orthogonalise(x: Tensor, polynomials: Sequence[tuple[float, float, float]]) -> Tensor:
-    """Moves the singular values of a stack of matrices, each of norm 1, close to 1 (Newton-Schulz)."""
+def _newton_schulz(x: Tensor, polynomials: Sequence[tuple[float, float, float]]) -> Tensor:
+    """Moves the singular values of a stack of matrices, (n, out, in) and each of norm 1, close to 1."""
     is_tall = x.size(1) > x.size(2)
     for a, b, c in polynomials:  # each takes s to a s + b s^3 + c s^5
         gram = torch.bmm(x.mT, x) if is_tall else torch.bmm(x, x.mT)
@@ -561,13 +730,12 @@ def _trained_weights(model: nn.Module) -> dict[str, Any]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-# Schedule: the size of a step, the end of the run, and the rate on the way ============================================
-_BUDGETS = ("max_steps", "tokens", "epochs", "time_limit_min")
+# Schedule: the size of a step, the end of the run, and the learning rate on the way ===================================
 _WSD_DECAY_SHARE = 0.7
 
 
 @dataclass
-class _State:
+class TrainState:
     """All that resuming needs beside tensors and the log. It is the same on every rank."""
 
     step: int = 0
@@ -581,170 +749,634 @@ class _State:
     loss_scale: float = 1.0
     bad_steps: int = 0  # in a row, with a loss or gradient that is not finite
     ended_epoch: bool = False  # whether the last step did
-    is_midway: bool = False  # saved in haste: the step is taken, but not what follows it, such as an evaluation
+    is_midway: bool = False  # an emergency save: the step is taken, but not what follows it, such as an evaluation
 
 
-class _Schedule:
-    """Resolves the batch and budget settings, and writes what it derives back into them."""
+class Plan(NamedTuple):
+    seq_len: int
+    batch_size: int  # rows in a micro-batch
+    grad_accum_steps: int
+    global_tokens: int
+    step_rows: int  # over all ranks
+    rows_per_group: int
+    epoch_rows: int
+    row_limit: int  # `epochs` cuts the last step short rather than start on the next epoch
+    steps: float  # infinite if only the clock ends the run
+    limit_s: float
 
-    def __init__(self, settings: Settings, epoch_rows: int, rows_that_fit: int, state: _State) -> None:
-        self.settings, self.state = settings, state
-        wanted_rows = max(world_size(), settings.global_tokens // settings.seq_len)
-        if settings.batch_size or settings.grad_accum_steps:
-            fill_in(settings, batch_size=min(rows_that_fit, wanted_rows // world_size()))
-            fill_in(settings, grad_accum_steps=max(1, wanted_rows // (settings.batch_size * world_size())))
-            self.step_rows = settings.batch_size * settings.grad_accum_steps * world_size()
-        else:  # exactly the step that was asked for, on any number of ranks: a last batch may be short
-            self.step_rows, rank_rows = wanted_rows, math.ceil(wanted_rows / world_size())
-            settings.grad_accum_steps = math.ceil(rank_rows / rows_that_fit)
-            settings.batch_size = math.ceil(rank_rows / settings.grad_accum_steps)
-        settings.global_tokens = self.step_rows * settings.seq_len
+    def rows_from(self, start: int) -> range:
+        return range(start, min(start + self.step_rows, self.row_limit))
 
-        # `epochs` cuts the last step short rather than start on the next epoch.
-        self.row_limit = math.ceil(round(settings.epochs * epoch_rows, 6)) if settings.epochs else sys.maxsize
-        rows = min(self.row_limit, math.ceil(settings.tokens / settings.seq_len) if settings.tokens else sys.maxsize)
-        steps = state.step + math.ceil((rows - state.rows) / self.step_rows) if rows < sys.maxsize else math.inf
-        self.steps: float = min(steps, settings.max_steps or math.inf)
-        self.limit_s = 60 * (settings.time_limit_min or math.inf)
 
-        self.warms_by_clock = settings.warmup_steps is None
-        fill_in(settings, warmup_steps=int(min(100, self.steps / 10)))
-        fill_in(settings, min_lr=settings.lr / 10 if settings.schedule == "cosine" else 0.0)
-        if settings.min_lr > settings.lr:
-            raise UserError(f"--min_lr={settings.min_lr:g} is above --lr={settings.lr:g}: lower it.")
+def plan_batches(config: BudgetConfig, epoch_rows: int, n_ranks: int, rows_that_fit: int, state: TrainState) -> Plan:
+    """Derives the batch and the budget. A resumed run, whose step may have had another size, counts on from `state`."""
+    seq_len, group = config.seq_len, config.rows_per_group
+    if (config.batch_size or 0) % group or epoch_rows % group:
+        raise UserError(f"rows come in groups of {group}: make --batch_size and the number of rows multiples of that.")
+    # These count groups, which are usually single rows.
+    per_step, fitting = max(n_ranks, config.global_tokens // (seq_len * group)), max(1, rows_that_fit // group)
+    if config.batch_size or config.grad_accum_steps:
+        per_batch = config.batch_size // group if config.batch_size else min(fitting, per_step // n_ranks)
+        n_batches = config.grad_accum_steps or max(1, per_step // (per_batch * n_ranks))
+        per_step = per_batch * n_batches * n_ranks
+    else:  # exactly the step that was asked for, on any number of ranks: a last micro-batch may be short
+        n_batches = math.ceil(math.ceil(per_step / n_ranks) / fitting)
+        per_batch = math.ceil(math.ceil(per_step / n_ranks) / n_batches)
+
+    step_rows, row_limit, steps = per_step * group, sys.maxsize, config.max_steps or math.inf
+    if config.epochs:
+        row_limit = group * math.ceil(round(config.epochs * epoch_rows / group, 6))
+        steps = min(steps, state.step + math.ceil((row_limit - state.rows) / step_rows))
+    if config.tokens:
+        steps = min(steps, state.step + math.ceil((math.ceil(config.tokens / seq_len) - state.rows) / step_rows))
+    batch = seq_len, per_batch * group, n_batches, step_rows * seq_len, step_rows, group
+    return Plan(*batch, epoch_rows, row_limit, steps, limit_s=60 * (config.time_limit_min or math.inf))
+
+
+class Schedule:
+    """The learning rate, what is due after a step, and when the run ends: all by the plan and the state alone."""
+
+    def __init__(self, config: TrainConfig, plan: Plan, state: TrainState) -> None:
+        self.config, self.plan, self.state = config, plan, state
+        self.warmup_steps = int(min(100, plan.steps / 10)) if config.warmup_steps is None else config.warmup_steps
+        usual_min_lr = config.lr / 10 if config.schedule == "cosine" else 0.0
+        self.min_lr = usual_min_lr if config.min_lr is None else config.min_lr
+
+    def lr(self) -> float:
+        """Of the coming step."""
+        step_share = (self.state.step - self.warmup_steps) / max(1, self.plan.steps - self.warmup_steps)
+        progress = min(1.0, max(step_share, self.time_share))
+        if self.config.schedule == "wsd":
+            factor = min(1.0, (1 - progress) / _WSD_DECAY_SHARE)
+        elif self.config.schedule == "cosine":
+            factor = (1 + math.cos(math.pi * progress)) / 2
+        else:
+            factor = 1.0
+        warmup = min(1.0, self._warmup_share(self.state.step + 1))
+        return warmup * (self.min_lr + factor * (self.config.lr - self.min_lr))
+
+    def _warmup_share(self, step: int) -> float:
+        """Above 1 once the warm-up is over. One that the user did not set takes at most a tenth of a time limit."""
+        by_steps = step / self.warmup_steps if self.warmup_steps else math.inf
+        return max(by_steps, 10 * self.time_share) if self.config.warmup_steps is None else by_steps
 
     @property
     def time_share(self) -> float:
         """How much of the time for steps is gone. Two pauses are kept back: one may come just before the last step."""
         reserve = 2 * (self.state.pause_s + self.state.step_s)
-        return self.state.elapsed_s / max(self.limit_s - reserve, 1e-9)
+        return self.state.elapsed_s / max(self.plan.limit_s - reserve, 1e-9)
 
-    def rows_from(self, start: int) -> range:
-        return range(start, min(start + self.step_rows, self.row_limit))
-
-    def warm_up_share(self, step: int) -> float:
-        """Above 1 once the warm-up is over. One that the user did not set takes at most a tenth of a time limit."""
-        by_steps = step / self.settings.warmup_steps if self.settings.warmup_steps else math.inf
-        return max(by_steps, 10 * self.time_share) if self.warms_by_clock else by_steps
-
-    def rate(self) -> float:
-        """The rate of the coming step."""
-        settings, step = self.settings, self.state.step
-        step_share = (step - settings.warmup_steps) / max(1, self.steps - settings.warmup_steps)
-        done = min(1.0, max(step_share, self.time_share))
-        height = {
-            "wsd": min(1.0, (1 - done) / _WSD_DECAY_SHARE),
-            "cosine": (1 + math.cos(math.pi * done)) / 2,
-            "constant": 1.0,
-        }[settings.schedule]
-        return min(1.0, self.warm_up_share(step + 1)) * (settings.min_lr + height * (settings.lr - settings.min_lr))
+    def note_val_loss(self, val_loss: float) -> None:
+        if val_loss < self.state.best_loss:
+            self.state.best_loss, self.state.stale_evals = val_loss, 0
+        elif self._warmup_share(self.state.step) > 1:
+            self.state.stale_evals += 1
 
     @property
-    def is_stale(self) -> bool:
-        return 0 < self.settings.patience <= self.state.stale_evals
+    def is_out_of_patience(self) -> bool:
+        return 0 < self.config.patience <= self.state.stale_evals
 
     def end_reason(self) -> str | None:
-        if self.state.step >= self.steps:
+        if self.state.step >= self.plan.steps:
             return "the budget is spent"
         if self.time_share >= 1:
             return "the time is up"
-        return f"no gain in {self.state.stale_evals} evaluations" if self.is_stale else None
+        return f"no gain in {self.state.stale_evals} evaluations" if self.is_out_of_patience else None
+
+    @property
+    def is_all_due(self) -> bool:
+        """After the last step. Under a time limit also after the first, to learn how long the ending will take."""
+        return self.end_reason() is not None or (self.state.step == 1 and self.plan.limit_s < math.inf)
+
+    def is_due(self, every: int) -> bool:
+        step, steps, epoch_steps = self.state.step, self.plan.steps, self.plan.epoch_rows / self.plan.step_rows
+        has_few_long_epochs = (step if math.isinf(steps) else steps) < 11 * epoch_steps and epoch_steps >= 10
+        ends_long_epoch = self.state.ended_epoch and has_few_long_epochs and steps - step > 1
+        return ends_long_epoch or self.is_all_due or (every > 0 and step % every == 0)
+
+
+# Step =================================================================================================================
+_MAX_BAD_STEPS = 10
+
+
+class Engine:
+    """From micro-batches to a gradient that is fit for the optimizer: accumulation, loss scaling and clipping."""
+
+    def __init__(self, parallel: ParallelModel, plan: Plan, state: TrainState) -> None:
+        self.parallel, self.config, self.plan, self.state = parallel, parallel.config, plan, state
+
+    @property
+    def _scale(self) -> float:
+        """The loss's true count is known only after the all-reduce. Until then the step's tokens stand in for it."""
+        return self.state.loss_scale / self.plan.global_tokens
+
+    def _grads(self) -> list[Tensor]:
+        return [to_local(weight.grad) for weight in self.parallel.model.parameters() if weight.grad is not None]
+
+    def forward_backward(self, batches: Sequence[Batch], before_each: Callable = lambda: None) -> dict[str, Any]:
+        """Accumulates the gradient over the micro-batches and ranks. Returns this rank's sums."""
+        torch.manual_seed(int(digest(f"{self.config.seed} {self.state.step} {rank()}")[:15], 16))  # for dropout
+        scale = self._scale * world_size()  # DDP and FSDP average over the ranks
+        if self.parallel.dtype == torch.float16:
+            self.parallel.model.criterion.grad_scale = torch.full((), scale, device=self.parallel.device)
+        sums: dict[str, Any] = {"loss": 0.0, "count": 0}
+        for number, batch in enumerate(batches, 1):
+            before_each()
+            with self.parallel.micro_batch(batch, is_last=number == len(batches)):
+                loss = self.parallel.forward(batch)
+                (loss.total * (0.0 if batch.is_filler else scale)).backward()
+            values = {"loss": loss.total, "count": loss.count} | {f"train/{k}": v for k, v in loss.metrics.items()}
+            for name, value in tree_map_only(Tensor, lambda tensor: tensor.detach().float(), values).items():
+                sums[name] = sums.get(name, 0) + (0 if batch.is_filler else value)
+        n_copies = 1 if self.config.shard else world_size()  # under DDP every rank holds the whole gradient
+        return sums | {"grad_norm_sq": nn.utils.get_total_norm(self._grads()).square() / n_copies}
+
+    def normalize_and_clip(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Makes the gradient that of the mean loss, and clips it. Returns the sums over all ranks, with that mean."""
+        loss, to_mean = sums["loss"] / sums["count"], 1 / (self._scale * sums["count"])
+        grad_norm = sums["grad_norm_sq"].sqrt() * to_mean
+        clip_factor = ((self.config.grad_clip or math.inf) / grad_norm).clamp(max=1)
+        if grads := self._grads():
+            torch._foreach_mul_(grads, (to_mean * clip_factor).float())
+        return sums | {"loss": loss, "grad_norm": grad_norm, "skipped": ~(loss + grad_norm).isfinite()}
+
+    def update_state(self, stats: Mapping[str, float]) -> None:
+        """Moves float16's loss scale, and stops a run that has diverged. A step with nothing to count is neither."""
+        state, is_float16 = self.state, self.parallel.dtype == torch.float16
+        if not stats["skipped"]:
+            state.bad_steps = 0
+            if is_float16 and (state.step + 1) % 1000 == 0:
+                state.loss_scale *= 2
+        elif is_float16 and math.isfinite(stats["loss"]) and state.loss_scale > 2:
+            state.loss_scale /= 2  # an overflow is how the right scale is found
+        elif stats["count"]:
+            state.bad_steps += 1
+            if state.bad_steps >= min(_MAX_BAD_STEPS, self.plan.steps):
+                cause = f"the loss or gradient was not finite for {state.bad_steps} steps in a row"
+                remedy = "go on from the last save with a lower --lr or --dtype=float32"
+                raise UserError(f"{cause}: {remedy}; if that fails too, give best.pt as the --base of a new run.")
+
+
+# Run ==================================================================================================================
+class Run:
+    """Conducts one training run. A recipe's `main` shows its use. Under torchrun every rank must make the same calls.
+
+    `objective` is what is trained on. `optimizer` replaces ours: one of torch's, or a function from the model to one.
+    `on_start` is called before a new run but not a resumed one, and `on_save` at each orderly save of last.pt. The disk
+    needs room for `snapshots` more copies of the weights. With `background_saves`, files are sure to be written only
+    once the loop has ended. last.pt keeps the plain values in `choices`.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer | None,
+        rows: Rows,
+        settings: Settings,
+        on_save: Callable[[Run], object] | None = None,
+        *,
+        objective: Objective = cross_entropy,
+        optimizer: _OwnOptimizer | None = None,
+        optimizer_config: OptimizerConfig | None = None,
+        on_start: Callable[[], object] = lambda: None,
+        snapshots: float = 0,
+        background_saves: bool = False,
+        choices: Mapping[str, Any] | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.model, self.tokenizer, self.rows, self.settings = model, tokenizer, rows, settings
+        self._own_optimizer, self._on_start, self._on_save = optimizer, on_start, on_save
+        self.config, identity = _configure(settings, partial(_identify_run, model, tokenizer, rows, bool(optimizer)))
+        self.device = torch.device(self.config.device)
+        self.state = TrainState(loss_scale=2.0**16 if self.config.dtype == "float16" else 1.0)
+        self.timer = Timer(self.state, clock)
+        self.parallel = ParallelModel(model, objective, self.config)
+        self.metrics = MetricsLogger(self.config, self.timer)
+        folder = RunFolder(self.config, identity, snapshots)
+        kept = {"optimizer_config": optimizer_config and optimizer_config._asdict(), "choices": dict(choices or {})}
+        self.checkpointer = Checkpointer(folder, self.parallel, tokenizer, self.metrics, kept, background_saves)
+        self.preemption = Preemption(self.checkpointer, clock)
+
+    def train_step(self, batches: Sequence[Batch] | None = None) -> None:
+        """Updates the weights once: on the next rows, or on micro-batches that this rank has made in their place."""
+        if self.state.is_midway:  # resumed between a step and its evaluation, so only that is left to do
+            self.state.is_midway = False
+            return
+        lr, batches = self.schedule.lr(), self._micro_batches(batches)
+        local = self.engine.forward_backward(batches, before_each=self.preemption.give_way)
+        sums = all_reduce(local | self._control_flags(), self.device)  # the one collective beside the gradient's
+        stats = self.engine.normalize_and_clip(sums)
+        read_stats = _read_later(stats)  # the host waits for them while the device is busy with the update
+        with self.checkpointer.deferred():  # half an update must never be saved
+            self.optimizer.step(lr, skip=stats["skipped"])
+            self.parallel.model.zero_grad()
+            self._update_state(read_stats(), lr)
+
+    def _micro_batches(self, made: Sequence[Batch] | None) -> Sequence[Batch]:
+        batches = self.loader.load(self.state.rows) if made is None else _even_out(made)
+        if batches and not self.parallel.is_wrapped:
+            self.parallel.wrap(warmup_pass=lambda: self.engine.forward_backward(batches[:1]))
+            self.timer.start_step()  # compiling says nothing of how long a step takes
+        return batches
+
+    def _control_flags(self) -> dict[str, float]:
+        """What one rank knows and all must act on in the same step: a signal, and rank 0's clock."""
+        return self.preemption.control_flags() | self.timer.control_flags() | self.checkpointer.control_flags()
+
+    def _update_state(self, stats: Mapping[str, float], lr: float) -> None:
+        for part in (self.preemption, self.timer, self.checkpointer, self.engine):
+            part.update_state(stats)
+        state, rows = self.state, self.plan.rows_from(self.state.rows)
+        state.ended_epoch = rows.stop // self.plan.epoch_rows > rows.start // self.plan.epoch_rows
+        state.step, state.rows = state.step + 1, rows.stop
+        speed = len(rows) * self.plan.seq_len / self.timer.end_step()
+        self.metrics.log_step(stats, lr, speed, self.schedule, is_due=self.due(self.config.log_every))
+
+    def __iter__(self) -> Iterator[int]:
+        """Yields the number of each step to take, and saves after it."""
+        if self.config.tracker in ("tensorboard", "wandb") and rank() == 0:
+            self._cleanup.callback(self.metrics.track(self.config.tracker, vars(self.settings)).close)
+        if self._is_finished:
+            ways_on = "--patience=0" if self.schedule.is_out_of_patience else "A larger budget"
+            say(f"This run is finished: {self.schedule.end_reason()}. {ways_on} goes on; --overwrite starts afresh.")
+            return
+        self._cleanup.enter_context(self.preemption.signals_caught())
+        while not self._is_finished:
+            self.timer.start_step()
+            yield self.step if self.state.is_midway else self.step + 1
+            self._after_step()
+        took, folder = timedelta(seconds=round(self.timer.elapsed_s)), self.checkpointer.folder
+        finished = f"Finished at step {self.step} after {took}: {self.schedule.end_reason()}."
+        self.say(f"{finished} Best val_loss {folder.best_loss:.4f}, in {folder.path / 'best.pt'}.")
+
+    def _after_step(self) -> None:
+        _notice_changes(self.settings, self._published)
+        self.metrics.flush()
+        self.checkpointer.save_snapshot_if_due()
+        if self.preemption.agreed_signal and not self.is_over:
+            with self.checkpointer.lock:
+                self.checkpointer.save_last()  # first: the grace period may be short
+                self._call_on_save()
+                self.preemption.stop(self.preemption.agreed_signal)
+        if self.schedule.is_all_due or self.checkpointer.is_due:
+            self._call_on_save()  # first: if it is cut short, a resumed run comes here again
+            if self.is_over:  # sooner, counting this pause could end a resumed run with no last evaluation
+                self.state.elapsed_s = self.timer.elapsed_s
+            self.checkpointer.save_last(wait=self.schedule.is_all_due)
+        self.timer.end_pause()
+
+    def _call_on_save(self) -> None:
+        if self._on_save:
+            with self.parallel.gathered(self.checkpointer.host):
+                self._on_save(self)
+
+    @property
+    def step(self) -> int:
+        """How many steps are done."""
+        return self.state.step
+
+    @property
+    def row_numbers(self) -> list[int]:
+        """This rank's rows in the coming step: the prompts, say, for a recipe that makes its own micro-batches."""
+        return _local_rows(self.plan.rows_from(self.state.rows), self.plan.rows_per_group, rank())
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no step is left to take."""
+        return self.schedule.end_reason() is not None
+
+    @property
+    def _is_finished(self) -> bool:
+        return self.is_over and not self.state.is_midway
+
+    def due(self, every: int) -> bool:
+        """True each `every` steps (0: never), after the last step, and at the end of each of a few long epochs."""
+        return self.schedule.is_due(every)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode, in the run's dtype. Under `shard` it gathers the weights, so every rank must enter."""
+        return self.parallel.evaluating()
+
+    def evaluate(self, rows: Rows) -> dict[str, float]:
+        """The cross-entropy, whatever the objective, on the first `eval_tokens` of the rows; also in bits per byte."""
+        n_rows = min(len(rows), math.ceil(self.config.eval_tokens / self.plan.seq_len) or len(rows))
+        self.checkpointer.validation_sets.add(f"{rows.fingerprint} {n_rows}")
+        with self.evaluating():
+            return _validate(self, micro_batches(rows, range(n_rows), self.plan, self.device))
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Logs the metrics. A `val_loss` among them counts toward patience, and the lowest is kept as best.pt."""
+        self.metrics.add(metrics)
+        self.say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        if "val_loss" in metrics and self.step > 0:  # best.pt is never the untrained model
+            self.checkpointer.save_if_best(metrics["val_loss"])
+            self.schedule.note_val_loss(metrics["val_loss"])
+
+    def show_samples(
+        self, prompts: Sequence[str], max_new_tokens: int = 64, encode: Callable[[str], list[int]] | None = None
+    ) -> None:
+        """Prints a continuation of each prompt or, given a format's `encode`, the response to it."""
+        if self.tokenizer and prompts:
+            with self.evaluating():
+                _show_samples(self, self.tokenizer, prompts, max_new_tokens, encode)
+
+    def history(self, column: str) -> list[float]:
+        """A column of log.csv, without its empty cells."""
+        return self.metrics.history(column)
+
+    def say(self, text: str) -> None:
+        """Prints without breaking the progress bar."""
+        self.metrics.say(text)
+
+    def save(self, path: str | Path) -> None:
+        """Writes the present weights as a checkpoint that samples on its own."""
+        self.checkpointer.save(Path(path))
+
+    def __enter__(self) -> Run:
+        with ExitStack() as cleanup:
+            cleanup.enter_context(_explain_failures())
+            cleanup.callback(self.checkpointer.close)
+            self._start()
+            cleanup.callback(self.loader.close)
+            cleanup.callback(self.parallel.unwrap)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def _start(self) -> None:
+        model, device, state = self.model, self.device, self.state
+        saved = self.checkpointer.open()  # restores the state and the log
+        model.cast(torch.float32).train()
+        if state.step == 0:
+            self._on_start()
+        fitting = min(all_gather_object(rows_that_fit(model, self.config, device)))
+        self.plan = plan_batches(self.config, len(self.rows), world_size(), fitting, state)
+        self.schedule = Schedule(self.config, self.plan, state)
+        self.loader = Loader(self.rows, self.plan, device, pad=self.parallel.objective is cross_entropy)
+        self.engine = Engine(self.parallel, self.plan, state)
+        memory = estimate_memory(model, self.config, self.plan, device)
+
+        self.parallel.prepare(self.plan, state)
+        if state.step:
+            self.checkpointer.load_weights(saved)
+        self.parallel.place()
+        self.optimizer = _build_optimizer(self, self._own_optimizer)
+        self.checkpointer.start(self.optimizer, saved, self.schedule)
+        self._published = _publish_settings(self)
+        _print_summary(self, memory)
+        self.metrics.peak_speed = world_size() * peak_flops(device) / max(1, model.flops_per_token(self.plan.seq_len))
+        self.timer.start()
+
+    def __exit__(self, *error: Any) -> None:
+        self.metrics.erase_bar()
+        if error[0] is not None:
+            self.preemption.save_after(error[1])
+            self._cleanup.__exit__(*error)
+            return
+        with self._cleanup:
+            self.checkpointer.finish(self._is_finished)
+            self.parallel.gather(torch.device("cpu"))  # the caller gets its model back whole
+        if self.preemption.signal:
+            raise _Interrupted("The signal came as the run ended. All is saved.", self.preemption.signal)
+
+
+# PART TWO: MACHINERY ##################################################################################################
+# Configuration: the settings that `Run` reads. The comments at the top of a recipe say what each means. ===============
+_Config = TypeVar("_Config", bound="BudgetConfig")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetConfig:
+    seq_len: int
+    global_tokens: int
+    batch_size: int | None
+    grad_accum_steps: int | None
+    max_steps: int | None
+    tokens: int | None
+    epochs: float | None
+    time_limit_min: float | None
+    rows_per_group: int = 1  # so many consecutive rows stay in one micro-batch, as the two of a preference pair must
+
+    @classmethod
+    def from_settings(cls: type[_Config], settings: Settings) -> _Config:
+        """A field's default serves where the setting is absent or None. Any other that has no value is named."""
+        given = {field: vars(settings)[field.name] for field in fields(cls) if field.name in vars(settings)}
+        values = {field.name: value for field, value in given.items() if value is not None or "None" in str(field.type)}
+        if missing := ", ".join(f.name for f in fields(cls) if f.name not in values and f.default is MISSING):
+            raise UserError(f"these settings have no value: {missing}. Give them one, in the recipe or as flags.")
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(BudgetConfig):
+    device: str
+    dtype: str
+    compile: bool | None
+    activation_checkpointing: bool
+    shard: bool
+    max_vram_gib: float | None
+    seed: int
+    optimizer: str | None
+    lr: float
+    min_lr: float | None
+    schedule: str
+    warmup_steps: int | None
+    grad_clip: float | None
+    patience: int
+    out: str
+    base: str
+    resume_from: str
+    overwrite: bool
+    log_every: int
+    save_every: int | None
+    keep_every: int | None
+    weight_decay: float = 0.1
+    beta1: float = 0.8
+    beta2: float = 0.95
+    eval_tokens: int = 2**21
+    best_on: str = ""
+    tracker: str = "none"
+    stride: int | None = None
+    lora_rank: int | None = None  # None if the recipe offers no LoRA
+    lora_alpha: float = 32.0
+
+    def __post_init__(self) -> None:
+        if self.min_lr and self.min_lr > self.lr:
+            raise UserError(f"--min_lr={self.min_lr:g} is above --lr={self.lr:g}: lower it.")
+
+
+def _configure(settings: Settings, identify: Callable[[TrainConfig], dict]) -> tuple[TrainConfig, dict[str, Any]]:
+    """Joins the other ranks. Nodes read their own files: their data must be the same, and rank 0's numbers hold."""
+    config = TrainConfig.from_settings(settings)
+    device = pick_device(config.device)
+    _set_up_device(device, config.max_vram_gib)
+    identities = all_gather_object(identify(config))
+    for number, theirs in enumerate(identities):
+        if differences := _run_differences(identities[0], theirs):
+            raise UserError(f"rank {number} differs from rank 0 in {differences}: give all nodes the same.")
+    numbers = {k: v for k, v in vars(settings).items() if type(v) in (int, float) and k != "max_vram_gib"}
+    vars(settings).update(_from_rank_0(numbers))
+    dtype, shard = str(pick_dtype(config.dtype, device)).removeprefix("torch."), config.shard and _is_distributed()
+    if shard and config.lora_rank:
+        raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
+    return replace(TrainConfig.from_settings(settings), device=str(device), dtype=dtype, shard=shard), identities[0]
+
+
+def _publish_settings(run: Run) -> dict[str, Any]:
+    """Writes what the run derived back into the settings, for the recipe to read, and those to settings.json."""
+    plan, folder = run.plan, run.checkpointer.folder
+    derived = asdict(run.config) | {"compile": run.parallel.is_compiled, "overwrite": folder.config.overwrite}
+    derived |= {name: getattr(plan, name) for name in ("batch_size", "grad_accum_steps", "global_tokens")}
+    derived |= {"warmup_steps": run.schedule.warmup_steps, "min_lr": run.schedule.min_lr}
+    derived |= {"prime": run.model._is_primed} if run.step else {}
+    published = {name: value for name, value in derived.items() if name in vars(run.settings)}
+    vars(run.settings).update(published)
+    _on_rank_0(partial(folder.write_settings, vars(run.settings), run.device))
+    return published
+
+
+def _notice_changes(settings: Settings, published: dict[str, Any]) -> None:
+    for name in [name for name, value in published.items() if vars(settings)[name] != value]:
+        warn(f"a run reads its settings once, so changing {name} has no effect until it is resumed.")
+        del published[name]
 
 
 def has_budget(settings: Settings) -> bool:
     """Whether the user gave a budget, which then displaces the recipe's own."""
-    return any(getattr(settings, name) is not None for name in _BUDGETS)
+    return any(x is not None for x in (settings.max_steps, settings.tokens, settings.epochs, settings.time_limit_min))
 
 
-def planned_steps(settings: Settings, epoch_rows: int | None) -> tuple[float, int]:
-    """The steps that the budget allows, a time limit aside, and the rows in each. Without `epoch_rows`, epochs too."""
-    trial = Settings(**vars(settings) | {"epochs": settings.epochs if epoch_rows else None})
-    schedule = _Schedule(trial, epoch_rows or 0, 2**16 // settings.seq_len + 1, _State())
-    return schedule.steps, schedule.step_rows
+def trial_plan(settings: Settings, epoch_rows: int | None) -> Plan:
+    """A run's plan, roughly, before there is a run. Without `epoch_rows`, `epochs` sets no limit."""
+    config = BudgetConfig.from_settings(settings)
+    config = config if epoch_rows else replace(config, epochs=None)
+    return plan_batches(config, epoch_rows or 0, world_size(), 2**16 // config.seq_len + 1, TrainState())
 
 
 def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int, machine: str) -> float:
     """The most rows that a run can take, so that no more data is read than that. Infinite if only an epoch tells."""
-    steps, step_rows = planned_steps(settings, epoch_rows)
+    plan = trial_plan(settings, epoch_rows)
     top_flops = world_size() * {"cuda": 1e15, "mps": 1e13}.get(machine, 2.5e11 * torch.get_num_threads())
-    by_clock = 60 * (settings.time_limit_min or math.inf) * top_flops / (6 * n_parameters * settings.seq_len)
+    by_clock = plan.limit_s * top_flops / (6 * n_parameters * plan.seq_len)
     by_epochs = settings.epochs * epoch_rows if settings.epochs and epoch_rows else math.inf
-    return min(steps * step_rows, by_clock + step_rows, by_epochs)
+    return min(plan.steps * plan.step_rows, by_clock + plan.step_rows, by_epochs)
 
 
 def power_of_two_below(number: float) -> int:
     return 2 ** int(math.log2(max(1, number)))
 
 
-# Rows: the data, as a pure function of (seed, row number) =============================================================
-IGNORE = -100  # in place of a target that is not trained on
+def _build_optimizer(run: Run, own: _OwnOptimizer | None) -> MuonAdamW | TorchOptimizer:
+    model, config = run.parallel.model, run.config
+    if own is not None:
+        return TorchOptimizer(own, model, config.lr)
+    if chosen := _from_rank_0(run.checkpointer.kept["optimizer_config"]):  # it follows from the card, and cards differ
+        tuning = OptimizerConfig(**chosen)
+    elif model._is_primed:  # runs that stored none go on with the values below, so those must never change
+        multiples = {"muon": 4.0, "embedding": 30.0, "head": 2.0, "norms": 10.0}
+        tuning = OptimizerConfig(multiples, 0.9, quick_newton_schulz=run.plan.global_tokens < 2**15)
+    else:
+        is_new = isinstance(model, Transformer) and not config.base
+        tuning = OptimizerConfig({"muon": 3.0, "embedding": 100.0, "head": 4.0, "norms": 5.0} if is_new else {})
+    return MuonAdamW(model, config, tuning, run.parallel.dtype)
 
 
-class Row(NamedTuple):
-    """Arrays of `seq_len` integers each."""
-
-    inputs: np.ndarray
-    targets: np.ndarray  # the token that follows each input, or IGNORE
-    positions: np.ndarray | None = None  # restart at 0 with each document, which then sees only itself
+_OwnOptimizer = torch.optim.Optimizer | Callable[[LanguageModel], torch.optim.Optimizer]
 
 
-class Rows(Protocol):
-    """An endless sequence of rows. The first `len(rows)` are one epoch; later epochs repeat them in new orders.
+class TorchOptimizer:
+    """Any of torch's optimizers in the place of `MuonAdamW`. Each group's `lr` is its peak under the schedule."""
 
-    Rows that read only part of a source may also have an `origin`: a digest of all of it, which resuming checks.
-    Rows that are quicker to read together may have torch's `__getitems__`, from a list of numbers to a list of rows.
+    def __init__(self, own: _OwnOptimizer, model: LanguageModel, peak_lr: float) -> None:
+        self.optimizer = own if isinstance(own, torch.optim.Optimizer) else own(model)
+        groups, trained = self.optimizer.param_groups, _trained_weights(model)
+        self.weights = dict(enumerate(weight for group in groups for weight in group["params"]))
+        held = set(self.weights.values())
+        if lacking := [name for name, weight in trained.items() if weight not in held]:
+            remedy = "freeze it, or give `Run` a function from the model to the optimizer, as LoRA and shard need"
+            raise UserError(f"the optimizer lacks the weight {lacking[0]}: {remedy}.")
+        peaks = [float(group.setdefault("initial_lr", group["lr"])) for group in groups]
+        self.lr_multiples = {f"group {number}": peak / peak_lr for number, peak in enumerate(peaks)}
+        self.name = f"{type(self.optimizer).__name__} on {'+'.join(str(len(g['params'])) for g in groups)} tensors"
+        self.n_bytes = 8 * sum(weight.numel() for weight in trained.values())  # as if it kept two moments
+        self._is_checked = False
+
+    def step(self, lr: float, skip: Tensor) -> None:
+        if skip:  # the host waits for the device here: not every optimizer can be told to skip
+            return
+        for group, multiple in zip(self.optimizer.param_groups, self.lr_multiples.values(), strict=True):
+            group["lr"] = lr * multiple
+        self.optimizer.step()
+        if not self._is_checked:  # now, rather than at the first save
+            self._is_checked = bool(self.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict() | {"name": self.name}
+        for leaf in tree_leaves(state, is_leaf=lambda node: type(node) not in (dict, list, tuple, torch.Size)):
+            if not isinstance(leaf, Tensor | torch.dtype) and type(leaf) not in (int, float, bool, str, type(None)):
+                raise UserError(f"last.pt cannot hold the optimizer's {type(leaf)}: use tensors and plain values.")
+        return state
+
+    def load_state_dict(self, stored: Mapping[str, Any], device: torch.device) -> None:
+        rest = _from_rank_0({key: value for key, value in stored.items() if key != "state"})
+        if (name := rest.pop("name")) != self.name:
+            raise UserError(f"this run began with {name}, not {self.name}: give another --out, or --overwrite.")
+        state = _broadcast_state(stored.get("state", {}), self.weights, device)
+        self.optimizer.load_state_dict(rest | {"state": state})
+
+
+# Loading: a row is a pure function of (seed, its number), so the position in the data is one integer ==================
+class Loader:
+    """Reads the next step's micro-batches on a thread, while the device works on this step's."""
+
+    def __init__(self, rows: Rows, plan: Plan, device: torch.device, *, pad: bool) -> None:
+        self._read = lambda start: list(micro_batches(rows, plan.rows_from(start), plan, device, pad=pad))
+        self._plan, self._ahead = plan, dict[int, Future[list[Batch]]]()
+        self._thread = ThreadPoolExecutor(1, initializer=_set_up_thread, initargs=(device,))
+
+    def load(self, start: int) -> list[Batch]:
+        """This rank's micro-batches for the step that begins at that row."""
+        batches = (self._ahead.get(start) or self._thread.submit(self._read, start)).result()
+        stop = self._plan.rows_from(start).stop
+        self._ahead = {stop: self._thread.submit(self._read, stop)}
+        return batches
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def micro_batches(rows: Rows, numbers: range, plan: Plan, device: torch.device, *, pad: bool = True) -> Iterator[Batch]:
+    """This rank's share of those rows, in as many micro-batches on every rank.
+
+    With `pad`, rows without targets keep the shape fixed. That suits only a loss that counts targets.
     """
+    mine = _local_rows(numbers, plan.rows_per_group, rank())
+    for start in range(0, len(_local_rows(numbers, plan.rows_per_group, 0)), plan.batch_size):  # rank 0 has the most
+        chosen = read_rows(rows, mine[start : start + plan.batch_size])
+        if pad and len(chosen) < plan.batch_size:
+            padding = rows[numbers.start]._replace(targets=np.full(plan.seq_len, IGNORE))
+            chosen += [padding] * (plan.batch_size - len(chosen))
+        batch = Batch.of(chosen or read_rows(rows, numbers[: plan.rows_per_group]))
+        yield batch._replace(is_filler=not chosen).pinned_for(device)
 
-    @property
-    def fingerprint(self) -> str:
-        """Changes with the content, but not with where it is stored."""
 
-    def __len__(self) -> int: ...
+def _local_rows(numbers: range, rows_per_group: int, of_rank: int) -> list[int]:
+    """Whole groups are dealt to the ranks in turn."""
+    starts = range(0, len(numbers), rows_per_group)[of_rank :: world_size()]
+    return [number for start in starts for number in numbers[start : start + rows_per_group]]
 
-    def __getitem__(self, number: int) -> Row: ...
+
+def _even_out(batches: Sequence[Batch]) -> list[Batch]:
+    """Adds fillers until every rank has as many micro-batches, as FSDP needs. A rank with none borrows one."""
+    counts = all_gather_object(len(batches))
+    if min(counts) == max(counts):
+        return list(batches)
+    example = all_gather_object(batches[0].to(torch.device("cpu")) if batches else None)[counts.index(max(counts))]
+    return [*batches, *[example._replace(is_filler=True)] * (max(counts) - len(batches))]
 
 
 def read_rows(rows: Any, numbers: Sequence[int]) -> list[Row]:
     are_together = len(numbers) > 0 and hasattr(type(rows), "__getitems__")
     return rows.__getitems__(numbers) if are_together else [rows[number] for number in numbers]
-
-
-class Batch(NamedTuple):
-    """Rows stacked for one forward pass."""
-
-    inputs: Tensor
-    targets: Tensor
-    positions: Tensor | None
-    scored: Tensor  # flat indices of the targets, found on the host: on a GPU that search would force a sync
-
-    @classmethod
-    def of(cls, rows: Sequence[Row], *, pin: bool = False) -> Batch:
-        inputs, targets = np.array([row.inputs for row in rows]), np.array([row.targets for row in rows])
-        positions = None
-        if any(row.positions is not None for row in rows):
-            positions = np.array([np.arange(len(r.inputs)) if r.positions is None else r.positions for r in rows])
-        batch = cls._make([inputs, targets, positions, np.flatnonzero(targets != IGNORE)])
-        return batch._map(lambda array: torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array))
-
-    @property
-    def scored_ids(self) -> Tensor:
-        return self.targets.flatten()[self.scored]
-
-    def _map(self, change: Callable[[Any], Tensor]) -> Batch:
-        return Batch._make(None if part is None else change(part) for part in self)
-
-    def to(self, device: torch.device) -> Batch:
-        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
-
-
-def _own_batches(rows: Rows, numbers: range, settings: Settings, device: torch.device) -> Iterator[Batch]:
-    """This rank's share of those rows. Rows with no targets fill it up, so that all ranks make the same passes."""
-    size, mine = settings.batch_size, numbers[rank() :: world_size()]
-    for start in range(0, math.ceil(len(numbers) / world_size()), size):
-        chosen = read_rows(rows, mine[start : start + size])
-        if len(chosen) < size:
-            chosen += [rows[numbers.start]._replace(targets=np.full(settings.seq_len, IGNORE))] * (size - len(chosen))
-        yield Batch.of(chosen, pin=device.type == "cuda")
 
 
 class Windows:
@@ -764,7 +1396,7 @@ class Windows:
         self.origin = origin
         self._spans = [span for span in spans if len(span)]
         self._starts = [0, *accumulate(map(len, self._spans))]
-        self._seq_len, self._stride, self._vocab_size = seq_len, stride or seq_len, vocab_size
+        self._seq_len, self._stride, self._n_ids = seq_len, stride or seq_len, vocab_size
         self._seed, self._pad_id = seed, -1 if pad_id is None else pad_id
         self.n_tokens = self._starts[-1]
         # Checks and hashes 64M tokens before step 1: all of a small corpus, and blocks from all over a large one.
@@ -784,7 +1416,7 @@ class Windows:
         return cls(spans, vocab_size=tokenizer.size if tokenizer else model.vocab_size, pad_id=pad_id, **options)
 
     def _read(self, starts: Sequence[int], width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids from each start on, and which are targets: [start, width]. Past the last token there are none."""
+        """The ids from each start on, and which are targets: (starts, width). Past the last token there are none."""
         pieces = []
         for row, start in enumerate(starts):
             at, stop = start, min(start + width, self.n_tokens)
@@ -794,13 +1426,12 @@ class Windows:
                 pieces.append((self._spans[index], at - self._starts[index], count, row * width + at - start))
                 at += count
         ids, mask = read_pieces(pieces, len(starts) * width)
-        if ids.min() < 0 or ids.max() >= self._vocab_size:
+        if ids.min() < 0 or ids.max() >= self._n_ids:
             worst = ids.argmin() if ids.min() < 0 else ids.argmax()
             path = next(span.path for span, _, count, place in pieces if worst < place + count)
-            raise UserError(
-                f"{path} holds the id {ids[worst]}, outside the vocabulary of {self._vocab_size}: "
-                "give its --tokenizer, a larger --vocab_size or the right --token_dtype."
-            )
+            remedy = "give its --tokenizer, a larger --vocab_size or the right --token_dtype"
+            remedy = "give its --tokenizer, a larger --vocab_size or the right --token_dtype"
+            raise UserError(f"{path} holds the id {ids[worst]}, outside the vocabulary of {self._n_ids}: {remedy}.")
         return ids.reshape(-1, width), (mask & (ids != self._pad_id)).reshape(-1, width)
 
     def __len__(self) -> int:
@@ -842,321 +1473,266 @@ def _feistel_rounds(seed: int, epoch: int, bits: int) -> list[list[int]]:
     return [[noise(turn, right) for right in range(1 << bits)] for turn in range(4)]
 
 
-# Run: the one training step, and what happens around it ===============================================================
-_MAX_BAD_STEPS = 10
+# Parallelism: autocast, compiling, activation checkpointing, DDP and FSDP. None changes what is computed. =============
+class ParallelModel:
+    """The model and the objective, as this machine runs them."""
 
+    def __init__(self, model: LanguageModel, objective: Objective, config: TrainConfig) -> None:
+        self.plain = self.model = model  # the caller's, and the one that is trained; they differ under `shard`
+        self.objective, self.config, self.is_compiled = objective, config, config.compile
+        self.device, self.dtype = torch.device(config.device), getattr(torch, config.dtype)
+        self.module: Any = _ObjectiveModule(model, objective)
+        self.is_wrapped = self._is_evaluating = False
+        self._wrappers = ExitStack()
+        self._shards: dict[Tensor, Tensor] = {}  # for each weight of the plain model, the one that is trained
 
-class Run:
-    """One training run: accumulation, precision, clipping, schedule, logging, saving, resuming and stopping.
+    def prepare(self, plan: Plan, state: TrainState) -> None:
+        """Decides whether to compile, and adds LoRA."""
+        if self.is_compiled is None:
+            self.is_compiled = _from_rank_0(compiling_pays(self.model, plan, state, self.device))
+        if self.config.lora_rank:
+            torch.manual_seed(self.config.seed)
+            frozen_dtype = torch.float32 if self.device.type == "cpu" else self.dtype
+            add_lora(self.model, self.config.lora_rank, self.config.lora_alpha, frozen_dtype)
 
-    A recipe's `main` shows its use. Under torchrun every rank must make the same calls. `on_start` is called before a
-    new run, but not a resumed one, and `on_save` whenever last.pt is written in good order. `snapshots` is how many
-    more copies of the weights the disk should have room for. With `background_saves`, what `record` and the loop write
-    is sure to be on the disk only once the loop has ended. `choices` are plain values for last.pt to keep.
-    """
-
-    def __init__(
-        self,
-        model: LanguageModel,
-        tokenizer: Tokenizer | None,
-        rows: Rows,
-        settings: Settings,
-        on_save: Callable[[Run], object] | None = None,
-        *,
-        on_start: Callable[[], object] = lambda: None,
-        snapshots: float = 0,
-        background_saves: bool = False,
-        optimizer_config: OptimizerConfig | None = None,
-        choices: Mapping[str, Any] | None = None,
-    ) -> None:
-        fill_in(settings, weight_decay=0.1, beta1=0.8, beta2=0.95)  # for a recipe that borrows pretrain.py's settings
-        self.model, self.tokenizer, self.settings = model, tokenizer, settings
-        self._optimizer_config, self._choices = optimizer_config, dict(choices or {})
-        self._writer, self._background_saves = _Writer(), background_saves
-        self.device = pick_device(settings.device)
-        self._rows, self._on_save, self._on_start, self._snapshots = rows, on_save, on_start, snapshots
-        self._engine = _Engine(model, settings, self.device)
-        self._folder = _RunFolder(settings, _identify_run(model, tokenizer, rows, settings))
-        self._log = _Log(self._folder.path / "log.csv")
-        self._state = _State(loss_scale=2.0**16 if self._engine.precision == torch.float16 else 1.0)
-        self._cleanup = ExitStack()
-        self._loader = ThreadPoolExecutor(1, initializer=_set_up_thread, initargs=(self.device,))
-        self._host = torch.device("cpu") if rank() == 0 else None  # where whole weights are gathered to be written
-        self._validated_on: set[str] = set()
-        self._signals, self._agreed_signal = _Signals(self._rescue), 0  # as this rank got it, and as all ranks know it
-        self._save_due = self._has_stopped = self._is_evaluating = False
-        self._unsaved: _State | None = None  # the state to save in haste, if there is progress and the weights fit it
-        self._steady = threading.RLock()  # held while the weights change or last.pt is written
-        # By this rank's own clock
-        self._started_at = self._step_ended_at = self._saved_at = time.monotonic()
-        self._pause_s = self._save_s = 0.0
-
-    # The loop and the step --------------------------------------------------------------------------------------------
-
-    @property
-    def step(self) -> int:
-        """How many steps are done."""
-        return self._state.step
-
-    @property
-    def is_over(self) -> bool:
-        """Whether no step is left to take."""
-        return self._schedule.end_reason() is not None
-
-    @property
-    def _is_finished(self) -> bool:
-        return self.is_over and not self._state.is_midway
-
-    def __iter__(self) -> Iterator[int]:
-        """Yields the number of each step to take, and logs and saves after it."""
-        if getattr(self.settings, "tracker", None) in ("tensorboard", "wandb") and rank() == 0:
-            self._cleanup.callback(self._log.track(self.settings).close)
-        if self._is_finished:
-            ways_on = "--patience=0" if self._schedule.is_stale else "A larger budget"
-            say(f"This run is finished: {self._schedule.end_reason()}. {ways_on} goes on; --overwrite starts afresh.")
+    def place(self) -> None:
+        """Moves the weights to the device. Under `shard` they go to a copy of the model, and the plain one has weights
+        only within `gathered`. So all that evaluates, samples or saves gets a plain model, and may run on one rank.
+        """
+        if not self.config.shard:
+            self.model.to(self.device)
             return
-        if threading.current_thread() is threading.main_thread():
-            self._cleanup.enter_context(self._signals.caught())
-        if not self.is_over:
-            self._upcoming = self._loader.submit(self._load_step, self._state.rows)
-            self._engine.start(self._upcoming.result()[0])
-        while not self._is_finished:
-            yield self.step if self._state.is_midway else self.step + 1
-            self._after_step()
-        took, best = timedelta(seconds=round(self._elapsed_s())), self._folder.path / "best.pt"
-        finished = f"Finished at step {self.step} after {took}: {self._schedule.end_reason()}."
-        self.say(f"{finished} Best val_loss {self._folder.best_loss:.4f}, in {best}.")
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    def train_step(self) -> None:
-        """Takes the next rows and updates the weights once."""
-        state, started, rate = self._state, time.monotonic(), self._schedule.rate()
-        if state.is_midway:  # stopped between a step and its evaluation, so only that is left to do
-            state.is_midway = False
-            return
-        batches, numbers = self._upcoming.result(), self._schedule.rows_from(state.rows)
-        self._upcoming = self._loader.submit(self._load_step, numbers.stop)  # a thread reads the next rows meanwhile
-        torch.manual_seed(int(digest(f"{self.settings.seed} {state.step} {rank()}")[:15], 16))  # for dropout
+        plain, mesh = self.plain, dist.init_device_mesh(self.device.type, (world_size(),))
+        uncopied: dict[int, Any] = {id(w): nn.Parameter(w.data, w.requires_grad) for w in plain.parameters()}
+        self.model = deepcopy(plain, uncopied | {id(buffer): buffer for buffer in plain.buffers()})
+        self.module, self.model._is_sharded = _ObjectiveModule(self.model, self.objective), True
+        param_dtype = self.dtype if _is_all_16_bit(self.device, self.dtype) else None
+        policy = MixedPrecisionPolicy(param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        try:
+            for module in (*self.model.blocks, self.module):
+                fully_shard(module, mesh=mesh, mp_policy=policy)
+        except ValueError as error:
+            raise UserError(f"this model cannot be sharded ({first_line(error)}): leave out --shard.") from None
+        self._shards = dict(zip(plain.parameters(), self.model.parameters(), strict=True))
+        for weight in self._shards:
+            weight.data = torch.full((), math.nan, device=self.device).expand(weight.shape)  # takes no memory
 
-        # Forward and backward. Only when the ranks meet is the count of targets known, so the step's size stands in.
-        scale, own_targets = state.loss_scale / self.settings.global_tokens, sum(len(b.scored) for b in batches)
-        own_loss = self._engine.backward(batches, scale, self._between_passes)
-        grads = [_own_part(weight.grad) for weight in self._engine.model.parameters() if weight.grad is not None]
-        squares = nn.utils.get_total_norm(grads).square() / (1 if self.settings.shard else world_size())
+    def gather(self, device: torch.device | None) -> None:
+        """Gives the plain model its weights. Every rank must call it; one that names no device only sends its own."""
+        for weight, shard in self._shards.items():
+            whole = full_tensor(shard)
+            if device:
+                weight.data = whole.to(device)
 
-        # The ranks meet. From their sums come the mean loss, and the factor that makes the gradient that mean's.
-        sums = _sum_on_device(self.device, loss=own_loss, n_targets=own_targets, squares=squares, **self._news(started))
-        loss, to_mean = sums["loss"] / sums["n_targets"], 1 / (scale * sums["n_targets"])
-        grad_norm = sums["squares"].sqrt() * to_mean
-        read = _read_later(sums | {"loss": loss, "grad_norm": grad_norm})
-
-        # The update. The device itself clips, or skips, so the host never makes it wait for a decision.
-        clipping = ((self.settings.grad_clip or math.inf) / grad_norm).clamp(max=1)
-        torch._foreach_mul_(grads, (to_mean * clipping).float())
-        with self._steady:
-            self._unsaved = None  # half an update must never be saved
-            self._optimizer.step(rate, skip=~(loss + grad_norm).isfinite())
-            self._engine.model.zero_grad()
-            measured = self._take_stock(read())  # the optimizer's work keeps the device busy meanwhile
-            self._count_step(numbers, measured | {"lr": rate}, started)
-
-    def _count_step(self, numbers: range, measured: Mapping[str, float], started: float) -> None:
-        state = self._state
-        state.ended_epoch = numbers.stop // len(self._rows) > state.rows // len(self._rows)
-        state.step, state.rows, self._step_ended_at = state.step + 1, numbers.stop, time.monotonic()
-        self._report(measured, speed=len(numbers) * self.settings.seq_len / (self._step_ended_at - started))
-        self._unsaved = replace(state, is_midway=True)
-
-    def _load_step(self, start: int) -> list[Batch]:
-        return list(_own_batches(self._rows, self._schedule.rows_from(start), self.settings, self.device))
-
-    def _news(self, started: float) -> dict[str, float]:
-        """What the ranks tell each other in each step: any signal, and rank 0's clock."""
-        now, leads = time.monotonic(), rank() == 0
-        save_interval = min(max(120, 50 * self._save_s), 1800)  # so that saving takes about 2% of a run
-        return {
-            "interrupted": self._signals.number == signal.SIGINT,
-            "terminated": self._signals.number == signal.SIGTERM,
-            "elapsed_s": leads * self._elapsed_s(),
-            "step_s": leads * (now - started),
-            "pause_s": leads * self._pause_s,
-            "save_due": leads and now - self._saved_at > save_interval,
-        }
-
-    def _take_stock(self, sums: Mapping[str, float]) -> dict[str, float]:
-        """Takes in the news and how the step went. Returns what it measured, unless it was skipped."""
-        state = self._state
-        state.elapsed_s, state.pause_s = sums["elapsed_s"], max(state.pause_s, sums["pause_s"])
-        state.step_s = min(sums["step_s"], 1.5 * state.step_s or math.inf)  # one stall says little of the next step
-        self._agreed_signal = signal.SIGINT if sums["interrupted"] else signal.SIGTERM if sums["terminated"] else 0
-        self._save_due = bool(sums["save_due"])
-        if not math.isfinite(sums["loss"] + sums["grad_norm"]):
-            if sums["n_targets"]:
-                self._note_bad_step(sums["loss"])
-            return {}
-        state.bad_steps = 0
-        if self._engine.precision == torch.float16 and (state.step + 1) % 1000 == 0:
-            state.loss_scale *= 2
-        return {"train_loss": sums["loss"], "grad_norm": sums["grad_norm"]}
-
-    def _note_bad_step(self, loss: float) -> None:
-        state = self._state
-        if self._engine.precision == torch.float16 and math.isfinite(loss) and state.loss_scale > 2:
-            state.loss_scale /= 2  # an overflow is how the right scale is found
-            return
-        state.bad_steps += 1
-        if state.bad_steps >= min(_MAX_BAD_STEPS, self._schedule.steps):
-            raise UserError(
-                f"the loss or gradient was not finite for {state.bad_steps} steps in a row: go on from the last save "
-                "with a lower --lr or --dtype=float32; if that fails too, give best.pt as the --base of a new run."
-            )
-        self.say(f"step {state.step + 1} is skipped: its loss or gradient is not finite")
-
-    def _after_step(self) -> None:
-        every, keep_every = self.settings.save_every, self.settings.keep_every
-        scheduled = self._save_due if every is None else every > 0 and self.step % every == 0
-        self._log.flush()
-        if self._writer.latest.done():
-            self._writer.latest.result()  # a write that failed stops the run at once
-        if keep_every and self.step % keep_every == 0:
-            self._write(self._folder.path / f"step_{self.step}.pt", wait=False)
-        if self._agreed_signal and not self.is_over:
-            with self._steady:
-                self._save_last()  # first: the grace period may be short
-                self._call_on_save()
-                self._writer.latest.result()
-                _from_each_rank(None)  # if a rank left sooner, torchrun would stop the one that writes
-                raise self._interruption(self._agreed_signal)
-        if self.is_over or self._is_timing_step or (scheduled and not self._state.bad_steps):
-            self._call_on_save()  # first: if it is cut short, a resumed run comes here again
-            self._save_last(wait=self.is_over or self._is_timing_step)
-        self._pause_s = max(self._pause_s, time.monotonic() - self._step_ended_at)
-
-    @property
-    def _is_timing_step(self) -> bool:
-        """Under a time limit the first step is followed by all that follows the last, to learn how long it takes."""
-        return self.step == 1 and self._schedule.limit_s < math.inf
-
-    def due(self, every: int) -> bool:
-        """True each `every` steps (0: never), after the last step, and at the end of each of a few long epochs."""
-        schedule, epoch_steps = self._schedule, len(self._rows) / self._schedule.step_rows
-        horizon = self.step if math.isinf(schedule.steps) else schedule.steps
-        few_and_long = horizon < 11 * epoch_steps and epoch_steps >= 10
-        ends_epoch = self._state.ended_epoch and few_and_long and schedule.steps - self.step > 1
-        return ends_epoch or self.is_over or self._is_timing_step or (every > 0 and self.step % every == 0)
-
-    # Evaluating, sampling, reporting ----------------------------------------------------------------------------------
+    @contextmanager
+    def gathered(self, device: torch.device | None) -> Iterator[None]:
+        with ExitStack() as undo:
+            for weight in self._shards:
+                undo.callback(setattr, weight, "data", weight.data)
+            self.gather(device)
+            yield
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode, at the run's precision. Under `shard` it gathers the weights, so every rank must enter."""
         if self._is_evaluating:
             yield
             return
         try:
             self._is_evaluating = True
-            self.model.eval()
-            with self._engine.gathered(self.device), torch.no_grad(), self._engine.autocast(), without_cudnn():
+            self.plain.eval()
+            with self.gathered(self.device), torch.no_grad(), self._autocast(), without_cudnn():
                 yield
         finally:
             self._is_evaluating = False
-            self.model.train()
+            self.plain.train()
 
-    def evaluate(self, rows: Rows) -> dict[str, float]:
-        """`val_loss` and, given a tokenizer, bits per byte, on the first `eval_tokens` of the rows."""
-        count = min(len(rows), math.ceil(self.settings.eval_tokens / self.settings.seq_len) or len(rows))
-        self._validated_on.add(f"{rows.fingerprint} {count}")
-        losses, n_targets, n_bytes = [], 0, 0
-        with self.evaluating():
-            for batch in _own_batches(rows, range(count), self.settings, self.device):
-                self._between_passes()
-                losses.append(self.model.loss(self.model.to_device(batch, self.device)))
-                n_targets += len(batch.scored)
-                n_bytes += self.tokenizer.count_bytes(batch.scored_ids) if self.tokenizer else 0
-        own = {"loss": sum(map(float, losses)), "n_targets": n_targets, "n_bytes": n_bytes}
-        sums = _read_later(_sum_on_device(self.device, **own))()
-        if not sums["n_targets"]:
-            raise UserError("the validation rows hold no targets: check --val_data, or raise --eval_tokens.")
-        per_byte = {"val_bpb": sums["loss"] / math.log(2) / sums["n_bytes"]} if sums["n_bytes"] else {}
-        return {"val_loss": sums["loss"] / sums["n_targets"]} | per_byte
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=not self.config.shard)  # of all weights
 
-    def record(self, metrics: Mapping[str, float]) -> None:
-        """Logs the metrics. A `val_loss` among them counts toward patience, and the lowest is kept as best.pt."""
-        state, loss = self._state, metrics.get("val_loss")
-        self._log.add(state.step, {**metrics, **self._position()})
-        self.say(f"step {state.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-        if loss is None or state.step == 0:  # best.pt is never the untrained model
+    @contextmanager
+    def micro_batch(self, batch: Batch, *, is_last: bool) -> Iterator[None]:
+        """For its forward and backward pass. DDP reduces the gradient in the last one only."""
+        syncs = is_last or not isinstance(self.module, nn.parallel.DistributedDataParallel)
+        is_unmasked = isinstance(self.model, Transformer) and batch.positions is None  # others make their own masks
+        with nullcontext() if syncs else self.module.no_sync(), nullcontext() if is_unmasked else without_cudnn():
+            yield
+
+    def forward(self, batch: Batch) -> Loss:
+        with self._autocast():
+            return self.module(self.model.to_device(batch, self.device))
+
+    def wrap(self, warmup_pass: Callable[[], object]) -> None:
+        """Before the first step. `warmup_pass` runs a forward and a backward pass, whose gradient is dropped."""
+        self.is_wrapped = True
+        if self.is_compiled:
+            self._compile(warmup_pass)
+        if not self.is_compiled:  # also if it has just failed
+            self._recompute_blocks()
+        if _is_distributed() and not self.config.shard:
+            # Unlike our own loss on our own model, another may leave a weight without a gradient.
+            may_skip_weights = not isinstance(self.model, Transformer) or self.objective is not cross_entropy
+            ddp = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
+            self.module = ddp(self.module, find_unused_parameters=may_skip_weights)
+            warmup_pass()  # DDP regroups its buckets after one pass, which would change a resumed run's bits
+            self.model.zero_grad()
+
+    def unwrap(self) -> None:
+        self._wrappers.close()
+        self.model.zero_grad()
+
+    def _compile(self, warmup_pass: Callable[[], object]) -> None:
+        """A layer at a time: that takes the wait of one layer, and lets the all-reduce overlap the backward pass."""
+        try:
+            torch.compiler.reset()
+            self._wrap([self.model.module] if isinstance(self.model, _UserModel) else self.model.blocks, torch.compile)
+            self._wrap([self.model.criterion], _compiled_for_any_count)
+            self._recompute_blocks()
+            warmup_pass()  # a missing compiler shows only in the first forward or backward pass
+            self.model.zero_grad()
+            self._wrappers.enter_context(torch._dynamo.config.patch(suppress_errors=True))  # for shapes yet to come
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, UserError):
+                raise
+            warn(f"torch.compile failed, so training runs without it: {first_line(error)}")
+            self.is_compiled = False
+            self.unwrap()
+
+    def _recompute_blocks(self) -> None:
+        if self.config.activation_checkpointing:
+            self._wrap(self.model.blocks, lambda forward: partial(recompute, forward, use_reentrant=False))
+
+    def _wrap(self, modules: Sequence[Any], wrap: Callable[[Any], Any]) -> None:
+        """Wraps each module's forward in place, so weights keep their names. Evaluation and sampling go around it."""
+
+        def forward(module: nn.Module, plain: Any, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+            return (wrapped if module.training else plain)(*args, **kwargs)
+
+        for module in modules:
+            self._wrappers.callback(setattr, module, "forward", module.forward)
+            module.forward = partial(forward, module, module.forward, wrap(module.forward))
+
+
+class _ObjectiveModule(nn.Module):
+    """Makes the objective a forward pass, which is where DDP and FSDP expect every weight to be used."""
+
+    def __init__(self, model: LanguageModel, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.objective = model, partial(objective, model)  # a module as objective is no part of this one
+
+    def forward(self, batch: Batch) -> Loss:
+        if not isinstance(loss := self.objective(batch), Loss):
+            raise UserError(f"the objective gave a {type(loss).__name__}: return core.Loss(total, count).")
+        return loss
+
+
+def _compiled_for_any_count(criterion: Any) -> Any:
+    """Each batch has its own number of targets. Told so at once, the compiler does not start again when it changes."""
+    compiled = torch.compile(criterion)
+
+    def call(logits: Tensor, targets: Tensor, with_grad: bool) -> Any:
+        if len(targets) == 1:  # which the compiler treats as a case of its own
+            return criterion(logits, targets, with_grad)
+        targets = targets.clone()  # of a slice, it would watch the whole tensor's size too
+        for tensor in (logits, targets):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(logits, targets, with_grad)
+
+    return call
+
+
+def compiling_pays(model: LanguageModel, plan: Plan, state: TrainState, device: torch.device) -> bool:
+    """The compiler takes about a minute and saves about a quarter of the time, so five must be left to run."""
+    if device.type == "mps" or (device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0)):
+        return False
+    flops = (plan.steps - state.step) * plan.global_tokens * model.flops_per_token(plan.seq_len)
+    by_work = flops / expected_flops(device, model.describe().get("n_embd", 1024))
+    return min(by_work, plan.limit_s - state.elapsed_s) > 300
+
+
+# Checkpoints: when a run saves, and what ==============================================================================
+class Checkpointer:
+    """Saves a run and resumes it. Every rank calls it; rank 0 alone reads and writes."""
+
+    def __init__(
+        self, folder: RunFolder, parallel: ParallelModel, tokenizer: Tokenizer | None, metrics: MetricsLogger,
+        kept: dict[str, Any], in_background: bool,
+    ) -> None:  # fmt: skip
+        self.folder, self.parallel, self.tokenizer, self.metrics = folder, parallel, tokenizer, metrics
+        self.config, self.model, self.timer, self.state = folder.config, parallel.plain, metrics.timer, metrics.state
+        self.kept, self._in_background = kept, in_background  # `kept` are plain values for last.pt
+        self.validation_sets: set[str] = set()
+        self.unsaved: TrainState | None = None  # for an emergency save: set if there is progress and the weights fit it
+        self.lock = threading.RLock()  # held while the weights change or last.pt is written
+        self.host = torch.device("cpu") if rank() == 0 else None  # where whole weights are gathered to be written
+        self._writer, self._save_s, self._is_time = _Writer(), 0.0, False
+
+    def open(self) -> dict[str, Any]:
+        """Takes the folder. If the run has been saved, restores its state and log, and gives rank 0 the checkpoint."""
+        is_restart = any(all_gather_object(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
+        mmap = self.parallel.device.type != "cpu"  # a CPU's optimizer adopts the tensors, which would pin the file
+        saved = _on_rank_0(partial(self.folder.open, mmap, is_restart)) or {}
+        progress = _from_rank_0({k: v for k, v in saved.get("resume", {}).items() if k not in ("optimizer", "lora")})
+        if progress:
+            if progress["dtype"] != self.config.dtype:
+                del progress["state"]["loss_scale"]
+            vars(self.state).update(progress["state"])
+            self.metrics.rows, self.metrics.tracker_id = loads(progress["log"]), progress.get("tracker_id", "")
+            self.model._is_primed = progress.get("primed", False)
+            self.kept["optimizer_config"] = progress.get("optimizer_config")
+        return saved
+
+    def load_weights(self, saved: Mapping[str, Any]) -> None:
+        """Under LoRA the base comes from `base` again, since the checkpoint's own weights are merged."""
+        if self.model._frozen:
+            for name, weight in _trained_weights(self.model).items():
+                weight.data.copy_(_broadcast(saved["resume"]["lora"][name] if saved else weight, self.parallel.device))
             return
-        validated_on = digest(*sorted(self._validated_on), getattr(self.settings, "best_on", ""))
-        if state.validated_on not in ("", validated_on):
-            warn("the validation data or --eval_tokens changed, so losses so far no longer compete for best.pt.")
-            state.best_loss = self._folder.best_loss = math.inf
-        state.validated_on = validated_on
-        if loss < state.best_loss:
-            state.best_loss, state.stale_evals = loss, 0
-        elif self._schedule.warm_up_share(state.step) > 1:
-            state.stale_evals += 1
-        if loss < self._folder.best_loss:
-            self._write(self._folder.path / "best.pt", wait=False, val_loss=loss)
-            self._folder.best_loss = loss
+        if saved:
+            load_weights(self.model.network, saved["model"])
+        if _is_distributed():
+            for weight in self.model.network.state_dict().values():
+                weight.copy_(_broadcast(weight, self.parallel.device))
 
-    def show_samples(
-        self, prompts: Sequence[str], max_new_tokens: int = 64, encode: Callable[[str], list[int]] | None = None
-    ) -> None:
-        """Prints a continuation of each prompt or, given a format's `encode`, the response to it."""
-        if self.tokenizer is None or not prompts:
-            return
-        prompt_ids, seed = list(map(encode or self.tokenizer.encode_prompt, prompts)), self.settings.seed
-        with self.evaluating():
-            if rank() > 0:
-                return
-            steps = list(generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), seed))
-        for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
-            text = self.tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
-            text = f"{prompt}\n-> {text.lstrip()}" if encode else prompt + text
-            self.say(f"sample at step {self.step}:\n  | " + text.replace("\n", "\n  | "))
+    def start(self, optimizer: MuonAdamW | TorchOptimizer, saved: Mapping[str, Any], schedule: Schedule) -> None:
+        """Restores the optimizer, checks that the disk has room, and only then changes the folder."""
+        self.optimizer, weight_bytes = optimizer, 4 * count_parameters(self.model)
+        if self.state.step:
+            optimizer.load_state_dict(saved["resume"]["optimizer"] if saved else {}, self.parallel.device)
+        copies = 3 * weight_bytes + optimizer.n_bytes  # best.pt, a snapshot and last.pt may wait in the host's memory
+        self._in_background &= copies < bytes_available(torch.device("cpu")) / 4
+        if schedule.end_reason() is None:
+            _on_rank_0(partial(self.folder.check_room, weight_bytes, optimizer.n_bytes, schedule.plan.steps))
+        _on_rank_0(self.folder.prepare)
+        self.metrics.flush()
+        self.folder.best_loss, self._saved_at = _from_rank_0(self.folder.best_loss), self.timer.clock()
 
-    def history(self, column: str) -> list[float]:
-        """A column of log.csv, without its empty cells."""
-        return [float(cell) for row in self._log.rows if (cell := row.get(_column_name(column)))]
+    def control_flags(self) -> dict[str, float]:
+        interval = min(max(120, 50 * self._save_s), 1800)  # so that saving takes about 2% of a run
+        return {"is_time_to_save": rank() == 0 and self.timer.clock() - self._saved_at > interval}
 
-    def say(self, text: str) -> None:
-        """Prints without breaking the progress bar."""
-        self._log.erase_bar()
-        say(text)
+    def update_state(self, stats: Mapping[str, float]) -> None:
+        self._is_time = bool(stats["is_time_to_save"])
 
-    def _elapsed_s(self) -> float:
-        return time.monotonic() - self._started_at
+    @property
+    def is_due(self) -> bool:
+        every = self.config.save_every
+        is_scheduled = self._is_time if every is None else every > 0 and self.state.step % every == 0
+        return is_scheduled and not self.state.bad_steps
 
-    def _position(self) -> dict[str, float]:
-        return {"elapsed_s": round(self._elapsed_s(), 2), "tokens": self._state.rows * self.settings.seq_len}
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Holds off saves while the weights and the state change."""
+        with self.lock:
+            self.unsaved = None
+            yield
+            self.unsaved = replace(self.state, is_midway=True)
 
-    def _report(self, measured: Mapping[str, float], speed: float) -> None:
-        state, schedule = self._state, self._schedule
-        left_s = max(0, min((schedule.steps - state.step) * state.step_s, schedule.limit_s - state.elapsed_s))
-        total = f"/{schedule.steps}" if schedule.steps < math.inf else ""
-        loss = f"{measured['train_loss']:.4f}" if "train_loss" in measured else "none"
-        mfu = speed / self._peak_speed if self._peak_speed else None
-        pace = f"{speed:,.0f} tok/s" + (f"  MFU {mfu:.0%}" if mfu else "")
-        line = f"step {state.step}{total}  loss {loss}  {pace}  ETA {timedelta(seconds=round(left_s))}"
-        self._log.draw_bar(max(state.step / schedule.steps, schedule.time_share), line)
-        if state.step == 1 or self.due(self.settings.log_every):
-            machine = {"tok_per_s": round(speed), "peak_gib": _peak_gib(self.device), "mfu": mfu}
-            self._log.add(state.step, {**measured, **machine, **self._position()})
-            if not self._log.live:
-                say(f"{line}  lr {measured['lr']:.2e}")
-
-    # Saving and stopping ----------------------------------------------------------------------------------------------
-
-    def save(self, path: str | Path) -> None:
-        """Writes the present weights as a checkpoint that samples on its own."""
-        self._write(Path(path))
-
-    def write_later(self, write: Callable[[], object]) -> None:
-        """Calls `write` in turn with the run's own files: with `background_saves`, while training goes on."""
-        self._writer.write(self.step, write, wait=not self._background_saves)
-
-    def _write(self, path: Path, keep_old_as: Path | None = None, *, wait: bool = True, **extras: Any) -> None:
-        with self._engine.gathered(self._host):
+    def save(self, path: Path, keep_old_as: Path | None = None, *, wait: bool = True, **extras: Any) -> None:
+        with self.parallel.gathered(self.host):
             if rank() > 0:
                 return
             weights = host_weights(self.model)
@@ -1167,259 +1743,709 @@ class Run:
             "architecture": self.model.architecture,
             "config": self.model.describe(),
             "model": weights,
-            "step": self.step,
+            "step": self.state.step,
             "tokenizer": self.tokenizer and asdict(self.tokenizer),
-            "optimizer": self.settings.optimizer,
-            "run": self._folder.identity,
+            "optimizer": self.optimizer.name if isinstance(self.optimizer, MuonAdamW) else None,
+            "run": self.folder.identity,
         } | extras
-        wait = wait or not self._background_saves
+        wait = wait or not self._in_background
         if not wait:  # the next step changes the tensors. The cache keeps tied weights one.
-            on_host = partial(Tensor.to, device="cpu", copy=self.device.type == "cpu")
+            on_host = partial(Tensor.to, device="cpu", copy=self.parallel.device.type == "cpu")
             saved = tree_map_only(Tensor, lru_cache(None)(on_host), saved)
 
         def write() -> None:
             with write_atomically(path, keep_old_as=keep_old_as) as file:
                 torch.save(saved, file)
 
-        self._writer.write(self.step, write, wait=wait)
+        self._writer.write(self.state.step, write, wait=wait)
 
-    def _call_on_save(self) -> None:
-        if self._on_save:
-            with self._engine.gathered(self._host):
-                self._on_save(self)
+    def write_later(self, write: Callable[[], object]) -> None:
+        """Calls `write` in turn with the run's own files: with background saves, while training goes on."""
+        self._writer.write(self.state.step, write, wait=not self._in_background)
 
-    def _save_last(self, state: _State | None = None, *, wait: bool = True) -> None:
+    def save_snapshot_if_due(self) -> None:
+        if self._writer.latest.done():
+            self.wait()  # a write that failed stops the run at once
+        if self.config.keep_every and self.state.step % self.config.keep_every == 0:
+            self.save(self.folder.path / f"step_{self.state.step}.pt", wait=False)
+
+    def save_if_best(self, val_loss: float) -> None:
+        validated_on = digest(*sorted(self.validation_sets), self.config.best_on)
+        if self.state.validated_on not in ("", validated_on):
+            warn("the validation data or --eval_tokens changed, so losses so far no longer compete for best.pt.")
+            self.state.best_loss = self.folder.best_loss = math.inf
+        self.state.validated_on = validated_on
+        if val_loss < self.folder.best_loss:
+            self.save(self.folder.path / "best.pt", wait=False, val_loss=val_loss)
+            self.folder.best_loss = val_loss
+
+    def save_last(self, state: TrainState | None = None, *, wait: bool = True) -> None:
         """Until the run is finished, the save before this one stays, as previous.pt, in case last.pt is damaged."""
-        with self._steady:
-            state = state or self._state
-            # Otherwise the last pause is forgiven: counted, it could end the run on resuming, with no last evaluation.
-            elapsed_s = self._elapsed_s() if self.is_over and not state.is_midway else state.elapsed_s
-            resume = {
-                "state": asdict(replace(state, elapsed_s=elapsed_s)),
-                "optimizer": self._optimizer.whole_state(self._host),
-                "optimizer_config": self._optimizer_config and self._optimizer_config._asdict(),
-                "primed": isinstance(self.model, Transformer) and self.model._is_primed,
-                "choices": self._choices,
-                "dtype": self.settings.dtype,
-                "log": dumps(self._log.rows),
-                "tracker_id": self._log.tracker_id,
+        with self.lock:
+            optimizer = self.optimizer.state_dict()
+            if self.config.shard:  # the other ranks send their shards, and keep nothing
+                optimizer = tree_map_only(Tensor, lambda tensor: full_tensor(tensor).to(self.host or "meta"), optimizer)
+            resume = self.kept | {
+                "state": asdict(state or self.state),
+                "optimizer": optimizer,
+                "primed": self.model._is_primed,
+                "dtype": self.config.dtype,
+                "log": dumps(self.metrics.rows),
+                "tracker_id": self.metrics.tracker_id,
             }
             if self.model._frozen:
                 resume["lora"] = {name: weight.detach() for name, weight in _trained_weights(self.model).items()}
-            self._write(self._folder.path / "last.pt", self._folder.path / "previous.pt", wait=wait, resume=resume)
-            self._unsaved, self._saved_at = None, time.monotonic()
-            self._save_s = self._saved_at - self._step_ended_at
+            self.save(self.folder.path / "last.pt", self.folder.path / "previous.pt", wait=wait, resume=resume)
+            self.unsaved, self._saved_at = None, self.timer.clock()
+            self._save_s = self._saved_at - self.timer.step_ended_at
 
-    def _save_in_haste(self) -> None:
+    def emergency_save(self) -> None:
         """Saves the last whole step, though the next one, or an evaluation, is under way."""
-        with self._steady:
-            self._writer.latest.result()
-            if self._unsaved and not self._unsaved.bad_steps:
-                self._save_last(self._unsaved)
+        with self.lock:
+            self.wait()
+            if self.unsaved and not self.unsaved.bad_steps:
+                self.save_last(self.unsaved)
 
-    def _rescue(self) -> _Interrupted | None:
-        """From another thread, when a signal is overdue. The other ranks stay, as rank 0's device may wait for them."""
-        with self._steady:
-            if rank() > 0 or self.settings.shard or self._has_stopped:
-                return None
+    def wait(self) -> None:
+        """Until the disk has all that was written in the background. Raises the error of a write that failed."""
+        self._writer.latest.result()
+
+    def drain(self) -> None:
+        """Likewise, but forgets a write that failed: the steps since then are still worth saving."""
+        self._writer.shutdown()
+        self._writer = _Writer()
+
+    def finish(self, is_finished: bool) -> None:
+        if self.unsaved:  # the recipe broke out of its loop
+            self.metrics.flush()
+            self.save_last()
+        self.wait()
+        if is_finished and rank() == 0:
+            discard(self.folder.path / "previous.pt")
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self.folder.close()
+
+
+class _Writer(ThreadPoolExecutor):
+    """Writes files in turn, and none after one has failed: a run that resumed from a later last.pt would lack it."""
+
+    def __init__(self) -> None:
+        super().__init__(max_workers=1)
+        self._step, self.latest = 0, self.submit(lambda: None)
+
+    def write(self, step: int, write: Callable[[], object], *, wait: bool) -> None:
+        def in_turn(before: Future[None] = self.latest) -> None:
+            before.result()  # raises its error
+            write()
+
+        if wait or step != self._step:  # or a slow disk would fill the host with copies
+            self.latest.result()
+        if wait:
+            write()
+        else:
+            self._step, self.latest = step, self.submit(in_turn)
+
+
+# Resuming: which save a run goes on from, and what it may replace =====================================================
+KAGGLE_INPUT = Path("/kaggle/input")
+# What `overwrite` gives up, and what a killed run leaves half written
+_RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
+_TENSORBOARD_FILES = "tensorboard/events.*.stockpot"
+_LITTER = re.compile(rf"\.?({_RUN_FILES.pattern}|settings\.json)\.tmp|\.step-\d{{6}}\.old")
+
+
+def _identify_run(
+    model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows, has_own_optimizer: bool, config: TrainConfig
+) -> dict[str, Any]:
+    """What must stay the same for a run to go on. Files are known by their content, so they may move."""
+    shape = {field.name: model.describe().get(field.name) for field in fields(ModelConfig)}
+    first_values = (weight.detach().flatten()[:256].float().cpu().numpy().tobytes() for weight in model.parameters())
+    return shape | {
+        "seq_len": config.seq_len,
+        "seed": config.seed,
+        "optimizer": "the recipe's own" if has_own_optimizer else config.optimizer,
+        "model": model.code_digest if isinstance(model, _UserModel) else model.architecture,
+        "base": digest(*first_values) if config.base else None,
+        "tokenizer": tokenizer and tokenizer.vocabulary_digest,
+        "stride": config.stride,
+        "lora_rank": config.lora_rank or 0,
+        "lora_alpha": config.lora_alpha if config.lora_rank else None,
+        "data": rows.fingerprint,
+        "data files": getattr(rows, "origin", ""),
+    }
+
+
+def _run_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """A key that an older checkpoint lacks is taken as equal, but none of those had LoRA."""
+    was, opaque = {"lora_rank": 0, **was}, ("model", "base", "tokenizer", "data", "data files")
+    changed = [name for name, value in now.items() if was.get(name, value) != value]
+    return ", ".join(name if name in opaque else f"{name} (was {was[name]}, now {now[name]})" for name in changed)
+
+
+class RunFolder:
+    """Decides where a run goes on from, and keeps it from harming what `out` already holds. Only rank 0 looks there."""
+
+    def __init__(self, config: TrainConfig, identity: dict[str, Any], snapshots: float = 0) -> None:
+        self.config, self.identity, self.path, self._snapshots = config, identity, Path(config.out), snapshots
+        self._mark: dict[str, str] = {}  # of the torchrun that overwrote the folder, for settings.json
+        self.resumed_from: Path | None = None
+        self.best_loss = math.inf  # of best.pt, which may be newer than last.pt
+        self._lock: IO[bytes] | None = None
+
+    def open(self, mmap: bool, is_restart: bool) -> dict[str, Any]:
+        """Takes the folder for this run. Returns the checkpoint to resume from, which is empty for a new run."""
+        if (self.path / ".lock").exists():
+            self._take_lock()
+        self._overwrite_once(is_restart)
+        saved = self._find_resume(mmap)
+        self._check()
+        self._take_lock()  # not sooner: a run that is refused leaves nothing behind
+        return saved
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def _take_lock(self) -> None:
+        """The kernel's lock, which dies with its holder. filelock may fall back to a file, which would outlive it."""
+        if self._lock:
+            return
+        with _writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("ab")
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(self._lock.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"another run is using --out={self.path}: stop it, or give another --out.") from None
+        except OSError:
+            warn(f"the disk of {self.path} has no locks: take care that no other run uses this folder.")
+
+    def _overwrite_once(self, is_restart: bool) -> None:
+        """torchrun restarts the same command line, which must not give up what this launch itself has trained."""
+        if self.config.overwrite and (launch := os.environ.get("TORCHELASTIC_RUN_ID")):
+            self._mark = {"overwritten_by": f"torchrun {os.getppid() if launch == 'none' else launch}"}
+            with suppress(OSError, ValueError):
+                earlier = loads((self.path / "settings.json").read_bytes()).get("overwritten_by")
+                if is_restart and earlier == self._mark["overwritten_by"]:
+                    self.config = replace(self.config, overwrite=False)
+
+    def write_settings(self, settings: Mapping[str, Any], device: torch.device) -> None:
+        libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
+        versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
+        machine = {"device_name": device_name(device), "world_size": world_size(), "versions": versions}
+        with write_atomically(self.path / "settings.json") as file:
+            file.write(dumps({**settings, **self._mark, **machine}, indent=2).encode())
+
+    def _foreign(self, path: Path) -> UserError:
+        remedy = f"to go on from it, give --base={path} and another --out"
+        return UserError(f"{path} is another program's, and stays: {remedy}.")
+
+    def _read_own(self, path: Path, mmap: bool = True) -> dict[str, Any]:
+        try:
+            saved = read_checkpoint(path, mmap=mmap)
+        except _ForeignFile:
+            raise self._foreign(path) from None
+        if differences := _run_differences(saved["run"], self.identity):
+            ways_out = "give another --out, or --overwrite" if self._holds(path) else "leave out --resume_from"
+            raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.")
+        return saved
+
+    def _find_resume(self, mmap: bool) -> dict[str, Any]:
+        """The latest sound save in `out`, else in `resume_from`, else the furthest of this run's on Kaggle."""
+        candidates = named_saves(self.config) or self._on_kaggle()
+        for path in candidates:
+            with suppress(_DamagedFile):
+                saved, self.resumed_from = self._read_own(path, mmap), path
+                if "resume" not in saved:
+                    raise UserError(f"{path} holds only weights: resume from a last.pt, or give this as --base.")
+                if path.name == "previous.pt" and path != Path(self.config.resume_from):
+                    warn(f"{path.with_name('last.pt')} is damaged or gone: going back to step {saved['step']}.")
+                return saved
+        if candidates:
+            remedy = "restore it, or start a new run from the best.pt beside it, with --base and another --out"
+            raise UserError(f"{candidates[0]} is damaged, and there is no older save: {remedy}.")
+        return {}
+
+    def _on_kaggle(self) -> list[Path]:
+        steps = {}
+        for path in kaggle_saves(self.config):
             try:
-                self._save_in_haste()
+                steps[path] = self._read_own(path)["step"]
             except UserError as error:
-                return _Interrupted(f"error: {error}", self._signals.number)
-            return self._interruption(self._signals.number)
+                warn(f"not resuming from there: {str(error).rpartition(':')[0]}.")
+        return sorted(steps, key=steps.__getitem__, reverse=True)
 
-    def _between_passes(self) -> None:
-        """Gives way to a signal that is overdue. A sharded run needs all ranks to save, so they ask each other."""
-        with self._steady:  # waits for a rescue: on a GPU, each of its copies would queue behind our passes
+    def _check(self) -> None:
+        """Refuses, before anything is written, a folder in which this run would replace another's work."""
+        base = Path(self.config.base).resolve()
+        if self.config.base and (base == self.path.resolve() or (self._holds(base) and _RUN_FILES.match(base.name))):
+            raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
+        if not self._holds(self.resumed_from):
+            for path in sorted([*self.path.glob("*.pt"), *self.path.glob("step-*/")]):
+                if _is_foreign(path):
+                    raise self._foreign(path)
+                if path.is_file() and not self.config.overwrite:
+                    self._read_own(path)
+            if self.config.overwrite:
+                return
+        self.best_loss = self._loss_of(self.path / "best.pt")
+        if self.best_loss < math.inf and self.resumed_from is None:
+            warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
+
+    def _loss_of(self, best: Path) -> float:
+        try:
+            return self._read_own(best)["val_loss"] if best.is_file() else math.inf
+        except _DamagedFile:
+            warn(f"{best} is damaged: the next evaluation writes a new one.")
+            return math.inf
+
+    def check_room(self, weight_bytes: int, optimizer_bytes: int, steps: float) -> None:
+        """For two of last.pt and of best.pt, as the old stays until the new is whole. The run's files count as room."""
+        n_kept = steps // self.config.keep_every if self.config.keep_every and steps < math.inf else 0
+        essential, snapshots = 4 * weight_bytes + 2 * optimizer_bytes, (n_kept + self._snapshots) * weight_bytes
+        tops = [path for path in self.path.iterdir() if _RUN_FILES.fullmatch(path.name) or _LITTER.fullmatch(path.name)]
+        files = [file for top in tops if not top.is_symlink() for file in (top, *top.glob("*")) if file.is_file()]
+        disk = shutil.disk_usage(self.path)
+        room = disk.free if disk.total else math.inf  # some network disks do not tell
+        renewed = sum(file.stat().st_size for file in files if file.stem.startswith(("best", "last", "previous")))
+        owned = sum(file.stat().st_size for file in files)
+        if (missing := essential - room - (owned if self.config.overwrite else renewed)) > 0:
+            lack = f"{missing / 2**20:,.0f} MiB for the checkpoints, which take up to {essential / 2**20:,.0f}"
+            raise UserError(f"the disk of {self.path} lacks {lack}: make room, or give another --out.")
+        if (missing := essential + snapshots - room - owned) > 0:
+            warn(f"the disk of {self.path} lacks {missing / 2**20:,.0f} MiB for snapshots: make room, or keep fewer.")
+
+    def prepare(self) -> None:
+        """Clears litter and what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
+        last, source = self.path / "last.pt", self.resumed_from
+        gives_up = self.config.overwrite and not self._holds(source)
+        for path in sorted(self.path.iterdir()):
+            is_ours = _RUN_FILES.fullmatch(path.name) and gives_up and (path.is_symlink() or not _is_foreign(path))
+            if is_ours or _LITTER.fullmatch(path.name):
+                discard(path)
+        for path in self.path.glob(_TENSORBOARD_FILES) if gives_up else ():
+            discard(path)
+        if source and not self._holds(source):
+            if (loss := self._loss_of(source.with_name("best.pt"))) < self.best_loss:
+                self._copy_in(source.with_name("best.pt"), "best.pt")
+                self.best_loss = loss
+            self._copy_in(source, last.name)
+        elif source and source.name == "previous.pt":
+            source.replace(last)  # or the next save would keep the damaged file, and drop this one
+
+    def _holds(self, path: Path | None) -> bool:
+        return path is not None and path.resolve().parent == self.path.resolve()
+
+    def _copy_in(self, source: Path, name: str) -> None:
+        with source.open("rb") as old, write_atomically(self.path / name) as new:
+            shutil.copyfileobj(old, new)
+
+
+def saves_in(folder: Path) -> list[Path]:
+    return [path for path in (folder / "last.pt", folder / "previous.pt") if path.is_file()]
+
+
+def named_saves(config: TrainConfig | Settings) -> list[Path]:
+    """Those in `out`, or else in `resume_from`, the latest first."""
+    named = Path(config.resume_from)
+    given = (saves_in(named) if named.is_dir() else [named]) if config.resume_from else []
+    if config.resume_from and not any(path.is_file() for path in given):
+        raise UserError(f"--resume_from: there is no last.pt at {named}: give the folder of a run that has saved.")
+    return given if config.overwrite else saves_in(Path(config.out)) or given
+
+
+def kaggle_saves(config: TrainConfig | Settings) -> list[Path]:
+    return [] if config.overwrite else [*KAGGLE_INPUT.rglob("last.pt"), *KAGGLE_INPUT.rglob("previous.pt")]
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether a checkpoint or an exported folder lacks our mark. A file too damaged to tell is taken as ours."""
+    if path.is_dir():
+        return not any(b"stockpot" in config.read_bytes() for config in path.glob("config.json"))
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        pickles = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+        return not any(FORMAT_KEY.encode() in content for content in pickles)
+    return False
+
+
+# Preemption ===========================================================================================================
+GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills after 10 s, and torchrun after 30.
+
+
+class _Interrupted(UserError):
+    """No mistake, but shown as one is: a message, and no traceback."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number  # not 0, so that `pretrain && sft` does not go on
+
+
+class Preemption:
+    """Turns Ctrl-C and SIGTERM into a save: after the step or, if that takes over `GRACE_S`, of the step before.
+
+    A thread keeps the time: Python runs no handler while the main one is in a long kernel or a collective.
+    """
+
+    def __init__(self, checkpointer: Checkpointer, clock: Callable[[], float]) -> None:
+        self._checkpointer, self._state, self._clock = checkpointer, checkpointer.state, clock
+        self._saves_alone = rank() == 0 and not checkpointer.config.shard
+        self.signal = self.agreed_signal = 0  # as this rank got it, and as all ranks know it
+        self._is_overdue = self._has_stopped = False
+        self._left, self._leaving = threading.Event(), threading.Lock()  # the lock is taken once
+        self._error: BaseException | None = None  # for the main thread to raise
+
+    def control_flags(self) -> dict[str, float]:
+        return {"interrupted": self.signal == signal.SIGINT, "terminated": self.signal == signal.SIGTERM}
+
+    def update_state(self, stats: Mapping[str, float]) -> None:
+        if stats["interrupted"] or stats["terminated"]:
+            self.agreed_signal = signal.SIGINT if stats["interrupted"] else signal.SIGTERM
+
+    def give_way(self, is_slow: bool = False) -> None:
+        """Between micro-batches, to a signal that is overdue. A sharded run needs all ranks to save, so they confer."""
+        with self._checkpointer.lock:  # waits for a rescue: on a GPU, each of its copies would queue behind our work
             pass
-        may_be_slow = self.settings.shard and (self._state.step_s > _GRACE_S or self._is_evaluating)
-        if may_be_slow and (number := max(_from_each_rank(self._signals.number * self._signals.is_overdue))):
-            self._save_in_haste()
-            _from_each_rank(None)
-            raise self._interruption(number)
+        must_confer = self._checkpointer.config.shard and (is_slow or self._state.step_s > GRACE_S)
+        if must_confer and (number := max(all_gather_object(self.signal if self._is_overdue else 0))):
+            self._checkpointer.emergency_save()
+            self.stop(number)
+
+    def stop(self, signal_number: int) -> None:
+        """On all ranks, once they have saved."""
+        self._checkpointer.wait()
+        all_gather_object(None)  # if a rank left sooner, torchrun would stop the one that writes
+        raise self._interruption(signal_number)
+
+    def save_after(self, error: BaseException) -> None:
+        """As an error ends the run, saves its last whole step if it can."""
+        if not self._has_stopped or self._is_overdue:
+            atexit.unregister(_leave_ranks)  # the others may be in a collective, and leaving would wait for them
+        self._checkpointer.drain()  # while a second Ctrl-C can still cut it short
+        if isinstance(error, Exception) and not self._has_stopped and self._saves_alone and self._checkpointer.unsaved:
+            with suppress(Exception):  # the first error is the one to show
+                self._checkpointer.emergency_save()
+            if not self._checkpointer.unsaved:
+                warn(f"the run failed, but is saved at step {self._state.step}: the same command resumes it.")
 
     def _interruption(self, signal_number: int) -> _Interrupted:
         self._has_stopped = True
-        saved = " and saved" * (self.step > 0 and self._unsaved is None)
-        message = f"Stopped{saved} at step {self.step}. Run the same command to resume."
-        return _Interrupted(message + " Leave out --overwrite." * self.settings.overwrite, signal_number)
+        outcome = "Stopped and saved" if self._state.step > 0 and not self._checkpointer.unsaved else "Stopped"
+        message = f"{outcome} at step {self._state.step}. Run the same command to resume."
+        if self._checkpointer.folder.config.overwrite:
+            message += " Leave out --overwrite."
+        return _Interrupted(message, signal_number)
 
-    # Starting and ending ----------------------------------------------------------------------------------------------
+    @contextmanager
+    def signals_caught(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():  # no other may set handlers
+                reader, writer = socket.socketpair()
+                writer.setblocking(False)
+                undo.callback(self._left.set)
+                undo.enter_context(writer)
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    undo.callback(signal.signal, number, signal.signal(number, self._handle))
+                undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+                threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
+            yield
 
-    def __enter__(self) -> Run:
-        with ExitStack() as cleanup:
-            cleanup.enter_context(_explain_failures())
-            cleanup.callback(self._folder.close)
-            self._start()
-            cleanup.enter_context(self._loader)
-            cleanup.enter_context(self._writer)
-            cleanup.callback(self._engine.stop)
-            self._cleanup = cleanup.pop_all()
-        return self
+    def _handle(self, number: int, _frame: object) -> None:
+        self.signal = self.signal or number
+        if error := self._error:
+            self._error = None
+            raise error
 
-    def __exit__(self, *error: Any) -> None:
-        self._log.erase_bar()
-        if error[0] is None:
-            with self._cleanup:
-                if self._unsaved:  # the recipe broke out of its loop
-                    self._log.flush()
-                    self._save_last()
-                self._writer.latest.result()
-                if self._is_finished and rank() == 0:
-                    discard(self._folder.path / "previous.pt")
-                self._engine.gather(torch.device("cpu"))  # the caller gets its model back whole
-            if self._signals.number:
-                raise _Interrupted("The signal came as the run ended. All is saved.", self._signals.number)
+    def _watch(self, reader: socket.socket) -> None:
+        """Python writes each signal's number to this socket at once, whatever the main thread is doing."""
+        with reader:
+            numbers = (byte[0] for byte in iter(partial(reader.recv, 1), b""))
+            heard = (number for number in numbers if number in (signal.SIGINT, signal.SIGTERM))
+            if not (first := next(heard, 0)):
+                return
+            self.signal, first_at = first, self._clock()
+            threading.Thread(target=self._rescue, daemon=True).start()
+            # torchrun passes a second Ctrl-C on as SIGTERM. It also passes on the first, so one `pkill` comes twice.
+            has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
+            for number in heard:
+                is_repeated = self._clock() > first_at + 0.5 if has_launcher else number == signal.SIGINT
+                if first == signal.SIGINT and is_repeated:
+                    self._leave(KeyboardInterrupt())
+
+    def _rescue(self) -> None:
+        """Saves if the run has not ended in time. The other ranks stay, as rank 0's device may wait for them."""
+        self._is_overdue = not self._left.wait(GRACE_S)
+        with self._checkpointer.lock:
+            if not self._is_overdue or not self._saves_alone or self._has_stopped:
+                return
+            try:
+                self._checkpointer.emergency_save()
+                interruption = self._interruption(self.signal)
+            except UserError as error:
+                interruption = _Interrupted(f"error: {error}", self.signal)
+        self._leave(interruption)
+
+    def _leave(self, error: BaseException) -> None:
+        """Raises the error in the main thread. If that stays busy, it ends the process, unless that is a notebook's."""
+        if self._left.is_set() or not self._leaving.acquire(blocking=False):
             return
-        if not self._has_stopped or self._signals.is_overdue:
-            atexit.unregister(_leave_ranks)  # the others may be in a collective, and leaving would wait for them
-        self._writer.shutdown()  # while a second Ctrl-C can still cut it short
-        self._writer = _Writer()  # even after a write has failed, the steps since are worth saving
-        has_failed = isinstance(error[1], Exception) and not self._has_stopped
-        if has_failed and self._unsaved and rank() == 0 and not self.settings.shard:
-            with suppress(Exception):  # the first error is the one to show
-                self._save_in_haste()
-            if not self._unsaved:
-                warn(f"the run failed, but is saved at step {self.step}: the same command resumes it.")
-        self._cleanup.__exit__(*error)
+        self._error = error
+        _thread.interrupt_main()
+        if not self._left.wait(1) and "ipykernel" not in sys.modules:
+            print(error, file=sys.stderr, flush=True)
+            os._exit(128 + self.signal)
 
-    def _start(self) -> None:
-        settings, model, device = self.settings, self.model, self.device
-        lora_rank = getattr(settings, "lora_rank", 0)
-        settings.device, settings.dtype = str(device), str(self._engine.precision).removeprefix("torch.")
-        settings.shard &= _is_distributed()
-        if settings.shard and lora_rank:
-            raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
-        _set_up_device(device, settings.max_vram_gib)
-        is_restart = any(_from_each_rank(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
-        _agree_with_first_rank(self._folder.identity, settings)
-        # On a CPU the optimizer adopts the loaded tensors, and a mapped file would stay in memory with them.
-        saved = _on_first_rank(partial(self._folder.open, mmap=device.type != "cpu", is_restart=is_restart)) or {}
-        model.cast(torch.float32).train()
-        self._restore_progress(saved)
 
-        fitting = min(_from_each_rank(_rows_that_fit(model, settings, device)))
-        self._schedule = _Schedule(settings, len(self._rows), fitting, self._state)
-        fill_in(settings, compile=_from_each_rank(_compiling_pays(model, self._schedule, device))[0])
-        memory = _estimate_memory(model, settings, device)
-        if lora_rank:
-            torch.manual_seed(settings.seed)
-            held_in = torch.float32 if device.type == "cpu" else self._engine.precision
-            _add_lora(model, lora_rank, settings.lora_alpha, held_in)
-        if self.step:
-            _restore_weights(model, saved, device)
-        self._engine.place()
-        config = _from_each_rank(self._optimizer_config)[0] or _default_optimizer(model, settings)  # cards may differ
-        self._optimizer = _Optimizer(self._engine.model, settings, self._engine.precision, config)
-        self._optimizer.restore(saved["resume"]["optimizer"] if saved else {}, device)
+# Metrics: the clock, log.csv, the screen and a tracker ================================================================
+_FIRST_COLUMNS = ("iter", "train_loss", "val_loss", "lr", "elapsed_s", "tokens", "tok_per_s", "grad_norm", "peak_gib")
+_TRACKER_WAIT_S = 30.0  # at the end of a run, for a tracker to catch up
 
-        copies = 3 * 4 * count_parameters(model) + self._optimizer.n_bytes  # best.pt, a snapshot and last.pt
-        self._background_saves &= copies < bytes_available(settings, torch.device("cpu")) / 4
-        _on_first_rank(self._prepare_folder)
-        self._folder.best_loss = _from_each_rank(self._folder.best_loss)[0]
-        _print_summary(self, memory)
-        self._peak_speed = world_size() * _peak_flops(device) / max(1, model.flops_per_token(settings.seq_len))
-        self._saved_at = time.monotonic()
-        self._started_at = self._saved_at - self._state.elapsed_s
 
-    def _restore_progress(self, saved: Mapping[str, Any]) -> None:
-        progress = {key: value for key, value in saved.get("resume", {}).items() if key not in ("optimizer", "lora")}
-        progress = _from_each_rank(progress)[0]
-        if not progress:
-            self._on_start()
+class Timer:
+    """Times the run by this rank's clock. The state takes rank 0's times, so that all ranks follow one schedule."""
+
+    def __init__(self, state: TrainState, clock: Callable[[], float]) -> None:
+        self.state, self.clock, self._pause_s = state, clock, 0.0
+        self._started_at = self._step_started_at = self.step_ended_at = clock()
+
+    def start(self) -> None:
+        self._started_at = self.clock() - self.state.elapsed_s
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.clock() - self._started_at
+
+    def start_step(self) -> None:
+        self._step_started_at = self.clock()
+
+    def end_step(self) -> float:
+        """Returns the step's seconds."""
+        self.step_ended_at = self.clock()
+        return self.step_ended_at - self._step_started_at
+
+    def end_pause(self) -> None:
+        self._pause_s = max(self._pause_s, self.clock() - self.step_ended_at)
+
+    def control_flags(self) -> dict[str, float]:
+        times = {"elapsed_s": self.elapsed_s, "step_s": self.clock() - self._step_started_at, "pause_s": self._pause_s}
+        return times if rank() == 0 else dict.fromkeys(times, 0.0)  # they are summed over the ranks
+
+    def update_state(self, stats: Mapping[str, float]) -> None:
+        state = self.state
+        state.elapsed_s, state.pause_s = stats["elapsed_s"], max(state.pause_s, stats["pause_s"])
+        state.step_s = min(stats["step_s"], 1.5 * state.step_s or math.inf)  # one stall says little of the next step
+
+
+class MetricsLogger:
+    """log.csv and the screen. The rows travel in last.pt, so a resumed log has neither gaps nor repeats."""
+
+    def __init__(self, config: TrainConfig, timer: Timer) -> None:
+        self.config, self.timer, self.state, self.path = config, timer, timer.state, Path(config.out, "log.csv")
+        self.rows: list[dict[str, str]] = []
+        self.peak_speed = 0.0  # the tokens a second that would be an MFU of 100%; 0 if unknown
+        self.tracker_id = ""  # of the run at wandb; it travels with the rows
+        self._tracker: _Tracker | None = None
+        self._has_bar = rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        self._device, self._columns = torch.device(config.device), dict.fromkeys(_FIRST_COLUMNS)
+        self._n_written, self._bar_width, self._drawn_at = 0, 0, -math.inf
+
+    def log_step(self, stats: Mapping[str, float], lr: float, speed: float, schedule: Schedule, is_due: bool) -> None:
+        state, plan, measured = self.state, schedule.plan, {}
+        if not stats["skipped"]:
+            measured = {"train_loss": stats["loss"], "grad_norm": stats["grad_norm"]}
+            measured |= {name: total / stats["count"] for name, total in stats.items() if name.startswith("train/")}
+        elif state.bad_steps and stats["count"]:
+            self.say(f"step {state.step} is skipped: its loss or gradient is not finite")
+        left_s = max(0, min((plan.steps - state.step) * state.step_s, plan.limit_s - state.elapsed_s))
+        step = f"{state.step}/{plan.steps}" if plan.steps < math.inf else state.step
+        loss = "none" if stats["skipped"] else f"{stats['loss']:.4f}"
+        mfu = speed / self.peak_speed if self.peak_speed else None
+        pace = f"{speed:,.0f} tok/s  MFU {mfu:.0%}" if mfu else f"{speed:,.0f} tok/s"
+        line = f"step {step}  loss {loss}  {pace}  ETA {timedelta(seconds=round(left_s))}"
+        self._draw_bar(max(state.step / plan.steps, schedule.time_share), line)
+        if is_due or state.step == 1:
+            self.add(measured | {"lr": lr, "tok_per_s": round(speed), "peak_gib": _peak_gib(self._device), "mfu": mfu})
+            if not self._has_bar:
+                say(f"{line}  lr {lr:.2e}" + "".join(f"  {k} {v:.4g}" for k, v in measured.items() if "/" in k))
+
+    def add(self, values: Mapping[str, float | None]) -> None:
+        """To the row of the present step."""
+        cells = {"iter": str(self.state.step)}
+        if not self.rows or self.rows[-1]["iter"] != cells["iter"]:
+            self.rows.append({})
+        elif self._n_written == len(self.rows):
+            self._n_written = 0  # the file has an older form of this row
+        position = {"elapsed_s": round(self.timer.elapsed_s, 2), "tokens": self.state.rows * self.config.seq_len}
+        for name, value in {**values, **position}.items():
+            if value is not None:
+                style = ".6f" if "loss" in name else ".6g"
+                cells[_column_name(name)] = f"{value:d}" if isinstance(value, int) else f"{value:{style}}"
+        self.rows[-1] |= cells
+        if self._tracker:
+            self._tracker.send(cells)
+
+    def history(self, column: str) -> list[float]:
+        return [float(cell) for row in self.rows if (cell := row.get(_column_name(column)))]
+
+    def flush(self) -> None:
+        """Appends the new rows, or writes the file anew if they bring new columns."""
+        if rank() > 0 or self._n_written == len(self.rows):
             return
-        first_scale, self._state = self._state.loss_scale, _State(**progress["state"])
-        self._log.rows, self._log.tracker_id = loads(progress["log"]), progress.get("tracker_id", "")
-        if progress["dtype"] != self.settings.dtype:
-            self._state.loss_scale = first_scale
-        stored = progress.get("optimizer_config")
-        self._optimizer_config = stored and OptimizerConfig(**stored)
-        if isinstance(self.model, Transformer):
-            self.model._is_primed = progress.get("primed", False)
-        if hasattr(self.settings, "prime"):
-            self.settings.prime = progress.get("primed", False)
+        names = dict.fromkeys(name for row in self.rows[self._n_written :] for name in row)
+        if names.keys() - self._columns.keys():
+            self._columns, self._n_written = self._columns | names, 0
+        with _writing(self.path), self.path.open("a" if self._n_written else "w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, self._columns, lineterminator="\n")
+            if not self._n_written:
+                writer.writeheader()
+            writer.writerows(self.rows[self._n_written :])
+        self._n_written = len(self.rows)
 
-    def _prepare_folder(self) -> None:
-        settings, steps, weights = self.settings, self._schedule.steps, 4 * count_parameters(self.model)
-        if not self.is_over:
-            kept = steps // settings.keep_every if settings.keep_every and steps < math.inf else 0
-            # Two of last.pt and two of best.pt: the old one stays until the new one is whole.
-            self._folder.check_room(4 * weights + 2 * self._optimizer.n_bytes, (kept + self._snapshots) * weights)
-        self._folder.prepare()
-        _write_settings(self._folder.path / "settings.json", settings, self.device)
-        self._log.flush()
+    def track(self, name: str, settings: Mapping[str, Any]) -> _Tracker:
+        """A tracker is offered every row from the first, so it may also join a run halfway, or on another machine."""
+        if name == "wandb":
+            self.tracker_id = os.environ.get("WANDB_RUN_ID") or self.tracker_id or os.urandom(6).hex()
+        self._tracker = _Tracker(name, self.path.parent, self.tracker_id, settings)
+        for row in self.rows:
+            self._tracker.send(row)
+        return self._tracker
 
+    def say(self, text: str) -> None:
+        self.erase_bar()
+        say(text)
 
-# Kernels: the fastest way to each of the model's sums, by device ======================================================
-_Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor] | None  # or a kernel that needs none, from q, k and v
-# On recent cards SDPA prefers cuDNN, which is the fastest. But it plans each new shape anew, and is reported to give
-# NaN under a mask (pytorch 196678) and to corrupt decoding (193893).
-without_cudnn = partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    def _draw_bar(self, share: float, text: str) -> None:
+        if self._has_bar and self.timer.clock() - self._drawn_at > 0.25:
+            line = f"[{'#' * round(12 * min(share, 1)):-<12}] {text}"[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{line:<{self._bar_width}}", end="", flush=True)
+            self._bar_width, self._drawn_at = len(line), self.timer.clock()
 
-
-def visible_keys(positions: Tensor, memory: _Memory | None = None) -> Tensor:
-    """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
-    keys = torch.arange(memory.keys.size(2) if memory else positions.size(1), device=positions.device)
-    distance = (memory.slots if memory else keys)[:, None] - keys
-    return (distance >= 0) & (distance <= positions[:, None, :, None])
-
-
-def _is_all_16_bit(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the residual stream and the weights that FSDP gathers take `dtype` too. In float16, sums may overflow."""
-    return device.type == "cuda" and dtype == torch.bfloat16
+    def erase_bar(self) -> None:
+        if self._bar_width:
+            print("\r" + " " * self._bar_width, end="\r", flush=True)
+            self._bar_width = 0
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
-    if callable(mask):
-        return mask(q, k, v)
-    if q.size(2) == 1:  # decoding: heads that share keys pose as several queries, so that the keys are read once
-        stacked = q.reshape(len(q), k.size(1), -1, q.size(3))
-        return F.scaled_dot_product_attention(stacked, k, v, mask, dropout).reshape(q.shape)
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
-        return _attend_by_matmul(q, k, v, mask, dropout)
-    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
-        # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, enable_gqa=q.size(1) != k.size(1))
+class _Tracker:
+    """Reports to TensorBoard or wandb from a thread of its own, so that no error or dead network can stop training."""
+
+    def __init__(self, name: str, out: Path, run_id: str, settings: Mapping[str, Any]) -> None:
+        self._name, self._out, self._run_id, self._settings = name, out, run_id, dict(settings)
+        self._rows = queue.SimpleQueue[tuple[int, dict[str, float]] | None]()
+        self._thread, self._is_given_up = threading.Thread(target=self._report, daemon=True), False
+        self._thread.start()
+
+    def send(self, row: Mapping[str, str]) -> None:
+        if self._thread.is_alive():
+            self._rows.put((int(row["iter"]), {name: float(cell) for name, cell in row.items() if name != "iter"}))
+
+    def close(self) -> None:
+        self._rows.put(None)
+        self._thread.join(_TRACKER_WAIT_S)
+        self._is_given_up = self._thread.is_alive()
+        if self._is_given_up:
+            warn(f"{self._name} does not answer, and may lack the latest steps. log.csv has them all.")
+
+    def _report(self) -> None:
+        name = self._name
+        try:
+            with needs(f"--tracker={name}", f"install the {name} extra (pip install {name})"):
+                (self._to_wandb if name == "wandb" else self._to_tensorboard)(iter(self._rows.get, None))
+        except Exception as error:
+            if not self._is_given_up:
+                warn(f"training goes on without {name}: {first_line(error)}.")
+
+    def _to_tensorboard(self, rows: Iterable[tuple[int, dict[str, float]]]) -> None:
+        """A new file replaces the earlier ones, which may hold steps that a kill undid."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        for path in self._out.glob(_TENSORBOARD_FILES):
+            path.unlink()
+        folder = self._out / "tensorboard"
+        with SummaryWriter(folder, purge_step=0, flush_secs=10, filename_suffix=".stockpot") as writer:
+            for step, values in rows:
+                for name, value in values.items():
+                    writer.add_scalar(name, value, step)
+
+    def _to_wandb(self, rows: Iterable[tuple[int, dict[str, float]]]) -> None:
+        import wandb
+
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_TRACKER_WAIT_S))  # or a dead network keeps the process alive
+        out, project = str(self._out), os.environ.get("WANDB_PROJECT", "stockpot")
+        with wandb.init(
+            project=project, id=self._run_id, resume="allow", name=os.environ.get("WANDB_NAME", out), dir=out,
+            config=self._settings, allow_val_change=True, settings={"console": "off"},
+        ) as run:  # fmt: skip
+            first_new = run.step
+            for step, values in rows:
+                if step >= first_new:
+                    run.log(values, step=step)
 
 
-def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """Attention spelled out: on short rows, 3 times as fast as the CPU's SDPA, which gains nothing from bfloat16."""
-    rows, heads, length, size = q.shape
-    if mask is None:
-        mask = torch.ones(length, length, dtype=torch.bool).tril()
-    scores = (q * size**-0.5).reshape(rows, k.size(1), -1, size) @ k.mT  # heads that share keys are stacked
-    weights = (scores.view(rows, heads, length, length) + torch.where(mask, 0, -math.inf).to(q.dtype)).softmax(-1)
-    return (F.dropout(weights, dropout).view_as(scores) @ v).view(q.shape)
+def _column_name(name: str) -> str:
+    """Names come from data, and a spreadsheet must find in them neither a new line nor a cell that is a formula."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]|(?:^|(?<=[;,]))[ \"]*[=+\-@]", "_", name)
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not (x.is_cpu and x.numel() == x.size(-1) and x.dtype == torch.float32):
-        return F.linear(x, weight, bias)
-    # For a single token the BLAS may use one thread, which cannot fill the memory bus. A batch goes to all of them.
-    parts = math.gcd(len(weight), 64)
-    y = torch.bmm(x.view(1, -1).expand(parts, 1, -1), weight.view(parts, -1, x.size(-1)).mT).view(*x.shape[:-1], -1)
-    return y if bias is None else y + bias.to(y.dtype)
+def _validate(run: Run, batches: Iterable[Batch]) -> dict[str, float]:
+    losses, n_targets, n_bytes = [], 0, 0
+    for batch in batches:
+        run.preemption.give_way(is_slow=True)
+        losses.append(run.model.loss(run.model.to_device(batch, run.device)))  # read later: the device stays busy
+        n_targets += len(batch.target_index)
+        n_bytes += run.tokenizer.count_bytes(batch.target_ids) if run.tokenizer else 0
+    local = {"loss": sum(map(float, losses)), "n_targets": n_targets, "n_bytes": n_bytes}
+    sums = {name: total.item() for name, total in all_reduce(local, run.device).items()}
+    if not sums["n_targets"]:
+        raise UserError("the validation rows hold no targets: check --val_data, or raise --eval_tokens.")
+    per_byte = {"val_bpb": sums["loss"] / math.log(2) / sums["n_bytes"]} if sums["n_bytes"] else {}
+    return {"val_loss": sums["loss"] / sums["n_targets"]} | per_byte
 
 
-class _Linear(nn.Linear):
-    def reset_parameters(self) -> None:
-        """The matrix is left to `Transformer._initialise`, or to the weights that are about to be loaded."""
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _project(x, self.weight, self.bias)
-
-
-class _RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
-        return normed.to(_matmul_dtype(x))  # once, where autocast would do it for each matrix that reads it
+def _show_samples(run: Run, tokenizer: Tokenizer, prompts: Sequence[str], max_new_tokens: int, encode: Any) -> None:
+    if rank() > 0:
+        return
+    prompt_ids = list(map(encode or tokenizer.encode_prompt, prompts))
+    steps = generate(run.model, tokenizer, prompt_ids, max_new_tokens, Sampler(), run.config.seed)
+    for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
+        text = tokenizer.decode([i for i in ids if i is not None], continues=bool(prompt))
+        text = f"{prompt}\n-> {text.lstrip()}" if encode else prompt + text
+        run.say(f"sample at step {run.step}:\n  | " + text.replace("\n", "\n  | "))
 
 
-def _matmul_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+def _print_summary(run: Run, memory: str) -> None:
+    model, plan, config = run.model, run.plan, run.config
+    limits = [f"{plan.limit_s / 60:g} min"] if plan.limit_s < math.inf else []
+    if plan.steps < math.inf:
+        rows = min(plan.row_limit, run.state.rows + (plan.steps - run.step) * plan.step_rows)
+        limits.append(f"{plan.steps:,} steps, {rows * plan.seq_len:,} tokens, {rows / plan.epoch_rows:.2f} epochs")
+    described, sizes = model.describe(), ("vocab_size", "n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
+    shape = ", ".join(f"{name} {described[name]}" for name in sizes if name in described)
+    n_lora = sum(weight.numel() for weight in _trained_weights(model).values()) if model._frozen else 0
+    lora = f"; frozen, with {n_lora:,} more in LoRA" if n_lora else ""
+    compiled, sharded = ", compiled" if run.parallel.is_compiled else "", ", sharded" if config.shard else ""
+    at_most = "at most " if config.warmup_steps is None and plan.limit_s < math.inf else ""
+    group_lrs = [f"{group} {config.lr * multiple:.3g}" for group, multiple in run.optimizer.lr_multiples.items()]
+    resuming = f", resuming at step {run.step} from {run.checkpointer.folder.resumed_from}" if run.step else ""
+    say(
+        f"model     {count_parameters(model) - n_lora:,} parameters: {shape}{lora}\n"
+        f"machine   {world_size()} x {device_name(run.device)}; {config.dtype}{compiled}{sharded}\n"
+        f"memory    {memory}\n"
+        f"step      {plan.global_tokens:,} tokens in rows of {plan.seq_len}: batch_size "
+        f"{plan.batch_size} x grad_accum_steps {plan.grad_accum_steps} x {world_size()} ranks\n"
+        f"budget    {' or '.join(limits)}; an epoch is {plan.epoch_rows:,} rows\n"
+        f"optimizer {run.optimizer.name}, {config.schedule}, {at_most}{run.schedule.warmup_steps} warm-up steps; "
+        f"lr {config.lr:g}: {', '.join(group_lrs)}\n"
+        f"out       {run.config.out}{resuming}"
+    )
 
 
 # Priming: a new model starts from the data's counts of token pairs ====================================================
@@ -1435,7 +2461,7 @@ def prime_weights(model: Transformer, rows: Sequence[Row], embedding_rms: float 
     # Noise tells rare tokens apart, and makes all rows equally long, so that the final norm changes none.
     noise = F.normalize(torch.randn(model.vocab_size, width - 1 - before.size(1)))
     noise *= (room - (scale * before).square().sum(1, keepdim=True)).clamp(min=0).sqrt()
-    embedding = F.pad(torch.cat([scale * before, noise], 1), (1, 0), value=constant)  # (vocab, width), of RMS 1
+    embedding = F.pad(torch.cat([scale * before, noise], 1), (1, 0), value=constant)  # (V, C), of RMS 1
     model.embed_tokens.weight.copy_(embedding_rms * embedding)
     model.head.copy_(torch.cat([(log_prior - log_prior.mean()) / constant, after / scale, 0 * noise], 1))
     for name, weight in model.named_parameters():
@@ -1480,28 +2506,28 @@ class _LoRA(nn.Module):
         return change.T if self.is_transposed else change
 
 
-def _add_lora(model: LanguageModel, lora_rank: int, alpha: float, held_in: torch.dtype) -> None:
-    """Frozen matrices are rounded to `held_in`. Their exact values stay on the host, for checkpoints."""
+def add_lora(model: LanguageModel, lora_rank: int, alpha: float, frozen_dtype: torch.dtype) -> None:
+    """Frozen matrices are rounded to `frozen_dtype`. Their exact values stay on the host, for checkpoints."""
     inside = dict.fromkeys(module for block in model.blocks for module in block.modules())
     linears: list[Any] = [m for m in inside if type(m) in (_Linear, nn.Linear) or type(m).__name__ == "Conv1D"]
     if not linears:
         raise UserError("--lora_rank finds no linear layers in this model's blocks: leave it out.")
     for weight in model.parameters():
         model._frozen[weight] = weight.data.cpu(), None
-        weight.requires_grad_(False).data = weight.data.to(held_in if weight.ndim > 1 else weight.dtype)
+        weight.requires_grad_(False).data = weight.data.to(frozen_dtype if weight.ndim > 1 else weight.dtype)
     for linear in linears:
         linear.lora = _LoRA(linear.weight, not isinstance(linear, nn.Linear), lora_rank, alpha)  # GPT-2's are (in, out)
         linear.register_forward_hook(_with_lora)
         model._frozen[linear.weight] = model._frozen[linear.weight][0], linear.lora
     for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
-        table.register_forward_hook(lambda _table, _inputs, output: output.float())  # the residual stream's precision
+        table.register_forward_hook(lambda _table, _inputs, output: output.float())  # the residual stream's dtype
 
 
 def _with_lora(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return output + linear.lora(inputs[0])
 
 
-# A model of your own ==================================================================================================
+# Other models: one of your own ========================================================================================
 class _UserModel(LanguageModel):
     """Adapts a module whose `forward(idx, targets=None)` returns `(logits, mean loss)`."""
 
@@ -1529,17 +2555,20 @@ class _UserModel(LanguageModel):
         logits, mean = self.module(batch.inputs, batch.targets.clamp(min=0))
         if logits is None and self._is_sharded:  # the second pass below, on one rank alone, would hang the others
             raise UserError("under --shard, your model's forward must return its logits beside the loss.")
-        if len(batch.scored) == batch.targets.numel():
-            return mean * len(batch.scored)
+        if (n_targets := len(batch.target_index)) == batch.targets.numel():
+            return mean * n_targets
         if logits is None:  # then there is only torch's default to rely on
-            return (self.module(batch.inputs, batch.targets)[1] if len(batch.scored) else mean) * len(batch.scored)
+            return (self.module(batch.inputs, batch.targets)[1] if n_targets else mean) * n_targets
         return F.cross_entropy(logits.flatten(0, -2).float(), batch.targets.flatten(), reduction="sum")
 
     def forward(self, idx: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         return self.module(idx, targets)
 
-    def _hot_spots(self) -> Sequence[nn.Module]:
-        return [self.module]
+    def map_logits(self, batch: Batch, function: _OfLogits) -> Tensor:
+        logits = self.module(batch.inputs, batch.targets.clamp(min=0))[0]  # (B, T, V), all at once
+        if logits is None:
+            raise UserError("for this objective, your model's forward must return its logits beside the loss.")
+        return function(logits.flatten(0, -2)[batch.target_index].float(), batch.target_ids)
 
 
 def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, Tensor] | None = None) -> LanguageModel:
@@ -1558,6 +2587,119 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
         load_weights(module, weights)
     code_digest = digest(ast.unparse(ast.parse(Path(path).read_bytes())))  # comments and layout may change
     return module if isinstance(module, Transformer) else _UserModel(module, config, code_digest)
+
+
+# Checkpoint files =====================================================================================================
+FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 2
+
+
+class Pretrained(NamedTuple):
+    """A model with trained weights, and what is known about it."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer | None
+    optimizer: str | None = None  # what trained it, if we did
+    is_hugging_face: bool = False
+
+    def required_tokenizer(self, name: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{name} carries no tokenizer: give the one that it was trained with as --tokenizer.")
+        return self.tokenizer
+
+    def with_tokenizer(self, given: Tokenizer | None) -> Pretrained:
+        """Takes a tokenizer if the model has none. One that does not fit is refused."""
+        if given and self.tokenizer and given.vocabulary_digest != self.tokenizer.vocabulary_digest:
+            remedy = "leave out --tokenizer, and make any token files with the model's own"
+            raise UserError(f"the model was trained with another tokenizer, which it carries: {remedy}.")
+        tokenizer = self.tokenizer or given
+        if tokenizer and tokenizer.size > self.model.vocab_size:
+            cause = f"the tokenizer has {tokenizer.size} ids and the model only {self.model.vocab_size}"
+            raise UserError(f"{cause}: give the one that it was trained with as --tokenizer.")
+        if given and not self.tokenizer and given.size < 0.9 * self.model.vocab_size - 64:
+            warn(f"the tokenizer has only {given.size} ids and the model {self.model.vocab_size}: is it the right one?")
+        return self._replace(tokenizer=tokenizer)
+
+
+def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
+    """The model in one of our checkpoints, or the best one in a run's folder."""
+    path = Path(path)
+    if path.is_dir():
+        path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
+    return rebuild(read_checkpoint(path), model_file)
+
+
+def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
+    """From a checkpoint's content. A transformers `model` must come ready, as only interop/ can build one."""
+    if model_file:
+        model = load_user_model(model_file, saved["config"], saved["model"])
+    elif saved["architecture"] == Transformer.architecture:
+        model = Transformer(ModelConfig.of(saved["config"]), saved["model"])
+    elif saved["architecture"] == _UserModel.architecture:
+        raise UserError("the checkpoint holds a model of your own: name the file that defines it, as --model=model.py.")
+    elif model is None:
+        raise UserError("the checkpoint holds a transformers model, which needs interop/: run this in the repository.")
+    return Pretrained(model.eval(), saved["tokenizer"] and Tokenizer(**saved["tokenizer"]), saved["optimizer"])
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], *, assign: bool = False) -> None:
+    try:
+        module.load_state_dict(weights, assign=assign)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip().replace("from checkpoint", "from the file")[:250]
+        raise UserError(f"the saved weights do not fit the model ({cause}): is it the right file?") from None
+
+
+def host_weights(model: LanguageModel, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    """The state dict on the CPU, with any LoRA merged, and with tied weights still one tensor."""
+
+    def on_host(weight: Tensor) -> Tensor:
+        exact, lora = model._frozen.get(weight, (weight.detach(), None))
+        merged = exact + lora.change() if lora else exact
+        return merged.to("cpu", dtype if merged.is_floating_point() else merged.dtype)
+
+    weights = model.network.state_dict(keep_vars=True)
+    weights = {name: weight for name, weight in weights.items() if not (model._frozen and weight.requires_grad)}
+    copies = {weight: on_host(weight) for weight in set(weights.values())}
+    return {name: copies[weight] for name, weight in weights.items()}
+
+
+class _ForeignFile(UserError):
+    """A sound torch file that stockpot did not write."""
+
+
+class _DamagedFile(UserError):
+    """One that is cut short, or fails its checksums."""
+
+
+def read_torch_file(path: Path, *, mmap: bool = True) -> Any:
+    """The file's tensors, on the CPU, and plain values. Nothing in it is executed."""
+    if not path.is_file():
+        raise UserError(f"there is no checkpoint at {path}: check the path.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load ignores the checksums
+                raise zipfile.BadZipFile
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        code = f"code ({wanted[1]})" if (wanted := re.search(r"GLOBAL (\S+)", str(error))) else "code"
+        remedy = "If you trust it, save its tensors alone."
+        raise _ForeignFile(f"{path} is not a plain checkpoint: loading it would run {code}. {remedy}") from None
+    except Exception as error:  # a wrong bit in an archive's index can raise anything
+        if is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise  # the machine's fault, and not the file's
+        raise _DamagedFile(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
+
+
+def check_format(saved: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(saved, dict) or FORMAT_KEY not in saved:
+        raise _ForeignFile(f"{path} is not a stockpot checkpoint: name a best.pt or last.pt that a recipe wrote.")
+    if saved[FORMAT_KEY] > _FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer stockpot: update this one.")
+    return saved
+
+
+def read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
+    return check_format(read_torch_file(path, mmap=mmap), path)
 
 
 # Tokenizer ============================================================================================================
@@ -1731,28 +2873,20 @@ def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-class _Memory(NamedTuple):
-    """One layer's cached keys and values, and the slots among them that the new tokens take."""
-
-    keys: Tensor
-    values: Tensor
-    slots: Tensor
-
-
 class KVCache:
-    """What a model has read. Ours decodes from it at fixed shapes, as a graph on CUDA, and fused if `compiled`."""
+    """The keys and values of what a model has read. Ours decodes at fixed shapes: on CUDA, as one graph."""
 
     def __init__(self, *, compiled: bool = False) -> None:
         self.length = 0
         self._compiled = compiled
-        self._stores: list[Tensor] = []  # each layer's keys, then its values: [row, head, slot, head_dim]
+        self._stores: list[Tensor] = []  # each layer's keys, then its values: (B, KV, S, D)
         self._step: Callable[[], Tensor] | None = None  # decodes one token into these very stores
-        self._inputs: list[Tensor] = []  # what it reads: ids, positions and slots
+        self._inputs: list[Tensor] = []  # what it reads: ids, positions and input_pos
         self._foreign: Any = None  # where another architecture keeps its own
         self._row: list[int] = []  # the ids that were read, so that a later prompt can reuse those it begins with
 
-    def _admit(self, model: Transformer, ids: Tensor, *, whole: bool = False) -> list[_Memory]:
-        """Makes room for `ids`. The memories end with them, or are the `whole` stores, whose shape seldom changes."""
+    def _extend(self, model: Transformer, ids: Tensor, *, whole: bool = False) -> list[LayerCache]:
+        """Makes room for `ids`. Each layer's cache ends with them, or is `whole`, so that its shape seldom changes."""
         config, start, stop = model.config, self.length, self.length + ids.size(1)
         if not self._stores or stop > self._stores[0].size(2):  # doubling makes the copies cheap, and new shapes few
             shape = (len(ids), config.n_kv_head, max(256, 2 * power_of_two_below(stop)), config.head_dim)
@@ -1760,17 +2894,17 @@ class KVCache:
             for old, new in zip(self._stores, grown, strict=False):
                 new[:, :, :start] = old[:, :, :start]
             self._stores, self._step = grown, None
-        self.length, slots = stop, torch.arange(start, stop, device=ids.device)
+        self.length, input_pos = stop, torch.arange(start, stop, device=ids.device)
         stores = self._stores if whole else [store[:, :, :stop] for store in self._stores]
-        return [_Memory(keys, values, slots) for keys, values in zip(stores[::2], stores[1::2], strict=True)]
+        return [LayerCache(keys, values, input_pos) for keys, values in zip(stores[::2], stores[1::2], strict=True)]
 
     def _decode(self, model: Transformer, ids: Tensor, positions: Tensor) -> Tensor:
-        memories = self._admit(model, ids, whole=True)
+        caches = self._extend(model, ids, whole=True)
         if self._step:
-            torch._foreach_copy_(self._inputs, [ids, positions, memories[0].slots])
+            torch._foreach_copy_(self._inputs, [ids, positions, caches[0].input_pos])
             return self._step()
         ids, positions = (x.clone(memory_format=torch.contiguous_format) for x in (ids, positions))
-        self._inputs, arguments = [ids, positions, memories[0].slots], (model, ids, positions, memories)
+        self._inputs, arguments = [ids, positions, caches[0].input_pos], (model, ids, positions, caches)
         try:
             step = partial(torch.compile(_decode, fullgraph=True) if self._compiled else _decode, *arguments)
             self._step = _as_cuda_graph(step, ids.device)
@@ -1781,10 +2915,10 @@ class KVCache:
             return self._step()
 
 
-def _decode(model: Transformer, ids: Tensor, positions: Tensor, memories: Sequence[_Memory]) -> Tensor:
-    visible = visible_keys(positions, memories[0])
-    mask = torch.where(visible, 0, -math.inf).to(memories[0].keys.dtype)  # once, where SDPA would in each layer
-    return _project(model._run_layers(ids, positions, mask, memories)[:, 0], model.head)
+def _decode(model: Transformer, ids: Tensor, positions: Tensor, caches: Sequence[LayerCache]) -> Tensor:
+    """From one token of each row, (B, 1), to its logits, (B, V)."""
+    mask = torch.where(attention_mask(positions, caches[0]), 0, -math.inf)  # made additive once, not in each layer
+    return _linear(model._run_layers(ids, positions, mask.to(caches[0].keys.dtype), caches)[:, 0], model.head)
 
 
 def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
@@ -1805,7 +2939,7 @@ def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable
     return replay
 
 
-# Data on disk: finding files, and reading stretches of tokens =========================================================
+# Files: finding them, reading stretches of tokens, and writing safely =================================================
 _SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
 
@@ -1916,173 +3050,54 @@ def digest(*parts: str | bytes) -> str:
     return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:24]
 
 
-# Engine: the forward and backward passes, made fast ===================================================================
-class _Engine:
-    """Precision, compiling, activation checkpointing, DDP and FSDP. None of them changes what is computed."""
-
-    def __init__(self, model: LanguageModel, settings: Settings, device: torch.device) -> None:
-        self.model, self.settings, self.device = model, settings, device
-        self.precision = pick_dtype(settings.dtype, device)
-        self._objective: Any = _Objective(model)
-        self._wrappers = ExitStack()
-        self._shards: dict[Tensor, Tensor] = {}  # for each weight of the caller's model, the one that is trained
-
-    def place(self) -> None:
-        """Moves the weights to the device. Under `shard` they go to a twin, which becomes `self.model`. The caller's
-        model is then hollow, but within `gathered`. So all that evaluates, samples, saves or exports gets a plain
-        model, and may use it on one rank alone.
-        """
-        if not self.settings.shard:
-            self.model.to(self.device)
-            return
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        plain, mesh = self.model, dist.init_device_mesh(self.device.type, (world_size(),))
-        uncopied: dict[int, Any] = {id(w): nn.Parameter(w.data, w.requires_grad) for w in plain.parameters()}
-        self.model = deepcopy(plain, uncopied | {id(buffer): buffer for buffer in plain.buffers()})
-        self._objective, self.model._is_sharded = _Objective(self.model), True
-        gathered_as = self.precision if _is_all_16_bit(self.device, self.precision) else None
-        policy = MixedPrecisionPolicy(gathered_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        try:
-            for module in (*self.model.blocks, self._objective):
-                fully_shard(module, mesh=mesh, mp_policy=policy)
-        except ValueError as error:
-            raise UserError(f"this model cannot be sharded ({first_line(error)}): leave out --shard.") from None
-        self._shards = dict(zip(plain.parameters(), self.model.parameters(), strict=True))
-        for weight in self._shards:
-            weight.data = torch.full((), math.nan, device=self.device).expand(weight.shape)
-
-    def gather(self, device: torch.device | None) -> None:
-        """Fills a hollow model. Every rank must call it; one that names no device only lends its parts."""
-        for weight, shard in self._shards.items():
-            whole = _all_parts(shard)
-            if device:
-                weight.data = whole.to(device)
-
-    @contextmanager
-    def gathered(self, device: torch.device | None) -> Iterator[None]:
-        before = {weight: weight.data for weight in self._shards}
-        try:
-            self.gather(device)
-            yield
-        finally:
-            for weight, data in before.items():
-                weight.data = data
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        if self.precision == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.device.type, self.precision, cache_enabled=not self.settings.shard)  # of all weights
-
-    def backward(
-        self, batches: Sequence[Batch], scale: float, before_pass: Callable[[], None] = lambda: None
-    ) -> Tensor:
-        """Returns the summed loss, and leaves `scale` times its gradient, summed over the ranks, in the weights."""
-        scale *= world_size()  # DDP and FSDP average
-        if self.precision == torch.float16:
-            self.model.criterion.grad_scale = torch.full((), scale, device=self.device)
-        total = torch.zeros((), device=self.device)
-        for batch in batches:
-            before_pass()
-            syncs = batch is batches[-1] or not isinstance(self._objective, nn.parallel.DistributedDataParallel)
-            is_unmasked = isinstance(self.model, Transformer) and batch.positions is None  # others make their own masks
-            attention_kernels = nullcontext() if is_unmasked else without_cudnn()
-            with nullcontext() if syncs else self._objective.no_sync(), attention_kernels:
-                with self.autocast():
-                    loss = self._objective(self.model.to_device(batch, self.device))
-                (loss * scale).backward()
-            total += loss.detach()
-        return total
-
-    def start(self, batch: Batch) -> None:
-        if self.settings.compile:
-            self._compile(batch)
-        if not self.settings.compile:
-            self._recompute_blocks()
-        if _is_distributed() and not self.settings.shard:
-            self._objective = nn.parallel.DistributedDataParallel(
-                self._objective,
-                gradient_as_bucket_view=True,
-                find_unused_parameters=not isinstance(self.model, Transformer),
-            )
-            self._rehearse(batch)  # DDP regroups its buckets after one pass, which would change a resumed run's bits
-
-    def stop(self) -> None:
-        """Leaves the model as plain as it came."""
-        self._wrappers.close()
-        self.model.zero_grad()
-
-    def _compile(self, batch: Batch) -> None:
-        try:
-            torch.compiler.reset()
-            self._wrap(self.model._hot_spots(), torch.compile)
-            self._wrap([self.model.criterion], _compiled_for_any_count)
-            self._recompute_blocks()
-            self._rehearse(batch)  # a missing compiler shows only in the first forward or backward pass
-            self._wrappers.enter_context(torch._dynamo.config.patch(suppress_errors=True))  # for shapes yet to come
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            warn(f"torch.compile failed, so training runs without it: {first_line(error)}")
-            self.settings.compile = False
-            self.stop()
-
-    def _recompute_blocks(self) -> None:
-        if self.settings.activation_checkpointing:
-            self._wrap(self.model.blocks, partial(partial, recompute, use_reentrant=False))
-
-    def _wrap(self, modules: Sequence[Any], wrap: Callable[[Any], Any]) -> None:
-        """Wraps each module's forward in place, so weights keep their names. Evaluation and sampling go around it."""
-
-        def forward(module: nn.Module, plain: Any, wrapped: Any, *args: Any, **kwargs: Any) -> Any:
-            return (wrapped if module.training else plain)(*args, **kwargs)
-
-        for module in modules:
-            self._wrappers.callback(setattr, module, "forward", module.forward)
-            module.forward = partial(forward, module, module.forward, wrap(module.forward))
-
-    def _rehearse(self, batch: Batch) -> None:
-        self.backward([batch], 1.0)
-        self.model.zero_grad()
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """Explains a write that fails."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save wraps the OSError of a full disk
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        remedy = "check its permissions" if isinstance(cause, PermissionError) else "make room"
+        reason = cause.strerror or cause  # numpy gives no errno
+        raise UserError(f"cannot write {path} ({reason}): {remedy}, or choose another place.") from None
 
 
-class _Objective(nn.Module):
-    """Makes the loss a forward pass, which is where DDP and FSDP expect every weight to be used."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.model.loss(batch)
-
-
-def _compiled_for_any_count(criterion: Any) -> Any:
-    """Each batch has its own number of targets. Told so at once, the compiler does not start again when it changes."""
-    compiled = torch.compile(criterion)
-
-    def call(logits: Tensor, targets: Tensor, with_grad: bool) -> Any:
-        if len(targets) == 1:  # which the compiler treats as a case of its own
-            return criterion(logits, targets, with_grad)
-        targets = targets.clone()  # of a slice, it would watch the whole tensor's size too
-        for tensor in (logits, targets):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(logits, targets, with_grad)
-
-    return call
+@contextmanager
+def write_atomically(path: Path, *, keep_old_as: Path | None = None) -> Iterator[IO[bytes]]:
+    """Whatever happens, `path` holds either its old content or all of the new."""
+    unfinished = path.with_name(path.name + ".tmp")
+    try:
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if keep_old_as:
+                keep_old_as.unlink(missing_ok=True)  # first, so that the disk never holds three
+            with unfinished.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_old_as and path.exists():
+                try:
+                    os.link(path, keep_old_as)
+                except OSError:  # Google Drive and FAT have no links, so there `path` is gone for a moment
+                    path.replace(keep_old_as)
+            unfinished.replace(path)
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
 
 
-def _compiling_pays(model: LanguageModel, schedule: _Schedule, device: torch.device) -> bool:
-    """The compiler takes about a minute and saves about a quarter of the time, so five must be left to run."""
-    if device.type == "mps" or (device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0)):
-        return False
-    settings, state = schedule.settings, schedule.state
-    flops = (schedule.steps - state.step) * settings.global_tokens * model.flops_per_token(settings.seq_len)
-    by_work = flops / expected_flops(device, model.describe().get("n_embd", 1024))
-    return min(by_work, schedule.limit_s - state.elapsed_s) > 300
+def discard(path: Path) -> None:
+    """Deletes a file, link or folder. A folder first loses its name, so that no half of it passes for the whole."""
+    with _writing(path):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path if path.name[0] == "." else path.rename(path.with_name(f".{path.name}.old")))
+        else:
+            path.unlink(missing_ok=True)
 
 
-# Machine: device and precision ========================================================================================
+# Devices ==============================================================================================================
 _PEAK_TFLOPS = {
     "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
     "L40S": 362, "A100": 312, "RTX 5090": 210, "RTX 4090": 165, "V100": 125, "L4": 121, "RTX 3090": 71, "T4": 65,
@@ -2102,13 +3117,13 @@ def pick_device(name: str = "auto") -> torch.device:
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     present = ["cpu"] if name == "cpu" else [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in present and not (name == "mps" and has_mps):
-        choices = ", ".join([*present, *["mps"] * has_mps, "cpu"])
+        choices = ", ".join([*present, "mps", "cpu"] if has_mps else [*present, "cpu"])
         raise UserError(f"this machine has no device {name!r}, only {choices}: change --device or --nproc_per_node.")
     return torch.device(name)
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """The fastest precision that the hardware really has, unless `name` gives one."""
+    """The fastest dtype that the hardware really has, unless `name` gives one."""
     # Not is_bf16_supported(): it counts emulation, and so says yes on a T4.
     old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     if name == "bfloat16" and old_card:
@@ -2127,7 +3142,7 @@ def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
         torch.cuda.reset_peak_memory_stats(device)
         torch.set_float32_matmul_precision("high")  # TF32
     if device.type == "cuda" or (max_vram_gib and device.type == "mps"):  # also lifts the cap of a notebook's last run
-        share = min(1.0, (max_vram_gib or math.inf) * 2**30 / _gpu_bytes(device))
+        share = min(1.0, (max_vram_gib or math.inf) * 2**30 / gpu_bytes(device))
         torch.get_device_module(device).set_per_process_memory_fraction(share)
     if _is_distributed() and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
@@ -2155,15 +3170,15 @@ def _keep_freed_memory() -> None:
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
-def _device_name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else "MPS"
 
 
-def _peak_flops(device: torch.device) -> float:
+def peak_flops(device: torch.device) -> float:
     """The maker's figure for dense 16-bit matmuls, which MFU is a share of; 0 if unknown."""
-    name = _device_name(device)
+    name = device_name(device)
     return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name)), 0.0)
 
 
@@ -2171,7 +3186,7 @@ def expected_flops(device: torch.device, width: int) -> float:
     """Roughly the FLOP/s of training on all ranks. It is not measured, so that the same command plans the same run."""
     if device.type != "cuda":
         return world_size() * (1.5e12 if device.type == "mps" else 3e10 * torch.get_num_threads())
-    peak = _peak_flops(device) or 1e12 * torch.cuda.get_device_properties(device).multi_processor_count
+    peak = peak_flops(device) or 1e12 * torch.cuda.get_device_properties(device).multi_processor_count
     return world_size() * peak * min(0.4, width / 2000)  # a narrow model waits for memory
 
 
@@ -2211,7 +3226,7 @@ def _leave_ranks() -> None:
         dist.destroy_process_group()
 
 
-def _sum_on_device(device: torch.device, **values: float | Tensor) -> dict[str, Tensor]:
+def all_reduce(values: Mapping[str, float | Tensor], device: torch.device) -> dict[str, Tensor]:
     """Sums each value over the ranks, without waiting for the device."""
     totals = torch.zeros(len(values), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
     for total, value in zip(totals, values.values(), strict=True):
@@ -2235,7 +3250,7 @@ def _read_later(values: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
     return read
 
 
-def _from_each_rank(value: Any) -> list[Any]:
+def all_gather_object(value: Any) -> list[Any]:
     """Every rank's value. It waits for them all."""
     values = [value] * world_size()
     if world_size() > 1:
@@ -2243,7 +3258,21 @@ def _from_each_rank(value: Any) -> list[Any]:
     return values
 
 
-def _from_first_rank(tensor: Tensor, device: torch.device) -> Tensor:
+def _from_rank_0(value: Any) -> Any:
+    return all_gather_object(value)[0]
+
+
+def _broadcast_state(state: Mapping[Any, Any], weights: Mapping[Any, Tensor], device: torch.device) -> dict[Any, Any]:
+    """Rank 0's optimizer state on every rank, one tensor at a time, and sharded as its weight is."""
+
+    def receive(key: Any, tensor: Tensor) -> Tensor:
+        return _shard_like(weights.get(key), _broadcast(tensor, device))
+
+    shapes = _from_rank_0(tree_map_only(Tensor, lambda tensor: tensor.to("meta"), state))
+    return {key: tree_map_only(Tensor, partial(receive, key), state.get(key, shapes[key])) for key in shapes}
+
+
+def _broadcast(tensor: Tensor, device: torch.device) -> Tensor:
     """Rank 0's tensor, on the device. The other ranks give any of the same shape."""
     tensor = tensor.to(device) if rank() == 0 else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     if world_size() > 1:
@@ -2251,27 +3280,27 @@ def _from_first_rank(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor
 
 
-def _on_first_rank(work: Callable[[], Any]) -> Any:
+def _on_rank_0(work: Callable[[], Any]) -> Any:
     """Only rank 0 does the work, so nodes need share no folder. If it is refused, they all are."""
     result, refusal = None, None
     try:
         result = work() if rank() == 0 else None
     except UserError as error:
         refusal = error
-    if message := _from_each_rank(refusal and str(refusal))[0]:
+    if message := _from_rank_0(refusal and str(refusal)):
         raise refusal or UserError(message)
     return result
 
 
-def _own_chunk(whole: Tensor, dim: int) -> Tensor:
+def _local_chunk(whole: Tensor, dim: int) -> Tensor:
     """This rank's, cut as FSDP cuts: the last chunks may be short, or empty."""
     share = math.ceil(whole.size(dim) / world_size())
     start = min(rank() * share, whole.size(dim))
     return whole.narrow(dim, start, min(share, whole.size(dim) - start))
 
 
-def _all_chunks(own: Tensor, dim: int, size: int) -> Tensor:
-    """Joins every rank's `_own_chunk` into a whole of that size."""
+def _gather_chunks(own: Tensor, dim: int, size: int) -> Tensor:
+    """Joins every rank's `_local_chunk` into a whole of that size."""
     if not _is_distributed():
         return own
     padded = F.pad(own, [0, 0] * (own.ndim - 1 - dim) + [0, math.ceil(size / world_size()) - own.size(dim)])
@@ -2280,16 +3309,16 @@ def _all_chunks(own: Tensor, dim: int, size: int) -> Tensor:
 
 
 # Under `shard`, weights, gradients and the optimizer's state are DTensors. These three pass a plain tensor through.
-def _own_part(tensor: Any) -> Tensor:
+def to_local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "placements") else tensor
 
 
-def _all_parts(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Every rank must ask."""
     return tensor.detach().full_tensor() if hasattr(tensor, "placements") else tensor
 
 
-def _split_like(weight: Any, whole: Tensor) -> Tensor:
+def _shard_like(weight: Any, whole: Tensor) -> Tensor:
     if not hasattr(weight, "placements") or whole.ndim == 0:
         return whole
     from torch.distributed.tensor import distribute_tensor
@@ -2297,34 +3326,34 @@ def _split_like(weight: Any, whole: Tensor) -> Tensor:
     return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
-# Memory: an estimate, which chooses the default batch and warns before step 1 =========================================
-def _bytes_needed(model: LanguageModel, settings: Settings, device: torch.device) -> tuple[float, float]:
-    """What each process holds in any case, and for each row in a pass."""
-    n_weights, is_16_bit = count_parameters(model), settings.dtype != "float32"
+# Memory: an estimate, which chooses the default micro-batch and warns before step 1 ===================================
+def bytes_needed(model: LanguageModel, config: TrainConfig, device: torch.device) -> tuple[float, float]:
+    """What each process holds in any case, and for each row of a micro-batch."""
+    n_weights, is_16_bit = count_parameters(model), config.dtype != "float32"
     widths = [sum(sum(w.shape) for w in block.parameters() if w.ndim == 2) for block in model.blocks] or [1]
-    if lora_rank := getattr(settings, "lora_rank", 0):
-        held: float = (2 if is_16_bit and device.type != "cpu" else 4) * n_weights + 16 * lora_rank * sum(widths)
-    elif settings.shard:  # its part of what follows, and the whole weights while it evaluates
+    if config.lora_rank:
+        held: float = (2 if is_16_bit and device.type != "cpu" else 4) * n_weights + 16 * config.lora_rank * sum(widths)
+    elif config.shard:  # its part of what follows, and the whole weights while it evaluates
         held = (16 / world_size() + 4) * n_weights
     else:  # weights, gradients and two moments; autocast's copy; DDP's buckets
-        held = (16 + 2 * is_16_bit + 4 * (world_size() > 1)) * n_weights
-    per_token = 5 * (max(widths) + sum(widths) / 16 if settings.activation_checkpointing else sum(widths))
+        held = (16 + (2 if is_16_bit else 0) + (4 if world_size() > 1 else 0)) * n_weights
+    per_token = 5 * (max(widths) + sum(widths) / 16 if config.activation_checkpointing else sum(widths))
     if isinstance(model, _UserModel):
         per_token += 12 * model.vocab_size  # it holds all its logits
     overhead = 3 * 2**28 if device.type == "cpu" else 2**31  # torch itself, and the loss's chunk
-    return held + overhead, per_token * settings.seq_len
+    return held + overhead, per_token * config.seq_len
 
 
-def bytes_available(settings: Settings, device: torch.device) -> float:
+def bytes_available(device: torch.device, max_vram_gib: float | None = None) -> float:
     if device.type != "cpu":
-        return min(_gpu_bytes(device), (settings.max_vram_gib or math.inf) * 2**30)
+        return min(gpu_bytes(device), (max_vram_gib or math.inf) * 2**30)
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
     with suppress(OSError, ValueError):  # a container's limit
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def _gpu_bytes(device: torch.device) -> int:
+def gpu_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return torch.cuda.get_device_properties(device).total_memory
@@ -2342,702 +3371,44 @@ def _peak_gib(device: torch.device) -> float | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def _rows_that_fit(model: LanguageModel, settings: Settings, device: torch.device) -> int:
+def rows_that_fit(model: LanguageModel, config: TrainConfig, device: torch.device) -> int:
     """A cautious `batch_size`. A CPU gains nothing from more tokens than its caches hold."""
     if device.type == "cpu":
-        return max(1, 2048 // settings.seq_len)
-    held, per_row = _bytes_needed(model, settings, device)
-    return max(1, int(min((0.8 * bytes_available(settings, device) - held) / per_row, 65536 / settings.seq_len)))
+        return max(1, 2048 // config.seq_len)
+    held, per_row = bytes_needed(model, config, device)
+    room = 0.8 * bytes_available(device, config.max_vram_gib) - held
+    return max(1, int(min(room / per_row, 65536 / config.seq_len)))
 
 
-def _estimate_memory(model: LanguageModel, settings: Settings, device: torch.device) -> str:
+def estimate_memory(model: LanguageModel, config: TrainConfig, plan: Plan, device: torch.device) -> str:
     """For the summary. If the run will not fit, it warns at once, and names the least change with which it would."""
-    available = bytes_available(settings, device)
+    available = bytes_available(device, config.max_vram_gib)
 
-    def needed(**changes: Any) -> float:
-        trial = Settings(**vars(settings) | changes)
-        held, per_row = _bytes_needed(model, trial, device)
-        return held + trial.batch_size * per_row
+    def needed(batch_size: int = plan.batch_size, **changes: Any) -> float:
+        held, per_row = bytes_needed(model, replace(config, **changes), device)
+        return held + batch_size * per_row
 
     estimate = f"about {needed() / 2**30:.1f} GiB for each process, of {available / 2**30:.1f}"
     if needed() > available:
-        smaller = [{"batch_size": settings.batch_size >> n} for n in range(1, settings.batch_size.bit_length())]
-        larger_steps: list[dict[str, Any]] = [{}, *[{"shard": True}] * (world_size() > 1)]
-        larger_steps += [{"lora_rank": 16}] * (not settings.shard) * hasattr(settings, "lora_rank")
-        frugal = [{}, *smaller, {"batch_size": 1, "activation_checkpointing": True}]
-        remedies = (step | more for step in larger_steps for more in frugal)
-        flags = next((remedy for remedy in remedies if needed(**remedy) <= available), {})
-        advice = " ".join(f"--{name}={value}".lower() for name, value in flags.items())
-        advice = advice or "--shard over more GPUs, or " * (not getattr(settings, "lora_rank", 0)) + "a smaller model"
+        fitting = [flags for flags in _memory_savers(config, plan) if needed(**flags) <= available]
+        advice = "a smaller model" if config.lora_rank else "--shard over more GPUs, or a smaller model"
+        if fitting:
+            advice = " ".join(f"--{name}={value}".lower() for name, value in fitting[0].items())
         warn(f"this run may not fit in memory: it needs {estimate}. Give {advice}.")
     return estimate
 
 
-# Checkpoints ==========================================================================================================
-FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 2
-
-
-class Pretrained(NamedTuple):
-    """A model with trained weights, and what is known about it."""
-
-    model: LanguageModel
-    tokenizer: Tokenizer | None
-    optimizer: str | None = None  # what trained it, if we did
-    is_hugging_face: bool = False
-
-    def required_tokenizer(self, name: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise UserError(f"{name} carries no tokenizer: give the one that it was trained with as --tokenizer.")
-        return self.tokenizer
-
-    def with_tokenizer(self, given: Tokenizer | None) -> Pretrained:
-        """Takes a tokenizer if the model has none. One that does not fit is refused."""
-        if given and self.tokenizer and given.vocabulary_digest != self.tokenizer.vocabulary_digest:
-            raise UserError(
-                "the model was trained with another tokenizer, which it carries: "
-                "leave out --tokenizer, and make any token files with the model's own."
-            )
-        tokenizer = self.tokenizer or given
-        if tokenizer and tokenizer.size > self.model.vocab_size:
-            raise UserError(
-                f"the tokenizer has {tokenizer.size} ids and the model only {self.model.vocab_size}: "
-                "give the one that it was trained with as --tokenizer."
-            )
-        if given and not self.tokenizer and given.size < 0.9 * self.model.vocab_size - 64:
-            warn(f"the tokenizer has only {given.size} ids and the model {self.model.vocab_size}: is it the right one?")
-        return self._replace(tokenizer=tokenizer)
-
-
-def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
-    """The model in one of our checkpoints, or the best one in a run's folder."""
-    path = Path(path)
-    if path.is_dir():
-        path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
-    return rebuild(read_checkpoint(path), model_file)
-
-
-def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
-    """From a checkpoint's content. A transformers `model` must come ready, as only interop/ can build one."""
-    if model_file:
-        model = load_user_model(model_file, saved["config"], saved["model"])
-    elif saved["architecture"] == Transformer.architecture:
-        model = Transformer(ModelConfig.of(saved["config"]), saved["model"])
-    elif saved["architecture"] == _UserModel.architecture:
-        raise UserError("the checkpoint holds a model of your own: name the file that defines it, as --model=model.py.")
-    elif model is None:
-        raise UserError("the checkpoint holds a transformers model, which needs interop/: run this in the repository.")
-    return Pretrained(model.eval(), saved["tokenizer"] and Tokenizer(**saved["tokenizer"]), saved["optimizer"])
-
-
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], *, assign: bool = False) -> None:
-    try:
-        module.load_state_dict(weights, assign=assign)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip().replace("from checkpoint", "from the file")[:250]
-        raise UserError(f"the saved weights do not fit the model ({cause}): is it the right file?") from None
-
-
-def host_weights(model: LanguageModel, precision: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """The state dict on the CPU, with any LoRA merged, and with tied weights still one tensor."""
-
-    def on_host(weight: Tensor) -> Tensor:
-        exact, lora = model._frozen.get(weight, (weight.detach(), None))
-        merged = exact + lora.change() if lora else exact
-        return merged.to("cpu", precision if merged.is_floating_point() else merged.dtype)
-
-    weights = model.network.state_dict(keep_vars=True)
-    weights = {name: weight for name, weight in weights.items() if not (model._frozen and weight.requires_grad)}
-    copies = {weight: on_host(weight) for weight in set(weights.values())}
-    return {name: copies[weight] for name, weight in weights.items()}
-
-
-class _ForeignFile(UserError):
-    """A sound torch file that stockpot did not write."""
-
-
-class _DamagedFile(UserError):
-    """One that is cut short, or fails its checksums."""
-
-
-def read_torch_file(path: Path, *, mmap: bool = True) -> Any:
-    """The file's tensors, on the CPU, and plain values. Nothing in it is executed."""
-    if not path.is_file():
-        raise UserError(f"there is no checkpoint at {path}: check the path.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load ignores the checksums
-                raise zipfile.BadZipFile
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        wanted = re.search(r"GLOBAL (\S+)", str(error))
-        raise _ForeignFile(
-            f"{path} is not a plain checkpoint: loading it would run code{f' ({wanted[1]})' if wanted else ''}. "
-            "If you trust it, save its tensors alone."
-        ) from None
-    except Exception as error:  # a wrong bit in an archive's index can raise anything
-        if is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
-            raise  # the machine's fault, and not the file's
-        raise _DamagedFile(f"{path} is damaged, or is not a checkpoint: restore it, or name another file.") from None
-
-
-def check_format(saved: Any, path: Path) -> dict[str, Any]:
-    if not isinstance(saved, dict) or FORMAT_KEY not in saved:
-        raise _ForeignFile(f"{path} is not a stockpot checkpoint: name a best.pt or last.pt that a recipe wrote.")
-    if saved[FORMAT_KEY] > _FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer stockpot: update this one.")
-    return saved
-
-
-def read_checkpoint(path: Path, *, mmap: bool = True) -> dict[str, Any]:
-    return check_format(read_torch_file(path, mmap=mmap), path)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    """Explains a write that fails."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save wraps the OSError of a full disk
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
-            raise
-        remedy = "check its permissions" if isinstance(cause, PermissionError) else "make room"
-        reason = cause.strerror or cause  # numpy gives no errno
-        raise UserError(f"cannot write {path} ({reason}): {remedy}, or choose another place.") from None
-
-
-@contextmanager
-def write_atomically(path: Path, *, keep_old_as: Path | None = None) -> Iterator[IO[bytes]]:
-    """Whatever happens, `path` holds either its old content or all of the new."""
-    unfinished = path.with_name(path.name + ".tmp")
-    try:
-        with _writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if keep_old_as:
-                keep_old_as.unlink(missing_ok=True)  # first, so that the disk never holds three
-            with unfinished.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if keep_old_as and path.exists():
-                try:
-                    os.link(path, keep_old_as)
-                except OSError:  # Google Drive and FAT have no links, so there `path` is gone for a moment
-                    path.replace(keep_old_as)
-            unfinished.replace(path)
-    finally:
-        with suppress(OSError):
-            unfinished.unlink()
-
-
-class _Writer(ThreadPoolExecutor):
-    """Writes files in turn, and none after one has failed: a run that resumed from a later last.pt would lack it."""
-
-    def __init__(self) -> None:
-        super().__init__(max_workers=1)
-        self._step, self.latest = 0, self.submit(lambda: None)
-
-    def write(self, step: int, write: Callable[[], object], *, wait: bool) -> None:
-        def in_turn(before: Future[None] = self.latest) -> None:
-            before.result()  # raises its error
-            write()
-
-        if wait or step != self._step:  # or a slow disk would fill the host with copies
-            self.latest.result()
-        if wait:
-            write()
-        else:
-            self._step, self.latest = step, self.submit(in_turn)
-
-
-def discard(path: Path) -> None:
-    """Deletes a file, link or folder. A folder first loses its name, so that no half of it passes for the whole."""
-    with _writing(path):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path if path.name[0] == "." else path.rename(path.with_name(f".{path.name}.old")))
-        else:
-            path.unlink(missing_ok=True)
-
-
-# Resuming: which save a run goes on from, and what it may replace =====================================================
-KAGGLE_INPUT = Path("/kaggle/input")
-# What `overwrite` gives up, and what a killed run leaves half written
-_RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
-_TENSORBOARD_FILES = "tensorboard/events.*.stockpot"
-_LITTER = re.compile(rf"\.?({_RUN_FILES.pattern}|settings\.json)\.tmp|\.step-\d{{6}}\.old")
-
-
-def _identify_run(model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows, settings: Settings) -> dict[str, Any]:
-    """What must stay the same for a run to go on. Files are known by their content, so they may move."""
-    shape = {field.name: model.describe().get(field.name) for field in fields(ModelConfig)}
-    glimpses = (weight.detach().flatten()[:256].float().cpu().numpy().tobytes() for weight in model.parameters())
-    return shape | {
-        "seq_len": settings.seq_len,
-        "seed": settings.seed,
-        "optimizer": settings.optimizer,
-        "model": model.code_digest if isinstance(model, _UserModel) else model.architecture,
-        "base": digest(*glimpses) if settings.base else None,
-        "tokenizer": tokenizer and tokenizer.vocabulary_digest,
-        "stride": getattr(settings, "stride", None),
-        "lora_rank": (lora_rank := getattr(settings, "lora_rank", 0)),
-        "lora_alpha": settings.lora_alpha if lora_rank else None,
-        "data": rows.fingerprint,
-        "data files": getattr(rows, "origin", ""),
-    }
-
-
-def _run_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """A key that an older checkpoint lacks is taken as equal, but none of those had LoRA."""
-    was, opaque = {"lora_rank": 0, **was}, ("model", "base", "tokenizer", "data", "data files")
-    changed = [name for name, value in now.items() if was.get(name, value) != value]
-    return ", ".join(name if name in opaque else f"{name} (was {was[name]}, now {now[name]})" for name in changed)
-
-
-def _agree_with_first_rank(identity: Mapping[str, Any], settings: Settings) -> None:
-    """Nodes read their own files. Their data must be the same, and the numbers that rank 0 derived hold for all."""
-    numbers = {k: v for k, v in vars(settings).items() if type(v) in (int, float) and k != "max_vram_gib"}
-    identities, all_numbers = zip(*_from_each_rank((identity, numbers)), strict=True)
-    for number, theirs in enumerate(identities):
-        if differences := _run_differences(identities[0], theirs):
-            raise UserError(f"rank {number} differs from rank 0 in {differences}: give all nodes the same.")
-    vars(settings).update(all_numbers[0])
-
-
-class _RunFolder:
-    """Decides where a run goes on from, and keeps it from harming what `out` already holds. Only rank 0 looks there."""
-
-    def __init__(self, settings: Settings, identity: dict[str, Any]) -> None:
-        self.settings, self.identity, self.path = settings, identity, Path(settings.out)
-        self.resumed_from: Path | None = None
-        self.best_loss = math.inf  # of best.pt, which may be newer than last.pt
-        self._lock: IO[bytes] | None = None
-
-    def open(self, mmap: bool, is_restart: bool) -> dict[str, Any]:
-        """Takes the folder for this run. Returns the checkpoint to resume from, which is empty for a new run."""
-        if (self.path / ".lock").exists():
-            self._take_lock()
-        self._overwrite_once(is_restart)
-        saved = self._find_resume(mmap)
-        self._check()
-        self._take_lock()  # not sooner: a run that is refused leaves nothing behind
-        return saved
-
-    def close(self) -> None:
-        if self._lock:
-            self._lock.close()
-
-    def _take_lock(self) -> None:
-        """The kernel's lock, which dies with its holder. filelock may fall back to a file, which would outlive it."""
-        if self._lock:
-            return
-        with _writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("ab")
-        try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(self._lock.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"another run is using --out={self.path}: stop it, or give another --out.") from None
-        except OSError:
-            warn(f"the disk of {self.path} has no locks: take care that no other run uses this folder.")
-
-    def _overwrite_once(self, is_restart: bool) -> None:
-        """torchrun restarts the same command line, which must not give up what this launch itself has trained."""
-        if self.settings.overwrite and (launch := os.environ.get("TORCHELASTIC_RUN_ID")):
-            self.settings.overwritten_by = f"torchrun {os.getppid() if launch == 'none' else launch}"
-            with suppress(OSError, ValueError):
-                earlier = loads((self.path / "settings.json").read_bytes()).get("overwritten_by")
-                self.settings.overwrite = not (is_restart and earlier == self.settings.overwritten_by)
-
-    def _foreign(self, path: Path) -> UserError:
-        return UserError(
-            f"{path} is another program's, and stays: to go on from it, give --base={path} and another --out."
-        )
-
-    def _read_own(self, path: Path, mmap: bool = True) -> dict[str, Any]:
-        try:
-            saved = read_checkpoint(path, mmap=mmap)
-        except _ForeignFile:
-            raise self._foreign(path) from None
-        if differences := _run_differences(saved["run"], self.identity):
-            ways_out = "give another --out, or --overwrite" if self._holds(path) else "leave out --resume_from"
-            raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.")
-        return saved
-
-    def _find_resume(self, mmap: bool) -> dict[str, Any]:
-        """The latest sound save in `out`, else in `resume_from`, else the furthest of this run's on Kaggle."""
-        candidates = named_saves(self.settings) or self._on_kaggle()
-        for path in candidates:
-            with suppress(_DamagedFile):
-                saved, self.resumed_from = self._read_own(path, mmap), path
-                if "resume" not in saved:
-                    raise UserError(f"{path} holds only weights: resume from a last.pt, or give this as --base.")
-                if path.name == "previous.pt" and path != Path(self.settings.resume_from):
-                    warn(f"{path.with_name('last.pt')} is damaged or gone: going back to step {saved['step']}.")
-                return saved
-        if candidates:
-            raise UserError(
-                f"{candidates[0]} is damaged, and there is no older save: restore it, or start a new run from the "
-                "best.pt beside it, with --base and another --out."
-            )
-        return {}
-
-    def _on_kaggle(self) -> list[Path]:
-        steps = {}
-        for path in kaggle_saves(self.settings):
-            try:
-                steps[path] = self._read_own(path)["step"]
-            except UserError as error:
-                warn(f"not resuming from there: {str(error).rpartition(':')[0]}.")
-        return sorted(steps, key=steps.__getitem__, reverse=True)
-
-    def _check(self) -> None:
-        """Refuses, before anything is written, a folder in which this run would replace another's work."""
-        base = Path(self.settings.base).resolve()
-        if self.settings.base and (base == self.path.resolve() or (self._holds(base) and _RUN_FILES.match(base.name))):
-            raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
-        if not self._holds(self.resumed_from):
-            for path in sorted([*self.path.glob("*.pt"), *self.path.glob("step-*/")]):
-                if _is_foreign(path):
-                    raise self._foreign(path)
-                if path.is_file() and not self.settings.overwrite:
-                    self._read_own(path)
-            if self.settings.overwrite:
-                return
-        self.best_loss = self._loss_of(self.path / "best.pt")
-        if self.best_loss < math.inf and self.resumed_from is None:
-            warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
-
-    def _loss_of(self, best: Path) -> float:
-        try:
-            return self._read_own(best)["val_loss"] if best.is_file() else math.inf
-        except _DamagedFile:
-            warn(f"{best} is damaged: the next evaluation writes a new one.")
-            return math.inf
-
-    def check_room(self, essential: float, snapshots: float) -> None:
-        """Given the bytes that the run's files will take at most. Those that it has already count as room."""
-        tops = [path for path in self.path.iterdir() if _RUN_FILES.fullmatch(path.name) or _LITTER.fullmatch(path.name)]
-        files = [file for top in tops if not top.is_symlink() for file in (top, *top.glob("*")) if file.is_file()]
-        disk = shutil.disk_usage(self.path)
-        room = disk.free if disk.total else math.inf  # some network disks do not tell
-        renewed = sum(file.stat().st_size for file in files if file.stem.startswith(("best", "last", "previous")))
-        owned = sum(file.stat().st_size for file in files)
-        if (missing := essential - room - (owned if self.settings.overwrite else renewed)) > 0:
-            raise UserError(
-                f"the disk of {self.path} lacks {missing / 2**20:,.0f} MiB for the checkpoints, which take up to "
-                f"{essential / 2**20:,.0f}: make room, or give another --out."
-            )
-        if (missing := essential + snapshots - room - owned) > 0:
-            warn(f"the disk of {self.path} lacks {missing / 2**20:,.0f} MiB for snapshots: make room, or keep fewer.")
-
-    def prepare(self) -> None:
-        """Clears litter and what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
-        last, source = self.path / "last.pt", self.resumed_from
-        gives_up = self.settings.overwrite and not self._holds(source)
-        for path in sorted(self.path.iterdir()):
-            is_ours = _RUN_FILES.fullmatch(path.name) and gives_up and (path.is_symlink() or not _is_foreign(path))
-            if is_ours or _LITTER.fullmatch(path.name):
-                discard(path)
-        for path in self.path.glob(_TENSORBOARD_FILES) if gives_up else ():
-            discard(path)
-        if source and not self._holds(source):
-            if (loss := self._loss_of(source.with_name("best.pt"))) < self.best_loss:
-                self._copy_in(source.with_name("best.pt"), "best.pt")
-                self.best_loss = loss
-            self._copy_in(source, last.name)
-        elif source and source.name == "previous.pt":
-            source.replace(last)  # or the next save would keep the damaged file, and drop this one
-
-    def _holds(self, path: Path | None) -> bool:
-        return path is not None and path.resolve().parent == self.path.resolve()
-
-    def _copy_in(self, source: Path, name: str) -> None:
-        with source.open("rb") as old, write_atomically(self.path / name) as new:
-            shutil.copyfileobj(old, new)
-
-
-def _saves_in(folder: Path) -> list[Path]:
-    return [path for path in (folder / "last.pt", folder / "previous.pt") if path.is_file()]
-
-
-def named_saves(settings: Settings) -> list[Path]:
-    """Those in `out`, or else in `resume_from`, the latest first."""
-    named = Path(settings.resume_from)
-    given = (_saves_in(named) if named.is_dir() else [named]) if settings.resume_from else []
-    if settings.resume_from and not any(path.is_file() for path in given):
-        raise UserError(f"--resume_from: there is no last.pt at {named}: give the folder of a run that has saved.")
-    return given if settings.overwrite else _saves_in(Path(settings.out)) or given
-
-
-def kaggle_saves(settings: Settings) -> list[Path]:
-    return [] if settings.overwrite else [*KAGGLE_INPUT.rglob("last.pt"), *KAGGLE_INPUT.rglob("previous.pt")]
-
-
-def _is_foreign(path: Path) -> bool:
-    """Whether a checkpoint or an exported folder lacks our mark. A file too damaged to tell is taken as ours."""
-    if path.is_dir():
-        return not any(b"stockpot" in config.read_bytes() for config in path.glob("config.json"))
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return not any(
-            FORMAT_KEY.encode() in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
-        )
-    return False
-
-
-def _restore_weights(model: LanguageModel, saved: Mapping[str, Any], device: torch.device) -> None:
-    """From rank 0's last.pt. Under LoRA the base comes from `base` again, since that file's own weights are merged."""
-    if model._frozen:
-        for name, weight in _trained_weights(model).items():
-            weight.data.copy_(_from_first_rank(saved["resume"]["lora"][name] if saved else weight.data, device))
-        return
-    if saved:
-        load_weights(model.network, saved["model"])
-    if _is_distributed():
-        for weight in model.network.state_dict().values():
-            weight.copy_(_from_first_rank(weight, device))
-
-
-# Log: log.csv, the screen and a tracker ===============================================================================
-_FIRST_COLUMNS = ("iter", "train_loss", "val_loss", "lr", "elapsed_s", "tokens", "tok_per_s", "grad_norm", "peak_gib")
-_TRACKER_WAIT_S = 30.0  # at the end of a run, for a tracker to catch up
-
-
-class _Log:
-    """log.csv and the screen. The rows travel in last.pt, so a resumed log has neither gaps nor repeats."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.rows = path, list[dict[str, str]]()
-        self.live = rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
-        self._columns = dict.fromkeys(_FIRST_COLUMNS)
-        self._written = self._bar_width = 0
-        self._drawn_at = -math.inf
-        self.tracker_id = ""  # of the run at wandb; it travels with the rows
-        self._tracker: _Tracker | None = None
-
-    def add(self, step: int, values: Mapping[str, float | None]) -> None:
-        if not self.rows or self.rows[-1]["iter"] != str(step):
-            self.rows.append({"iter": str(step)})
-        elif self._written == len(self.rows):
-            self._written = 0
-        cells = {"iter": str(step)}
-        for name, value in values.items():
-            if value is not None:
-                style = "d" if isinstance(value, int) else ".6f" if "loss" in name else ".6g"
-                cells[_column_name(name)] = f"{value:{style}}"
-        self.rows[-1] |= cells
-        if self._tracker:
-            self._tracker.send(cells)
-
-    def track(self, settings: Settings) -> _Tracker:
-        """A tracker is offered every row from the first, so it may also join a run halfway, or on another machine."""
-        if settings.tracker == "wandb":
-            self.tracker_id = os.environ.get("WANDB_RUN_ID") or self.tracker_id or os.urandom(6).hex()
-        self._tracker = _Tracker(settings, self.tracker_id)
-        for row in self.rows:
-            self._tracker.send(row)
-        return self._tracker
-
-    def flush(self) -> None:
-        """Appends the new rows, or writes the file anew if they bring new columns."""
-        if rank() > 0 or self._written == len(self.rows):
-            return
-        names = dict.fromkeys(name for row in self.rows[self._written :] for name in row)
-        if names.keys() - self._columns.keys():
-            self._columns, self._written = self._columns | names, 0
-        with _writing(self.path), self.path.open("a" if self._written else "w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self._columns, lineterminator="\n")
-            if not self._written:
-                writer.writeheader()
-            writer.writerows(self.rows[self._written :])
-        self._written = len(self.rows)
-
-    def draw_bar(self, share: float, text: str) -> None:
-        if self.live and time.monotonic() - self._drawn_at > 0.25:
-            line = f"[{'#' * round(12 * min(share, 1)):-<12}] {text}"[: shutil.get_terminal_size().columns - 1]
-            print(f"\r{line:<{self._bar_width}}", end="", flush=True)
-            self._bar_width, self._drawn_at = len(line), time.monotonic()
-
-    def erase_bar(self) -> None:
-        if self._bar_width:
-            print("\r" + " " * self._bar_width, end="\r", flush=True)
-            self._bar_width = 0
-
-
-class _Tracker:
-    """Reports to TensorBoard or wandb from a thread of its own, so that no error or dead network can stop training."""
-
-    def __init__(self, settings: Settings, run_id: str) -> None:
-        self._settings, self._run_id = settings, run_id
-        self._rows = queue.SimpleQueue[tuple[int, dict[str, float]] | None]()
-        self._thread, self._is_given_up = threading.Thread(target=self._report, daemon=True), False
-        self._thread.start()
-
-    def send(self, row: Mapping[str, str]) -> None:
-        if self._thread.is_alive():
-            self._rows.put((int(row["iter"]), {name: float(cell) for name, cell in row.items() if name != "iter"}))
-
-    def close(self) -> None:
-        self._rows.put(None)
-        self._thread.join(_TRACKER_WAIT_S)
-        self._is_given_up = self._thread.is_alive()
-        if self._is_given_up:
-            warn(f"{self._settings.tracker} does not answer, and may lack the latest steps. log.csv has them all.")
-
-    def _report(self) -> None:
-        name = self._settings.tracker
-        try:
-            with needs(f"--tracker={name}", f"install the {name} extra (pip install {name})"):
-                (self._to_wandb if name == "wandb" else self._to_tensorboard)(iter(self._rows.get, None))
-        except Exception as error:
-            if not self._is_given_up:
-                warn(f"training goes on without {name}: {first_line(error)}.")
-
-    def _to_tensorboard(self, rows: Iterable[tuple[int, dict[str, float]]]) -> None:
-        """A new file replaces the earlier ones, which may hold steps that a kill undid."""
-        from torch.utils.tensorboard import SummaryWriter
-
-        for path in Path(self._settings.out).glob(_TENSORBOARD_FILES):
-            path.unlink()
-        folder = os.path.join(self._settings.out, "tensorboard")
-        with SummaryWriter(folder, purge_step=0, flush_secs=10, filename_suffix=".stockpot") as writer:
-            for step, values in rows:
-                for name, value in values.items():
-                    writer.add_scalar(name, value, step)
-
-    def _to_wandb(self, rows: Iterable[tuple[int, dict[str, float]]]) -> None:
-        import wandb
-
-        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_TRACKER_WAIT_S))  # or a dead network keeps the process alive
-        out, project = self._settings.out, os.environ.get("WANDB_PROJECT", "stockpot")
-        with wandb.init(
-            project=project, id=self._run_id, resume="allow", name=os.environ.get("WANDB_NAME", out), dir=out,
-            config=vars(self._settings), allow_val_change=True, settings={"console": "off"},
-        ) as run:  # fmt: skip
-            first_new = run.step
-            for step, values in rows:
-                if step >= first_new:
-                    run.log(values, step=step)
-
-
-def _column_name(name: str) -> str:
-    """Names come from data, and a spreadsheet must find in them neither a new line nor a cell that is a formula."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]|(?:^|(?<=[;,]))[ \"]*[=+\-@]", "_", name)
-
-
-def _write_settings(path: Path, settings: Settings, device: torch.device) -> None:
-    libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
-    versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
-    machine = {"device_name": _device_name(device), "world_size": world_size(), "versions": versions}
-    with write_atomically(path) as file:
-        file.write(dumps(vars(settings) | machine, indent=2).encode())
-
-
-def _print_summary(run: Run, memory: str) -> None:
-    model, settings, schedule, epoch_rows = run.model, run.settings, run._schedule, len(run._rows)
-    limits = [f"{settings.time_limit_min:g} min"] if settings.time_limit_min else []
-    if schedule.steps < math.inf:
-        rows = min(schedule.row_limit, schedule.state.rows + (schedule.steps - run.step) * schedule.step_rows)
-        limits.append(f"{schedule.steps:,} steps, {rows * settings.seq_len:,} tokens, {rows / epoch_rows:.2f} epochs")
-    config, sizes = model.describe(), ("vocab_size", "n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
-    shape = ", ".join(f"{name} {config[name]}" for name in sizes if name in config)
-    n_lora = sum(weight.numel() for weight in _trained_weights(model).values()) if model._frozen else 0
-    lora = f"; frozen, with {n_lora:,} more in LoRA" if n_lora else ""
-    rates = [f"{group} {settings.lr * rate:.3g}" for group, rate in run._optimizer.rates.items()]
-    machine = f"{world_size()} x {_device_name(run.device)}; {settings.dtype}"
-    warm_up = "at most " * (schedule.warms_by_clock and schedule.limit_s < math.inf) + str(settings.warmup_steps)
-    resuming = f", resuming at step {run.step} from {run._folder.resumed_from}" if run.step else ""
-    say(
-        f"model     {count_parameters(model) - n_lora:,} parameters: {shape}{lora}\n"
-        f"machine   {machine}{', compiled' * settings.compile}{', sharded' * settings.shard}\n"
-        f"memory    {memory}\n"
-        f"step      {settings.global_tokens:,} tokens in rows of {settings.seq_len}: batch_size "
-        f"{settings.batch_size} x grad_accum_steps {settings.grad_accum_steps} x {world_size()} ranks\n"
-        f"budget    {' or '.join(limits)}; an epoch is {epoch_rows:,} rows\n"
-        f"optimizer {settings.optimizer}, {settings.schedule}, {warm_up} warm-up steps; "
-        f"lr {settings.lr:g}: {', '.join(rates)}\n"
-        f"out       {settings.out}{resuming}"
-    )
-
-
-# Signals ==============================================================================================================
-_GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills after 10 s, and torchrun after 30.
-
-
-class _Interrupted(UserError):
-    """No mistake, but shown as one is: a message, and no traceback."""
-
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.exit_code = 128 + signal_number  # not 0, so that `pretrain && sft` does not go on
-
-
-class _Signals:
-    """Notes Ctrl-C and SIGTERM. If the run has not ended `_GRACE_S` later, `rescue` saves it, and says how to leave.
-
-    A thread keeps the time: Python runs no handler while the main one is in a long kernel or a collective.
-    """
-
-    def __init__(self, rescue: Callable[[], _Interrupted | None]) -> None:
-        self.number, self.is_overdue = 0, False
-        self._rescue, self._left = rescue, threading.Event()
-        self._error: BaseException | None = None  # for the main thread to raise
-        self._leaving = threading.Lock()  # taken once
-
-    @contextmanager
-    def caught(self) -> Iterator[None]:
-        reader, writer = socket.socketpair()
-        writer.setblocking(False)
-        with ExitStack() as undo:
-            undo.callback(self._left.set)
-            undo.enter_context(writer)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                undo.callback(signal.signal, number, signal.signal(number, self._note))
-            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-            threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
-            yield
-
-    def _note(self, number: int, _frame: object) -> None:
-        self.number = self.number or number
-        if error := self._error:
-            self._error = None
-            raise error
-
-    def _watch(self, reader: socket.socket) -> None:
-        with reader:
-            numbers = (byte[0] for byte in iter(partial(reader.recv, 1), b""))
-            heard = (number for number in numbers if number in (signal.SIGINT, signal.SIGTERM))
-            if not (first := next(heard, 0)):
-                return
-            self.number, first_at = first, time.monotonic()
-            threading.Thread(target=self._wait_for_the_step, daemon=True).start()
-            # torchrun passes a second Ctrl-C on as SIGTERM. It also passes on the first, so one `pkill` comes twice.
-            has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
-            for number in heard if first == signal.SIGINT else ():
-                if time.monotonic() > first_at + 0.5 if has_launcher else number == signal.SIGINT:
-                    self._leave(KeyboardInterrupt())
-            self._left.wait()  # with no reader, the next signal would print an error
-
-    def _wait_for_the_step(self) -> None:
-        self.is_overdue = not self._left.wait(_GRACE_S)
-        if self.is_overdue and (error := self._rescue()):
-            self._leave(error)
-
-    def _leave(self, error: BaseException) -> None:
-        """Raises the error in the main thread. If that stays busy, it ends the process, unless that is a notebook's."""
-        if self._left.is_set() or not self._leaving.acquire(blocking=False):
-            return
-        self._error = error
-        _thread.interrupt_main()
-        if not self._left.wait(1) and "ipykernel" not in sys.modules:
-            print(error, file=sys.stderr, flush=True)
-            os._exit(128 + self.number)
+def _memory_savers(config: TrainConfig, plan: Plan) -> list[dict[str, Any]]:
+    """Sets of flags, from the mildest: halved micro-batches, activation checkpointing, then each with shard or LoRA."""
+    n_groups, smallest = plan.batch_size // plan.rows_per_group, plan.rows_per_group
+    mild = [{}, *({"batch_size": smallest * (n_groups // 2**n)} for n in range(1, n_groups.bit_length()))]
+    mild.append({"batch_size": smallest, "activation_checkpointing": True})
+    savers = list(mild)
+    if world_size() > 1:
+        savers += [{"shard": True} | flags for flags in mild]
+    if config.lora_rank == 0 and not config.shard:
+        savers += [{"lora_rank": 16} | flags for flags in mild]
+    return savers
 
 
 # Messages =============================================================================================================
@@ -3085,10 +3456,9 @@ def _explain_failures() -> Iterator[None]:
             ) from None
         if world_size() > 1 and (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
             cause = re.sub(r"\[/.*?\] |\. This is typically.*", "", str(error).partition("\nException raised")[0])
-            raise UserError(
-                f"rank {rank()} cannot reach the others ({' '.join(cause.split())[:600]}): if one of them failed, see "
-                "its message; otherwise check the network. The same command resumes."
-            ) from None
+            remedy = "if one of them failed, see its message; otherwise check the network. The same command resumes."
+            cause = " ".join(cause.split())[:600]
+            raise UserError(f"rank {rank()} cannot reach the others ({cause}): {remedy}") from None
         raise
 
 
@@ -3130,7 +3500,7 @@ def _setting_names(module: Any) -> list[str]:
 def _hint(module: Any, name: str) -> Any:
     """A setting's type, also where annotations are kept as text. The module's other ones need not make sense."""
     alone = SimpleNamespace(__annotations__={name: inspect.get_annotations(module)[name]})
-    return get_type_hints(alone, vars(module), include_extras=True)[name]
+    return typing.get_type_hints(alone, vars(module), include_extras=True)[name]
 
 
 def _convert_setting(name: str, value: Any, hint: Any) -> Any:
@@ -3158,7 +3528,7 @@ def _convert_setting(name: str, value: Any, hint: Any) -> Any:
         if text.lower() in get_args(hint):
             return text.lower()
     else:
-        plain = (hint, f"a {'whole ' * (hint is int)}number, 0 or more", lambda number: number >= 0)
+        plain = (hint, f"a {'whole number' if hint is int else 'number'}, 0 or more", lambda number: number >= 0)
         kind, wanted, allowed = get_args(hint) or plain
         with suppress(ArithmeticError):
             number = Decimal(text)  # unlike float, exact for both 3e9 and a 19-digit seed
@@ -3189,7 +3559,7 @@ def run_script(main: Callable[..., object]) -> None:
             stream.reconfigure(errors="backslashreplace")  # a cp1252 console must not end a run
     try:
         with _explain_failures():
-            words, flags = _parse_flags(sys.argv[1:])
+            words, flags = parse_flags(sys.argv[1:])
             if words and not inspect.getfullargspec(main).varargs:
                 raise UserError(f"{words[0]!r} belongs to no flag: write --name=value, and quote a value with spaces.")
             main(*words, **flags)
@@ -3202,7 +3572,7 @@ def run_script(main: Callable[..., object]) -> None:
         sys.exit(130)
 
 
-def _parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """The words that belong to no flag, and the flags."""
     words, flags = [], dict[str, Any]()
     waiting = None  # a flag with no "=": the next word is its value, unless that is a flag too

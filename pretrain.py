@@ -64,9 +64,9 @@ prime: bool | None = None  # start from the data's counts of token pairs; on for
 # Batch
 seq_len: Count | None = None  # tokens in a row
 stride: Count | None = None  # tokens from one training row to the next; below seq_len, rows overlap
-batch_size: Count | None = None  # rows per device per forward pass; by default what fits
+batch_size: Count | None = None  # rows in a micro-batch on each device; by default what fits
 global_tokens: Count | None = None  # tokens per step over all devices; follows the budget
-grad_accum_steps: Count | None = None  # forward passes per step; when given, it decides instead of global_tokens
+grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of global_tokens
 # Budget: the first one reached ends the run. With none, it is the size's tokens or 4 epochs.
 max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
@@ -74,15 +74,15 @@ epochs: Positive | None = None  # passes over the data
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
 # Optimizer
 optimizer: Literal["muon", "adamw"] = "muon"  # muon (with AdamW for what is not a hidden matrix) or adamw
-lr: Positive | None = None  # peak rate, on AdamW's scale; by the width, 1e-4 with a base, 6e-4 with your own model
-min_lr: float | None = None  # final rate; 0, or a tenth of lr under cosine
+lr: Positive | None = None  # peak learning rate, on AdamW's scale; by the width, 1e-4 with a base, 6e-4 with --model
+min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
 schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then linear over the last 70%), cosine or constant
 warmup_steps: int | None = None  # none for a new model under Muon; else a tenth of the steps, at most 100
 weight_decay: float | None = None  # each step shrinks matrices by lr times this; by the budget, or 0.1 with a base
-beta1: Share | None = None  # AdamW's decay of the mean gradient; 0.8, or less in small steps
-beta2: Share | None = None  # AdamW's decay of the squared gradient; 0.95, or more in small steps
-grad_clip: float = 1.0  # the largest gradient norm; 0 for no clipping
-# Cadence, in steps. Every run ends with an evaluation and a save.
+beta1: Share | None = None  # AdamW's decay rate for the first moment; 0.8, or less in small steps
+beta2: Share | None = None  # AdamW's decay rate for the second moment; 0.95, or more in small steps
+grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
+# Intervals, in steps. Every run ends with an evaluation and a save.
 log_every: int = 10  # a row in log.csv
 eval_every: int = 250  # validation, which chooses best.pt
 eval_tokens: int | None = None  # tokens in each validation; 0 for the whole set
@@ -90,7 +90,7 @@ save_every: int | None = None  # last.pt; by default every 2 minutes, or as ofte
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 sample_every: int = 1000  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |
-patience: int = 0  # stop after this many evaluations with no gain, counted after warm-up; 0 for never
+patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 
 
 def main(**overrides: Any) -> None:
@@ -179,7 +179,7 @@ def _best_size(settings: Settings, data_tokens: float) -> str:
     is_open_ended = not (settings.time_limit_min or (settings.tokens and device.type == "cuda"))
     for size, preset in _PRESETS.items():
         is_trained = _budget_tokens(settings, preset, data_tokens) >= 5 * preset.n_weights
-        fits = 30 * preset.n_weights < core.bytes_available(settings, device)
+        fits = 30 * preset.n_weights < core.bytes_available(device, settings.max_vram_gib)
         if is_trained and fits and preset.n_weights <= 2 * data_tokens:
             best = size
         if is_open_ended and size == _usual_size(device):  # a larger one could take weeks
@@ -249,7 +249,7 @@ def _earlier_run(settings: Settings, data_tokens: float) -> dict[str, Any] | Non
                     found.append(earlier)
             if named and found:
                 break
-    return loads(_first_ranks_text(dumps(max(found, key=lambda earlier: earlier["step"], default=None))))
+    return loads(_text_of_rank_0(dumps(max(found, key=lambda earlier: earlier["step"], default=None))))
 
 
 def _may_be_this_run(earlier: dict[str, Any], settings: Settings, data_tokens: float) -> bool:
@@ -261,7 +261,7 @@ def _may_be_this_run(earlier: dict[str, Any], settings: Settings, data_tokens: f
     return is_alike and bool(earlier["base"]) == bool(settings.base)
 
 
-def _first_ranks_text(text: str) -> str:
+def _text_of_rank_0(text: str) -> str:
     """Nodes need share no folder. This forms no process group, whose time-out would be too short for tokenizing."""
     if core.world_size() == 1:
         return text
@@ -280,7 +280,7 @@ def _choose_size(settings: Settings, data_tokens: float, earlier: dict[str, Any]
         return usual  # it only fills in the rest
     if earlier:  # format 1 stored no choices
         return next((size for size, p in _PRESETS.items() if p[:2] == (earlier["n_layer"], earlier["n_embd"])), usual)
-    size = _first_ranks_text(_best_size(settings, data_tokens))
+    size = _text_of_rank_0(_best_size(settings, data_tokens))
     core.say(f"size      {size}, to suit the budget, the data and the machine; --size chooses another")
     return size
 
@@ -376,8 +376,7 @@ def _fill_in_training(
         device = core.pick_device(settings.device)
         fill_in(settings, global_tokens=_best_step(tokens, shape.tokens_per_s(device), device))
     fill_in(settings, global_tokens=preset_step)
-    trial = Settings(**vars(settings) | {"lr": math.inf})  # still open, and no part of the step's size
-    step = settings.seq_len * core.planned_steps(trial, None)[1]  # a batch_size of the user's may have changed it
+    step = core.trial_plan(settings, None).global_tokens  # a batch_size of the user's may have changed it
     if not settings.grad_accum_steps:
         settings.global_tokens = step
     n_steps = min(tokens / step, settings.max_steps or math.inf)

@@ -46,8 +46,8 @@ class Baseline:
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 
     def _batches(self, rows: core.Rows, numbers: range, size: int) -> list[core.Batch]:
-        starts, pin = range(0, len(numbers), size), self.device.type == "cuda"
-        return [core.Batch.of(core.read_rows(rows, numbers[at : at + size]), pin=pin).to(self.device) for at in starts]
+        chunks = (core.read_rows(rows, numbers[at : at + size]) for at in range(0, len(numbers), size))
+        return [core.Batch.of(chunk).pinned_for(self.device).to(self.device) for chunk in chunks]
 
     def train(self, rows: core.Rows, steps: int, tuning: Tuning, batch_size: int) -> Iterator[torch.Tensor]:
         """Yields the loss of each step when it is done."""
@@ -62,7 +62,7 @@ class Baseline:
             for group in optimizer.param_groups:
                 group["lr"] = tuning.lr * min((step + 1) / warm, tuning.floor + (1 - tuning.floor) * cosine)
             batches = self._batches(rows, range(step * tuning.rows, (step + 1) * tuning.rows), batch_size)
-            mean, n_targets = torch.zeros((), device=self.device), sum(len(batch.scored) for batch in batches)
+            mean, n_targets = torch.zeros((), device=self.device), sum(len(batch.target_index) for batch in batches)
             for batch in batches:
                 loss = self._training_loss(batch.inputs, batch.targets) / n_targets
                 loss.backward()
@@ -75,4 +75,4 @@ class Baseline:
     @torch.no_grad()
     def evaluate(self, rows: core.Rows, count: int) -> float:
         batches = self._batches(rows, range(min(count, len(rows))), 8)
-        return sum(self._loss(b.inputs, b.targets).item() for b in batches) / sum(len(b.scored) for b in batches)
+        return sum(self._loss(b.inputs, b.targets).item() for b in batches) / sum(len(b.target_index) for b in batches)

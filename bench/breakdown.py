@@ -44,11 +44,11 @@ def _start_up(flags: dict[str, Any], rounds: int) -> None:
 
 def _between_steps(flags: dict[str, Any]) -> None:
     parts = {
-        "forward and backward": stopwatch(core._Engine, "backward"),
-        "optimizer": stopwatch(core._Optimizer, "step"),
+        "forward and backward": stopwatch(core.Engine, "forward_backward"),
+        "optimizer": stopwatch(core.MuonAdamW, "step"),
         "evaluating": stopwatch(core.Run, "evaluate"),
         "sampling": stopwatch(core.Run, "show_samples"),
-        "saving": stopwatch(core.Run, "_write"),
+        "saving": stopwatch(core.Checkpointer, "save"),
     }
     started = time.perf_counter()
     with redirect_stdout(sys.stderr):

@@ -131,8 +131,8 @@ def after_each_step(call: Callable[[core.Run], object]) -> None:
     """Lets a benchmark time a recipe itself, as a user runs it."""
     train_step = core.Run.train_step
 
-    def observed(self: core.Run) -> None:
-        train_step(self)
+    def observed(self: core.Run, batches: Sequence[core.Batch] | None = None) -> None:
+        train_step(self, batches)
         call(self)
 
     core.Run.train_step = observed  # type: ignore[method-assign]

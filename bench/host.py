@@ -70,7 +70,8 @@ def _kinds_of_rows(folder: Path, quick: bool) -> Iterator[tuple[str, core.Rows]]
 
 
 def _reading(folder: Path, settings: core.Settings) -> None:
-    plan, n_steps = core.Settings(batch_size=_MICRO_BATCH_ROWS, seq_len=_SEQ_LEN), 1 if settings.quick else 40
+    batch = {"batch_size": _MICRO_BATCH_ROWS, "seq_len": _SEQ_LEN, "global_tokens": _STEP_ROWS * _SEQ_LEN}
+    plan, n_steps = core.trial_plan(core.read_settings(pretrain.__name__, batch), None), 1 if settings.quick else 40
     kinds = dict(_kinds_of_rows(folder, settings.quick))
     speeds: dict[str, list[float]] = {name: [] for name in kinds}
     for turn in range(settings.rounds):
@@ -78,7 +79,7 @@ def _reading(folder: Path, settings: core.Settings) -> None:
             started = time.perf_counter()
             for step in range(turn * n_steps, (turn + 1) * n_steps):
                 numbers = range(step * _STEP_ROWS, (step + 1) * _STEP_ROWS)
-                list(core._own_batches(rows, numbers, plan, torch.device("cpu")))
+                list(core.micro_batches(rows, numbers, plan, torch.device("cpu")))
             speeds[name].append(n_steps * _STEP_ROWS * _SEQ_LEN / (time.perf_counter() - started) / 1e6)
     for name, own in speeds.items():
         print_row(f"Rows of {_SEQ_LEN} from {name}, M tok/s of one core", spread(own, ".1f"))
@@ -86,7 +87,7 @@ def _reading(folder: Path, settings: core.Settings) -> None:
 
 def optimizer_dispatches(folder: Path, n_layer: int) -> int:
     """In the second step of pretrain.py, AdamW's groups included, with the five Newton-Schulz steps of a GPU's run."""
-    plain, counts = core._Optimizer.step, []
+    plain, counts = core.MuonAdamW.step, []
 
     def counted(*arguments: Any, **options: Any) -> None:
         with Dispatches() as seen:
@@ -95,12 +96,12 @@ def optimizer_dispatches(folder: Path, n_layer: int) -> int:
 
     np.save(folder / "few.npy", np.arange(2**12) % 300)
     try:
-        core._Optimizer.step = counted  # type: ignore[method-assign]
+        core.MuonAdamW.step = counted  # type: ignore[method-assign]
         flags = {"global_tokens": 2**15, "batch_size": 1, "grad_accum_steps": 128, "epochs": 18, "n_layer": n_layer}
         with redirect_stdout(io.StringIO()):
             pretrain.main(data=folder / "few.npy", out=folder / f"out{n_layer}", device="cpu", **_TINY | flags)
     finally:
-        core._Optimizer.step = plain  # type: ignore[method-assign]
+        core.MuonAdamW.step = plain  # type: ignore[method-assign]
     return counts[1]
 
 

@@ -16,13 +16,13 @@ measure: bool = False  # be that process
 
 
 def _measure(settings: core.Settings) -> None:
-    estimates, plain = list[tuple[float, float]](), core._bytes_needed
+    estimates, plain = list[tuple[float, float]](), core.bytes_needed
 
     def noted(*arguments: Any) -> tuple[float, float]:
         estimates.append(plain(*arguments))
         return estimates[-1]
 
-    core._bytes_needed = noted  # type: ignore[assignment]
+    core.bytes_needed = noted  # type: ignore[assignment]
     flags = {name: value for name, value in vars(settings).items() if name != "measure"}
     with tempfile.TemporaryDirectory() as out:
         text = Path(sysconfig.get_path("stdlib"), "argparse.py")

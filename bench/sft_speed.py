@@ -37,7 +37,7 @@ def _stockpot(settings: core.Settings, folder: str) -> _Marks:
     marks: _Marks = []
 
     def mark(run: core.Run) -> None:
-        rows = (run._rows[number] for number in range(run._state.rows - _ROWS, run._state.rows))
+        rows = (run.rows[number] for number in range(run.state.rows - _ROWS, run.state.rows))
         marks.append((time.perf_counter(), sum(len(row.inputs) - _padding(row) for row in rows)))
 
     after_each_step(mark)

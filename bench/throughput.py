@@ -39,9 +39,9 @@ _CONTESTANTS: dict[str, dict[str, object]] = {
 
 
 def _stockpot(settings: Settings, shape: dict[str, Any], data: Path, step_rows: int) -> tuple[list[float], list[float]]:
-    ends, updates = list[float](), stopwatch(core._Optimizer, "step")
+    ends, updates = list[float](), stopwatch(core.MuonAdamW, "step")
     after_each_step(lambda _: ends.append(now()))
-    core.Run._write = lambda *_, **__: None  # type: ignore[method-assign]  # the baseline saves nothing either
+    core.Checkpointer.save = lambda *_, **__: None  # type: ignore[method-assign]  # the baseline saves nothing either
     flags = {name: getattr(settings, name) for name in ("device", "dtype", "compile", "batch_size")}
     flags |= {"global_tokens": step_rows * shape["seq_len"], "max_steps": 1 + settings.steps, "eval_tokens": 1}
     pretrain.main(data=data, out=data.with_name("out"), **shape | flags)
@@ -56,8 +56,9 @@ def _baseline(settings: Settings, shape: dict[str, Any], data: Path, step_rows: 
     if not settings.batch_size:
         with torch.device("meta"):
             ours = core.Transformer(config)
-        plain = core.read_settings("pretrain", {"seq_len": config.seq_len, "dtype": settings.dtype})
-        fitting = core._rows_that_fit(ours, plain, baseline.device)
+        flags = {"seq_len": config.seq_len, "dtype": settings.dtype, "global_tokens": 1, "lr": 1}
+        plain = core.TrainConfig.from_settings(core.read_settings("pretrain", flags))
+        fitting = core.rows_that_fit(ours, plain, baseline.device)
         settings.batch_size = core.power_of_two_below(fitting // 2 if baseline.device.type != "cpu" else fitting)
     rows = core.Windows([pretrain.open_tokens(data, "uint16")], config.seq_len, config.vocab_size)
     steps = baseline.train(rows, 1 + settings.steps, Tuning(rows=step_rows), settings.batch_size)
@@ -93,7 +94,7 @@ def _matmul_peak(device: torch.device, precision: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()
         return 2 * width**3 / (now() - started)
 
-    return core._peak_flops(device) or max(speed(width) for width in [1024, 2048] * 10)
+    return core.peak_flops(device) or max(speed(width) for width in [1024, 2048] * 10)
 
 
 def main(**overrides: Any) -> None:
@@ -118,7 +119,7 @@ def main(**overrides: Any) -> None:
     peak = _matmul_peak(device, core.pick_dtype(settings.dtype, device))
     print(
         f"'{fastest(results, '')}' runs at {flops / peak:.0%} of the matmul peak of {peak / 1e9:,.0f} GFLOP/s "
-        f"({core._device_name(device)}; {core.count_parameters(model):,} parameters)."
+        f"({core.device_name(device)}; {core.count_parameters(model):,} parameters)."
     )
 
 

@@ -78,7 +78,7 @@ class Adapter(core.LanguageModel):
         return self.module
 
     @property
-    def head(self) -> Tensor | None:
+    def head(self) -> Any:
         return getattr(self.module.get_output_embeddings() or getattr(self.module, "lm_head", None), "weight", None)
 
     def describe(self) -> dict[str, Any]:
@@ -95,9 +95,9 @@ class Adapter(core.LanguageModel):
         if positions is not None:
             inputs["position_ids"] = positions
             if self._isolation == "intercept":
-                self._visible = core.visible_keys(positions)
+                self._visible = core.attention_mask(positions)
             elif self._isolation == "mask":
-                inputs["attention_mask"] = torch.where(core.visible_keys(positions), 0, -math.inf)
+                inputs["attention_mask"] = torch.where(core.attention_mask(positions), 0, -math.inf)
         return module(**inputs)
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -109,8 +109,19 @@ class Adapter(core.LanguageModel):
     def loss(self, batch: core.Batch) -> Tensor:
         if self._chunked:
             return super().loss(batch)
-        logits = self(batch.inputs, positions=batch.positions)[0].flatten(0, 1)[batch.scored]
-        return F.cross_entropy(logits.float(), batch.scored_ids, reduction="sum")
+        return F.cross_entropy(self._own_logits(batch), batch.target_ids, reduction="sum")
+
+    def map_logits(self, batch: core.Batch, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        if not self._chunked:
+            return function(self._own_logits(batch), batch.target_ids)
+        return super().map_logits(batch, lambda logits, ids: function(self._capped(logits), ids))
+
+    def _own_logits(self, batch: core.Batch) -> Tensor:
+        """At the targets, (N, V), from all that the model's own forward pass gives."""
+        return self(batch.inputs, positions=batch.positions)[0].flatten(0, 1)[batch.target_index].float()
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return self._soft_cap * torch.tanh(logits / self._soft_cap) if self._soft_cap else logits
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: core.KVCache) -> Tensor:
         if positions is not None or self._cache_takes is None:
@@ -150,21 +161,21 @@ class Adapter(core.LanguageModel):
         return best if errors[best] < (1e-3 if expected.dtype == torch.float32 else 0.1) else None
 
     @contextmanager
-    def _awake(self) -> Iterator[None]:
-        """Fills weights that are all zero, as a new model's gates are: training will open them."""
-        asleep, generator = [w for w in self.parameters() if not w.any()], torch.Generator().manual_seed(0)
+    def _zeros_randomised(self) -> Iterator[None]:
+        """Weights that are all zero, as a new model's gates are, would hide from a check what training will do."""
+        zeros, generator = [w for w in self.parameters() if not w.any()], torch.Generator().manual_seed(0)
         with torch.no_grad():
             try:
-                for weight in asleep:
+                for weight in zeros:
                     weight.copy_(torch.randn(weight.shape, generator=generator) / 10)
                 yield
             finally:
-                for weight in asleep:
+                for weight in zeros:
                     weight.zero_()
 
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> core.LanguageModel:
         super().for_training(seq_len, dropout)
-        with self._awake():
+        with self._zeros_randomised():
             self._chunked = _or_infinity(self._shortcut_error) < 1e-4
             if not self._chunked:
                 core.warn(
@@ -175,9 +186,8 @@ class Adapter(core.LanguageModel):
         return self
 
     def _shortcut_error(self) -> Tensor:
-        ids, cap = self._some_ids(), self._soft_cap
-        logits = self.hidden(ids) @ self.head.T  # type: ignore[union-attr]
-        return _relative_error(cap * torch.tanh(logits / cap) if cap else logits, self(ids)[0])
+        ids = self._some_ids()
+        return _relative_error(self._capped(self.hidden(ids) @ self.head.T), self(ids)[0])
 
     def _leak(self, isolation: str) -> Tensor:
         """How far a document's logits move when another is packed before it."""

@@ -95,4 +95,4 @@ def _gguf_tensors(model: core.Transformer, n_ids: int, family: str) -> Iterator[
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         yield names.get_name(name, try_suffixes=(".weight", ".bias")) or name, weight
     if config.rope_scaling:  # the factor by which each RoPE frequency is divided
-        yield "rope_freqs.weight", replace(config, rope_scaling=None).rope_speeds() / config.rope_speeds()
+        yield "rope_freqs.weight", replace(config, rope_scaling=None).inv_freq() / config.inv_freq()

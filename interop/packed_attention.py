@@ -19,7 +19,7 @@ def for_tuning(model: core.LanguageModel, settings: core.Settings) -> core.Langu
 
 
 class _Documents(NamedTuple):
-    positions: Tensor  # [row, token]
+    positions: Tensor  # (B, T)
     cu_seqlens: Tensor  # the flat index at which each document starts, and then the end
 
 
@@ -62,7 +62,7 @@ def _attend_within_documents(cu_seqlens: Tensor, q: Tensor, k: Tensor, v: Tensor
     from torch.nn.attention.varlen import varlen_attn
 
     n_rows, n_head, seq_len, _ = q.shape
-    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))  # [token, head, head_dim]
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))  # (B * T, heads, D)
     k, v = (x.repeat_interleave(n_head // x.size(1), dim=1) for x in (k, v))  # torch 2.11 has no enable_gqa
     causal = (-1, 0)  # any distance to the left, and none to the right
     mixed: Any = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, seq_len, seq_len, window_size=causal)

@@ -26,8 +26,8 @@ def _write_step_folder(run: core.Run) -> None:
         return
     folder = out / f"step-{run.step:06}"
     generation = {"do_sample": False, "repetition_penalty": settings.rep_penalty, "max_new_tokens": 100}
-    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=run.write_later)
-    run.write_later(partial(_make_latest, folder, settings.keep_last))
+    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=run.checkpointer.write_later)
+    run.checkpointer.write_later(partial(_make_latest, folder, settings.keep_last))
 
 
 def _make_latest(folder: Path, keep_last: int) -> None:

@@ -55,7 +55,7 @@ def _epoch_rows(mix: Mix) -> int | None:
 
 def budget_steps(settings: Settings, mix: Mix) -> float:
     """The planned steps: infinite if only a time limit, or the end of a huge source, will stop the run."""
-    return core.planned_steps(settings, _epoch_rows(mix))[0]
+    return core.trial_plan(settings, _epoch_rows(mix)).steps
 
 
 def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer, mix: Mix) -> None:

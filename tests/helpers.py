@@ -114,9 +114,13 @@ def run_settings(**overrides):
     return core.read_settings("pretrain", CPU | {"lr": 1e-3, "eval_tokens": 0, "max_steps": 1} | overrides)
 
 
-def optimizer_for(model, config=None, **overrides):
-    settings = run_settings(**{"weight_decay": 0.1, "beta1": 0.8, "beta2": 0.95} | overrides)
-    return core._Optimizer(model, settings, torch.float32, config or core.OptimizerConfig({}))
+def train_config(**overrides):
+    """What the parts of a run take."""
+    return core.TrainConfig.from_settings(run_settings(**{"seq_len": 128, "global_tokens": 128} | overrides))
+
+
+def optimizer_for(model, tuning=None, **overrides):
+    return core.MuonAdamW(model, train_config(**overrides), tuning or core.OptimizerConfig({}), torch.float32)
 
 
 def sampled(capsys, **flags):

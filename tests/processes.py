@@ -23,6 +23,7 @@ import torch
 import core
 from interop import step_folders
 from loaders import corpus, tokenizing
+from tests.helpers import ROOT
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
@@ -33,7 +34,7 @@ PLACES = {
     "tokenizing": [(tokenizing.CachedSource, "_write_part"), (corpus, "train_bpe")],
     "stepping": [(core.Run, "train_step")],
     "evaluating": [(core.Run, "evaluate")],
-    "saving": [(core.Run, "_write")],
+    "saving": [(core.Checkpointer, "save")],
     "exporting": [(step_folders, "_write_step_folder")],
     "passing": [(core.LanguageModel, "loss")],
 }
@@ -102,6 +103,18 @@ def _be_a_rank(script, flags, env, folder, pipe, plant):
     core.run_script(importlib.import_module(script).main)
 
 
+def _import_from(folder, is_alone):
+    ours = {"core", "pretrain", "cpt", "sft", "finetune_mix", "sample", "loaders", "interop", "evals", "tools"}
+    for name in [name for name in sys.modules if name.partition(".")[0] in ours]:
+        del sys.modules[name]
+    sys.path = [str(folder), *(path for path in sys.path if not (is_alone and Path(path).resolve() == ROOT))]
+
+
+def imports_from(folder, *, alone=False):
+    """A plant: the process takes what this folder has, and the rest from today's code unless it is `alone`."""
+    return partial(_import_from, Path(folder).resolve(), alone)
+
+
 # Where to plant a fault -----------------------------------------------------------------------------------------------
 
 
@@ -165,12 +178,12 @@ def signalled(number):
 
 def written():
     """Waits until what the run is saving in the background is on the disk."""
-    for writer in filter(lambda thing: type(thing) is core._Writer, gc.get_objects()):
-        writer.latest.result()
+    for checkpointer in filter(lambda thing: type(thing) is core.Checkpointer, gc.get_objects()):
+        checkpointer.wait()
 
 
 def impatient():
-    core._GRACE_S = 0.05
+    core.GRACE_S = 0.05
 
 
 def stuck():
@@ -223,15 +236,15 @@ def all_16_bit():
 
 def skewed_clocks():
     """A plant: a step takes 2 s by rank 0's clock and 4 s by rank 1's. Each rank prints the rates that it applies."""
-    now, plain = [0.0], core._Optimizer.step
-    core.time = type("time", (), {"monotonic": lambda: now[0], "sleep": time.sleep})
+    now, plain = [0.0], core.MuonAdamW.step
+    core.Run = partial(core.Run, clock=lambda: now[0])
 
     def step(optimizer, rate, skip):
         now[0] += 2 * (1 + core.rank())
         print("rate", rate)
         plain(optimizer, rate, skip)
 
-    core._Optimizer.step = step
+    core.MuonAdamW.step = step
 
 
 def slow_disk(seconds):

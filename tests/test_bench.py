@@ -86,7 +86,7 @@ def test_scale_starts_resumes_and_tokenizes(text, capsys):
 
 
 def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):
-    monkeypatch.setattr(core, "_bytes_needed", core._bytes_needed)  # the benchmark wraps it
+    monkeypatch.setattr(core, "bytes_needed", core.bytes_needed)  # the benchmark wraps it
     memory.main(base=base, seq_len=32, lora_rank=2, measure=True, **CPU)
     assert {"peak_mib", "estimate_mib"} == json.loads(capsys.readouterr().out.splitlines()[-1]).keys()
 

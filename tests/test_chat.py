@@ -299,7 +299,7 @@ def test_mode_sft_counts_an_example_as_a_whole_row(base, capsys):
     write_jsonl("b.jsonl", pairs(60)[30:])
     line = f"--mode sft --base {base} --sft-jsonl a.jsonl,b.jsonl --seq 128 --micro-bs 8"
     line += f" --tokens {108 * 128} --global-tokens 1536"
-    sft.main(**core._parse_flags(line.split())[1], **CPU)
+    sft.main(**core.parse_flags(line.split())[1], **CPU)
     printed = capsys.readouterr().out
     assert "counts as 108 examples" in printed
     assert float(printed.split(" epochs;")[0].split()[-1]) == pytest.approx(2, abs=0.2)

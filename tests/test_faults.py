@@ -225,7 +225,7 @@ def test_a_second_ctrl_c_exits_at_once(flags_of):
 
 
 def test_a_notebook_gets_an_error_and_its_own_signal_handlers_back(tokens, monkeypatch):
-    monkeypatch.setattr(core, "_GRACE_S", 0.05)
+    monkeypatch.setattr(core, "GRACE_S", 0.05)
     monkeypatch.setitem(sys.modules, "ipykernel", core)
     handler, plain = core.signal.getsignal(SIGINT), core.Run.evaluate
 
@@ -415,7 +415,7 @@ def test_each_write_that_fails_is_explained_and_the_run_resumes(flags_of, whole,
             break
         assert printed.splitlines()[-1].startswith("error: cannot "), printed
         assert "Traceback" not in printed
-        saves = [load(path)["step"] for path in core._saves_in(Path("out"))]
+        saves = [load(path)["step"] for path in core.saves_in(Path("out"))]
         resumed = Job(recipe, **flags).wait()
         assert f"resuming at step {saves[0]}" in resumed if saves else "resuming" not in resumed
         assert_same_run(whole(recipe, **changes).out)
@@ -458,7 +458,7 @@ def test_a_disk_without_links_keeps_the_save_before_too(tokens, monkeypatch):
     monkeypatch.setattr(core.Run, "evaluate", lambda *_: bug())
     with pytest.raises(KeyError):
         train(tokens, max_steps=5, save_every=2)
-    assert [load(path)["step"] for path in core._saves_in(Path("out"))] == [5, 4]
+    assert [load(path)["step"] for path in core.saves_in(Path("out"))] == [5, 4]
 
 
 def test_a_damaged_best_pt_is_reported_and_written_anew(tokens, capsys):

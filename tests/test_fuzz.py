@@ -101,7 +101,7 @@ def test_flags(tried, data):
     values = SCALARS.map(str) | st.text() | st.from_regex(r"-?(\d|s?nan|inf)[\d_.]*(e-?\d+)?", fullmatch=True)
     words = data.draw(st.lists(st.builds("--{}={}".format, names, values) | names.map("--{}".format) | values))
     with tried(SystemExit):
-        assert core.read_settings("pretrain", core._parse_flags(words)[1]).seed >= 0
+        assert core.read_settings("pretrain", core.parse_flags(words)[1]).seed >= 0
 
 
 @pytest.mark.parametrize(

@@ -278,15 +278,15 @@ def test_16_bits_between_layers_and_in_gathered_weights_give_the_same_loss(token
     ],
 )
 def test_a_gpu_compiles_if_the_run_is_long_enough_to_repay_it(card, budget, expected, monkeypatch):
-    monkeypatch.setattr(core, "_device_name", lambda _: card)
+    monkeypatch.setattr(core, "device_name", lambda _: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with torch.device("meta"):
         model = core.get_model(pretrain._PRESETS["100m"]._asdict())
     settings = run_settings(seq_len=1024, global_tokens=2**16, max_steps=None, **budget)
-    schedule = core._Schedule(settings, 10**9, 16, core._State())
-    assert core._compiling_pays(model, schedule, torch.device("cuda")) == expected
-    schedule.state.step, schedule.state.elapsed_s = schedule.steps - 10, 590  # resumed near its end
-    assert not core._compiling_pays(model, schedule, torch.device("cuda"))
+    plan = core.trial_plan(settings, 10**9)
+    assert core.compiling_pays(model, plan, core.TrainState(), torch.device("cuda")) == expected
+    near_the_end = core.TrainState(step=plan.steps - 10, elapsed_s=590)
+    assert not core.compiling_pays(model, plan, near_the_end, torch.device("cuda"))
 
 
 class Calls(TorchFunctionMode):
@@ -345,7 +345,7 @@ def test_the_flops_that_mfu_counts_are_those_of_the_matmuls():
     ("card", "tflops"), [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("Tesla T4", 65), ("NVIDIA L40", 0)]
 )
 def test_mfu_is_logged_on_a_known_card(tokens, monkeypatch, card, tflops):
-    monkeypatch.setattr(core, "_device_name", lambda _: card)
+    monkeypatch.setattr(core, "device_name", lambda _: card)
     log = train(tokens, max_steps=2)
     per_token = core.load_checkpoint("out").model.flops_per_token(16)
     expected = [speed * per_token / (tflops * 1e12) for speed in column(log, "tok_per_s") if tflops]

@@ -31,6 +31,7 @@ from tests.helpers import (
     sampled,
     some_ids,
     train,
+    train_config,
     write_jsonl,
 )
 from tests.processes import Job
@@ -149,7 +150,7 @@ def test_an_export_under_lora_is_merged(pairs):
 
 def test_lora_is_the_plain_formula_and_computes_no_gradient_for_the_base():
     model, plain = (lively_model(n_embd=128, d_ff=256) for _ in range(2))
-    core._add_lora(model, 2, 8.0, torch.float32)
+    core.add_lora(model, 2, 8.0, torch.float32)
     layer, batch = model.layers[1].mlp.up_proj, core.Batch.of(rows_with_targets([128, 128]))
     torch.nn.init.normal_(layer.lora.up.weight)
     plain.layers[1].mlp.up_proj.weight.data += 8 / 2 * layer.lora.up.weight @ layer.lora.down.weight
@@ -164,7 +165,7 @@ def test_lora_is_the_plain_formula_and_computes_no_gradient_for_the_base():
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 def test_a_base_held_in_16_bits_computes_as_under_autocast_and_is_saved_exactly(precision):
     model, plain = (lively_model(vocab_size=259) for _ in range(2))
-    core._add_lora(model, 2, 8.0, precision)
+    core.add_lora(model, 2, 8.0, precision)
     assert {weight.dtype for weight in model._frozen if weight.ndim == 2} == {precision}
     batch, probes = core.Batch.of(rows_with_targets([32], 32)), [Probe(2020, 1, "a", "b", True)]
     with torch.autocast("cpu", precision):
@@ -208,11 +209,12 @@ def test_lora_on_two_ranks_resumes_and_has_its_own_defaults(base, pairs):
 )
 def test_a_run_that_will_not_fit_is_told_the_least_change(recipe, gib, ranks, advice, monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    monkeypatch.setattr(core, "_gpu_bytes", lambda _: gib * 2**30)
+    monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
     with torch.device("meta"):
         model = core.get_model(pretrain._PRESETS["1b"]._asdict())
-    settings = core.read_settings(recipe, {"seq_len": 2048, "batch_size": 4})
-    assert core._estimate_memory(model, settings, torch.device("cuda")).endswith(f"of {gib}.0")
+    settings = core.read_settings(recipe, {"seq_len": 2048, "batch_size": 4, "global_tokens": 2**20, "lr": 1})
+    config, plan = core.TrainConfig.from_settings(settings), core.trial_plan(settings, None)
+    assert core.estimate_memory(model, config, plan, torch.device("cuda")).endswith(f"of {gib}.0")
     warning = capsys.readouterr().err
     assert f"Give {advice}" in warning if advice else not warning
 
@@ -227,6 +229,5 @@ def test_the_estimate_for_a_row_is_near_what_the_backward_pass_keeps():
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss = model.loss(core.Batch.of(rows_with_targets([128] * 4)))
     activations = sum(kept.values()) - 4 * core.count_parameters(model)
-    settings = core.read_settings("pretrain", CPU | {"seq_len": 128})
     assert loss.requires_grad
-    assert 4 * core._bytes_needed(model, settings, torch.device("cpu"))[1] == pytest.approx(activations, rel=0.25)
+    assert 4 * core.bytes_needed(model, train_config(), torch.device("cpu"))[1] == pytest.approx(activations, rel=0.25)

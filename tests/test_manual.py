@@ -8,11 +8,13 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import core
 from tests.helpers import ROOT, TINY, column, prose, read_log, run, train
+from tests.processes import Job, imports_from
 from tools import export
 
 SMALLER = {
@@ -54,19 +56,26 @@ def test_the_recipe_in_the_manual_learns():
     assert losses[-1] < losses[0] / 2
 
 
-def test_the_manuals_other_loss_and_an_added_layer_train_and_are_not_exported(text, monkeypatch):
-    (change,) = (block for block in blocks("docs/architecture.md", "python") if "label_smoothing" in block)
-    plain = column(train(text, max_steps=5, out="plain"), "train_loss")
+def test_the_manuals_objective_and_optimizer_train_beside_core_alone(tokens):
+    objective, optimizer = (block for block in blocks("docs/architecture.md", "python") if "def main" not in block)
+    recipe = (ROOT / "pretrain.py").read_text(encoding="utf-8")
+    recipe = recipe.replace("def main(", f"import torch.nn.functional as F\n{objective}\n{optimizer}\ndef main(")
+    Path("pretrain.py").write_text(recipe.replace("on_start=", "objective=smoothed, optimizer=sgd, on_start="))
+    shutil.copy(ROOT / "core.py", ".")
+    flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 5}
+    assert "optimizer SGD" in Job("pretrain", 1, imports_from(".", alone=True), **flags).wait()
+    plain = train(tokens, max_steps=5, out="plain")
+    assert column(read_log(), "train_loss")[0] > column(plain, "train_loss")[0] + 0.1
+    model, val = core.load_checkpoint("out").model, np.fromfile(tokens / "val.bin", "<u2").astype(int)
+    losses = [model(ids[None, :-1], ids[None, 1:])[1].item() * (len(ids) - 1) for ids in windows(torch.tensor(val))]
+    assert column(read_log(), "val_loss") == pytest.approx([sum(losses) / (len(val) - 1)], abs=1e-4)
 
-    def loss(self, batch):
-        states = self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.scored)
-        names = {"F": torch.nn.functional, "self": self, "batch": batch, "states": states}
-        exec(change.replace("return ", "result = "), names)
-        return names["result"]
 
-    monkeypatch.setattr(core.LanguageModel, "loss", loss)
-    assert column(train(text, max_steps=5, out="smooth"), "train_loss")[0] > plain[0]
+def windows(ids):
+    return [ids[start : start + 17] for start in range(0, len(ids) - 1, 16)]
 
+
+def test_an_added_layer_trains_and_is_not_exported(text, monkeypatch):
     class Block(core._Block):
         def __init__(self, config):
             super().__init__(config)

@@ -7,7 +7,7 @@ import transformers
 import core
 import pretrain
 from interop.adapter import CappedCrossEntropy
-from tests.helpers import lively_model, optimizer_for, rows_with_targets, some_ids
+from tests.helpers import lively_model, optimizer_for, rows_with_targets, some_ids, train_config
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -181,9 +181,7 @@ def test_the_default_batch_follows_the_cards_memory(monkeypatch):
         model = core.Transformer(shape_of(size="100m"))
 
     def rows(gib, **flags):
-        monkeypatch.setattr(core, "_gpu_bytes", lambda _: gib * 2**30)
-        return core._rows_that_fit(
-            model, core.read_settings("pretrain", {"seq_len": 1024} | flags), torch.device("cuda")
-        )
+        monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
+        return core.rows_that_fit(model, train_config(seq_len=1024, dtype="auto", **flags), torch.device("cuda"))
 
     assert 1 == rows(4) < rows(15) == rows(80, max_vram_gib=15) < rows(15, activation_checkpointing=True) <= rows(80)

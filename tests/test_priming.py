@@ -101,7 +101,7 @@ def test_three_newton_schulz_steps_bring_singular_values_near_one(precision):
     left, right = (torch.linalg.qr(torch.randn(size, 32))[0] for size in (96, 32))
     flat, steep, single = torch.ones(32), torch.logspace(0, -1.2, 32), torch.eye(32)[0]
     stack = torch.stack([left * values / values.norm() @ right for values in (flat, steep, single)])
-    got = torch.linalg.svdvals(core._orthogonalise(stack.to(precision), core._QUICK_NEWTON_SCHULZ).float())
+    got = torch.linalg.svdvals(core._newton_schulz(stack.to(precision), core._QUICK_NEWTON_SCHULZ).float())
     assert got[:2].min() > 0.85
     assert got.max() < 1.2
 

@@ -1,41 +1,97 @@
-"""The released commit's recipes and runs, out of git history, with today's code."""
+"""The released commit, out of git history, beside today's code: its losses, its recipes and its stored runs."""
 
+import io
 import shutil
 import subprocess
-import sys
+import tarfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-import pretrain
-from tests.helpers import CPU, ROOT, column, read_log, run
+import core
+from tests.helpers import CPU, ROOT, TINY, assert_same_weights, column, prose, read_log, sampled, untimed, write_jsonl
+from tests.processes import Job, imports_from
+from tools import bundle
 
 RELEASED = "f9b6cbf"
-FLAGS = CPU | {"n_layer": 1, "n_embd": 32, "seq_len": 16, "vocab_size": 64, "schedule": "constant", "log_every": 1}
+RECIPES = ["pretrain", "cpt", "sft", "finetune_mix"]
 
 
-def released(name, folder):
-    shown = subprocess.run(["git", "show", f"{RELEASED}:{name}"], cwd=ROOT, capture_output=True)
-    if shown.returncode:
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder with the whole release in `all`, and a user's copies of its recipes in `copies`."""
+    archive = subprocess.run(["git", "archive", RELEASED], cwd=ROOT, capture_output=True)
+    if archive.returncode:
         pytest.skip("this copy has no git history")
-    Path(folder).mkdir(exist_ok=True)
-    Path(folder, name).write_bytes(shown.stdout)
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder / "all", filter="data")
+    (folder / "copies").mkdir()
+    for name in (*RECIPES, "sample"):
+        shutil.copy(folder / f"all/{name}.py", folder / "copies")
+    return folder
 
 
-def test_its_run_resumes_under_its_own_defaults_and_its_recipe_runs_on_our_core():
+@pytest.fixture
+def flags_of(released, text):
+    """The defaults of pretrain.py have improved since, so those that the release had are given."""
+    shared = CPU | {"max_steps": 6, "eval_every": 3, "eval_tokens": 256, "log_every": 1, "sample_every": 0}
+    shared |= {"optimizer": "adamw", "batch_size": 2, "schedule": "constant", "warmup_steps": 2}
+    pairs = write_jsonl("a.jsonl", [{"prompt": f"the cat {n}", "response": prose(1, n)[:30]} for n in range(40)])
+    tuning = shared | {"base": ROOT / "tests/checkpoints/format_1/best.pt", "global_tokens": 128, "val_docs": 4}
+    return {
+        "pretrain": TINY | shared | {"data": text, "vocab_size": 300, "dropout": 0.1},
+        "cpt": tuning | {"data": text},
+        "sft": tuning | {"data": pairs, "lora_rank": 2},
+        "finetune_mix": tuning | {"data": f"{text},{pairs}", "steps_per_round": 3},
+    }
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_its_losses_are_ours_and_those_of_its_recipe_on_our_code_bit_for_bit(released, flags_of, recipe, ranks):
+    old, flags = imports_from(released / "all", alone=True), flags_of[recipe]
+    Job(recipe, ranks, old, out="old", **flags).wait()
+    Job(recipe, ranks, out="new", **flags).wait()
+    Job(recipe, ranks, old, out="resumed", **flags | {"max_steps": 3}).wait()
+    assert "resuming at step 3" in Job(recipe, ranks, imports_from(released / "copies"), out="resumed", **flags).wait()
+    assert core.read_checkpoint(Path("old/last.pt"))[core.FORMAT_KEY] == 1  # so it was the release that ran
+    for out in ("new", "resumed"):
+        assert untimed(read_log(out)) == untimed(read_log("old"))
+        assert_same_weights("old/last.pt", f"{out}/last.pt")
+
+
+def test_its_run_resumes_under_its_own_defaults_and_its_recipe_runs_beside_core_alone(released):
+    """Under Muon, whose stacked matrices round otherwise in the last bit."""
     np.save("ids.npy", np.random.default_rng(0).integers(1, 3, 20_000).cumsum() % 64)
-    for name, folder in (("core.py", "old"), ("pretrain.py", "old"), ("pretrain.py", "mixed")):
-        released(name, folder)
-    shutil.copy(ROOT / "core.py", "mixed")
-    flags = FLAGS | {"data": Path("ids.npy").resolve(), "tokens": 10**6}
-    calls = (
-        "import pretrain\nfor out, steps in (('whole', 9), ('third', 3)): pretrain.main(out=out, max_steps=steps, **{})"
-    )
-    for folder in ("old", "mixed"):
-        run([sys.executable, "-c", calls.format({name: str(value) for name, value in flags.items()})], cwd=folder)
+    Path("two").mkdir()
+    for path in (ROOT / "core.py", released / "all/pretrain.py"):
+        shutil.copy(path, "two")
+    flags = CPU | {"n_layer": 1, "n_embd": 32, "seq_len": 16, "vocab_size": 64, "schedule": "constant", "log_every": 1}
+    job = partial(Job, "pretrain", 1, data="ids.npy", tokens=10**6, **flags)
+    for out, steps in (("old", 9), ("resumed", 3)):
+        job(imports_from(released / "all", alone=True), out=out, max_steps=steps).wait()
     for steps in (6, 9):  # the second time from a last.pt of today's
-        pretrain.main(out="old/third", max_steps=steps, **flags)
-    for out in ("old/third", "mixed/whole"):
+        job(out="resumed", max_steps=steps).wait()
+    job(imports_from("two", alone=True), out="mixed", max_steps=9).wait()
+    for out in ("resumed", "mixed"):
         for name in ("train_loss", "lr", "tokens"):
-            assert column(read_log(out), name) == pytest.approx(column(read_log("old/whole"), name), abs=1e-4)
+            assert column(read_log(out), name) == pytest.approx(column(read_log("old"), name), abs=1e-4)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_its_sample_py_gives_our_text(released, base, capsys, alone):
+    Path("two").mkdir()
+    for path in (ROOT / "core.py", released / "all/sample.py"):
+        shutil.copy(path, "two")
+    flags = {"ckpt": base, "prompt": "the cat", "max_new_tokens": 12}
+    (expected,) = sampled(capsys, **flags)
+    assert "the cat" + expected["text"] in Job("sample", 1, imports_from("two", alone=alone), **flags).wait()
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES, "sample"])
+def test_its_recipes_still_bundle(released, recipe):
+    bundle.main(released / f"copies/{recipe}.py", out="bundled.py")
+    assert "--seed=1337" in Job("bundled", 1, imports_from(".", alone=True), help=True).wait()

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from tests.helpers import (
     run,
     run_settings,
     train,
+    train_config,
 )
 from tests.processes import Job, skewed_clocks
 
@@ -56,10 +58,13 @@ def test_float16_gradients_are_unscaled_before_clipping():
 def test_the_loss_scale_keeps_small_float16_gradients_from_vanishing():
     model, batch = lively_model(vocab_size=2000), core.Batch.of(rows_with_targets([16], seq_len=16))
     model.norm.weight.data *= 3  # sharp predictions: most probabilities are below what float16 holds
-    engine, n_zeros = core._Engine(model, run_settings(dtype="float16"), torch.device("cpu")), []
+    config, state, n_zeros = train_config(dtype="float16", seq_len=16, global_tokens=16), core.TrainState(), []
+    plan = core.plan_batches(config, 1, 1, 1, state)
+    engine = core.Engine(core.ParallelModel(model, core.cross_entropy, config), plan, state)
     for scale in (1.0, 256.0):
         model.zero_grad()
-        engine.backward([batch], scale)
+        state.loss_scale = scale * plan.global_tokens
+        engine.forward_backward([batch])
         n_zeros.append(int((model.head.grad == 0).sum()))
     assert n_zeros[1] < n_zeros[0] / 10
 
@@ -137,14 +142,18 @@ def test_schedules(tokens, schedule, height):
 def clock(monkeypatch):
     """A clock on which a pass takes 1 s, an evaluation 5 s and a write 2 s."""
     now = [0.0]
-    monkeypatch.setattr(core, "time", type("time", (), {"monotonic": lambda: now[0]}))
-    for owner, name, seconds in ((core._Engine, "backward", 1), (core.Run, "evaluate", 5), (core.Run, "_write", 2)):
+    for owner, name, seconds in (
+        (core.Engine, "forward_backward", 1),
+        (core.Run, "evaluate", 5),
+        (core.Checkpointer, "save", 2),
+    ):
 
         def slow(*args, plain=getattr(owner, name), seconds=seconds, **kwargs):  # noqa: B008
             now[0] += seconds
             return plain(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, slow)
+    monkeypatch.setattr(core, "Run", partial(core.Run, clock=lambda: now[0]))
     return now
 
 
@@ -171,13 +180,13 @@ def test_every_evaluation_reads_the_same_rows(tokens):
 
 
 def test_one_stalled_step_does_not_end_a_timed_run(tokens, clock, monkeypatch):
-    plain = core._Engine.backward
+    plain = core.Engine.forward_backward
 
-    def stalling(*arguments):
+    def stalling(*arguments, **options):
         clock[0] += 40 * (30 < clock[0] < 31.5)
-        return plain(*arguments)
+        return plain(*arguments, **options)
 
-    monkeypatch.setattr(core._Engine, "backward", stalling)
+    monkeypatch.setattr(core.Engine, "forward_backward", stalling)
     assert 50 < len(train(tokens, time_limit_min=2)) < 60
 
 

@@ -25,10 +25,10 @@ def machine(monkeypatch):
     def pretend(card, count=1, gib=80):
         if card != "cpu":
             monkeypatch.setattr(core, "pick_device", lambda _: torch.device("cuda"))
-            monkeypatch.setattr(core, "_device_name", lambda _: card)
-            monkeypatch.setattr(core, "_gpu_bytes", lambda _: gib * 2**30)
+            monkeypatch.setattr(core, "device_name", lambda _: card)
+            monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-        monkeypatch.setattr(pretrain, "_first_ranks_text", str)
+        monkeypatch.setattr(pretrain, "_text_of_rank_0", str)
         monkeypatch.setenv("WORLD_SIZE", str(count))
 
     return pretend
@@ -156,8 +156,8 @@ def test_a_flag_that_is_left_out_on_resuming_is_kept_on_every_node(tokens):
 
 def unequal_machines():
     """A plant: rank 1 is far faster. Each rank prints the optimizer that it gets."""
-    core.expected_flops, plain = lambda *_: 1e9 * 1000 ** core.rank(), core._Optimizer.__init__
-    core._Optimizer.__init__ = lambda *given: print(given[-1], given[2].weight_decay) or plain(*given)
+    core.expected_flops, plain = lambda *_: 1e9 * 1000 ** core.rank(), core.MuonAdamW.__init__
+    core.MuonAdamW.__init__ = lambda *given: print(given[3], given[2].weight_decay) or plain(*given)
 
 
 def test_ranks_on_unequal_machines_all_take_the_first_ones_plan():

@@ -1,6 +1,5 @@
 import inspect
 import os
-import re
 import sys
 import types
 
@@ -16,7 +15,7 @@ RECIPES = sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "core")
 
 
 def parse(*arguments):
-    return core.read_settings("pretrain", core._parse_flags(arguments)[1])
+    return core.read_settings("pretrain", core.parse_flags(arguments)[1])
 
 
 def test_every_way_to_spell_a_flag():
@@ -107,11 +106,3 @@ def test_only_the_annotations_of_settings_are_evaluated(monkeypatch):
     recipe.__annotations__, recipe.rounds = {"rounds": "int | None", "_teacher": "NotImported"}, None
     monkeypatch.setitem(sys.modules, "recipe", recipe)
     assert core.read_settings("recipe", {"rounds": "3"}).rounds == 3
-
-
-def test_the_tests_that_the_manual_names_exist():
-    table = (ROOT / "docs/reliability.md").read_text(encoding="utf-8").partition("| Fault | Test |")[2]
-    named = [name for line in table.splitlines() for name in re.findall(r"`(\w+)`", line.rpartition(" | ")[2])]
-    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
-    assert len(named) > 50
-    assert [name for name in named if f"def test_{name}(" not in source] == []

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import core
 import pretrain
-from tests.helpers import ROOT, TINY, lively_model, load, run, run_settings, small_tokenizer, train
+from tests.helpers import ROOT, TINY, lively_model, load, run, small_tokenizer, train, train_config
 
 NARROW, WIDE = [0, 300, 65535, 7], [65535, 65536, 128000, 7]
 
@@ -102,13 +103,12 @@ def test_the_ranks_together_see_each_row_once(sizes, n_ranks, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", str(n_ranks))
     for rank in range(n_ranks):
         monkeypatch.setenv("RANK", str(rank))
-        settings = run_settings(seq_len=8, global_tokens=88, epochs=1, max_steps=None)
-        training = core.Run(lively_model(), None, rows, settings)
-        training._schedule = schedule = core._Schedule(settings, len(rows), 2, core._State())
-        assert schedule.step_rows == 11
-        for step in range(schedule.steps):
-            for batch in training._load_step(step * schedule.step_rows):
-                seen += batch.targets.flatten()[batch.scored].tolist()
+        config = train_config(seq_len=8, global_tokens=88, epochs=1, max_steps=None)
+        plan = core.plan_batches(config, len(rows), n_ranks, 2, core.TrainState())
+        assert plan.step_rows == 11
+        for step in range(plan.steps):
+            for batch in core.micro_batches(rows, plan.rows_from(step * plan.step_rows), plan, torch.device("cpu")):
+                seen += batch.targets.flatten()[batch.target_index].tolist()
     assert sorted(seen) == list(range(1, 200))
 
 

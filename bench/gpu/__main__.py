@@ -52,7 +52,7 @@ def main(**overrides: Any) -> None:
     if device.type != "cuda" and not settings.quick:
         raise core.UserError("this needs a CUDA GPU: to rehearse it without one, give --quick.")
     folder /= "quick" if settings.quick else ""
-    machine = f"{max(1, torch.cuda.device_count())} x {core._device_name(device)}; {_versions()}"
+    machine = f"{max(1, torch.cuda.device_count())} x {core.device_name(device)}; {_versions()}"
     failures = []
     for name in chosen:
         stage, started = Stage(name, folder, device, settings), time.monotonic()

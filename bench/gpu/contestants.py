@@ -20,13 +20,13 @@ Flags = Mapping[str, Any]
 
 
 def _unstack_muon() -> None:
-    stacked = core._Optimizer._muon
+    stacked = core.MuonAdamW._muon
 
-    def one_at_a_time(optimizer: core._Optimizer, weights: Flags, *rest: Any) -> None:
+    def one_at_a_time(optimizer: core.MuonAdamW, weights: Flags, *rest: Any) -> None:
         for name, weight in weights.items():
             stacked(optimizer, {name: weight}, *rest)
 
-    core._Optimizer._muon = one_at_a_time  # type: ignore[method-assign,assignment]
+    core.MuonAdamW._muon = one_at_a_time  # type: ignore[method-assign,assignment]
 
 
 def _wait_for_writes() -> None:
@@ -55,7 +55,7 @@ SWITCH_OFF: dict[str, Callable[[], object]] = {
 def _with_speed(figures: Figures, step_tokens: int, flops_per_token: int, device: torch.device) -> Figures:
     if "step_s" not in figures:
         return figures
-    speed, peak = step_tokens / figures["step_s"], core.world_size() * core._peak_flops(device)
+    speed, peak = step_tokens / figures["step_s"], core.world_size() * core.peak_flops(device)
     mfu = {"mfu": speed * flops_per_token / peak} if peak else {}
     return figures | {"step_tokens": step_tokens, "tok_per_s": speed} | mfu
 
@@ -73,7 +73,7 @@ def recipe(name: str, flags: Flags, steps: int, without: str = "") -> Figures:
         importlib.import_module(name).main(out="out", **flags)
         raise core.UserError("the run ended before it was measured.")
     (run,) = runs
-    if flags.get("compile") and not run.settings.compile:
+    if flags.get("compile") and not run.parallel.is_compiled:
         raise core.UserError("torch.compile failed.")
     flops = run.model.flops_per_token(run.settings.seq_len)
     return _with_speed(meter.figures, run.settings.global_tokens, flops, run.device)

@@ -37,7 +37,7 @@ class Stage:
         self.quick: bool = settings.quick
         self.gsm8k: str = settings.gsm8k
         self.n_devices = torch.cuda.device_count() if device.type == "cuda" else 1
-        self.gib = core.bytes_available(core.Settings(max_vram_gib=None), device) / 2**30
+        self.gib = core.bytes_available(device) / 2**30
         self.paragraphs: list[str] = []
         self.failures: list[str] = []
         self._deadline = time.monotonic() + _STAGE_S
