@@ -1,13 +1,13 @@
 """A language model and what trains it. Needs only torch and numpy.
 
 Part one is what is computed, and can be read alone. In a hurry, read `_Block` and `Run.train_step`.
-    Batches, Model, Attention, Loss, Optimizer, Schedule, Step, Run
+    Batches, Layers, Attention, Model, Loss, Optimizer, Schedule, Step, Run
 Part two is machinery. Each section can wait until you need it.
     the run     Configuration, Loading, Parallelism, Checkpoints, Resuming, Preemption, Metrics
     models      Priming, LoRA, Other models, Checkpoint files, Tokenizer, Generation
     the rest    Files, Devices, Ranks, Memory, Messages, Command line
 
-Shapes: B rows, T tokens in a row, C n_embd, V vocab_size, H heads, KV key/value heads, D head_dim, N targets.
+Shapes: B rows, T tokens, S keys, N targets, C n_embd, V vocab_size, H heads, KV key/value heads, D head_dim.
 """
 
 from __future__ import annotations
@@ -110,7 +110,7 @@ class Row(NamedTuple):
 
 
 class Rows(Protocol):
-    """An endless sequence of rows. The first `len(rows)` are one epoch; later epochs repeat them in new orders.
+    """A dataset in which any number from 0 up gives a row. `len` is one epoch; later ones repeat it in new orders.
 
     Rows that read only part of a source may also have an `origin`: a digest of all of it, which resuming checks.
     Rows that are quicker to read together may have torch's `__getitems__`, from a list of numbers to a list of rows.
@@ -160,7 +160,7 @@ def _stack(values: Sequence[Any]) -> Tensor:
     return stacked.float() if stacked.dtype == torch.float64 else stacked
 
 
-# Model ================================================================================================================
+# Layers ===============================================================================================================
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
@@ -206,6 +206,153 @@ class ModelConfig:
         return inv_freq
 
 
+class _Block(nn.Module):
+    """`mask` keeps packed documents apart, and `cache` is for generation. In plain pretraining both are None."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
+        self.self_attn = _Attention(config)
+        self.post_attention_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
+        self.mlp = _SwiGLU(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: LayerCache | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, cache))  # (B, T, C)
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+
+
+class _SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = _Linear(config.n_embd, config.d_ff, bias=False)
+        self.up_proj = _Linear(config.n_embd, config.d_ff, bias=False)
+        self.down_proj = _Linear(config.d_ff, config.n_embd, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        return normed.to(_matmul_dtype(x))  # once, where autocast would do it for each matrix that reads it
+
+
+class _Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """The matrix is left to `Transformer._initialise`, or to the weights that are about to be loaded."""
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _linear(x, self.weight, self.bias)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. For one token a CPU's BLAS may use one thread, so the matrix is cut into a batch, which uses all."""
+    if not (x.is_cpu and x.numel() == x.size(-1) and x.dtype == torch.float32):
+        return F.linear(x, weight, bias)
+    parts = weight.view(math.gcd(len(weight), 64), -1, x.size(-1))  # (parts, out / parts, in)
+    y = torch.bmm(x.view(1, -1).expand(len(parts), 1, -1), parts.mT).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def _matmul_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _is_all_16_bit(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the residual stream and the weights that FSDP gathers take `dtype` too. In float16, sums may overflow."""
+    return device.type == "cuda" and dtype == torch.bfloat16
+
+
+# Attention ============================================================================================================
+_Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor] | None  # or a function of q, k and v, for packed rows
+# On recent cards SDPA prefers cuDNN, which is the fastest. But it plans each new shape anew, and is reported to give
+# NaN under a mask (pytorch 196678) and to corrupt decoding (193893).
+without_cudnn = partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim, self.dropout = config.head_dim, config.dropout
+        self.q_proj = _Linear(config.n_embd, config.n_head * config.head_dim, bias=config.qkv_bias)
+        self.k_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
+        self.v_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
+        self.o_proj = _Linear(config.n_head * config.head_dim, config.n_embd, bias=False)
+        self.q_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: LayerCache | None) -> Tensor:
+        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))  # (B, T, H, D)
+        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))  # (B, T, KV, D)
+        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        q, k = apply_rotary_emb(self.q_norm(q), *rope), apply_rotary_emb(self.k_norm(k), *rope)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.update(k, v)
+        y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)  # (B, H, T, D)
+        return self.o_proj(y.transpose(1, 2).flatten(2))
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor  # (B, KV, S, D)
+    values: Tensor
+    input_pos: Tensor  # (T,) where in the cache the new tokens go
+
+    def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.keys.index_copy_(2, self.input_pos, k), self.values.index_copy_(2, self.input_pos, v)
+
+
+def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, (B or 1, T, 1, D). The angles are float32: bfloat16 cannot tell position 256 from 257."""
+    angles = positions[:, :, None, None] * config.inv_freq(positions.device)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates channels i and i + D / 2 of (B, T, H, D). `sin` carries the sign, so a roll serves as `rotate_half`."""
+    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.size(-1) // 2, -1), sin.to(x.dtype))
+
+
+def attention_mask(positions: Tensor, cache: LayerCache | None = None) -> Tensor:
+    """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
+    key_pos = torch.arange(positions.size(1) if cache is None else cache.keys.size(2), device=positions.device)
+    query_pos = key_pos if cache is None else cache.input_pos
+    distance = query_pos[:, None] - key_pos  # (T, S)
+    return (distance >= 0) & (distance <= positions[:, None, :, None])  # (B, 1, T, S)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
+    """Causal grouped-query attention, by the fastest kernel. q is (B, H, T, D); k and v are (B, KV, S, D)."""
+    if callable(mask):
+        return mask(q, k, v)
+    if q.size(2) == 1:  # decoding: heads that share keys become several queries, so that the keys are read once
+        grouped = q.reshape(len(q), k.size(1), -1, q.size(3))  # (B, KV, H / KV, D)
+        return F.scaled_dot_product_attention(grouped, k, v, mask, dropout).reshape(q.shape)
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
+        return _attend_by_matmul(q, k, v, mask, dropout)
+    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
+        # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    is_causal, enable_gqa = mask is None, q.size(1) != k.size(1)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, enable_gqa=enable_gqa)
+
+
+def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """Attention spelled out: on short rows, 3 times as fast as the CPU's SDPA, which gains nothing from bfloat16."""
+    B, H, T, D = q.shape
+    if mask is None:
+        mask = torch.ones(T, T, dtype=torch.bool).tril()
+    scores = (q * D**-0.5).reshape(B, k.size(1), -1, D) @ k.mT  # (B, KV, H / KV * T, T)
+    probs = (scores.view(B, H, T, T) + torch.where(mask, 0, -math.inf).to(q.dtype)).softmax(-1)
+    return (F.dropout(probs, dropout).view_as(scores) @ v).view(q.shape)
+
+
+# Model ================================================================================================================
 class LanguageModel(nn.Module):
     """What `Run`, objectives and `generate` ask of a model. Ours is `Transformer`; any other gets a thin subclass."""
 
@@ -245,33 +392,18 @@ class LanguageModel(nn.Module):
 
     def loss(self, batch: Batch) -> Tensor:
         """The cross-entropy, summed over the targets. To train on anything else, give `Run` an objective."""
-        hidden = self._hidden_at_targets(batch)
+        hidden = self.hidden_at_targets(batch)
         return _FusedLoss.apply(hidden, self.head, batch.target_ids, self.criterion, torch.is_grad_enabled())
 
-    def map_logits(self, batch: Batch, function: _OfLogits) -> Tensor:
-        """`function(logits, target ids)` at each target: (N,). Only a chunk's logits are held, also in the backward."""
-
-        def of_chunk(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
-            return function(F.linear(hidden, head).float(), ids)
-
-        size = _chunk_size(self.head)
-        chunks = zip(self._hidden_at_targets(batch).split(size), batch.target_ids.split(size), strict=True)
-        return torch.cat([recompute(of_chunk, hidden, self.head, ids, use_reentrant=False) for hidden, ids in chunks])
-
-    def log_probs(self, batch: Batch) -> Tensor:
-        """The log-probability of each target, and 0 where there is none: (B, T)."""
-        losses = self.map_logits(batch, partial(F.cross_entropy, reduction="none"))
-        return losses.new_zeros(batch.targets.shape).put(batch.target_index, -losses)
-
-    def _hidden_at_targets(self, batch: Batch) -> Tensor:
+    def hidden_at_targets(self, batch: Batch) -> Tensor:
         return self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.target_index)  # (N, C)
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
         """What follows each row: (B, V). `ids` are whole rows, padded on the left where `positions` are given."""
         if positions is None:
             return self(ids)[0][:, -1]
-        unpadded = [row[None, -1 - last :] for row, last in zip(ids, positions[:, -1].tolist(), strict=True)]
-        return torch.cat([self(row)[0][:, -1] for row in unpadded])
+        lengths = (positions[:, -1] + 1).tolist()
+        return torch.cat([self(row[None, -length:])[0][:, -1] for row, length in zip(ids, lengths, strict=True)])
 
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> LanguageModel:
         """These weights, ready for rows of `seq_len`, which hold several documents each if `packed`."""
@@ -354,7 +486,8 @@ class Transformer(LanguageModel):
         return self.norm(x)
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-        ids, positions = ids[:, cache.length :], None if positions is None else positions[:, cache.length :]
+        ids = ids[:, cache.length :]  # what the cache has not seen
+        positions = None if positions is None else positions[:, cache.length :]
         if ids.size(1) == 1:
             return cache._decode(self, ids, torch.full_like(ids, cache.length) if positions is None else positions)
         return _linear(self.hidden(ids, positions, cache)[:, -1], self.head)
@@ -374,67 +507,6 @@ class Transformer(LanguageModel):
         return super().flops_per_token(seq_len) + 12 * config.n_layer * config.n_head * config.head_dim * seq_len
 
 
-class _Block(nn.Module):
-    """`mask` keeps packed documents apart, and `cache` is for generation. In plain pretraining both are None."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.input_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
-        self.self_attn = _Attention(config)
-        self.post_attention_layernorm = _RMSNorm(config.n_embd, config.norm_eps)
-        self.mlp = _SwiGLU(config)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: LayerCache | None) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, cache))
-        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
-
-
-class _SwiGLU(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.gate_proj = _Linear(config.n_embd, config.d_ff, bias=False)
-        self.up_proj = _Linear(config.n_embd, config.d_ff, bias=False)
-        self.down_proj = _Linear(config.d_ff, config.n_embd, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
-class _RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
-        return normed.to(_matmul_dtype(x))  # once, where autocast would do it for each matrix that reads it
-
-
-class _Linear(nn.Linear):
-    def reset_parameters(self) -> None:
-        """The matrix is left to `Transformer._initialise`, or to the weights that are about to be loaded."""
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _linear(x, self.weight, self.bias)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. For one token a CPU's BLAS may use one thread, so the matrix is cut into a batch, which uses all."""
-    if not (x.is_cpu and x.numel() == x.size(-1) and x.dtype == torch.float32):
-        return F.linear(x, weight, bias)
-    parts = weight.view(math.gcd(len(weight), 64), -1, x.size(-1))  # (parts, out / parts, in)
-    y = torch.bmm(x.view(1, -1).expand(len(parts), 1, -1), parts.mT).view(*x.shape[:-1], -1)
-    return y if bias is None else y + bias.to(y.dtype)
-
-
-def _matmul_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-
-
-def _is_all_16_bit(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the residual stream and the weights that FSDP gathers take `dtype` too. In float16, sums may overflow."""
-    return device.type == "cuda" and dtype == torch.bfloat16
-
-
 def get_model(config: Mapping[str, Any]) -> Transformer:
     """A new model from a checkpoint's `config`, or from any mapping with the shape settings in it."""
     return Transformer(ModelConfig.of(config))
@@ -442,90 +514,6 @@ def get_model(config: Mapping[str, Any]) -> Transformer:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
-
-
-# Attention ============================================================================================================
-_Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor] | None  # or a kernel that needs none, from q, k and v
-# On recent cards SDPA prefers cuDNN, which is the fastest. But it plans each new shape anew, and is reported to give
-# NaN under a mask (pytorch 196678) and to corrupt decoding (193893).
-without_cudnn = partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-
-class _Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.head_dim, self.dropout = config.head_dim, config.dropout
-        self.q_proj = _Linear(config.n_embd, config.n_head * config.head_dim, bias=config.qkv_bias)
-        self.k_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
-        self.v_proj = _Linear(config.n_embd, config.n_kv_head * config.head_dim, bias=config.qkv_bias)
-        self.o_proj = _Linear(config.n_head * config.head_dim, config.n_embd, bias=False)
-        self.q_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = _RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
-
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], mask: _Mask, cache: LayerCache | None) -> Tensor:
-        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))  # (B, T, H, D)
-        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))  # (B, T, KV, D)
-        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
-        q, k = apply_rotary_emb(self.q_norm(q), *rope), apply_rotary_emb(self.k_norm(k), *rope)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if cache is not None:
-            k, v = cache.update(k, v)
-        y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)  # (B, H, T, D)
-        return self.o_proj(y.transpose(1, 2).flatten(2))
-
-
-class LayerCache(NamedTuple):
-    keys: Tensor  # (B, KV, S, D), for a cache of S tokens
-    values: Tensor
-    input_pos: Tensor  # (T,) where in the cache the new tokens go
-
-    def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return self.keys.index_copy_(2, self.input_pos, k), self.values.index_copy_(2, self.input_pos, v)
-
-
-def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, (B, T, 1, D). Their angles are always float32: bfloat16 cannot tell position 256 from 257."""
-    angles = positions[:, :, None, None] * config.inv_freq(positions.device)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates each pair of channels (i, i + D / 2). `sin` carries the sign, so a roll serves as `rotate_half`."""
-    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.size(-1) // 2, -1), sin.to(x.dtype))
-
-
-def attention_mask(positions: Tensor, cache: LayerCache | None = None) -> Tensor:
-    """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
-    key_pos = torch.arange(cache.keys.size(2) if cache else positions.size(1), device=positions.device)  # (S,)
-    distance = (cache.input_pos if cache else key_pos)[:, None] - key_pos  # (T, S)
-    return (distance >= 0) & (distance <= positions[:, None, :, None])  # (B, 1, T, S)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Tensor:
-    """Causal grouped-query attention, by the fastest kernel. q is (B, H, T, D); k and v are (B, KV, S, D)."""
-    if callable(mask):
-        return mask(q, k, v)
-    if q.size(2) == 1:  # decoding: heads that share keys become several queries, so that the keys are read once
-        grouped = q.reshape(len(q), k.size(1), -1, q.size(3))  # (B, KV, H / KV, D)
-        return F.scaled_dot_product_attention(grouped, k, v, mask, dropout).reshape(q.shape)
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
-        return _attend_by_matmul(q, k, v, mask, dropout)
-    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
-        # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    is_causal, enable_gqa = mask is None, q.size(1) != k.size(1)
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, enable_gqa=enable_gqa)
-
-
-def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """Attention spelled out: on short rows, 3 times as fast as the CPU's SDPA, which gains nothing from bfloat16."""
-    B, H, T, D = q.shape
-    if mask is None:
-        mask = torch.ones(T, T, dtype=torch.bool).tril()
-    scores = (q * D**-0.5).reshape(B, k.size(1), -1, D) @ k.mT  # (B, KV, H / KV * T, T)
-    probs = (scores.view(B, H, T, T) + torch.where(mask, 0, -math.inf).to(q.dtype)).softmax(-1)
-    return (F.dropout(probs, dropout).view_as(scores) @ v).view(q.shape)
 
 
 # Loss =================================================================================================================
@@ -536,14 +524,17 @@ class Loss(NamedTuple):
     count: int | Tensor  # type: ignore[assignment]  # of what the loss averages over: tokens, pairs or rows
     metrics: Mapping[str, float | Tensor] = {}  # sums too, under the same names every time; logged as train/NAME
 
+    def sums(self) -> dict[str, Any]:
+        named = {"loss_sum": self.total, "count": self.count} | {f"train/{k}": v for k, v in self.metrics.items()}
+        return tree_map_only(Tensor, lambda tensor: tensor.detach().float(), named)
+
 
 Objective = Callable[[LanguageModel, Batch], Loss]
-_OfLogits = Callable[[Tensor, Tensor], Tensor]  # from float32 logits (n, V) and target ids (n,) to a value each
 
 
 def cross_entropy(model: LanguageModel, batch: Batch) -> Loss:
     """The default objective."""
-    return Loss(model.loss(batch), count=len(batch.target_index))
+    return Loss(total=model.loss(batch), count=len(batch.target_index))
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -556,26 +547,26 @@ class _FusedLoss(torch.autograd.Function):
         x, weight = hidden.to(_matmul_dtype(head)), head.to(_matmul_dtype(head))  # (N, C), (V, C)
         hidden_grad = torch.empty_like(hidden) if with_grad else None
         head_grad = torch.zeros_like(head, dtype=torch.float32) if with_grad and head.requires_grad else None
-        total = torch.zeros((), device=hidden.device)
-        for start in range(0, len(targets), _chunk_size(head)):
-            chunk = slice(start, start + _chunk_size(head))
-            losses, logits_grad = criterion(x[chunk] @ weight.T, targets[chunk], with_grad)  # (n, 1), (n, V)
+        total, size = torch.zeros((), device=hidden.device), loss_chunk_size(head)
+        for start in range(0, len(targets), size):
+            chunk = slice(start, start + size)
+            losses, logits_grad = criterion(x[chunk] @ weight.T, targets[chunk], with_grad)  # (chunk, 1), (chunk, V)
             total += losses.sum()
             if hidden_grad is not None:
                 hidden_grad[chunk] = logits_grad @ weight
             if head_grad is not None:
                 head_grad += logits_grad.T @ x[chunk]
         ctx.save_for_backward(hidden_grad, head_grad)
-        ctx.scaled_by = criterion.grad_scale if x.dtype == torch.float16 else 1
+        ctx.scaled_by = criterion.grad_scale if x.dtype == torch.float16 else 1  # which `backward` undoes
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, head_grad = (g if g is None else g * (scale / ctx.scaled_by) for g in ctx.saved_tensors)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, head_grad = (g if g is None else g * (grad_output / ctx.scaled_by) for g in ctx.saved_tensors)
         return hidden_grad, head_grad, None, None, None
 
 
-def _chunk_size(head: Tensor) -> int:
+def loss_chunk_size(head: Tensor) -> int:
     return 512 if head.is_cpu else 1024 * math.ceil(2**17 / len(head))  # fits a CPU's cache; keeps a GPU busy
 
 
@@ -587,8 +578,8 @@ class CrossEntropy(nn.Module):
         self.grad_scale = torch.tensor(1.0)  # keeps small gradients above float16's zero; a float would recompile
 
     def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
-        log_probs = logits.float().log_softmax(-1)  # (n, V)
-        losses = -log_probs.gather(1, targets[:, None])  # (n, 1)
+        log_probs = logits.float().log_softmax(-1)  # (chunk, V)
+        losses = -log_probs.gather(1, targets[:, None])  # (chunk, 1)
         if not with_grad:
             return losses, None
         # The gradient is the softmax, less 1 at the target. That entry goes in last, so that compiled code never stores
@@ -601,8 +592,8 @@ class CrossEntropy(nn.Module):
 
 # Optimizer ============================================================================================================
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
-# For small steps, of which those five would take a third. Each is the minimax fit to 1 over what the one before leaves
-# (Amsel et al., 2025), with 3% to spare for rounding. Together they take 0.02..1 to 0.89..1.11.
+# With few tokens a step, five iterations would take a third of its time. These three take 0.02..1 to 0.89..1.11. Each
+# is the minimax fit to 1 over what the one before leaves (Amsel et al., 2025), with 3% to spare for rounding.
 _QUICK_NEWTON_SCHULZ = [(7.5069, -20.3128, 14.0726), (3.1690, -2.2500, 0.4403), (2.2174, -1.5318, 0.3710)]
 _EXP_AVG, _EXP_AVG_SQ = "mean", "square"  # their names in last.pt
 
@@ -621,6 +612,8 @@ class MuonAdamW:
 
     Not a `torch.optim.Optimizer`: constructing one imports the compiler, which doubles the time to the first step.
     """
+
+    logged_multiple = 1.0  # the log shows the learning rate of which each group's is a multiple
 
     def __init__(self, model: LanguageModel, config: TrainConfig, tuning: OptimizerConfig, dtype: torch.dtype) -> None:
         self.config, self.tuning, self.dtype = config, tuning, dtype
@@ -649,7 +642,7 @@ class MuonAdamW:
             return
         for group, multiple in self.lr_multiples.items():
             weights = {name: weight for name, weight in self.groups[group].items() if weight.grad is not None}
-            # Weights shrink by `lr` times the decay. At its group's learning rate, the embedding would be wiped out.
+            # Divided, so that every group shrinks by lr * weight_decay. Otherwise the embedding would be wiped out.
             decay = 0.0 if group == "norms" else self.config.weight_decay / multiple
             update = self._muon if group == "muon" else self._adamw
             update(weights, lr * multiple, decay, skip)
@@ -668,7 +661,10 @@ class MuonAdamW:
         )  # fmt: skip
 
     def _muon(self, weights: Mapping[str, Any], lr: float, decay: float, skip: Tensor) -> None:
-        """Matrices of one shape are stacked, so the host launches as many kernels for 100 layers as for one."""
+        """m = beta m + (1 - beta) g;  u = orthogonalise(lerp(g, m, beta));  w = (1 - lr decay) w - 0.2 lr u / rms(u).
+
+        Matrices of one shape are stacked, so the host launches as many kernels for 100 layers as for one.
+        """
         by_shape, momentum = defaultdict(list), self.tuning.momentum
         for name, weight in weights.items():
             by_shape[weight.shape].append(name)
@@ -677,8 +673,9 @@ class MuonAdamW:
                 if self.tuning.normuon:  # it starts at the mean square of an orthogonal matrix
                     start = to_local(weight).new_full((len(weight), 1), 1 / max(weight.shape))
                     self.state[name][_EXP_AVG_SQ] = _shard_like(weight, start)
-        active = (~skip).float()  # 0 on a skipped step, when these four leave everything as it is
-        beta, shrink, sq_blend = 1 - active * (1 - momentum), 1 - active * (lr * decay), active * 0.05
+        active = (~skip).float()  # 0 on a skipped step: then the factors below change nothing
+        beta, shrink = 1 - active * (1 - momentum), 1 - active * (lr * decay)
+        sq_blend = active * 0.05  # NorMuon's 1 - beta2
         step_size = active * (-0.2 * lr)  # 0.2 is the RMS of AdamW's updates, so both take the same `lr`
         for shape, names in by_shape.items():
             params, exp_avgs = [to_local(weights[name]) for name in names], self._local_state(names, _EXP_AVG)
@@ -699,12 +696,14 @@ class MuonAdamW:
             torch._foreach_add_(params, matrices)
 
     def _orthogonalise(self, stack: Tensor, shape: torch.Size) -> Tensor:
-        """Each rank does its share of the matrices, and gets the rest from the others. A shard is some of the rows."""
+        """Each rank does its part of the n matrices, and gets the rest from the others."""
         polynomials = _QUICK_NEWTON_SCHULZ if self.tuning.quick_newton_schulz else _NEWTON_SCHULZ
-        mine = _local_chunk(_gather_chunks(stack, 1, shape[0]) if self.config.shard else stack, 0)
+        if self.config.shard:
+            stack = _gather_chunks(stack, dim=1, size=shape[0])  # from (n, out / ranks, in) to (n, out, in)
+        mine = _local_chunk(stack, dim=0)  # (n / ranks, out, in)
         mine = mine.div_(torch.linalg.vector_norm(mine, dim=(1, 2), keepdim=True) + 1e-20).to(self.dtype)
-        updates = _gather_chunks(_newton_schulz(mine, polynomials), 0, len(stack))
-        return _local_chunk(updates, 1) if self.config.shard else updates
+        updates = _gather_chunks(_newton_schulz(mine, polynomials), dim=0, size=len(stack))
+        return _local_chunk(updates, dim=1) if self.config.shard else updates
 
     def _local_state(self, names: Iterable[str], key: str) -> list[Tensor]:
         return [to_local(self.state[name][key]) for name in names]
@@ -731,7 +730,7 @@ def _trained_weights(model: nn.Module) -> dict[str, Any]:
 
 
 # Schedule: the size of a step, the end of the run, and the learning rate on the way ===================================
-_WSD_DECAY_SHARE = 0.7
+_WSD_DECAY_FRACTION = 0.7
 
 
 @dataclass
@@ -756,13 +755,16 @@ class Plan(NamedTuple):
     seq_len: int
     batch_size: int  # rows in a micro-batch
     grad_accum_steps: int
-    global_tokens: int
     step_rows: int  # over all ranks
     rows_per_group: int
     epoch_rows: int
     row_limit: int  # `epochs` cuts the last step short rather than start on the next epoch
     steps: float  # infinite if only the clock ends the run
     limit_s: float
+
+    @property
+    def global_tokens(self) -> int:
+        return self.step_rows * self.seq_len
 
     def rows_from(self, start: int) -> range:
         return range(start, min(start + self.step_rows, self.row_limit))
@@ -773,24 +775,24 @@ def plan_batches(config: BudgetConfig, epoch_rows: int, n_ranks: int, rows_that_
     seq_len, group = config.seq_len, config.rows_per_group
     if (config.batch_size or 0) % group or epoch_rows % group:
         raise UserError(f"rows come in groups of {group}: make --batch_size and the number of rows multiples of that.")
-    # These count groups, which are usually single rows.
-    per_step, fitting = max(n_ranks, config.global_tokens // (seq_len * group)), max(1, rows_that_fit // group)
+    groups_per_step = max(n_ranks, config.global_tokens // (seq_len * group))  # a group is usually one row
+    groups_that_fit = max(1, rows_that_fit // group)
     if config.batch_size or config.grad_accum_steps:
-        per_batch = config.batch_size // group if config.batch_size else min(fitting, per_step // n_ranks)
-        n_batches = config.grad_accum_steps or max(1, per_step // (per_batch * n_ranks))
-        per_step = per_batch * n_batches * n_ranks
+        batch_size = config.batch_size or group * min(groups_that_fit, groups_per_step // n_ranks)
+        grad_accum_steps = config.grad_accum_steps or max(1, group * groups_per_step // (batch_size * n_ranks))
+        step_rows = batch_size * grad_accum_steps * n_ranks
     else:  # exactly the step that was asked for, on any number of ranks: a last micro-batch may be short
-        n_batches = math.ceil(math.ceil(per_step / n_ranks) / fitting)
-        per_batch = math.ceil(math.ceil(per_step / n_ranks) / n_batches)
+        step_rows, groups_per_rank = group * groups_per_step, math.ceil(groups_per_step / n_ranks)
+        grad_accum_steps = math.ceil(groups_per_rank / groups_that_fit)
+        batch_size = group * math.ceil(groups_per_rank / grad_accum_steps)
 
-    step_rows, row_limit, steps = per_step * group, sys.maxsize, config.max_steps or math.inf
+    row_limit, steps, limit_s = sys.maxsize, config.max_steps or math.inf, 60 * (config.time_limit_min or math.inf)
     if config.epochs:
         row_limit = group * math.ceil(round(config.epochs * epoch_rows / group, 6))
         steps = min(steps, state.step + math.ceil((row_limit - state.rows) / step_rows))
     if config.tokens:
         steps = min(steps, state.step + math.ceil((math.ceil(config.tokens / seq_len) - state.rows) / step_rows))
-    batch = seq_len, per_batch * group, n_batches, step_rows * seq_len, step_rows, group
-    return Plan(*batch, epoch_rows, row_limit, steps, limit_s=60 * (config.time_limit_min or math.inf))
+    return Plan(seq_len, batch_size, grad_accum_steps, step_rows, group, epoch_rows, row_limit, steps, limit_s)
 
 
 class Schedule:
@@ -804,32 +806,32 @@ class Schedule:
 
     def lr(self) -> float:
         """Of the coming step."""
-        step_share = (self.state.step - self.warmup_steps) / max(1, self.plan.steps - self.warmup_steps)
-        progress = min(1.0, max(step_share, self.time_share))
+        step_progress = (self.state.step - self.warmup_steps) / max(1, self.plan.steps - self.warmup_steps)
+        progress = min(1.0, max(step_progress, self.time_progress))
         if self.config.schedule == "wsd":
-            factor = min(1.0, (1 - progress) / _WSD_DECAY_SHARE)
+            factor = min(1.0, (1 - progress) / _WSD_DECAY_FRACTION)
         elif self.config.schedule == "cosine":
             factor = (1 + math.cos(math.pi * progress)) / 2
         else:
             factor = 1.0
-        warmup = min(1.0, self._warmup_share(self.state.step + 1))
+        warmup = min(1.0, self._warmup_progress(self.state.step + 1))
         return warmup * (self.min_lr + factor * (self.config.lr - self.min_lr))
 
-    def _warmup_share(self, step: int) -> float:
+    def _warmup_progress(self, step: int) -> float:
         """Above 1 once the warm-up is over. One that the user did not set takes at most a tenth of a time limit."""
         by_steps = step / self.warmup_steps if self.warmup_steps else math.inf
-        return max(by_steps, 10 * self.time_share) if self.config.warmup_steps is None else by_steps
+        return max(by_steps, 10 * self.time_progress) if self.config.warmup_steps is None else by_steps
 
     @property
-    def time_share(self) -> float:
-        """How much of the time for steps is gone. Two pauses are kept back: one may come just before the last step."""
+    def time_progress(self) -> float:
+        """The fraction of the time that is gone. Two steps and two pauses are reserved for ending the run."""
         reserve = 2 * (self.state.pause_s + self.state.step_s)
         return self.state.elapsed_s / max(self.plan.limit_s - reserve, 1e-9)
 
     def note_val_loss(self, val_loss: float) -> None:
         if val_loss < self.state.best_loss:
             self.state.best_loss, self.state.stale_evals = val_loss, 0
-        elif self._warmup_share(self.state.step) > 1:
+        elif self._warmup_progress(self.state.step) > 1:
             self.state.stale_evals += 1
 
     @property
@@ -839,20 +841,21 @@ class Schedule:
     def end_reason(self) -> str | None:
         if self.state.step >= self.plan.steps:
             return "the budget is spent"
-        if self.time_share >= 1:
+        if self.time_progress >= 1:
             return "the time is up"
         return f"no gain in {self.state.stale_evals} evaluations" if self.is_out_of_patience else None
 
     @property
-    def is_all_due(self) -> bool:
+    def must_evaluate_and_save(self) -> bool:
         """After the last step. Under a time limit also after the first, to learn how long the ending will take."""
         return self.end_reason() is not None or (self.state.step == 1 and self.plan.limit_s < math.inf)
 
     def is_due(self, every: int) -> bool:
         step, steps, epoch_steps = self.state.step, self.plan.steps, self.plan.epoch_rows / self.plan.step_rows
-        has_few_long_epochs = (step if math.isinf(steps) else steps) < 11 * epoch_steps and epoch_steps >= 10
+        n_epochs = (step if math.isinf(steps) else steps) / epoch_steps
+        has_few_long_epochs = n_epochs < 11 and epoch_steps >= 10  # then each epoch's end deserves an evaluation
         ends_long_epoch = self.state.ended_epoch and has_few_long_epochs and steps - step > 1
-        return ends_long_epoch or self.is_all_due or (every > 0 and step % every == 0)
+        return ends_long_epoch or self.must_evaluate_and_save or (every > 0 and step % every == 0)
 
 
 # Step =================================================================================================================
@@ -860,48 +863,48 @@ _MAX_BAD_STEPS = 10
 
 
 class Engine:
-    """From micro-batches to a gradient that is fit for the optimizer: accumulation, loss scaling and clipping."""
+    """From micro-batches to a gradient that is fit for the optimizer: accumulation, loss scaling and clipping.
+
+    The loss's true count is known only after the all-reduce. So the backward pass takes the summed loss times
+    `loss_scale / global_tokens`, and `normalize_and_clip` then swaps that factor for 1 / count.
+    """
 
     def __init__(self, parallel: ParallelModel, plan: Plan, state: TrainState) -> None:
         self.parallel, self.config, self.plan, self.state = parallel, parallel.config, plan, state
-
-    @property
-    def _scale(self) -> float:
-        """The loss's true count is known only after the all-reduce. Until then the step's tokens stand in for it."""
-        return self.state.loss_scale / self.plan.global_tokens
-
-    def _grads(self) -> list[Tensor]:
-        return [to_local(weight.grad) for weight in self.parallel.model.parameters() if weight.grad is not None]
+        self._names: list[str] = []  # of the sums that the ranks exchange
 
     def forward_backward(self, batches: Sequence[Batch], before_each: Callable = lambda: None) -> dict[str, Any]:
         """Accumulates the gradient over the micro-batches and ranks. Returns this rank's sums."""
-        torch.manual_seed(int(digest(f"{self.config.seed} {self.state.step} {rank()}")[:15], 16))  # for dropout
-        scale = self._scale * world_size()  # DDP and FSDP average over the ranks
-        if self.parallel.dtype == torch.float16:
-            self.parallel.model.criterion.grad_scale = torch.full((), scale, device=self.parallel.device)
-        sums: dict[str, Any] = {"loss": 0.0, "count": 0}
+        step_seed = int(digest(f"{self.config.seed} {self.state.step} {rank()}")[:15], 16)
+        torch.manual_seed(step_seed)  # so that a resumed run has the same dropout
+        scale = self.state.loss_scale / self.plan.global_tokens * world_size()  # DDP and FSDP divide by the ranks
+        sums: dict[str, Any] = {"loss_sum": 0.0, "count": 0}
         for number, batch in enumerate(batches, 1):
             before_each()
-            with self.parallel.micro_batch(batch, is_last=number == len(batches)):
-                loss = self.parallel.forward(batch)
-                (loss.total * (0.0 if batch.is_filler else scale)).backward()
-            values = {"loss": loss.total, "count": loss.count} | {f"train/{k}": v for k, v in loss.metrics.items()}
-            for name, value in tree_map_only(Tensor, lambda tensor: tensor.detach().float(), values).items():
+            loss = self.parallel.forward_backward(batch, scale, is_last=number == len(batches))
+            for name, value in loss.sums().items():
                 sums[name] = sums.get(name, 0) + (0 if batch.is_filler else value)
+        if batches:
+            self._names = self._names or _from_rank_0(sorted(sums))
+            if sorted(sums) != self._names:  # or the all-reduce would add up different things, or hang
+                raise UserError("the objective's metrics must have the same names in every call: give 0 for none.")
         n_copies = 1 if self.config.shard else world_size()  # under DDP every rank holds the whole gradient
         return sums | {"grad_norm_sq": nn.utils.get_total_norm(self._grads()).square() / n_copies}
 
     def normalize_and_clip(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Makes the gradient that of the mean loss, and clips it. Returns the sums over all ranks, with that mean."""
-        loss, to_mean = sums["loss"] / sums["count"], 1 / (self._scale * sums["count"])
-        grad_norm = sums["grad_norm_sq"].sqrt() * to_mean
-        clip_factor = ((self.config.grad_clip or math.inf) / grad_norm).clamp(max=1)
+        """Given the sums over all ranks, makes the gradient that of the mean loss, and clips it."""
+        unscale = 1 / (self.state.loss_scale / self.plan.global_tokens * sums["count"])
+        loss, grad_norm = sums["loss_sum"] / sums["count"], sums["grad_norm_sq"].sqrt() * unscale
+        clip_factor = (self.config.grad_clip / grad_norm).clamp(max=1) if self.config.grad_clip else 1
         if grads := self._grads():
-            torch._foreach_mul_(grads, (to_mean * clip_factor).float())
-        return sums | {"loss": loss, "grad_norm": grad_norm, "skipped": ~(loss + grad_norm).isfinite()}
+            torch._foreach_mul_(grads, (unscale * clip_factor).float())
+        return sums | {"loss": loss, "grad_norm": grad_norm, "skipped": ~(loss.isfinite() & grad_norm.isfinite())}
+
+    def _grads(self) -> list[Tensor]:
+        return [to_local(weight.grad) for weight in self.parallel.model.parameters() if weight.grad is not None]
 
     def update_state(self, stats: Mapping[str, float]) -> None:
-        """Moves float16's loss scale, and stops a run that has diverged. A step with nothing to count is neither."""
+        """Moves float16's loss scale, and stops a diverged run. A count of 0 skips a step, but is no divergence."""
         state, is_float16 = self.state, self.parallel.dtype == torch.float16
         if not stats["skipped"]:
             state.bad_steps = 0
@@ -919,13 +922,7 @@ class Engine:
 
 # Run ==================================================================================================================
 class Run:
-    """Conducts one training run. A recipe's `main` shows its use. Under torchrun every rank must make the same calls.
-
-    `objective` is what is trained on. `optimizer` replaces ours: one of torch's, or a function from the model to one.
-    `on_start` is called before a new run but not a resumed one, and `on_save` at each orderly save of last.pt. The disk
-    needs room for `snapshots` more copies of the weights. With `background_saves`, files are sure to be written only
-    once the loop has ended. last.pt keeps the plain values in `choices`.
-    """
+    """Conducts one training run. A recipe's `main` shows its use. Under torchrun, all ranks make the same calls."""
 
     def __init__(
         self,
@@ -933,20 +930,21 @@ class Run:
         tokenizer: Tokenizer | None,
         rows: Rows,
         settings: Settings,
-        on_save: Callable[[Run], object] | None = None,
+        on_save: Callable[[Run], object] | None = None,  # called with each save of last.pt, but for an emergency's
         *,
         objective: Objective = cross_entropy,
-        optimizer: _OwnOptimizer | None = None,
-        optimizer_config: OptimizerConfig | None = None,
-        on_start: Callable[[], object] = lambda: None,
-        snapshots: float = 0,
-        background_saves: bool = False,
-        choices: Mapping[str, Any] | None = None,
+        optimizer: _OwnOptimizer | None = None,  # one of torch's, or a function from the model to one, in place of ours
+        optimizer_config: OptimizerConfig | None = None,  # for ours
+        on_start: Callable[[], object] = lambda: None,  # called before a new run, but not a resumed one
+        snapshots: float = 0,  # how many copies of the weights the recipe will write, for the check of the disk
+        background_saves: bool = False,  # then files are sure to be on the disk only once the loop has ended
+        choices: Mapping[str, Any] | None = None,  # what the recipe derived, and will read from last.pt to resume
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.model, self.tokenizer, self.rows, self.settings = model, tokenizer, rows, settings
         self._own_optimizer, self._on_start, self._on_save = optimizer, on_start, on_save
-        self.config, identity = _configure(settings, partial(_identify_run, model, tokenizer, rows, bool(optimizer)))
+        with _explain_failures():
+            self.config, identity = _configure(self, objective, has_own_optimizer=optimizer is not None)
         self.device = torch.device(self.config.device)
         self.state = TrainState(loss_scale=2.0**16 if self.config.dtype == "float16" else 1.0)
         self.timer = Timer(self.state, clock)
@@ -963,20 +961,21 @@ class Run:
             self.state.is_midway = False
             return
         lr, batches = self.schedule.lr(), self._micro_batches(batches)
-        local = self.engine.forward_backward(batches, before_each=self.preemption.give_way)
-        sums = all_reduce(local | self._control_flags(), self.device)  # the one collective beside the gradient's
+        local_sums = self.engine.forward_backward(batches, before_each=self.preemption.give_way)
+        sums = all_reduce(local_sums | self._control_flags(), self.device)
         stats = self.engine.normalize_and_clip(sums)
         read_stats = _read_later(stats)  # the host waits for them while the device is busy with the update
         with self.checkpointer.deferred():  # half an update must never be saved
             self.optimizer.step(lr, skip=stats["skipped"])
             self.parallel.model.zero_grad()
-            self._update_state(read_stats(), lr)
+            self._update_state(read_stats(), lr * self.optimizer.logged_multiple)
 
     def _micro_batches(self, made: Sequence[Batch] | None) -> Sequence[Batch]:
         batches = self.loader.load(self.state.rows) if made is None else _even_out(made)
         if batches and not self.parallel.is_wrapped:
-            self.parallel.wrap(warmup_pass=lambda: self.engine.forward_backward(batches[:1]))
-            self.timer.start_step()  # compiling says nothing of how long a step takes
+            started = self.timer.clock()
+            self.parallel.wrap(batches[0])
+            self.timer.step_started_at += self.timer.clock() - started  # compiling is no part of a step's time
         return batches
 
     def _control_flags(self) -> dict[str, float]:
@@ -1002,12 +1001,15 @@ class Run:
             return
         self._cleanup.enter_context(self.preemption.signals_caught())
         while not self._is_finished:
-            self.timer.start_step()
-            yield self.step if self.state.is_midway else self.step + 1
+            self.timer.step_started_at = self.timer.clock()
+            yield (step := self.step if self.state.is_midway else self.step + 1)  # a step's evaluation may be left
+            if self.step < step and self.parallel.objective is not cross_entropy:
+                raise UserError("the loop skipped train_step, and would never end: to skip a step, give it [].")
             self._after_step()
         took, folder = timedelta(seconds=round(self.timer.elapsed_s)), self.checkpointer.folder
         finished = f"Finished at step {self.step} after {took}: {self.schedule.end_reason()}."
-        self.say(f"{finished} Best val_loss {folder.best_loss:.4f}, in {folder.path / 'best.pt'}.")
+        best = f" Best val_loss {folder.best_loss:.4f}, in {folder.path / 'best.pt'}."
+        self.say(finished + best if folder.best_loss < math.inf else finished)
 
     def _after_step(self) -> None:
         _notice_changes(self.settings, self._published)
@@ -1015,14 +1017,14 @@ class Run:
         self.checkpointer.save_snapshot_if_due()
         if self.preemption.agreed_signal and not self.is_over:
             with self.checkpointer.lock:
-                self.checkpointer.save_last()  # first: the grace period may be short
+                self.checkpointer.save_last()  # before `on_save`, as the grace period may be short
                 self._call_on_save()
                 self.preemption.stop(self.preemption.agreed_signal)
-        if self.schedule.is_all_due or self.checkpointer.is_due:
-            self._call_on_save()  # first: if it is cut short, a resumed run comes here again
-            if self.is_over:  # sooner, counting this pause could end a resumed run with no last evaluation
-                self.state.elapsed_s = self.timer.elapsed_s
-            self.checkpointer.save_last(wait=self.schedule.is_all_due)
+        if self.schedule.must_evaluate_and_save or self.checkpointer.is_due:
+            self._call_on_save()  # before last.pt, so that a run that is killed in it calls it again
+            # This pause counts only at the end. Otherwise a resumed run could be over before its last evaluation.
+            state = replace(self.state, elapsed_s=self.timer.elapsed_s) if self.is_over else self.state
+            self.checkpointer.save_last(state, wait=self.schedule.must_evaluate_and_save)
         self.timer.end_pause()
 
     def _call_on_save(self) -> None:
@@ -1159,8 +1161,9 @@ class BudgetConfig:
     @classmethod
     def from_settings(cls: type[_Config], settings: Settings) -> _Config:
         """A field's default serves where the setting is absent or None. Any other that has no value is named."""
-        given = {field: vars(settings)[field.name] for field in fields(cls) if field.name in vars(settings)}
-        values = {field.name: value for field, value in given.items() if value is not None or "None" in str(field.type)}
+        optional = {field.name for field in fields(cls) if str(field.type).endswith("| None")}
+        values = {field.name: vars(settings)[field.name] for field in fields(cls) if field.name in vars(settings)}
+        values = {name: value for name, value in values.items() if value is not None or name in optional}
         if missing := ", ".join(f.name for f in fields(cls) if f.name not in values and f.default is MISSING):
             raise UserError(f"these settings have no value: {missing}. Give them one, in the recipe or as flags.")
         return cls(**values)
@@ -1204,12 +1207,12 @@ class TrainConfig(BudgetConfig):
             raise UserError(f"--min_lr={self.min_lr:g} is above --lr={self.lr:g}: lower it.")
 
 
-def _configure(settings: Settings, identify: Callable[[TrainConfig], dict]) -> tuple[TrainConfig, dict[str, Any]]:
+def _configure(run: Run, objective: Objective, has_own_optimizer: bool) -> tuple[TrainConfig, dict[str, Any]]:
     """Joins the other ranks. Nodes read their own files: their data must be the same, and rank 0's numbers hold."""
-    config = TrainConfig.from_settings(settings)
+    settings, config = run.settings, TrainConfig.from_settings(run.settings)
     device = pick_device(config.device)
     _set_up_device(device, config.max_vram_gib)
-    identities = all_gather_object(identify(config))
+    identities = all_gather_object(_identify_run(run, config, objective, has_own_optimizer))
     for number, theirs in enumerate(identities):
         if differences := _run_differences(identities[0], theirs):
             raise UserError(f"rank {number} differs from rank 0 in {differences}: give all nodes the same.")
@@ -1288,17 +1291,19 @@ class TorchOptimizer:
 
     def __init__(self, own: _OwnOptimizer, model: LanguageModel, peak_lr: float) -> None:
         self.optimizer = own if isinstance(own, torch.optim.Optimizer) else own(model)
-        groups, trained = self.optimizer.param_groups, _trained_weights(model)
+        groups, names = self.optimizer.param_groups, {weight: name for name, weight in model.named_parameters()}
         self.weights = dict(enumerate(weight for group in groups for weight in group["params"]))
-        held = set(self.weights.values())
-        if lacking := [name for name, weight in trained.items() if weight not in held]:
+        self._names = [[names.get(weight) for weight in group["params"]] for group in groups]
+        held, trained = {names.get(weight) for weight in self.weights.values()}, _trained_weights(model)
+        if lacking := [name for name in trained if name not in held]:
             remedy = "freeze it, or give `Run` a function from the model to the optimizer, as LoRA and shard need"
             raise UserError(f"the optimizer lacks the weight {lacking[0]}: {remedy}.")
+        if None in held:
+            raise UserError("the optimizer has a weight that would be neither reduced nor saved: add it to the model.")
         peaks = [float(group.setdefault("initial_lr", group["lr"])) for group in groups]
         self.lr_multiples = {f"group {number}": peak / peak_lr for number, peak in enumerate(peaks)}
-        self.name = f"{type(self.optimizer).__name__} on {'+'.join(str(len(g['params'])) for g in groups)} tensors"
+        self.name, self.logged_multiple, self._is_checked = type(self.optimizer).__name__, peaks[0] / peak_lr, False
         self.n_bytes = 8 * sum(weight.numel() for weight in trained.values())  # as if it kept two moments
-        self._is_checked = False
 
     def step(self, lr: float, skip: Tensor) -> None:
         if skip:  # the host waits for the device here: not every optimizer can be told to skip
@@ -1310,7 +1315,7 @@ class TorchOptimizer:
             self._is_checked = bool(self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.optimizer.state_dict() | {"name": self.name}
+        state = self.optimizer.state_dict() | {"name": self.name, "weights": self._names}
         for leaf in tree_leaves(state, is_leaf=lambda node: type(node) not in (dict, list, tuple, torch.Size)):
             if not isinstance(leaf, Tensor | torch.dtype) and type(leaf) not in (int, float, bool, str, type(None)):
                 raise UserError(f"last.pt cannot hold the optimizer's {type(leaf)}: use tensors and plain values.")
@@ -1318,9 +1323,10 @@ class TorchOptimizer:
 
     def load_state_dict(self, stored: Mapping[str, Any], device: torch.device) -> None:
         rest = _from_rank_0({key: value for key, value in stored.items() if key != "state"})
-        if (name := rest.pop("name")) != self.name:
-            raise UserError(f"this run began with {name}, not {self.name}: give another --out, or --overwrite.")
+        if (name := rest.pop("name"), rest.pop("weights")) != (self.name, self._names):
+            raise UserError(f"this run began with {name}, and its groups must stay too: restore it, or --overwrite.")
         state = _broadcast_state(stored.get("state", {}), self.weights, device)
+        state = tree_map_only(Tensor, lambda x: x if x.ndim else x.cpu(), state)  # torch reads `step` on the host
         self.optimizer.load_state_dict(rest | {"state": state})
 
 
@@ -1430,7 +1436,6 @@ class Windows:
             worst = ids.argmin() if ids.min() < 0 else ids.argmax()
             path = next(span.path for span, _, count, place in pieces if worst < place + count)
             remedy = "give its --tokenizer, a larger --vocab_size or the right --token_dtype"
-            remedy = "give its --tokenizer, a larger --vocab_size or the right --token_dtype"
             raise UserError(f"{path} holds the id {ids[worst]}, outside the vocabulary of {self._n_ids}: {remedy}.")
         return ids.reshape(-1, width), (mask & (ids != self._pad_id)).reshape(-1, width)
 
@@ -1479,7 +1484,7 @@ class ParallelModel:
 
     def __init__(self, model: LanguageModel, objective: Objective, config: TrainConfig) -> None:
         self.plain = self.model = model  # the caller's, and the one that is trained; they differ under `shard`
-        self.objective, self.config, self.is_compiled = objective, config, config.compile
+        self.objective, self.config, self.is_compiled = objective, config, False
         self.device, self.dtype = torch.device(config.device), getattr(torch, config.dtype)
         self.module: Any = _ObjectiveModule(model, objective)
         self.is_wrapped = self._is_evaluating = False
@@ -1488,8 +1493,8 @@ class ParallelModel:
 
     def prepare(self, plan: Plan, state: TrainState) -> None:
         """Decides whether to compile, and adds LoRA."""
-        if self.is_compiled is None:
-            self.is_compiled = _from_rank_0(compiling_pays(self.model, plan, state, self.device))
+        pays = _from_rank_0(compiling_pays(self.model, plan, state, self.device))  # on all ranks, whatever their flag
+        self.is_compiled = pays if self.config.compile is None else self.config.compile
         if self.config.lora_rank:
             torch.manual_seed(self.config.seed)
             frozen_dtype = torch.float32 if self.device.type == "cpu" else self.dtype
@@ -1553,46 +1558,46 @@ class ParallelModel:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=not self.config.shard)  # of all weights
 
-    @contextmanager
-    def micro_batch(self, batch: Batch, *, is_last: bool) -> Iterator[None]:
-        """For its forward and backward pass. DDP reduces the gradient in the last one only."""
+    def forward_backward(self, batch: Batch, scale: float, *, is_last: bool) -> Loss:
+        """Adds `scale` times the gradient of a micro-batch, or nothing for a filler. DDP reduces in the last only."""
+        if self.dtype == torch.float16:
+            self.model.criterion.grad_scale = torch.full((), scale, device=self.device)
         syncs = is_last or not isinstance(self.module, nn.parallel.DistributedDataParallel)
         is_unmasked = isinstance(self.model, Transformer) and batch.positions is None  # others make their own masks
         with nullcontext() if syncs else self.module.no_sync(), nullcontext() if is_unmasked else without_cudnn():
-            yield
+            with self._autocast():
+                loss = self.module(self.model.to_device(batch, self.device))
+            (loss.total * (0.0 if batch.is_filler else scale)).backward()
+        return loss
 
-    def forward(self, batch: Batch) -> Loss:
-        with self._autocast():
-            return self.module(self.model.to_device(batch, self.device))
-
-    def wrap(self, warmup_pass: Callable[[], object]) -> None:
-        """Before the first step. `warmup_pass` runs a forward and a backward pass, whose gradient is dropped."""
+    def wrap(self, batch: Batch) -> None:
+        """Before the first step, and with a micro-batch to try the wrappers on."""
         self.is_wrapped = True
         if self.is_compiled:
-            self._compile(warmup_pass)
+            self._compile(batch)
         if not self.is_compiled:  # also if it has just failed
             self._recompute_blocks()
         if _is_distributed() and not self.config.shard:
-            # Unlike our own loss on our own model, another may leave a weight without a gradient.
-            may_skip_weights = not isinstance(self.model, Transformer) or self.objective is not cross_entropy
             ddp = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
-            self.module = ddp(self.module, find_unused_parameters=may_skip_weights)
-            warmup_pass()  # DDP regroups its buckets after one pass, which would change a resumed run's bits
-            self.model.zero_grad()
+            self.module = ddp(self.module, find_unused_parameters=not isinstance(self.model, Transformer))
+            self._warmup_pass(batch)  # DDP regroups its buckets after one pass, which would change a resumed run's bits
+
+    def _warmup_pass(self, batch: Batch) -> None:
+        self.forward_backward(batch, 1.0, is_last=True)
+        self.model.zero_grad()
 
     def unwrap(self) -> None:
         self._wrappers.close()
         self.model.zero_grad()
 
-    def _compile(self, warmup_pass: Callable[[], object]) -> None:
+    def _compile(self, batch: Batch) -> None:
         """A layer at a time: that takes the wait of one layer, and lets the all-reduce overlap the backward pass."""
         try:
             torch.compiler.reset()
             self._wrap([self.model.module] if isinstance(self.model, _UserModel) else self.model.blocks, torch.compile)
             self._wrap([self.model.criterion], _compiled_for_any_count)
             self._recompute_blocks()
-            warmup_pass()  # a missing compiler shows only in the first forward or backward pass
-            self.model.zero_grad()
+            self._warmup_pass(batch)  # a missing compiler shows only in the first forward or backward pass
             self._wrappers.enter_context(torch._dynamo.config.patch(suppress_errors=True))  # for shapes yet to come
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, UserError):
@@ -1854,14 +1859,15 @@ KAGGLE_INPUT = Path("/kaggle/input")
 _RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
 _TENSORBOARD_FILES = "tensorboard/events.*.stockpot"
 _LITTER = re.compile(rf"\.?({_RUN_FILES.pattern}|settings\.json)\.tmp|\.step-\d{{6}}\.old")
+_UNLESS_STATED = {"lora_rank": 0, "objective": "cross_entropy", "rows_per_group": 1}  # in a run's identity
 
 
-def _identify_run(
-    model: LanguageModel, tokenizer: Tokenizer | None, rows: Rows, has_own_optimizer: bool, config: TrainConfig
-) -> dict[str, Any]:
+def _identify_run(run: Run, config: TrainConfig, objective: Objective, has_own_optimizer: bool) -> dict[str, Any]:
     """What must stay the same for a run to go on. Files are known by their content, so they may move."""
+    model, tokenizer, rows = run.model, run.tokenizer, run.rows
     shape = {field.name: model.describe().get(field.name) for field in fields(ModelConfig)}
     first_values = (weight.detach().flatten()[:256].float().cpu().numpy().tobytes() for weight in model.parameters())
+    seam = {"objective": getattr(objective, "__name__", "unnamed"), "rows_per_group": config.rows_per_group}
     return shape | {
         "seq_len": config.seq_len,
         "seed": config.seed,
@@ -1874,12 +1880,14 @@ def _identify_run(
         "lora_alpha": config.lora_alpha if config.lora_rank else None,
         "data": rows.fingerprint,
         "data files": getattr(rows, "origin", ""),
+        **{name: value for name, value in seam.items() if value != _UNLESS_STATED[name]},
     }
 
 
 def _run_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """A key that an older checkpoint lacks is taken as equal, but none of those had LoRA."""
-    was, opaque = {"lora_rank": 0, **was}, ("model", "base", "tokenizer", "data", "data files")
+    """Any other key that an older checkpoint lacks is taken as equal."""
+    was, now = {**_UNLESS_STATED, **was}, {**_UNLESS_STATED, **now}
+    opaque = ("model", "base", "tokenizer", "data", "data files")
     changed = [name for name, value in now.items() if was.get(name, value) != value]
     return ", ".join(name if name in opaque else f"{name} (was {was[name]}, now {now[name]})" for name in changed)
 
@@ -2214,7 +2222,7 @@ class Timer:
 
     def __init__(self, state: TrainState, clock: Callable[[], float]) -> None:
         self.state, self.clock, self._pause_s = state, clock, 0.0
-        self._started_at = self._step_started_at = self.step_ended_at = clock()
+        self._started_at = self.step_started_at = self.step_ended_at = clock()
 
     def start(self) -> None:
         self._started_at = self.clock() - self.state.elapsed_s
@@ -2223,19 +2231,16 @@ class Timer:
     def elapsed_s(self) -> float:
         return self.clock() - self._started_at
 
-    def start_step(self) -> None:
-        self._step_started_at = self.clock()
-
     def end_step(self) -> float:
         """Returns the step's seconds."""
         self.step_ended_at = self.clock()
-        return self.step_ended_at - self._step_started_at
+        return self.step_ended_at - self.step_started_at
 
     def end_pause(self) -> None:
         self._pause_s = max(self._pause_s, self.clock() - self.step_ended_at)
 
     def control_flags(self) -> dict[str, float]:
-        times = {"elapsed_s": self.elapsed_s, "step_s": self.clock() - self._step_started_at, "pause_s": self._pause_s}
+        times = {"elapsed_s": self.elapsed_s, "step_s": self.clock() - self.step_started_at, "pause_s": self._pause_s}
         return times if rank() == 0 else dict.fromkeys(times, 0.0)  # they are summed over the ranks
 
     def update_state(self, stats: Mapping[str, float]) -> None:
@@ -2270,7 +2275,7 @@ class MetricsLogger:
         mfu = speed / self.peak_speed if self.peak_speed else None
         pace = f"{speed:,.0f} tok/s  MFU {mfu:.0%}" if mfu else f"{speed:,.0f} tok/s"
         line = f"step {step}  loss {loss}  {pace}  ETA {timedelta(seconds=round(left_s))}"
-        self._draw_bar(max(state.step / plan.steps, schedule.time_share), line)
+        self._draw_bar(max(state.step / plan.steps, schedule.time_progress), line)
         if is_due or state.step == 1:
             self.add(measured | {"lr": lr, "tok_per_s": round(speed), "peak_gib": _peak_gib(self._device), "mfu": mfu})
             if not self._has_bar:
@@ -2563,12 +2568,6 @@ class _UserModel(LanguageModel):
 
     def forward(self, idx: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         return self.module(idx, targets)
-
-    def map_logits(self, batch: Batch, function: _OfLogits) -> Tensor:
-        logits = self.module(batch.inputs, batch.targets.clamp(min=0))[0]  # (B, T, V), all at once
-        if logits is None:
-            raise UserError("for this objective, your model's forward must return its logits beside the loss.")
-        return function(logits.flatten(0, -2)[batch.target_index].float(), batch.target_ids)
 
 
 def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, Tensor] | None = None) -> LanguageModel:
@@ -3228,6 +3227,7 @@ def _leave_ranks() -> None:
 
 def all_reduce(values: Mapping[str, float | Tensor], device: torch.device) -> dict[str, Tensor]:
     """Sums each value over the ranks, without waiting for the device."""
+    values = dict(sorted(values.items()))
     totals = torch.zeros(len(values), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
     for total, value in zip(totals, values.values(), strict=True):
         total.add_(value)  # unlike a copy from the host, this does not wait

@@ -97,18 +97,22 @@ def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, overrides, aliases={"data_dir": "data"})
     if settings.checkpoint_path:
-        _serve_hackathon(settings)
+        _apply_checkpoint_path(settings)
+    # The data, and a model size to suit it
     data_tokens = _locate_data(settings)
     earlier = _earlier_run(settings, data_tokens)
     preset = _choose_preset(settings, data_tokens, earlier)
     start = _load_base(settings) if settings.base else None
     corpus = _load_corpus(settings, preset, start)
+    # The settings that are still None. A resumed run keeps these choices.
     _fill_in_shape(settings, preset, start, corpus.tokenizer)
     optimizer_config = _fill_in_training(settings, preset, start, corpus.n_tokens, earlier)
     choices = {name: getattr(settings, name) for name in _KEPT} | {"data_tokens": data_tokens}
+    # The model and its rows
     model = _build_model(settings, start)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
-    prime_if_new = partial(_prime, settings, model, corpus, follows_rule=optimizer_config is not None)
+    embedding_rms = 1.0 if optimizer_config else 3.0  # to suit the embedding's learning rate
+    prime_if_new = partial(_prime, settings, model, corpus, embedding_rms)
 
     with core.Run(
         model, corpus.tokenizer, train_rows, settings, background_saves=True,
@@ -346,12 +350,11 @@ def _build_model(settings: Settings, start: core.Pretrained | None) -> core.Lang
     return model
 
 
-def _prime(settings: Settings, model: Any, corpus: "_Corpus", *, follows_rule: bool) -> None:
+def _prime(settings: Settings, model: Any, corpus: "_Corpus", embedding_rms: float) -> None:
     """Counts up to 4M training tokens, from the part that any budget reads, in long rows, which are quick to read."""
     if settings.prime:
         rows = corpus.windows(corpus.read(0)[0][0], model, seq_len=2**13, seed=settings.seed)
-        rms = 1.0 if follows_rule else 3.0  # to suit the embedding's learning rate
-        core.prime_weights(model, core.read_rows(rows, range(min(len(rows), 2**9))), embedding_rms=rms)
+        core.prime_weights(model, core.read_rows(rows, range(min(len(rows), 2**9))), embedding_rms)
 
 
 def _fill_in_training(
@@ -612,7 +615,7 @@ def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) ->
 # ======================================================================================================================
 
 
-def _serve_hackathon(settings: Settings) -> None:
+def _apply_checkpoint_path(settings: Settings) -> None:
     """The judge's command line has no flags for a model or a time, so `checkpoint_path` implies them."""
     beside = Path("model.py") if __package__ else Path(sys.argv[0]).with_name("model.py")  # installed, it is no script
     final = Path(settings.checkpoint_path).resolve()

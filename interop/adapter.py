@@ -68,7 +68,7 @@ class Adapter(core.LanguageModel):
         self._soft_cap = getattr(text_config, "final_logit_softcapping", None)
         if self._soft_cap:
             self.criterion = CappedCrossEntropy(self._soft_cap)
-        self._chunked, self._isolation = False, _ISOLATIONS[0]  # until `for_training` has measured
+        self.is_chunked, self._isolation = False, _ISOLATIONS[0]  # until `for_training` has measured
         self._visible: Tensor | None = None  # outlives the forward pass: activation checkpointing needs it again
         for block in self.blocks:
             block.forward = partial(self._run_block, block.forward)
@@ -107,20 +107,12 @@ class Adapter(core.LanguageModel):
         return self._call(self.module, idx, positions).logits, None
 
     def loss(self, batch: core.Batch) -> Tensor:
-        if self._chunked:
+        if self.is_chunked:
             return super().loss(batch)
-        return F.cross_entropy(self._own_logits(batch), batch.target_ids, reduction="sum")
+        logits = self(batch.inputs, positions=batch.positions)[0].flatten(0, 1)[batch.target_index]  # (N, V)
+        return F.cross_entropy(logits.float(), batch.target_ids, reduction="sum")
 
-    def map_logits(self, batch: core.Batch, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        if not self._chunked:
-            return function(self._own_logits(batch), batch.target_ids)
-        return super().map_logits(batch, lambda logits, ids: function(self._capped(logits), ids))
-
-    def _own_logits(self, batch: core.Batch) -> Tensor:
-        """At the targets, (N, V), from all that the model's own forward pass gives."""
-        return self(batch.inputs, positions=batch.positions)[0].flatten(0, 1)[batch.target_index].float()
-
-    def _capped(self, logits: Tensor) -> Tensor:
+    def capped(self, logits: Tensor) -> Tensor:
         return self._soft_cap * torch.tanh(logits / self._soft_cap) if self._soft_cap else logits
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: core.KVCache) -> Tensor:
@@ -176,8 +168,8 @@ class Adapter(core.LanguageModel):
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> core.LanguageModel:
         super().for_training(seq_len, dropout)
         with self._zeros_randomised():
-            self._chunked = _or_infinity(self._shortcut_error) < 1e-4
-            if not self._chunked:
+            self.is_chunked = _or_infinity(self._shortcut_error) < 1e-4
+            if not self.is_chunked:
                 core.warn(
                     "this model's logits are not just its output matrix, so its own are used: that takes more memory."
                 )
@@ -187,7 +179,7 @@ class Adapter(core.LanguageModel):
 
     def _shortcut_error(self) -> Tensor:
         ids = self._some_ids()
-        return _relative_error(self._capped(self.hidden(ids) @ self.head.T), self(ids)[0])
+        return _relative_error(self.capped(self.hidden(ids) @ self.head.T), self(ids)[0])
 
     def _leak(self, isolation: str) -> Tensor:
         """How far a document's logits move when another is packed before it."""

@@ -61,6 +61,8 @@ def budget_steps(settings: Settings, mix: Mix) -> float:
 def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer, mix: Mix) -> None:
     """Reads as much as the budget needs, and prints what will be trained on."""
 
+    core.TrainConfig.from_settings(settings)  # so that a dry run also finds a mistake in the settings
+
     def most_rows() -> float:
         return core.planned_rows(settings, _epoch_rows(mix), core.count_parameters(model), _machine(settings))
 

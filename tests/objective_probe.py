@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import core
+from interop.logits import log_probs
 from tests.helpers import ListedRows, lively_model, rows_with_targets, run_settings
 
 Answer = namedtuple("Answer", [*core.Row._fields, "reference"])
@@ -14,7 +15,7 @@ ANSWERS = ListedRows(Answer(*row, -3.5 * n) for row, n in zip(rows_with_targets(
 
 
 def dpo(model, batch):
-    chosen, rejected = (model.log_probs(batch).sum(1) - batch.extras["reference"]).view(-1, 2).T
+    chosen, rejected = (log_probs(model, batch).sum(1) - batch.extras["reference"]).view(-1, 2).T
     margin = 0.1 * (chosen - rejected)
     return core.Loss(-F.logsigmoid(margin).sum(), count=len(margin), metrics={"margin": margin.sum()})
 

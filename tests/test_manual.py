@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -56,14 +57,14 @@ def test_the_recipe_in_the_manual_learns():
     assert losses[-1] < losses[0] / 2
 
 
-def test_the_manuals_objective_and_optimizer_train_beside_core_alone(tokens):
+def test_the_manuals_objective_and_optimizer_train_in_a_copy_of_the_recipe(tokens):
     objective, optimizer = (block for block in blocks("docs/architecture.md", "python") if "def main" not in block)
     recipe = (ROOT / "pretrain.py").read_text(encoding="utf-8")
-    recipe = recipe.replace("def main(", f"import torch.nn.functional as F\n{objective}\n{optimizer}\ndef main(")
+    added = textwrap.indent(objective + optimizer, "    ")
+    recipe = recipe.replace("    with core.Run(", f"{added}    with core.Run(")
     Path("pretrain.py").write_text(recipe.replace("on_start=", "objective=smoothed, optimizer=sgd, on_start="))
-    shutil.copy(ROOT / "core.py", ".")
     flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 5}
-    assert "optimizer SGD" in Job("pretrain", 1, imports_from(".", alone=True), **flags).wait()
+    assert "optimizer SGD" in Job("pretrain", 1, imports_from("."), **flags).wait()
     plain = train(tokens, max_steps=5, out="plain")
     assert column(read_log(), "train_loss")[0] > column(plain, "train_loss")[0] + 0.1
     model, val = core.load_checkpoint("out").model, np.fromfile(tokens / "val.bin", "<u2").astype(int)

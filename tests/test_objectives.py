@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import core
+from interop.logits import log_probs, map_logits
 from tests import objective_probe
 from tests.helpers import (
     BYTES,
@@ -113,7 +114,7 @@ def a_model(kind):
 def test_log_probs_and_their_gradient_are_those_of_the_models_own_logits(kind):
     model, batch = a_model(kind), core.Batch.of(rows_with_targets([128] * 4 + [0, 77]))  # two chunks
     logits = model(batch.inputs, *([batch.inputs] if kind == "model.py" else []))[0]
-    got, expected = model.log_probs(batch), -F.cross_entropy(logits.mT, batch.targets, reduction="none")
+    got, expected = log_probs(model, batch), -F.cross_entropy(logits.mT, batch.targets, reduction="none")
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
     weights = torch.randn(got.shape) / 100
     gradients = [torch.autograd.grad((weights * each).sum(), list(model.parameters())) for each in (got, expected)]
@@ -128,7 +129,7 @@ def test_log_probs_keep_no_logits_for_the_backward_pass_and_make_a_chunk_at_a_ti
         return F.cross_entropy(logits, ids, reduction="none")
 
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape[-1:]) or x, lambda x: x):
-        total = model.map_logits(batch, losses).sum()
+        total = map_logits(model, batch, losses).sum()
     total.backward()
     assert (made, (999,) in kept) == ([512, 88, 88, 512], False)
 
@@ -146,3 +147,52 @@ def test_a_mistake_is_explained(objective, flags, message):
     start = partial(core.Run, lively_model(), None, objective_probe.ANSWERS, settings, objective=objective)
     with pytest.raises(core.UserError, match=message), start() as run:
         run.train_step()
+
+
+def with_metrics(metrics_of):
+    return lambda model, batch: core.cross_entropy(model, batch)._replace(metrics=metrics_of(batch))
+
+
+def loop(objective=core.cross_entropy, rows_per_group=1, steps=True, **flags):
+    settings = run_settings(seq_len=128, global_tokens=256, **flags)
+    settings.rows_per_group = rows_per_group
+    with core.Run(lively_model(), None, rows_with_targets([9, 9, 9, 5]), settings, objective=objective) as run:
+        for _ in run:
+            if steps:
+                run.train_step()
+
+
+def main(order):
+    metrics = {"a": 9.0, "b": 900.0}
+    loop(with_metrics(lambda _: {name: metrics[name] for name in order.split()[core.rank()]}))
+
+
+def test_metrics_are_matched_by_name_among_the_ranks():
+    Job("tests.test_objectives", 2, order="ab ba").wait()
+    assert [column(read_log(), f"train/{name}") for name in "ab"] == [[1], [100]]
+    job = Job("tests.test_objectives", 2, order="ab a", nodes=[Path("out")] * 2)
+    job.wait(1)
+    assert "the same names in every call" in job.printed[1]
+
+
+@pytest.mark.parametrize("change", [{"objective": with_metrics(lambda _: {})}, {"rows_per_group": 2}])
+def test_a_run_does_not_go_on_with_another_objective_or_other_groups(change):
+    for out, first, second in (("one", {}, change), ("other", change, {})):
+        loop(out=out, **first)
+        with pytest.raises(core.UserError, match=f"differs in {next(iter(change))}"):
+            loop(out=out, max_steps=2, **second)
+
+
+def test_a_loop_that_skips_the_step_is_stopped():
+    with pytest.raises(core.UserError, match="skipped train_step"):
+        loop(with_metrics(lambda _: {}), steps=False)
+
+
+def test_making_the_batches_counts_as_a_steps_time():
+    now, rows = [0.0], rows_with_targets([9])
+    settings = run_settings(seq_len=128, global_tokens=128, max_steps=None, time_limit_min=2)
+    with core.Run(lively_model(), None, rows, settings, clock=lambda: now[0]) as run:
+        for _ in run:
+            now[0] += 25
+            run.train_step([core.Batch.of(rows)])
+    assert (run.state.step_s, now[0]) == (25, 75)

@@ -8,7 +8,7 @@ import torch
 
 import core
 from tests import optimizer_probe
-from tests.helpers import assert_same_weights, lively_model, load
+from tests.helpers import assert_same_weights, column, lively_model, load, read_log
 from tests.optimizer_probe import MAKERS, ROWS, train
 from tests.processes import Job, at, signalled
 
@@ -66,6 +66,7 @@ def test_a_step_that_is_not_finite_changes_neither_weights_nor_state():
         (MAKERS["SGD"], MAKERS["NAdam"], "began with SGD"),
         (MAKERS["SGD"], None, "differs in optimizer"),
         (None, MAKERS["SGD"], "differs in optimizer"),
+        (MAKERS["SGD"], lambda model: torch.optim.SGD([*model.parameters()][::-1]), "its groups must stay"),
     ],
 )
 def test_a_run_does_not_go_on_with_another_optimizer(first, second, message):
@@ -81,6 +82,13 @@ def test_a_weight_that_it_would_not_train_is_named():
         train(model, torch.optim.SGD(model.layers.parameters()))
     with pytest.raises(core.UserError, match="a function from the model"):
         train(model, torch.optim.SGD(model.parameters()), lora_rank=2)
+    with pytest.raises(core.UserError, match="add it to the model"):
+        train(lively_model(), lambda model: torch.optim.SGD([*model.parameters(), torch.ones(1, requires_grad=True)]))
+
+
+def test_the_log_shows_the_learning_rate_that_it_gets():
+    train(lively_model(), lambda model: torch.optim.SGD(model.parameters(), lr=0.3))
+    assert column(read_log(), "lr")[:2] == [0.15, 0.3]
 
 
 def test_state_that_last_pt_could_not_give_back_is_refused_at_the_first_step():

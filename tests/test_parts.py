@@ -1,6 +1,7 @@
 """The parts of a run, each without a `Run` and on a clock that the test moves."""
 
 import dataclasses
+import itertools
 import math
 import signal
 import threading
@@ -23,6 +24,7 @@ from tests.helpers import (
     run_settings,
     train_config,
 )
+from tests.processes import Job
 
 
 def test_every_setting_without_a_value_is_named_before_anything_is_written():
@@ -155,3 +157,20 @@ def test_metrics_are_means_and_are_timed_by_the_given_clock(capsys):
     parts.metrics.flush()
     assert [column(read_log(), name) for name in ("elapsed_s", "train/margin")] == [[12.5], [0.25]]
     assert "step 10/100  loss 2.0000  640 tok/s  ETA 0:03:00  lr 1.00e-02  train/margin 0.25" in capsys.readouterr().out
+
+
+def main():
+    """Rank 1's clock is slow, and it alone is told not to compile."""
+    ticks = itertools.count(1)
+    flags = {"max_steps": None, "time_limit_min": 1, "compile": [None, False][core.rank()]}
+    settings, tick_s = run_settings(seq_len=128, global_tokens=256, **flags), [0.5, 0.01][core.rank()]
+    with core.Run(lively_model(), None, rows_with_targets([9]), settings, clock=lambda: next(ticks) * tick_s) as run:
+        for _ in run:
+            run.train_step()
+    print("ended at", run.step)
+
+
+def test_ranks_whose_clocks_and_flags_differ_end_at_the_same_step():
+    job = Job("tests.test_parts", 2)
+    job.wait()
+    assert len({printed.splitlines()[-1] for printed in job.printed}) == 1
