@@ -930,7 +930,7 @@ class Run:
         tokenizer: Tokenizer | None,
         rows: Rows,
         settings: Settings,
-        on_save: Callable[[Run], object] | None = None,  # called with each save of last.pt, but for an emergency's
+        on_save: Callable[[Run], object] | None = None,  # called with each save of last.pt, except in an emergency
         *,
         objective: Objective = cross_entropy,
         optimizer: _OwnOptimizer | None = None,  # one of torch's, or a function from the model to one, in place of ours
@@ -1002,7 +1002,8 @@ class Run:
         self._cleanup.enter_context(self.preemption.signals_caught())
         while not self._is_finished:
             self.timer.step_started_at = self.timer.clock()
-            yield (step := self.step if self.state.is_midway else self.step + 1)  # a step's evaluation may be left
+            step = self.step if self.state.is_midway else self.step + 1  # resumed midway, it repeats the number
+            yield step
             if self.step < step and self.parallel.objective is not cross_entropy:
                 raise UserError("the loop skipped train_step, and would never end: to skip a step, give it [].")
             self._after_step()
@@ -1239,7 +1240,7 @@ def _publish_settings(run: Run) -> dict[str, Any]:
 
 def _notice_changes(settings: Settings, published: dict[str, Any]) -> None:
     for name in [name for name, value in published.items() if vars(settings)[name] != value]:
-        warn(f"a run reads its settings once, so changing {name} has no effect until it is resumed.")
+        warn(f"a run reads its settings once, so changing {name} has no effect on it.")
         del published[name]
 
 
@@ -2040,8 +2041,9 @@ class RunFolder:
             is_ours = _RUN_FILES.fullmatch(path.name) and gives_up and (path.is_symlink() or not _is_foreign(path))
             if is_ours or _LITTER.fullmatch(path.name):
                 discard(path)
-        for path in self.path.glob(_TENSORBOARD_FILES) if gives_up else ():
-            discard(path)
+        if gives_up:
+            for path in self.path.glob(_TENSORBOARD_FILES):
+                discard(path)
         if source and not self._holds(source):
             if (loss := self._loss_of(source.with_name("best.pt"))) < self.best_loss:
                 self._copy_in(source.with_name("best.pt"), "best.pt")
@@ -2246,7 +2248,8 @@ class Timer:
     def update_state(self, stats: Mapping[str, float]) -> None:
         state = self.state
         state.elapsed_s, state.pause_s = stats["elapsed_s"], max(state.pause_s, stats["pause_s"])
-        state.step_s = min(stats["step_s"], 1.5 * state.step_s or math.inf)  # one stall says little of the next step
+        most = 1.5 * state.step_s if state.step_s else math.inf  # one stall says little of the next step
+        state.step_s = min(stats["step_s"], most)
 
 
 class MetricsLogger:
@@ -2975,9 +2978,11 @@ def read_pieces(pieces: Sequence[tuple[Span, int, int, int]], size: int) -> tupl
         if not span.mask_path:
             mask[place : place + count] = 1
     for span, stretches in by_file.values():
-        files: Any = [(span.path, span.header_bytes, by_dtype[span.dtype]), (span.mask_path, 0, mask)]
+        files: list[tuple[Path, int, Any]] = [(span.path, span.header_bytes, by_dtype[span.dtype])]
+        if span.mask_path:
+            files.append((span.mask_path, 0, mask))
         try:
-            for path, header_bytes, values in files if span.mask_path else files[:1]:
+            for path, header_bytes, values in files:
                 with open(path, "rb", buffering=0) as file:
                     for start, count, place in stretches:
                         file.seek(header_bytes + start * values.itemsize)
@@ -3010,7 +3015,8 @@ def list_files(pattern: str) -> list[Path]:
         if not matches:
             raise UserError(f"there is no file or folder {part!r}: check the path.")
         for match in sorted(matches):
-            files += [] if os.path.isdir(match) else [Path(match)]
+            if not os.path.isdir(match):
+                files.append(Path(match))
             for folder, folders, names in os.walk(match, followlinks=True):
                 kept = [] if "CACHEDIR.TAG" in names else sorted(folders + names)
                 kept = [entry for entry in kept if not entry.startswith((".", "~$", "__pycache__", "__MACOSX"))]
@@ -3206,18 +3212,19 @@ def _is_distributed() -> bool:
 def meeting_store() -> Any:
     """torchrun keeps its store when it restarts the ranks, which would then dial each other's old addresses.
 
-    So rank 0 makes up a prefix, and gives it to each rank in answer to a word which that rank has just made up.
+    So rank 0 draws a new prefix for the keys. Each rank asks for it with a fresh nonce, which no old answer matches.
     """
-    store, word = next(dist.rendezvous("env://"))[0], os.urandom(8).hex()
+    store, nonce = next(dist.rendezvous("env://"))[0], os.urandom(8).hex()
     if rank() > 0:
-        store.set(f"asks/{rank()}", word)
-        word = store.get(f"answer/{word}").decode()
-        store.set(f"{word}/{rank()}", "heard")
-    for other in range(1, world_size()) if rank() == 0 else ():
-        while not store.check([f"{word}/{other}"]):
-            store.set(f"answer/{store.get(f'asks/{other}').decode()}", word)
+        store.set(f"asks/{rank()}", nonce)
+        nonce = store.get(f"answer/{nonce}").decode()
+        store.set(f"{nonce}/{rank()}", "heard")
+        return dist.PrefixStore(nonce, store)
+    for other in range(1, world_size()):
+        while not store.check([f"{nonce}/{other}"]):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", nonce)
             time.sleep(0.01)
-    return dist.PrefixStore(word, store)
+    return dist.PrefixStore(nonce, store)
 
 
 def _leave_ranks() -> None:

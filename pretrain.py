@@ -237,7 +237,8 @@ _PRESETS = {
 _DEFAULT_EPOCHS = 4.0
 # What follows from the budget or the machine. last.pt keeps these, and a resumed run takes them from there.
 _KEPT = ("size", "global_tokens", "lr", "weight_decay", "beta1", "beta2", "eval_tokens")
-_SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
+_SIZES = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
+_SHAPE = (*_SIZES, "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
 
 
 def _earlier_run(settings: Settings, data_tokens: float) -> dict[str, Any] | None:
@@ -280,10 +281,11 @@ def _choose_size(settings: Settings, data_tokens: float, earlier: dict[str, Any]
     usual = _usual_size(core.pick_device(settings.device))
     if earlier and earlier["choices"]:
         return earlier["choices"]["size"]
-    if settings.base or settings.model or any(getattr(settings, name) for name in _SHAPE[:5]):
+    if settings.base or settings.model or any(getattr(settings, name) for name in _SIZES):
         return usual  # it only fills in the rest
     if earlier:  # format 1 stored no choices
-        return next((size for size, p in _PRESETS.items() if p[:2] == (earlier["n_layer"], earlier["n_embd"])), usual)
+        by_shape = {(preset.n_layer, preset.n_embd): size for size, preset in _PRESETS.items()}
+        return by_shape.get((earlier["n_layer"], earlier["n_embd"]), usual)
     size = _text_of_rank_0(_best_size(settings, data_tokens))
     core.say(f"size      {size}, to suit the budget, the data and the machine; --size chooses another")
     return size
@@ -367,7 +369,7 @@ def _fill_in_training(
     """A flag comes first, then what a resumed run began with, then the scaling rule, then the preset."""
     is_new_model, config = not settings.base and not settings.model, None
     known = vars(settings) | (start.model.describe() if start else {}) | {"seq_len": settings.seq_len}
-    shape = preset._replace(**{name: known[name] for name in _Preset._fields[:7] if known.get(name)})
+    shape = preset._replace(**{name: known[name] for name in (*_SIZES, "seq_len", "vocab_size") if known.get(name)})
     preset_step = _preset_step(settings, preset, epoch_tokens)
     if not core.has_budget(settings):
         settings.tokens, settings.epochs = int(preset.tokens), _DEFAULT_EPOCHS
@@ -573,7 +575,8 @@ def _bare_dtype(path: Path, given: str) -> str:
         low, high = max(low, halves[::2].max()), max(high, halves[1::2].max())
     surely_16, surely_32 = high >= 16, low > 0 and high == 0
     if given != "auto":
-        if surely_32 if given == "uint16" else surely_16:
+        is_contradicted = surely_32 if given == "uint16" else surely_16
+        if is_contradicted:
             bits = 16 if surely_16 else 32
             raise UserError(f"{path} holds {bits}-bit ids, not {given}: correct --token_dtype, or leave it out.")
         return np.dtype(given).newbyteorder("<").str

@@ -235,11 +235,11 @@ def _transformers_for(hf_config: Mapping[str, Any], settings: Settings) -> Any:
     return transformers
 
 
-def adapt_folder(folder: Path, hf_config: Mapping[str, Any], settings: Settings, precision: torch.dtype) -> Adapter:
+def adapt_folder(folder: Path, hf_config: Mapping[str, Any], settings: Settings, dtype: torch.dtype) -> Adapter:
     auto, trusted = _transformers_for(hf_config, settings).AutoModelForCausalLM, settings.trust_remote_code
     try:
         module, found = auto.from_pretrained(
-            folder, dtype=precision, trust_remote_code=trusted, output_loading_info=True, ignore_mismatched_sizes=True
+            folder, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, ignore_mismatched_sizes=True
         )
     except (ValueError, OSError, ImportError) as error:
         raise UserError(

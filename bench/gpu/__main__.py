@@ -19,7 +19,7 @@ import core
 from bench.gpu import correctness, loss, speed
 from bench.gpu.stage import Stage
 
-stages: list[str] = []  # which to run, separated by |; by default all
+stages: list[str] = []  # correctness, speed, large, tuning, decoding, switches, loss, baseline, precision (all)
 out: str = "out/bench-gpu"  # the folder for report.md, each job's log, and the data and models that the jobs share
 gsm8k: str = ""  # GSM8K's train.jsonl; by default as many pairs of its lengths are cut from Python sources
 quick: bool = False  # tiny models and no compiler: it only shows that every stage works
