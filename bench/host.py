@@ -140,8 +140,8 @@ def main(**overrides: Any) -> None:
             print_row(
                 f"Operations in the optimizer's step, {n_layer} layers", optimizer_dispatches(Path(name), n_layer)
             )
-        n_operations, n_shapes = decoding_dispatches(30)
-        print_row("Operations for a decoded token, 30 layers, with no CUDA graph", n_operations)
+        n_operations, n_shapes = decoding_dispatches(n_layer := 2 if settings.quick else 30)
+        print_row(f"Operations for a decoded token, {n_layer} layers, with no CUDA graph", n_operations)
         print_row("Shapes that attention sees in 20 decoded tokens", n_shapes)
         _saving(Path(name), settings)
 

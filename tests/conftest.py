@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import processes
 from tests.helpers import prose, train
 
 settings.register_profile(
@@ -16,11 +18,12 @@ torch.set_num_threads(1)  # as under torchrun; tiny models gain nothing from mor
 
 
 def pytest_addoption(parser):
-    parser.addoption("--soak", action="store_true", help="also run the long campaign of faults")
+    parser.addoption("--soak", action="store_true", help="also run the long campaign")
 
 
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if config.getoption("soak") or not item.get_closest_marker("soak")]
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -30,6 +33,12 @@ def pytest_terminal_summary(terminalreporter, config):
             counts[name] += count
     for name, count in sorted(counts.items()):
         terminalreporter.write_line(f"{count:>7,} {name}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ready():
+    processes.start_server()
+    gc.freeze()  # the libraries' objects, which every full collection would walk
 
 
 @pytest.fixture(autouse=True)

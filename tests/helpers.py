@@ -41,9 +41,9 @@ def small_tokenizer(folder, vocab_size=300):
 
 
 def train(data, **overrides):
-    """Pretrains a tiny model in this process, and returns its log."""
+    """Pretrains a tiny model in this process, and returns its log. It prints samples only if asked."""
     vocabulary = {"vocab_size": 300 if Path(data).suffix in (".txt", ".jsonl") else 64}
-    pretrain.main(**TINY | vocabulary | {"data": data} | overrides)
+    pretrain.main(**TINY | vocabulary | {"data": data, "sample_every": 0} | overrides)
     return read_log(overrides.get("out", "out"))
 
 

@@ -10,13 +10,19 @@ import itertools
 import multiprocessing
 import os
 import resource
+import runpy
 import signal
 import socket
+import subprocess
 import sys
+import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -26,9 +32,6 @@ from loaders import corpus, tokenizing
 from tests.helpers import ROOT
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["torch._dynamo", "tqdm.auto", "jinja2", "torch.distributed.fsdp", "tokenizers", "safetensors.torch"]
-)
 
 PLACES = {
     "tokenizing": [(tokenizing.CachedSource, "_write_part"), (corpus, "train_bpe")],
@@ -40,6 +43,13 @@ PLACES = {
 }
 
 
+def start_server():
+    """Starts the process that all others are forked from."""
+    _FORKS.set_forkserver_preload(["tests.preloaded"])
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1"):  # it does not inherit sys.path
+        forkserver.ensure_running()
+
+
 class Job:
     """One process for each rank, with the environment that torchrun would give it. `plant` is called first in each.
 
@@ -48,9 +58,7 @@ class Job:
 
     def __init__(self, script, ranks=1, plant=None, nodes=None, **flags):
         self.processes, self._printed, self._readers = [], [[] for _ in range(ranks)], []
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-        for number in range(ranks):
-            env = dict(os.environ) | (meeting | {"RANK": str(number), "WORLD_SIZE": str(ranks)} if ranks > 1 else {})
+        for number, env in enumerate(_environments(ranks)):
             reader, writer = _FORKS.Pipe(duplex=False)
             arguments = script, flags, env, Path(nodes[number] if nodes else ".").resolve(), writer, plant
             self.processes.append(_FORKS.Process(target=_be_a_rank, args=arguments, daemon=True))
@@ -64,11 +72,11 @@ class Job:
             if process.is_alive():
                 os.kill(process.pid, number)
 
-    def wait(self, *codes):
+    def wait(self, *codes, timeout=90):
         """Waits for the end, and checks each rank's exit code (0 by default). Returns what rank 0 printed."""
         try:
             for waiting in [*self.processes, *self._readers]:
-                waiting.join(timeout=90)
+                waiting.join(timeout)
         finally:
             self.send(signal.SIGKILL)
         self.printed = [b"".join(chunks).decode() for chunks in self._printed]
@@ -84,29 +92,82 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _environments(ranks):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    own = (meeting | {"RANK": str(number), "WORLD_SIZE": str(ranks)} if ranks > 1 else {} for number in range(ranks))
+    return [os.environ | env for env in own]
+
+
 def _drain(pipe, chunks):
     chunks.extend(iter(partial(os.read, pipe.fileno(), 2**16), b""))
 
 
-def _be_a_rank(script, flags, env, folder, pipe, plant):
+def _settle(env, folder, stdout, stderr):
     os.environ.clear()
     os.environ.update(env)
     os.chdir(folder)
-    for stream in (1, 2):
-        os.dup2(pipe.fileno(), stream)
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
     sys.stdout, sys.stderr = (open(stream, "w", buffering=1, encoding="utf-8") for stream in (1, 2))  # noqa: SIM115
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
+
+
+def _be_a_rank(script, flags, env, folder, pipe, plant):
+    _settle(env, folder, pipe.fileno(), pipe.fileno())
     if plant:
         plant()
     sys.argv = [f"{script}.py", *(f"--{name}={value}" for name, value in flags.items())]
     core.run_script(importlib.import_module(script).main)
 
 
-def _import_from(folder, is_alone):
-    ours = {"core", "pretrain", "cpt", "sft", "finetune_mix", "sample", "loaders", "interop", "evals", "tools"}
-    for name in [name for name in sys.modules if name.partition(".")[0] in ours]:
+def forked_ranks(arguments, ranks, **options):
+    """As `forked`, once for each rank, with the environment that torchrun would give it. Returns rank 0's result."""
+    with ThreadPoolExecutor(ranks) as threads:
+        first, *_ = threads.map(lambda env: forked(arguments, env=env, **options), _environments(ranks))
+    return first
+
+
+def forked(arguments, *, ok=True, env=None, cwd="."):
+    """As `helpers.run` for a command line of Python, where neither a new interpreter nor its exit is the subject."""
+    python, *words = map(str, arguments)
+    assert python == sys.executable
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, name) for name in ("stdout", "stderr")]
+        given = words, dict(env or os.environ), Path(cwd).resolve(), files
+        process = _FORKS.Process(target=_be_python, args=given, daemon=True)
+        process.start()
+        process.join(timeout=300)
+        process.kill()
+        done = subprocess.CompletedProcess(arguments, process.exitcode, *(file.read_text("utf-8") for file in files))
+    assert done.returncode is not None and (done.returncode == 0) == ok, done.stdout + done.stderr
+    return done
+
+
+def _be_python(words, env, folder, files):
+    if env.get("HF_ENDPOINT") != os.environ.get("HF_ENDPOINT"):
+        _forget("huggingface_hub", "transformers")  # they read it as they are imported
+    _settle(env, folder, *(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND) for file in files))
+    first, *rest = words
+    _import_from(folder if first in ("-c", "-m") else Path(first).resolve().parent, is_alone=True)
+    if first == "-c":
+        sys.argv = [first, *rest[1:]]
+        exec(rest[0], {"__name__": "__main__"})
+    elif first == "-m":
+        sys.argv = rest
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = words
+        runpy.run_path(first, run_name="__main__")
+
+
+def _forget(*packages):
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
         del sys.modules[name]
+
+
+def _import_from(folder, is_alone):
+    _forget("core", "pretrain", "cpt", "sft", "finetune_mix", "sample", "loaders", "interop", "evals", "tools")
     sys.path = [str(folder), *(path for path in sys.path if not (is_alone and Path(path).resolve() == ROOT))]
 
 
@@ -232,6 +293,17 @@ def all_16_bit():
         return plain(block, x, *rest)
 
     core._Block.forward = forward
+
+
+def no_cxx():
+    """A plant: Inductor finds no C++ compiler. It has read CXX already."""
+    torch._inductor.config.cpp.cxx = ("/no/such/compiler",)
+
+
+def scalar_kernels():
+    """A plant: Inductor neither probes for vector instructions nor compiles their headers: most of its time."""
+    torch._inductor.config.cpp.vec_isa_ok = False
+    torch._inductor.config.compile_threads = 1
 
 
 def skewed_clocks():

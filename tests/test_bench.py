@@ -1,5 +1,6 @@
 """Each benchmark's quick mode, for correctness alone: no test looks at a time."""
 
+import inspect
 import json
 import sys
 from dataclasses import replace
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 import core
-from bench import ablations, decoding, host, memory, scale, throughput, time_to_loss
+from bench import ablations, breakdown, decoding, harness, host, memory, scale, throughput, time_to_loss
 from bench.baseline import Baseline, Tuning
-from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run, run_settings
+from bench.harness import timed_python
+from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run_settings
+from tests.processes import forked
 from tools import prepare
 
 
@@ -23,8 +26,23 @@ def corpus(tmp_path, capsys):
     return tmp_path / "corpus"
 
 
+@pytest.fixture(autouse=True)
+def _contestants_are_forked(monkeypatch):
+    def untimed(*arguments):
+        return 1.0, forked([sys.executable, *arguments], cwd=ROOT).stdout
+
+    for module in (harness, breakdown, time_to_loss):
+        monkeypatch.setattr(module, "timed_python", untimed)
+
+
 def table(printed):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if line.startswith("| ")]
+
+
+def test_a_contestant_gets_a_new_interpreter_and_its_failure_is_shown():
+    assert timed_python("-c", "import sys; print('torch' in sys.modules)")[1] == "False\n"
+    with pytest.raises(core.UserError, match="ZeroDivisionError"):
+        timed_python("-c", "1 / 0")
 
 
 def test_the_baseline_learns_and_is_scored_on_the_same_targets_as_ours():
@@ -72,8 +90,13 @@ def test_decoding_gives_the_tokens_of_transformers(tmp_path, capsys):
     assert "All gave the same tokens." in capsys.readouterr().out
 
 
-def test_the_breakdown_counts_no_time_twice(corpus):
-    printed = run([sys.executable, "-m", "bench.breakdown", f"--data={corpus}", "--quick"], cwd=ROOT).stdout
+def test_the_breakdown_counts_no_time_twice(corpus, capsys, monkeypatch):
+    for owner in (core.Run, core.Engine, core.MuonAdamW, core.Checkpointer):  # the benchmark wraps their methods
+        for name, method in vars(owner).copy().items():
+            if inspect.isfunction(method):
+                monkeypatch.setattr(owner, name, method)
+    breakdown.main(data=corpus, quick=True)
+    printed = capsys.readouterr().out
     shares = {row[0]: float(row[1][:-1]) for row in table(printed) if row[1].endswith("%")}
     assert {"forward and backward", "saving", "matmuls"} <= shares.keys()
     assert min(shares.values()) >= 0

@@ -1,7 +1,6 @@
 """`make bench-gpu`, rehearsed on the CPU. No test looks at a time."""
 
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -12,14 +11,13 @@ import core
 from bench.gpu import stage as stages
 from bench.gpu.__main__ import _STAGES, main
 from bench.gpu.meter import covered
-from tests.helpers import ROOT, run
 
 
+@pytest.mark.long
 def test_every_stage_runs_and_the_report_gathers_them(tmp_path):
     first, *rest = _STAGES
     for chosen in ("|".join(rest), first):
-        flags = ["--quick", "--device=cpu", f"--out={tmp_path}", f"--stages={chosen}"]
-        run([sys.executable, "-m", "bench.gpu", *flags], cwd=ROOT)
+        main(quick=True, device="cpu", out=tmp_path, stages=chosen)
     report = Path("quick/report.md").read_text(encoding="utf-8")
     assert [line[4:].lower() for line in report.splitlines() if line.startswith("### ")] == list(_STAGES)
     rows = {cells[1].strip(): cells[2:] for line in report.splitlines() if len(cells := line.split("|")) > 2}

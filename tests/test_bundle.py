@@ -5,12 +5,14 @@ import json
 import re
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import core
 from tests.helpers import CPU, ROOT, TINY, command, prose, read_log, run, sampled, train, untimed, write_jsonl
+from tests.processes import forked, forked_ranks
 from tools import bundle
 
 # Runs a script where nothing can be imported that torch, numpy and tokenizers do not bring
@@ -22,12 +24,23 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@cache
+def bundle_of(recipe):
+    bundle.main(recipe)
+    return Path("dist", recipe).with_suffix(".py").read_text(encoding="utf-8")
+
+
+def write_bundle(recipe, path):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(bundle_of(recipe), encoding="utf-8")
+
+
 @pytest.fixture
 def bundled(monkeypatch):
     """Imports a recipe's bundle, which cannot reach the repository's modules while it runs."""
 
     def load(recipe):
-        bundle.main(recipe, out="train.py", overwrite=True)
+        write_bundle(recipe, "train.py")
         for name in [name for name in sys.modules if name.partition(".")[0] in ("core", "loaders", "evals", "interop")]:
             monkeypatch.setitem(sys.modules, name, None)
         spec = importlib.util.spec_from_file_location("train", "train.py")
@@ -61,7 +74,7 @@ def test_a_bundle_has_the_settings_and_the_losses_of_its_recipe(name, flags, bas
     recipe = importlib.import_module(name)
     recipe.main(out="recipe", **flags)
     settings = help_of(recipe, capsys)
-    one_file = bundled(f"{name}.py")
+    one_file = bundled(name)
     one_file.main(out="bundle", **flags)
     assert untimed(read_log("bundle")) == untimed(read_log("recipe"))
     assert help_of(one_file, capsys) == settings
@@ -78,9 +91,9 @@ def test_a_bundled_sampler_gives_the_same_text(base, bundled, capsys):
 
 @pytest.mark.parametrize("name", ["pretrain", "cpt", "sft", "finetune_mix", "sample"])
 def test_a_bundle_is_sound_source_with_its_settings_first_and_our_requirements(name):
-    bundle.main(name)
-    source = Path(f"dist/{name}.py").read_text(encoding="utf-8")
-    run([sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", f"dist/{name}.py"])
+    write_bundle(name, "train.py")
+    source = bundle_of(name)
+    run([sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", "train.py"])
     assert "__file__" not in source
     _, _, *statements = ast.parse(source).body
     settings = {node.target.id for node in statements[:20] if isinstance(node, ast.AnnAssign)}
@@ -89,23 +102,23 @@ def test_a_bundle_is_sound_source_with_its_settings_first_and_our_requirements(n
     assert all(f'"{requirement}"' in (ROOT / "pyproject.toml").read_text() for requirement in json.loads(needed))
 
 
-def test_an_edited_bundle_trains_in_an_empty_folder_alone_and_under_torchrun(text):
+def test_an_edited_bundle_trains_in_an_empty_folder_alone_and_on_two_ranks(text):
     expected = [float(row["train_loss"]) for row in train(text, max_steps=3, out="recipe")]
-    bundle.main("pretrain.py", out="box/train.py")
+    write_bundle("pretrain", "box/train.py")
     script = Path("box/train.py").resolve()
     script.write_text(script.read_text().replace("max_steps: Count | None = None", "max_steps: Count | None = 3"))
     flags = TINY | {"data": text, "vocab_size": 300}
     run([sys.executable, "-c", WITH_THE_LEAST, *command(script, **flags, out="one")[1:]], cwd="box")
-    run(command(script, 2, **flags, out="two"), cwd="box")
+    forked_ranks(command(script, **flags, out="two"), 2, cwd="box")
     for out in ("box/one", "box/two"):
         assert [float(row["train_loss"]) for row in read_log(out)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_model_file_that_imports_core_works_beside_a_bundle(tokens):
-    bundle.main("pretrain.py", out="train.py")
+    write_bundle("pretrain", "train.py")
     Path("model.py").write_text("from core import get_model\n")
     shutil.copy(ROOT / "core.py", ".")  # a second copy of each class, if it were imported
-    run(command(Path("train.py").resolve(), **TINY, data_dir=tokens, checkpoint_path="final.pt", max_steps=1))
+    forked(command(Path("train.py").resolve(), **TINY, data_dir=tokens, checkpoint_path="final.pt", max_steps=1))
     assert core.load_checkpoint("final.pt").model.architecture == "stockpot"
 
 
@@ -142,6 +155,6 @@ def test_only_a_bundle_that_nobody_edited_is_replaced():
 
 @pytest.mark.parametrize("name", ["pretrain", "cpt", "sft", "finetune_mix", "sample"])
 def test_a_recipe_that_was_copied_alone_says_what_to_do(name):
-    done = run([sys.executable, shutil.copy(ROOT / f"{name}.py", ".")], ok=False)
+    done = forked([sys.executable, shutil.copy(ROOT / f"{name}.py", ".")], ok=False)
     assert f"python -m tools.bundle {name}.py" in done.stderr
     assert "Traceback" not in done.stderr

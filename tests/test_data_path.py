@@ -4,9 +4,9 @@ import csv
 import gzip
 import json
 import shutil
-import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from loaders.sources import Source, corpus_sources, described_sources, weighted
 from loaders.tokenizing import CachedSource, Reading, sample_examples
 from tests.helpers import BYTES, ROOT, SCRIPTS, TINY, column, command, load, prose, run, train, write_jsonl
 from tests.mock_hub import mock_hub, write_repository
+from tests.processes import forked
 
 TEXTS = ['def f():\n    return "a, b"', "007", "NA", SCRIPTS.replace("\r", "")]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -204,11 +205,10 @@ print(len(list(build_once(Path("cache"), ["key"], build).iterdir())))
 
 
 def test_after_a_killed_builder_one_of_several_processes_builds_and_all_get_it_whole():
-    assert subprocess.run([sys.executable, "-c", BUILDER, "die"], capture_output=True).returncode == 9
-    racers = [
-        subprocess.Popen([sys.executable, "-c", BUILDER, "live"], stdout=subprocess.PIPE, text=True) for _ in range(2)
-    ]
-    assert sorted(racer.communicate(timeout=60)[0] for racer in racers) == ["2\n", "building\n2\n"]
+    assert forked([sys.executable, "-c", BUILDER, "die"], ok=False).returncode == 9
+    with ThreadPoolExecutor(2) as threads:
+        racers = list(threads.map(forked, [[sys.executable, "-c", BUILDER, "live"]] * 2))
+    assert sorted(racer.stdout for racer in racers) == ["2\n", "building\n2\n"]
     assert not list(Path("cache").glob("*.tmp"))
 
 
@@ -216,7 +216,7 @@ def test_pretraining_on_a_hub_dataset_trains_the_tokenizer_that_the_same_rows_in
     rows = [{"text": prose(2, seed)} for seed in range(100)]
     train(write_jsonl("rows.jsonl", rows), max_steps=2, out="local")
     with mock_hub({"acme/stories": write_repository("stories", "default", {"train-0": rows})}) as env:
-        run(command("pretrain.py", data="acme/stories", vocab_size=300, max_steps=2, **TINY), env=env)
+        forked(command("pretrain.py", data="acme/stories", vocab_size=300, max_steps=2, **TINY), env=env)
     assert (load()["step"], load()["tokenizer"]) == (2, load("local/last.pt")["tokenizer"])
 
 

@@ -25,8 +25,20 @@ import torch
 import core
 from loaders import sources, tokenizing
 from tests import processes
-from tests.helpers import CPU, ROOT, TINY, column, command, load, prose, read_log, run, train, untimed, write_jsonl
-from tests.processes import Job, at, bug, ctrl_c_twice, impatient, poison, signalled, slow_passes, stuck, written
+from tests.helpers import CPU, ROOT, TINY, column, command, load, prose, read_log, train, untimed, write_jsonl
+from tests.processes import (
+    Job,
+    at,
+    bug,
+    ctrl_c_twice,
+    forked,
+    impatient,
+    poison,
+    signalled,
+    slow_passes,
+    stuck,
+    written,
+)
 
 RECIPES = ["pretrain", "cpt", "sft", "finetune_mix"]
 soak = pytest.mark.soak
@@ -250,7 +262,7 @@ def assert_same_losses(expected, got="out"):
         assert column(read_log(got), name) == pytest.approx(column(read_log(expected), name), abs=1e-4), name
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["pretrain", "sft", *(pytest.param(r, marks=soak) for r in ("cpt", "finetune_mix"))])
 def test_a_run_goes_on_with_any_ranks_and_batch_sharded_or_not(flags_of, whole, recipe):
     for ranks, changes in ((2, {"shard": True}), (3, {"batch_size": 1}), (3, {"shard": True})):
         Job(recipe, ranks, at("stepping", 3, signalled(SIGTERM)), **flags_of[recipe] | changes).wait(143)
@@ -285,7 +297,7 @@ core.run_script(pretrain.main)
 def test_torchrun_restarts_a_failed_run_from_its_save_even_under_overwrite(flags_of, whole):
     Path("failing.py").write_text(RESTARTING)
     arguments = command(Path("failing.py").resolve(), 2, overwrite=True, **flags_of["pretrain"])
-    done = run([*arguments[:3], "--max-restarts=1", *arguments[3:]])
+    done = forked([*arguments[:3], "--max-restarts=1", *arguments[3:]])
     assert "a bug on this rank" in done.stderr
     assert "resuming at step" in done.stdout
     assert_same_run(whole("pretrain", 2).out, but=["settings.json"])
@@ -320,11 +332,11 @@ else:
 """
 
 
-@pytest.mark.parametrize("ending", ["finishes", "fails"])
+@pytest.mark.parametrize("ending", [pytest.param("finishes", marks=soak), "fails"])
 def test_a_rank_does_not_abort_if_gloo_still_frees_a_tensor_as_it_exits(flags_of, ending, monkeypatch):
     monkeypatch.setenv("ENDING", ending)
     Path("late.py").write_text(LATE_THREAD)
-    done = run(command(Path("late.py").resolve(), 2, **flags_of["pretrain"] | {"max_steps": 2}))
+    done = forked(command(Path("late.py").resolve(), 2, **flags_of["pretrain"] | {"max_steps": 2}))
     assert "freed by gloo: True" in done.stdout
     assert ("Finished at step 2" in done.stdout) == (ending == "finishes")
 

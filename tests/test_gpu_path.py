@@ -3,6 +3,7 @@
 import inspect
 import json
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -87,8 +88,11 @@ def test_decoding_compiles_once_and_gives_the_eager_tokens(graphs, prompts):
     assert (len(expected), len(graphs)) == (30, 1)
 
 
-def test_sampling_compiled_for_real_gives_the_eager_tokens(base, capsys):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.soak)])
+def test_compiled_sampling_gives_the_eager_tokens(base, capsys, monkeypatch, backend):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     flags = {"ckpt": base, "prompt": "the cat", "temperature": 0, "max_new_tokens": 12}
+    torch.compiler.reset()
     counters.clear()
     assert sampled(capsys, compile=True, **flags) == sampled(capsys, **flags)
     assert counters["stats"]["unique_graphs"] == 1
@@ -178,7 +182,7 @@ def watching_attention(monkeypatch):
 
 def test_only_our_unmasked_training_may_use_cudnn(text, base, monkeypatch, capsys):
     with watching_attention(monkeypatch) as allowed:
-        train(text, max_steps=1, activation_checkpointing=True)
+        train(text, max_steps=1, sample_every=1, activation_checkpointing=True)
     assert allowed[:4] == [True] * 4  # two layers, each computed twice; the rest evaluates and samples
     assert set(allowed[4:]) == {False}
     hf_folder("gpt2", "gpt2")

@@ -32,13 +32,13 @@ from tests.helpers import (
     load,
     open_model,
     prose,
-    run,
     sampled,
     small_tokenizer,
     some_ids,
     train,
 )
 from tests.mock_hub import mock_hub
+from tests.processes import forked
 
 SAMPLES = ROOT / "tests/checkpoints"
 OLDER = ["fused_qkv/model_best.pt", "model_args/final_model.pt", "gqa_tied/best.pt"]
@@ -246,14 +246,14 @@ def test_sentencepiece_beside_int32_files_is_found_and_keeps_the_space_before_a_
     ids = sentencepiece.SentencePieceProcessor("tokenizer.model").encode(prose(40))
     for name in ("dataset.bin", "valid.bin"):
         np.array(ids, "<i4").tofile(name)
-    train(".", vocab_size=None, max_steps=1)
+    train(".", vocab_size=None, max_steps=1, sample_every=1)
     tokenizer = open_model("out").tokenizer
     assert tokenizer.decode(tokenizer.encode(["cat"])[0], continues=True) == " cat"
 
 
 def test_hub_ids_online_and_offline():
     def ask(name, ok):
-        return run(command("sample.py", ckpt=name, prompt="the", json=1, max_new_tokens=3), ok=ok, env=env)
+        return forked(command("sample.py", ckpt=name, prompt="the", json=1, max_new_tokens=3), ok=ok, env=env)
 
     hf_folder("hf", "llama")
     with mock_hub({"acme/open": "hf"}) as env:

@@ -15,7 +15,7 @@ import torch
 
 import core
 from tests.helpers import ROOT, TINY, column, prose, read_log, run, train
-from tests.processes import Job, imports_from
+from tests.processes import Job, forked, imports_from
 from tools import export
 
 SMALLER = {
@@ -52,7 +52,7 @@ def test_the_walk_through_runs(monkeypatch, capsys):
 def test_the_recipe_in_the_manual_learns():
     (source,) = (block for block in blocks("docs/architecture.md", "python") if "def main" in block)
     Path("count.py").write_text(source)
-    run([sys.executable, "-c", f"import sys; sys.path += [{str(ROOT)!r}]; import count; count.main(max_steps=40)"])
+    forked([sys.executable, "-c", f"import sys; sys.path += [{str(ROOT)!r}]; import count; count.main(max_steps=40)"])
     losses = column(read_log("out/count"), "train_loss")
     assert losses[-1] < losses[0] / 2
 

@@ -39,6 +39,7 @@ def installed(what, folder):
     return Path(folder, "bin").resolve()
 
 
+@pytest.mark.long
 def test_the_wheel_adds_one_name_and_every_command_runs(repository, text):
     run([sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir=.", repository])
     (wheel,) = Path().glob("stockpot-*.whl")
@@ -74,6 +75,7 @@ def test_the_wheel_adds_one_name_and_every_command_runs(repository, text):
     assert "there is no command 'train'" in run([programs / "stockpot", "train"], ok=False).stderr
 
 
+@pytest.mark.long
 def test_an_install_from_git_trains_under_torchrun_and_in_a_notebook(repository, tokens):
     programs = installed(f"git+{repository.as_uri()}", "env")
     flags = TINY | {"data": str(tokens), "vocab_size": 64, "max_steps": 3}

@@ -16,17 +16,16 @@ from tests.helpers import (
     TINY,
     assert_same_weights,
     column,
-    command,
     lively_model,
     load,
     read_log,
     rows_with_targets,
-    run,
     run_settings,
     train,
     train_config,
 )
-from tests.processes import Job, skewed_clocks
+from tests.processes import Job, no_cxx, scalar_kernels, skewed_clocks
+from tests.shard_probe import with_compiler
 
 
 def plain_gradient():
@@ -211,7 +210,7 @@ def test_patience_counts_after_warm_up_and_carries_over(tokens, monkeypatch):
 
 
 def test_a_few_long_epochs_each_end_in_an_evaluation_and_samples(text, capsys):
-    log = train(text, epochs=2, global_tokens=512)
+    log = train(text, epochs=2, global_tokens=512, sample_every=1000)
     evaluated = [row["iter"] for row in log if row["val_loss"]]
     assert evaluated == [str(math.ceil(len(log) / 2)), str(len(log))]
     assert capsys.readouterr().out.count("sample at step") == 2
@@ -233,23 +232,30 @@ def test_activation_checkpointing_recomputes_the_same_dropout(tokens, monkeypatc
     assert sum(calls) == 2 * 3 * 2
 
 
-def test_compiled_under_ddp_gives_the_eager_losses_and_plain_names(tokens):
+@pytest.mark.parametrize(
+    ("ranks", "plant"),
+    [
+        pytest.param(1, scalar_kernels, id="inductor", marks=pytest.mark.long),
+        pytest.param(2, with_compiler("sound"), id="ddp"),
+        pytest.param(2, None, id="inductor-ddp", marks=pytest.mark.soak),
+    ],
+)
+def test_a_compiled_run_gives_the_eager_losses_and_plain_names(tokens, ranks, plant):
     eager = train(tokens, max_steps=4)
-    done = run(
-        command("pretrain.py", ranks=2, data=tokens, out="fast", compile=True, max_steps=4, vocab_size=64, **TINY)
-    )
-    assert "compile failed" not in done.stderr
+    job = Job("pretrain", ranks, plant, data=tokens, out="fast", compile=True, max_steps=4, vocab_size=64, **TINY)
+    job.wait(timeout=300)
+    assert "compile failed" not in "".join(job.printed)
     assert column(read_log("fast"), "train_loss") == pytest.approx(column(eager, "train_loss"), abs=1e-4)
     saved = load("fast/best.pt")
     core.get_model(saved["config"]).load_state_dict(saved["model"], strict=True)
 
 
-def test_with_no_compiler_there_is_one_warning_and_then_eager(tokens, tmp_path):
+def test_with_no_compiler_there_is_one_warning_and_then_eager(tokens, tmp_path, monkeypatch):
     train(tokens, max_steps=2, out="eager")
-    broken = os.environ | {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    done = run(command("pretrain.py", data=tokens, compile=True, max_steps=2, vocab_size=64, **TINY), env=broken)
-    assert done.stderr.count("torch.compile failed") == 1
-    assert "Traceback" not in done.stderr
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    printed = Job("pretrain", 1, no_cxx, data=tokens, compile=True, max_steps=2, vocab_size=64, **TINY).wait()
+    assert printed.count("torch.compile failed") == 1
+    assert "Traceback" not in printed
     assert_same_weights("eager/last.pt", "out/last.pt")
 
 

@@ -13,6 +13,7 @@ import torch
 import core
 import sample
 from tests.helpers import ROOT, SCRIPTS, TINY, command, lively_model, load, prose, run, sampled, small_tokenizer, train
+from tests.processes import forked, forked_ranks
 
 GREEDY = core.Sampler(temperature=0)
 
@@ -161,11 +162,11 @@ def test_the_hackathon_command_line_trains_the_model_beside_the_script(tokens):
     shutil.copy(ROOT / "core.py", "entry")
     script = Path(shutil.copy(ROOT / "pretrain.py", "entry/train.py")).resolve()
     flags = {"data_dir": tokens, "checkpoint_path": "final.pt", "seq_len": 16, "batch_size": 2, "grad_accum_steps": 2}
-    done = run(command(script, ranks=2, max_steps=3, **flags))
+    done = forked_ranks(command(script, max_steps=3, **flags), 2)
     assert "10 min or 3 steps" in done.stdout
     assert "lr 0.0006" in done.stdout
     Path("final.pt").unlink()
-    assert "is finished" in run(command(script, max_steps=3, **flags)).stdout
+    assert "is finished" in forked(command(script, max_steps=3, **flags)).stdout
     saved, source = load("final.pt"), {}
     exec(MODEL_PY, source)
     source["get_model"](saved["config"]).load_state_dict(saved["model"], strict=True)
@@ -174,7 +175,8 @@ def test_the_hackathon_command_line_trains_the_model_beside_the_script(tokens):
 
 def test_a_model_of_ones_own_scores_as_its_forward_does_and_samples(text, capsys):
     Path("mine.py").write_text(MODEL_PY)
-    train(text, model="mine.py", max_steps=2, sample_prompts=["a", "the cat sat"], activation_checkpointing=True)
+    samples = {"sample_every": 2, "sample_prompts": ["a", "the cat sat"]}
+    train(text, model="mine.py", max_steps=2, activation_checkpointing=True, **samples)
     with pytest.raises(core.UserError, match="--model="):
         sample.main(prompt="a")
     (got,) = sampled(capsys, model="mine.py", prompt="the", temperature=0, max_new_tokens=TINY["seq_len"] + 4)

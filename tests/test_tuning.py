@@ -26,10 +26,10 @@ from tests.helpers import (
     open_model,
     prose,
     read_log,
-    run,
     write_jsonl,
 )
 from tests.mock_hub import mock_hub, write_repository
+from tests.processes import forked
 
 PROBES = """year,sentence,phrase,weight
 2020,the cat sat on the mat,the mat,3
@@ -244,7 +244,7 @@ def test_the_default_mix_from_a_hub_whose_connection_drops_and_then_from_the_cac
         return file.name == "train-00001.parquet" and drops and drops.pop()
 
     with mock_hub(repositories, should_drop) as env:
-        done = run(script, env=env)
+        done = forked(script, env=env)
     lines = {line.split()[0]: line.split()[1:] for line in reversed(done.stdout.splitlines())}
     assert not drops
     assert "trying again" in done.stderr
@@ -256,5 +256,5 @@ def test_the_default_mix_from_a_hub_whose_connection_drops_and_then_from_the_cac
     assert "40 dropped: filtered out" in done.stdout
     assert column(read_log("out/mix"), "val_loss") == column(read_log("out/mix"), "val_loss/CodeAlpaca")
 
-    run([*script, "--overwrite"], env=env)
-    assert "the Hub cannot be reached" in run([*script, "--out=uncached"], env=env, ok=False).stderr
+    forked([*script, "--overwrite"], env=env)
+    assert "the Hub cannot be reached" in forked([*script, "--out=uncached"], env=env, ok=False).stderr
