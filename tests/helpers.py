@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -45,6 +46,16 @@ def train(data, **overrides):
     vocabulary = {"vocab_size": 300 if Path(data).suffix in (".txt", ".jsonl") else 64}
     pretrain.main(**TINY | vocabulary | {"data": data, "sample_every": 0} | overrides)
     return read_log(overrides.get("out", "out"))
+
+
+def prepared(data, **flags):
+    """What pretrain.py would train: its model, on the meta device, and its training and validation rows."""
+    with mock.patch.object(core, "Run") as make_run, torch.device("meta"):
+        training = make_run.return_value.__enter__.return_value
+        training.__iter__.return_value = [1]
+        pretrain.main(data=data, **CPU | {"seq_len": 16} | flags)
+    model, _, rows, _ = make_run.call_args.args
+    return model, rows, training.evaluate.call_args.args[0]
 
 
 def read_log(out="out"):

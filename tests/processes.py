@@ -29,7 +29,7 @@ import torch
 import core
 from interop import step_folders
 from loaders import corpus, tokenizing
-from tests.helpers import ROOT
+from tests.helpers import ROOT, lively_model
 
 _FORKS = multiprocessing.get_context("forkserver")
 
@@ -285,14 +285,15 @@ def poison(steps):
 
 def all_16_bit():
     """A plant: the CPU takes a GPU's precisions, and each layer prints those that it is trained with."""
-    core._is_all_16_bit, plain = lambda *_: True, core._Block.forward
+    layer = type(lively_model().layers[0])
+    core._is_all_16_bit, plain = lambda *_: True, layer.forward
 
     def forward(block, x, *rest):
         if block.training:
             print(f"a layer has weights of {block.mlp.up_proj.weight.dtype} and reads {x.dtype}")
         return plain(block, x, *rest)
 
-    core._Block.forward = forward
+    layer.forward = forward
 
 
 def no_cxx():

@@ -132,6 +132,7 @@ def test_max_vram_is_enforced(tokens):
 @needs_cuda
 def test_a_layer_that_no_graph_can_hold_still_samples(base):
     """In a process of its own: a capture that failed may leave CUDA unfit for other tests."""
-    edit = "plain = core._SwiGLU.forward; core._SwiGLU.forward = lambda *given: plain(*given) * bool(given[1].any())"
+    edit = f"mlp = type(core.load_checkpoint({str(base)!r}).model.layers[0].mlp); plain = mlp.forward"
+    edit += "; mlp.forward = lambda *given: plain(*given) * bool(given[1].any())"
     script = f"import core, sample; {edit}; sample.main(ckpt={str(base)!r}, prompt='the', max_new_tokens=9)"
     assert "sampling runs without" in run([sys.executable, "-c", script], cwd=ROOT).stderr

@@ -33,6 +33,7 @@ from tests.helpers import (
     hf_folder,
     lively_model,
     optimizer_for,
+    prepared,
     read_log,
     rows_with_targets,
     run_settings,
@@ -281,11 +282,10 @@ def test_16_bits_between_layers_and_in_gathered_weights_give_the_same_loss(token
         ("T4", {"tokens": 4e7}, True),
     ],
 )
-def test_a_gpu_compiles_if_the_run_is_long_enough_to_repay_it(card, budget, expected, monkeypatch):
+def test_a_gpu_compiles_if_the_run_is_long_enough_to_repay_it(card, budget, expected, tokens, monkeypatch):
+    model, *_ = prepared(tokens, size="100m", vocab_size=32000)
     monkeypatch.setattr(core, "device_name", lambda _: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    with torch.device("meta"):
-        model = core.get_model(pretrain._PRESETS["100m"]._asdict())
     settings = run_settings(seq_len=1024, global_tokens=2**16, max_steps=None, **budget)
     plan = core.trial_plan(settings, 10**9)
     assert core.compiling_pays(model, plan, core.TrainState(), torch.device("cuda")) == expected

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 import core
 import cpt
 import finetune_mix
-import pretrain
 import sft
 from evals.probes import Probe, probe_scores
 from tests.helpers import (
@@ -26,6 +25,7 @@ from tests.helpers import (
     lively_model,
     load,
     open_model,
+    prepared,
     read_log,
     rows_with_targets,
     sampled,
@@ -207,11 +207,11 @@ def test_lora_on_two_ranks_resumes_and_has_its_own_defaults(base, pairs):
         ("pretrain", 15, 1, "--shard over more GPUs"),
     ],
 )
-def test_a_run_that_will_not_fit_is_told_the_least_change(recipe, gib, ranks, advice, monkeypatch, capsys):
+def test_a_run_that_will_not_fit_is_told_the_least_change(recipe, gib, ranks, advice, tokens, monkeypatch, capsys):
+    model, *_ = prepared(tokens, size="1b", vocab_size=32000)
+    capsys.readouterr()
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
-    with torch.device("meta"):
-        model = core.get_model(pretrain._PRESETS["1b"]._asdict())
     settings = core.read_settings(recipe, {"seq_len": 2048, "batch_size": 4, "global_tokens": 2**20, "lr": 1})
     config, plan = core.TrainConfig.from_settings(settings), core.trial_plan(settings, None)
     assert core.estimate_memory(model, config, plan, torch.device("cuda")).endswith(f"of {gib}.0")

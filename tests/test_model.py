@@ -7,7 +7,7 @@ import transformers
 import core
 import pretrain
 from interop.adapter import CappedCrossEntropy
-from tests.helpers import lively_model, optimizer_for, rows_with_targets, some_ids, train_config
+from tests.helpers import lively_model, optimizer_for, prepared, rows_with_targets, some_ids, train_config
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -78,12 +78,6 @@ def test_rope_tells_positions_256_and_257_apart_under_autocast():
     assert cos[0, :, 0, 0].tolist() == pytest.approx(np.cos([256, 257]), abs=1e-5)
 
 
-def shape_of(**flags):
-    settings = core.read_settings("pretrain", {"device": "cpu"} | flags)
-    preset = pretrain._choose_preset(settings, 1e12, None)
-    return core.ModelConfig.of(vars(settings) | {"vocab_size": preset.vocab_size})
-
-
 @pytest.mark.parametrize(
     ("size", "tied", "millions"),
     [
@@ -96,17 +90,16 @@ def shape_of(**flags):
         ("1b", False, 1033),
     ],
 )
-def test_presets_have_the_size_of_their_name(size, tied, millions):
-    with torch.device("meta"):
-        model = core.Transformer(shape_of(size=size, tie_embeddings=tied))
-    assert core.count_parameters(model) / 1e6 == pytest.approx(millions, abs=1)
+def test_presets_have_the_size_of_their_name(tokens, size, tied, millions):
     preset = pretrain._PRESETS[size]
+    model, *_ = prepared(tokens, size=size, tie_embeddings=tied, vocab_size=preset.vocab_size)
+    assert core.count_parameters(model) / 1e6 == pytest.approx(millions, abs=1)
     assert tied or preset.n_weights == pytest.approx(core.count_parameters(model), rel=0.001)
     assert preset.flops_per_token == pytest.approx(model.flops_per_token(preset.seq_len), rel=0.001)
 
 
-def test_kv_heads_and_feed_forward_follow_heads_and_width():
-    wide, odd = shape_of(size="100m", n_embd=1536, n_head=24), shape_of(size="100m", n_embd=384, n_head=6)
+def test_kv_heads_and_feed_forward_follow_heads_and_width(tokens):
+    wide, odd = (prepared(tokens, size="100m", n_embd=64 * heads, n_head=heads)[0].config for heads in (24, 6))
     assert (wide.n_kv_head, wide.d_ff, odd.n_kv_head, odd.d_ff) == (6, 4096, 2, 1024)
 
 
@@ -176,9 +169,8 @@ def test_the_allocator_is_set_unless_the_user_did(monkeypatch):
         assert given.get("PYTORCH_CUDA_ALLOC_CONF") == expected
 
 
-def test_the_default_batch_follows_the_cards_memory(monkeypatch):
-    with torch.device("meta"):
-        model = core.Transformer(shape_of(size="100m"))
+def test_the_default_batch_follows_the_cards_memory(tokens, monkeypatch):
+    model, *_ = prepared(tokens, size="100m", vocab_size=32000)
 
     def rows(gib, **flags):
         monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)

@@ -51,7 +51,12 @@ def test_tokens_that_are_not_targets_are_not_counted():
 @pytest.mark.parametrize("qk_norm", [True, False])
 def test_attention_starts_on_the_near_tokens(qk_norm, monkeypatch):
     seen, ids = [], chain(5000)
-    monkeypatch.setattr(core, "_attend", lambda q, k, v, *_: seen.append(q[0, 0] @ k[0, 0].T / 8) or v)
+
+    def attend(q, k, v, *_, **__):
+        seen.append(q[0, 0] @ k[0, 0].T / 8)
+        return v
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
     primed(ids, qk_norm=qk_norm)(torch.from_numpy(ids[None, :200]))
     near, far = (seen[0].diagonal(-distance).mean() for distance in (1, 100))
     assert 1.5 < near - far < 4

@@ -225,8 +225,9 @@ def test_sampling_evaluating_and_saving_do_not_disturb_training(text):
 
 def test_activation_checkpointing_recomputes_the_same_dropout(tokens, monkeypatch):
     train(tokens, max_steps=3, dropout=0.2, out="plain")
-    calls, plain = [], core._SwiGLU.forward
-    monkeypatch.setattr(core._SwiGLU, "forward", lambda self, x: calls.append(self.training) or plain(self, x))
+    mlp = type(lively_model().layers[0].mlp)
+    calls, plain = [], mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: calls.append(self.training) or plain(self, x))
     train(tokens, max_steps=3, dropout=0.2, activation_checkpointing=True)
     assert_same_weights("plain/last.pt", "out/last.pt")
     assert sum(calls) == 2 * 3 * 2

@@ -5,7 +5,9 @@ import pty
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,10 +91,10 @@ def test_samples_differ_and_the_seed_repeats_them(trained, capsys):
 def test_streaming_never_shows_half_a_character(trained, monkeypatch, capsys):
     ids, shown = core.load_checkpoint("out").tokenizer.encode([SCRIPTS])[0], []
     monkeypatch.setattr(core, "generate", lambda *_: ([token] for token in ids))
-    monkeypatch.setattr(sample, "_show", shown.append)
-    sample.main(prompt="A ")
+    with redirect_stdout(SimpleNamespace(write=shown.append, flush=lambda: None, isatty=lambda: False)):
+        sample.main(prompt="A ")
     assert "".join(shown) == f"A {SCRIPTS}\n"
-    assert len(shown) > 40
+    assert len(shown) > 2 * 40  # each print writes its text and its end
     assert "tok/s" in capsys.readouterr().err
 
 

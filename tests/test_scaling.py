@@ -111,7 +111,8 @@ def test_a_time_limit_that_repeats_the_data_over_and_over_gets_a_warning(machine
 
 def kept(out):
     resolved = json.loads(Path(out, "settings.json").read_text())
-    return {name: resolved[name] for name in pretrain._KEPT}, load(Path(out, "last.pt"))["resume"]["optimizer_config"]
+    names = ("size", "global_tokens", "lr", "weight_decay", "beta1", "beta2", "eval_tokens")
+    return {name: resolved[name] for name in names}, load(Path(out, "last.pt"))["resume"]["optimizer_config"]
 
 
 @pytest.mark.parametrize("way", ["out", "last.pt alone", "kaggle"])

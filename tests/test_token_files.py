@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import core
 import pretrain
-from tests.helpers import ROOT, TINY, lively_model, load, run, small_tokenizer, train, train_config
+from tests.helpers import ROOT, TINY, load, prepared, run, small_tokenizer, train, train_config
 
 NARROW, WIDE = [0, 300, 65535, 7], [65535, 65536, 128000, 7]
 
@@ -126,10 +126,8 @@ def test_stride_overlaps_windows():
     assert sorted(rows[number].inputs[0] for number in range(len(rows))) == [0, 4, 8]
 
 
-def corpus_of(data, **flags):
-    settings = core.read_settings("pretrain", {"data": data, "seq_len": 8, "global_tokens": 8, "lr": 1} | flags)
-    corpus = pretrain._load_corpus(settings, pretrain._PRESETS["5m"], None)
-    return corpus, pretrain._cut_rows(settings, corpus, lively_model(vocab_size=1000))[:2]
+def rows_of(data):
+    return prepared(data, **TINY | {"seq_len": 8, "global_tokens": 8, "vocab_size": 1000})[1:]
 
 
 @pytest.mark.parametrize("data", ["dev", "dev/*.bin", "dev/x_?.bin"])
@@ -138,7 +136,7 @@ def test_validation_test_and_mask_files_are_not_shards(data):
     for name, first in (("x_1", 100), ("x_2", 200), ("x_val_0", 300), ("x_test", 400)):
         np.arange(first, first + 20, dtype="<u2").tofile(f"dev/{name}.bin")
     (np.arange(20) % 2).astype("u1").tofile("dev/x_2_mask.bin")
-    training, held = corpus_of(data)[1]
+    training, held = rows_of(data)
     assert sorted(targets_of(training)) == [*range(101, 120), *range(201, 220, 2)]
     assert sorted(targets_of(held)) == list(range(301, 320))
 
@@ -153,7 +151,7 @@ def test_a_bad_mask_is_refused(tokens, size, message):
 @pytest.mark.parametrize(("name", "is_target"), [("<pad>", False), ("<other>", True)])
 def test_pad_is_never_a_target_and_eos_always_is(tokens, name, is_target):
     (tokens / "tokenizer.json").write_text(small_tokenizer(".").definition.replace("<|im_start|>", name), "utf-8")
-    targets = targets_of(corpus_of(tokens)[1][0])
+    targets = targets_of(rows_of(tokens)[0])
     assert (0 in targets, 1 in targets) == (True, is_target)
 
 

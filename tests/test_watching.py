@@ -3,6 +3,7 @@
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -145,7 +146,8 @@ def test_a_tracker_that_fails_changes_nothing(tokens, monkeypatch, capsys, fault
         Path("out/tensorboard").touch()  # in the way of its folder
     if fault == "stuck":
         monkeypatch.setattr(core, "_TRACKER_WAIT_S", 0.1)
-        monkeypatch.setattr(core._Tracker, "_to_wandb", lambda *_: released.wait())
+        monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **_: released.wait()))
+        monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "0.1")  # or the run would set it for later tests
     train(tokens, max_steps=3, tracker="tensorboard" if fault == "broken" else "wandb")
     released.set()
     assert capsys.readouterr().err.count(message) == 1
