@@ -4,31 +4,46 @@ ifneq ($(origin PYTHON),command line)
 PYTHON := $(VENV_PYTHON)
 endif
 
+# With UV=path/to/uv, the environments are filled several times sooner. It reads none of pip's configuration.
+install = $(if $(UV),$(UV) pip install -q --python $(1)/bin/python,$(1)/bin/python -m pip install -q)
+PYTEST := -m pytest -q -n 2 --dist=worksteal
+
 export PATH := $(PATH):$(CURDIR)/.llama.cpp/bin
 
-.PHONY: demo setup test test-oldest soak lint bundle llama.cpp bench bench-gpu
+.PHONY: demo setup setup-oldest test test-oldest soak lint bundle llama.cpp bench bench-gpu
 
 demo: setup
 	$(PYTHON) pretrain.py --demo --size=5m
 	$(PYTHON) sample.py --ckpt=out/demo --prompt="def main("
 
 test: setup
-	$(PYTHON) -m pytest -q -n 2
+	$(PYTHON) $(PYTEST)
 
-# Installs and runs the package beside the oldest Python, torch and tokenizers that we claim, then tests the source there.
+# Installs and runs the package beside the oldest Python, torch and tokenizers that we claim, then repeats there
+# the tests that depend most on their versions.
 # Our transformers cannot run beside that tokenizers, so the tests that compare with it stay out.
 OLDEST_PYTHON := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.10*/bin/python) python3.10)
-test-oldest:
-	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q torch==2.11.0 tokenizers==0.21.0 ".[gguf,sentencepiece]" pytest pytest-xdist hypothesis ruff
+OLDEST_TESTS := $(patsubst %,tests/test_%.py,format gguf objectives own_optimizers settings) \
+	$(addprefix tests/test_,bundle.py::test_an_edited_bundle_trains_in_an_empty_folder_alone_and_on_two_ranks \
+		faults.py::test_a_run_goes_on_with_any_ranks_and_batch_sharded_or_not[pretrain] \
+		faults.py::test_a_rank_that_fails_ends_the_others_and_no_step_is_lost \
+		run.py::test_a_compiled_run_gives_the_eager_losses_and_plain_names[ddp] \
+		run.py::test_float16_gradients_are_unscaled_before_clipping \
+		run.py::test_activation_checkpointing_recomputes_the_same_dropout)
+setup-oldest:
+	$(OLDEST_PYTHON) -m venv $(if $(UV),--without-pip) .venv-oldest
+	$(call install,.venv-oldest) $(if $(UV),--reinstall-package=stockpot) torch==2.11.0 tokenizers==0.21.0 \
+		".[gguf,sentencepiece]" pytest pytest-xdist hypothesis ruff
+
+test-oldest: setup-oldest
 	cd .venv-oldest && bin/stockpot pretrain --demo --max_steps=2 --n_layer=1 --n_embd=32 --sample_every=0 --overwrite
 	cd .venv-oldest && bin/stockpot sample --ckpt=out/demo --prompt=def --max_new_tokens=8
-	.venv-oldest/bin/python -m pytest -q -n 2 -k "not transformers and not mistakes_are_explained" \
-		$(patsubst %,tests/test_%.py,bundle faults format gguf run settings)
+	.venv-oldest/bin/python $(PYTEST) -k "not transformers and not mistakes_are_explained" $(OLDEST_TESTS)
 
-# The long campaign of faults and fuzzing: about 20 minutes on 2 cores
+# The long campaign of faults, fuzzing and compiling: about 20 minutes on 2 cores
 soak: setup
-	$(PYTHON) -m pytest -q -n 2 --soak --hypothesis-profile=soak tests/test_faults.py tests/test_fuzz.py
+	$(PYTHON) $(PYTEST) --soak --hypothesis-profile=soak tests/test_faults.py tests/test_fuzz.py
+	$(PYTHON) $(PYTEST) --soak -m soak --ignore=tests/test_faults.py
 
 lint: setup
 	$(PYTHON) -m ruff check .
@@ -72,6 +87,6 @@ setup:  # adds what is missing, and leaves the box's own torch and other version
 endif
 
 .venv/ready: requirements.txt
-	python3 -m venv .venv
-	$(VENV_PYTHON) -m pip install -q -r requirements.txt
+	python3 -m venv $(if $(UV),--without-pip) .venv
+	$(call install,.venv) -r requirements.txt $(if $(UV),pip)
 	touch $@
