@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForCausalLM
 
 import core
 import cpt
@@ -141,6 +140,8 @@ def test_lora_starts_as_the_base_and_writes_an_ordinary_merged_model(pairs, reci
 
 
 def test_an_export_under_lora_is_merged(pairs):
+    from transformers import AutoModelForCausalLM  # `make test-oldest` imports this file, and has none
+
     base = hf_folder("hf", "llama")
     cpt.main(base="hf", data=pairs, out="out", max_steps=8, lora_rank=2, lr=0.01, **CPU)
     ids, exported = some_ids(1, 9), AutoModelForCausalLM.from_pretrained("out/latest", dtype=torch.float32)
