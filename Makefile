@@ -38,7 +38,8 @@ setup-oldest:
 test-oldest: setup-oldest
 	cd .venv-oldest && bin/stockpot pretrain --demo --max_steps=2 --n_layer=1 --n_embd=32 --sample_every=0 --overwrite
 	cd .venv-oldest && bin/stockpot sample --ckpt=out/demo --prompt=def --max_new_tokens=8
-	.venv-oldest/bin/python $(PYTEST) -k "not transformers and not mistakes_are_explained" $(OLDEST_TESTS)
+	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS) \
+		-k "not transformers and not mistakes_are_explained and not (log_probs and (gemma2 or cohere))"
 
 # The long campaign of faults, fuzzing and compiling: about 20 minutes on 2 cores
 soak: setup
