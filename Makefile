@@ -41,7 +41,7 @@ test-oldest: setup-oldest
 	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS) \
 		-k "not transformers and not mistakes_are_explained and not (log_probs and (gemma2 or cohere))"
 
-# The long campaign of faults, fuzzing and compiling: about 20 minutes on 2 cores
+# The long campaign of faults, fuzzing and compiling, which CI leaves out
 soak: setup
 	$(PYTHON) $(PYTEST) --soak --hypothesis-profile=soak tests/test_faults.py tests/test_fuzz.py
 	$(PYTHON) $(PYTEST) --soak -m soak --ignore=tests/test_faults.py

@@ -2160,12 +2160,14 @@ class Preemption:
             if threading.current_thread() is threading.main_thread():  # no other may set handlers
                 reader, writer = socket.socketpair()
                 writer.setblocking(False)
+                watcher = threading.Thread(target=self._watch, args=(reader,), daemon=True)
+                watcher.start()
+                undo.callback(watcher.join, 1)  # if it freed the model as Python exits, the process would abort
                 undo.callback(self._left.set)
                 undo.enter_context(writer)
                 for number in (signal.SIGINT, signal.SIGTERM):
                     undo.callback(signal.signal, number, signal.signal(number, self._handle))
                 undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-                threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
             yield
 
     def _handle(self, number: int, _frame: object) -> None:
@@ -2182,13 +2184,15 @@ class Preemption:
             if not (first := next(heard, 0)):
                 return
             self.signal, first_at = first, self._clock()
-            threading.Thread(target=self._rescue, daemon=True).start()
+            rescuer = threading.Thread(target=self._rescue, daemon=True)
+            rescuer.start()
             # torchrun passes a second Ctrl-C on as SIGTERM. It also passes on the first, so one `pkill` comes twice.
             has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
             for number in heard:
                 is_repeated = self._clock() > first_at + 0.5 if has_launcher else number == signal.SIGINT
                 if first == signal.SIGINT and is_repeated:
                     self._leave(KeyboardInterrupt())
+            rescuer.join()
 
     def _rescue(self) -> None:
         """Saves if the run has not ended in time. The other ranks stay, as rank 0's device may wait for them."""

@@ -174,3 +174,15 @@ def test_ranks_whose_clocks_and_flags_differ_end_at_the_same_step():
     job = Job("tests.test_parts", 2)
     job.wait()
     assert len({printed.splitlines()[-1] for printed in job.printed}) == 1
+
+
+def test_no_thread_outlives_a_run(monkeypatch):
+    """One that held the last reference to a tensor as Python exits would abort the process."""
+    plain, before = threading.Thread.run, set(threading.enumerate())
+    monkeypatch.setattr(
+        threading.Thread, "run", lambda thread: plain(thread) or threading.Event().wait(0.2 * thread.daemon)
+    )
+    with core.Run(lively_model(), None, rows_with_targets([9]), run_settings(seq_len=128, global_tokens=128)) as run:
+        for _ in run:
+            run.train_step()
+    assert set(threading.enumerate()) <= before
