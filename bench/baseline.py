@@ -15,7 +15,7 @@ class Tuning(NamedTuple):
     lr: float = 1e-3
     rows: int = 8  # in a step
     warm_up: float = 0.1  # a share of the steps
-    floor: float = 0.1  # the last rate, as a share of `lr`
+    floor: float = 0.1  # the final learning rate, as a fraction of `lr`
     weight_decay: float = 0.1
 
 
@@ -23,8 +23,8 @@ class Baseline:
     def __init__(self, shape: core.ModelConfig, settings: core.Settings, *, tricks: bool) -> None:
         """Our CPU `tricks`, which no user's loop has: freed memory is kept, and bfloat16 attention is plain matmuls."""
         self.device = core.pick_device(settings.device)
-        self.precision = core.pick_dtype(settings.dtype, self.device)
-        by_matmul = tricks and self.device.type == "cpu" and self.precision == torch.bfloat16
+        self.dtype = core.pick_dtype(settings.dtype, self.device)
+        by_matmul = tricks and self.device.type == "cpu" and self.dtype == torch.bfloat16
         if tricks:
             core._keep_freed_memory()
         config = LlamaConfig(
@@ -39,7 +39,7 @@ class Baseline:
         self._training_loss = torch.compile(self._loss) if settings.compile else self._loss
 
     def _loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.has_fused_loss:
                 return self.model(inputs, labels=targets, shift_labels=targets, num_items_in_batch=1).loss
             logits = self.model(inputs).logits

@@ -162,8 +162,10 @@ def ratios(results: Results, name: str, baseline: str, figure: str) -> list[floa
 
 def print_row(*cells: object, heading: bool = False) -> None:
     """A row of a Markdown table."""
-    rule = "\n|" + "---|" * len(cells) if heading else ""
-    print("\n" * heading + "| " + " | ".join(map(str, cells)) + " |" + rule, flush=True)
+    row = "| " + " | ".join(map(str, cells)) + " |"
+    if heading:
+        row = f"\n{row}\n|" + "---|" * len(cells)
+    print(row, flush=True)
 
 
 def print_table(results: Results, figures: Sequence[str], baseline: str) -> None:

@@ -10,7 +10,7 @@ import cpt
 from bench.harness import compete, peak_mib, print_row, report
 
 base: str = "HuggingFaceTB/SmolLM2-135M"  # the model to tune
-seq_len: core.Count = 512  # tokens in the one row of a pass
+seq_len: core.Count = 512  # tokens in the one row of a micro-batch
 lora_rank: int = 0  # the rest are for one measurement's process
 measure: bool = False  # be that process
 

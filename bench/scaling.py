@@ -1,4 +1,4 @@
-"""Whether the scaling rule sits at the bottom: pretrain.py with its step, rate and decay each halved and doubled.
+"""Whether the scaling rule sits at the bottom: pretrain.py with its step, lr and decay each halved and doubled.
 
 python -m bench.scaling --data=novels/ --n_embd=64 --vocab_size=1024 --tokens=4.6e6
 """
@@ -23,19 +23,19 @@ contestant: str = ""  # be the process of this row
 HEADING = ("", "Tokens a step", "`lr`", "`weight_decay`", "Loss")
 CHANGES: dict[str, dict[str, float]] = {"the rule": {}} | {
     f"{words} the {name}": {name: factor}
-    for name in ("step", "rate", "decay")
+    for name in ("step", "lr", "decay")
     for words, factor in (("half", 0.5), ("twice", 2))
 }
 
 
-def train(flags: Mapping[str, Any], step: float = 1, rate: float = 1, decay: float = 1) -> Figures:
-    """For a process of its own. Another step gets the rule's optimizer for it; another rate keeps the shrinking."""
+def train(flags: Mapping[str, Any], step: float = 1, lr: float = 1, decay: float = 1) -> Figures:
+    """For a process of its own. Another step gets the rule's optimizer for it; another lr keeps the shrinking."""
     best_step, scale_optimizer = pretrain._best_step, pretrain._scale_optimizer
 
     def changed(settings: core.Settings, *rest: Any) -> core.OptimizerConfig:
         config = scale_optimizer(settings, *rest)
-        settings.lr *= rate
-        settings.weight_decay *= decay / rate
+        settings.lr *= lr
+        settings.weight_decay *= decay / lr
         return config
 
     vars(pretrain).update(_best_step=lambda *given: int(step * best_step(*given)), _scale_optimizer=changed)

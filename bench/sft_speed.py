@@ -2,7 +2,7 @@
 
 python -m bench.sft_speed --data=gsm8k/train.jsonl    # rows with a question and an answer; pip install trl
 
-All tune every weight with fused AdamW, at the precision that is fastest on this CPU, on about 8 examples a step, with
+All tune every weight with fused AdamW, in the dtype that is fastest on this CPU, on about 8 examples a step, with
 the loss on the answers. The rivals get our allocator setting.
 """
 
@@ -103,7 +103,7 @@ def _trl(settings: core.Settings, folder: str) -> _Marks:
     def marked(model: Any, inputs: Any, *rest: Any) -> Any:
         n_tokens = int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].numel()
         loss = training_step(model, inputs, *rest)
-        marks.append((time.perf_counter(), n_tokens))  # so each interval holds one optimizer step and one pass
+        marks.append((time.perf_counter(), n_tokens))  # so each interval holds one optimizer step and one micro-batch
         return loss
 
     trainer.training_step = marked

@@ -2,8 +2,8 @@
 
 python -m bench.throughput --size=100m
 
-On a CPU the larger sizes take an hour a step, so a step of two passes is timed, and the speed is that of a whole step:
-the passes' time scaled up, and one update. For a GPU there is bench.gpu.
+On a CPU the larger sizes take an hour a step, so a step of two micro-batches is timed, and the speed is that of a whole
+step: their time scaled up, and one update. For a GPU there is bench.gpu.
 """
 
 import statistics
@@ -23,7 +23,7 @@ from core import Count, Settings
 size: Literal["5m", "30m", "100m", "200m", "1b"] = "5m"  # the shape, and the tokens in a step
 rounds: Count = 3  # runs of each contestant
 steps: Count = 10  # timed steps in each run, after one to warm up
-batch_size: Count | None = None  # rows in a pass; by default what fits, and on a GPU half that for the baseline
+batch_size: Count | None = None  # rows in a micro-batch; by default what fits, or half for a GPU's baseline
 only: list[str] = []  # the contestants to run, by their names in the table, separated by |
 quick: bool = False  # a tiny run that only shows that the benchmark works
 contestant: Literal["all", "stockpot", "transformers"] = "all"  # the rest are for one contestant's process
@@ -85,11 +85,11 @@ def _compete(settings: Settings) -> None:
     report(tok_per_s=shape["global_tokens"] / whole_s, peak_mib=peak_mib())
 
 
-def _matmul_peak(device: torch.device, precision: torch.dtype) -> float:
+def _matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s: the maker's figure for a known GPU, else the best that large square matrices reach."""
 
     def speed(width: int) -> float:
-        matrix = torch.randn(width, width, device=device, dtype=precision)
+        matrix = torch.randn(width, width, device=device, dtype=dtype)
         started = now()
         (matrix @ matrix)[0, 0].item()
         return 2 * width**3 / (now() - started)

@@ -24,7 +24,7 @@ def test_every_stage_runs_and_the_report_gathers_them(tmp_path):
     assert {"FSDP2 on 1", "transformers, gpt2, compiled", "1b", "stockpot, without the CUDA graph"} <= rows.keys()
     assert "resumed at step" in rows["torchrun, killed and resumed"][0]
     assert [int(rows[name][0].replace(",", "")) for name in ("half the step", "the rule")] == [512, 1024]
-    assert float(rows["twice the rate"][1]) == pytest.approx(2 * float(rows["the rule"][1]), rel=0.1)
+    assert float(rows["twice the lr"][1]) == pytest.approx(2 * float(rows["the rule"][1]), rel=0.1)
     assert " met." not in report  # a rehearsal meets no target
 
 

@@ -79,7 +79,7 @@ PLAIN = ChatFormat(with_format(TOKENIZER, "plain"))
 
 def turns(*contents, system=None):
     messages = [{"role": ["user", "assistant"][index % 2], "content": text} for index, text in enumerate(contents)]
-    return [{"role": "system", "content": system}] * bool(system) + messages
+    return [{"role": "system", "content": system}, *messages] if system else messages
 
 
 def spelled(ids, backend=BACKEND):

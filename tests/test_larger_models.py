@@ -73,7 +73,8 @@ def test_each_rank_holds_only_its_part_and_gets_its_model_back_whole():
 
 @pytest.mark.parametrize("family", ["gpt2", "sn38-nanochrono"])
 def test_an_adapted_model_is_sharded_too(text, family):
-    hf_folder("hf", family, **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"] * (family == "gpt2"), 0.0))
+    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0} if family == "gpt2" else {}
+    hf_folder("hf", family, **no_dropout)
     flags = CPU | {"base": "hf", "data": text, "max_steps": 3, "seq_len": 32, "global_tokens": 128, "log_every": 1}
     cpt.main(out="alone", **flags)
     Job("cpt", 2, out="out", shard=True, **flags).wait()

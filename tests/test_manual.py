@@ -39,7 +39,7 @@ def test_the_walk_through_runs(monkeypatch, capsys):
         assert python == "python"
         script, *flags = words[words[0] == "-m" :]
         name = script.removesuffix(".py")
-        budget = ["--max_steps=3", "--device=cpu"] * (name in ("pretrain", "cpt", "sft"))
+        budget = ["--max_steps=3", "--device=cpu"] if name in ("pretrain", "cpt", "sft") else []
         monkeypatch.setattr(sys, "argv", [script, *flags, *budget, *SMALLER.get(name, [])])
         core.run_script(importlib.import_module(name).main)
     assert re.search(r"bits_per_byte( +\d\.\d+){3}", capsys.readouterr().out)

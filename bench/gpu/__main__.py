@@ -53,6 +53,8 @@ def main(**overrides: Any) -> None:
         raise core.UserError("this needs a CUDA GPU: to rehearse it without one, give --quick.")
     folder /= "quick" if settings.quick else ""
     machine = f"{max(1, torch.cuda.device_count())} x {core.device_name(device)}; {_versions()}"
+    if settings.quick:
+        machine = f"A rehearsal on {machine}"
     failures = []
     for name in chosen:
         stage, started = Stage(name, folder, device, settings), time.monotonic()
@@ -63,7 +65,7 @@ def main(**overrides: Any) -> None:
             stage.fail("the stage itself", core.first_line(error))
         stage.close()
         failures += stage.failures
-        about = f"{'A rehearsal on ' * settings.quick}{machine}. The stage took {time.monotonic() - started:.0f} s."
+        about = f"{machine}. The stage took {time.monotonic() - started:.0f} s."
         section = "\n\n".join([f"### {name.capitalize()}", about, *stage.paragraphs, *stage.failures]) + "\n\n"
         (folder / f"{name}.md").write_text(section, encoding="utf-8")
         sections = [path.read_text("utf-8") for each in _STAGES if (path := folder / f"{each}.md").exists()]

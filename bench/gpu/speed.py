@@ -65,8 +65,8 @@ def pretraining(stage: Stage) -> None:
 
 def large_model(stage: Stage) -> None:
     jobs = {"1b": _ours(stage, "1b")}
-    for without in ("", "16 bits throughout"):
-        name = f"gpt2, sharded over {stage.n_devices}{', without ' * bool(without)}{without}"
+    sharded = f"gpt2, sharded over {stage.n_devices}"
+    for name, without in ((sharded, ""), (f"{sharded}, without 16 bits throughout", "16 bits throughout")):
         jobs[name] = _ours(stage, "gpt2", without, stage.n_devices, shard=True, compile=False)
     results = stage.time({"1b": jobs.pop("1b")}) | stage.run(jobs)
     _report(stage, results, kernels=True)
