@@ -37,7 +37,7 @@ import time
 import typing
 import zipfile
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -951,7 +951,8 @@ class Run:
         self.parallel = ParallelModel(model, objective, self.config)
         self.metrics = MetricsLogger(self.config, self.timer)
         folder = RunFolder(self.config, identity, snapshots)
-        kept = {"optimizer_config": optimizer_config and optimizer_config._asdict(), "choices": dict(choices or {})}
+        choices = {**getattr(rows, "choices", {}), **(choices or {})}
+        kept = {"optimizer_config": optimizer_config and optimizer_config._asdict(), "choices": choices}
         self.checkpointer = Checkpointer(folder, self.parallel, tokenizer, self.metrics, kept, background_saves)
         self.preemption = Preemption(self.checkpointer, clock)
 
@@ -1860,6 +1861,10 @@ KAGGLE_INPUT = Path("/kaggle/input")
 _RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
 _TENSORBOARD_FILES = "tensorboard/events.*.stockpot"
 _LITTER = re.compile(rf"\.?({_RUN_FILES.pattern}|settings\.json)\.tmp|\.step-\d{{6}}\.old")
+_IF_READ_OTHERWISE = (
+    "\nIf the files and flags are the same, an older stockpot misread them (docs/data.md, Upgrading). "
+    "To go on from its weights, give --base={} and another --out."
+)
 _UNLESS_STATED = {"lora_rank": 0, "objective": "cross_entropy", "rows_per_group": 1}  # in a run's identity
 
 
@@ -1965,7 +1970,8 @@ class RunFolder:
             raise self._foreign(path) from None
         if differences := _run_differences(saved["run"], self.identity):
             ways_out = "give another --out, or --overwrite" if self._holds(path) else "leave out --resume_from"
-            raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.")
+            also = _IF_READ_OTHERWISE.format(path) if "data" in differences else ""
+            raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.{also}")
         return saved
 
     def _find_resume(self, mmap: bool) -> dict[str, Any]:
@@ -2946,7 +2952,12 @@ def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable
 
 
 # Files: finding them, reading stretches of tokens, and writing safely =================================================
-_SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+_SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val")
+_NO_PART_OF_A_NAME = re.compile(
+    r"(\.[a-z]+)?\.(gz|bz2|xz|zst|zip)$|\.[a-z]+$|(?<![a-z])(of|data|set|split|part)(?![a-z])"
+)
+_RUN_OUTPUT = re.compile(rf"{_RUN_FILES.pattern}|settings\.json|log\.csv|tensorboard|wandb")
 
 
 @dataclass(frozen=True)
@@ -3011,28 +3022,94 @@ def check_stamps(stamps: Iterable[tuple[Path, int, int]]) -> None:
 
 
 def list_files(pattern: str) -> list[Path]:
-    """The files that a path, a folder or a glob names, or several with commas. Hidden files and caches are left out."""
+    """The files that a path, folder or glob names, or several with commas; none hidden, cached or a run's own."""
     files = []
     for part in [pattern] if os.path.exists(pattern) else pattern.split(","):
         name = os.path.expanduser(part.strip())
         matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
         if not matches:
             raise UserError(f"there is no file or folder {part!r}: check the path.")
-        for match in sorted(matches):
-            if not os.path.isdir(match):
-                files.append(Path(match))
+        root = Path(name if os.path.exists(name) else re.split(r"[^/\\]*[*?\[]", name)[0])
+        for match in map(Path, sorted(matches)):
+            if any(map(_holds_output, {match, *match.parents} - {root, *root.parents})):
+                continue
+            if not match.is_dir():
+                files.append(match)
             for folder, folders, names in os.walk(match, followlinks=True):
-                kept = [] if "CACHEDIR.TAG" in names else sorted(folders + names)
-                kept = [entry for entry in kept if not entry.startswith((".", "~$", "__pycache__", "__MACOSX"))]
+                kept = [e for e in sorted(folders + names) if not e.startswith((".", "~$", "__pycache__", "__MACOSX"))]
+                if _holds_output(Path(folder)):  # data that was put into `out` is still data
+                    kept = [e for e in kept if Path(folder) == root and not _RUN_OUTPUT.fullmatch(e)]
                 folders[:] = [entry for entry in kept if os.path.isdir(os.path.join(folder, entry))]
                 files += [Path(folder, entry) for entry in kept if entry not in folders]
     return list({path.resolve(): path for path in files}.values())
 
 
+def _holds_output(folder: Path) -> bool:
+    is_run = (folder / "settings.json").exists() and any((folder / n).exists() for n in (".lock", "log.csv", "last.pt"))
+    return is_run or (folder / "CACHEDIR.TAG").exists()
+
+
 def split_of(path: Path) -> str | None:
-    """Whether a file, or else its folder, is named for the "train", "val" or "test" split."""
+    """The split that a word in the name of a file, or its folder's name, stands for."""
     words = [*re.findall("[a-z]+", path.name.lower()), path.parent.name.lower()]
     return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
+
+
+def splits_of(files: Sequence[Path]) -> dict[Path, str | None]:
+    """The split of each file, "train", "val" or "test", by the outermost name below their root that says so.
+
+    A name says so if it has no other word (val_00/), or if another name differs only in the split (en.txt, en_dev.txt).
+    Beside a file with train, val or valid in its name, any file's name does. So blood_test.txt is, as a rule, no split.
+    """
+
+    def parse(name: str) -> tuple[str | None, str]:
+        words = re.findall(r"[^\W\d_]+", _NO_PART_OF_A_NAME.sub("", name.lower()))
+        return next(filter(None, map(_SPLIT_NAMES.get, words)), None), "_".join(
+            w for w in words if w not in _SPLIT_NAMES
+        )
+
+    root = os.path.commonpath([os.path.abspath(path.parent) for path in files] or ["."])
+    names = {path: [*map(parse, Path(os.path.relpath(path, root)).parts)] for path in files}
+    n_kinds = Counter(rest for _, rest in {name for parts in names.values() for name in parts})
+    is_split_set = any(re.search("(?<![a-z])(train|val|valid)(?![a-z])", path.name.lower()) for path in files)
+    splits = {}
+    for path, parts in names.items():
+        plain = (split for split, rest in parts if split and (not rest or n_kinds[rest] > 1))
+        splits[path] = next(plain, parts[-1][0] if is_split_set else None)
+    return splits
+
+
+def files_of_split(splits: Mapping[Path, str | None], name: str) -> list[Path]:
+    """A file that is named for no split is for training. Any other `name` is looked for in the paths."""
+    if name.lower() in _SPLIT_NAMES:
+        return [path for path, split in splits.items() if (split or "train") == _SPLIT_NAMES[name.lower()]]
+    return [path for path in splits if name == "all" or name in path.as_posix()]
+
+
+def say_splits(used: Mapping[str, Sequence[Path]], unused: Sequence[Path]) -> None:
+    lines = [f"{use}: {some_names(files)}" for use, files in used.items() if files]
+    if unused:
+        lines.append(f"unread, by their names (--split=all takes every file): {some_names(unused, 20)}")
+    say("files     " + "\n          ".join(lines))
+
+
+def some_names(names: Iterable[object], most: int = 8) -> str:
+    listed = list(map(str, names))
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def guess_encoding(sample: bytes) -> str:
+    try:
+        from chardet import EncodingEra, detect
+    except ImportError:  # core.py and a recipe must run with torch alone
+        warn("text is read as UTF-8: for other encodings, pip install -U chardet, or give --encoding.")
+        return "utf-8-sig"
+    eras, twins = (
+        EncodingEra.MODERN_WEB | EncodingEra.LEGACY_ISO,
+        ["iso8859-1", "iso8859-9", "iso8859-15"],
+    )  # of Windows'
+    guess = detect(sample, encoding_era=eras, exclude_encodings=twins)["encoding"]  # None for many control characters
+    return "utf-8-sig" if guess in (None, "ascii", "utf-8", "UTF-8-SIG") else str(guess)
 
 
 def validation_tokens(n_tokens: int) -> int:
@@ -3267,6 +3344,17 @@ def all_gather_object(value: Any) -> list[Any]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def text_of_rank_0(text: str) -> str:
+    """Nodes need share no folder. This forms no process group, whose time-out would be too short for tokenizing."""
+    if world_size() == 1:
+        return text
+    store = meeting_store()
+    key = f"text/{store.add(f'asked/{rank()}', 1)}"  # a process may train more than once
+    if rank() == 0:
+        store.set(key, text)
+    return store.get(key).decode()
 
 
 def _from_rank_0(value: Any) -> Any:

@@ -32,6 +32,11 @@ replay_sources: str = ""  # sources of old text, with commas: validation is also
 val_data: str = ""  # validation text; by default each source's own validation files, or documents held out of it
 val_docs: Count = 64  # validation documents for each source
 best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+val_split: str = ""  # the split to validate on
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 base: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
 tokenizer: str = ""  # needed only if the base carries none
@@ -97,7 +102,8 @@ def main(**overrides: Any) -> None:
     check_size(start.model, settings.max_params)
     fit_model(settings, start, gpu_seq_len=2048, lr=1e-4)
     core.fill_in(settings, mix_by="tokens", export_hf=start.is_hugging_face)
-    mix = Mix(sources, tokenizer, Reading(skip_bad_rows=settings.skip_bad_rows), settings)
+    reading = Reading(skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special)
+    mix = Mix(sources, tokenizer, reading, settings)
     mix.pack()
     fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**20 // settings.seq_len)
     make_plan(settings, start.model, tokenizer, mix)

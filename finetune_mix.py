@@ -24,7 +24,7 @@ except ModuleNotFoundError as error:
         "To copy just one file, make it in the repository: python -m tools.bundle finetune_mix.py --out=train.py"
     ) from None
 
-# Each source has a path, and may have name, weight, subset, split, val_split, revision, streaming, template and where.
+# Each source has a path. docs/data.md lists the other keys.
 DEFAULT_MIX: list[dict[str, Any]] = [
     {
         "path": "HuggingFaceH4/CodeAlpaca_20K",
@@ -55,6 +55,11 @@ train_on_prompt: bool = True  # for pairs and chats that have no template; false
 val_data: str = ""  # validation data; by default each source's val_split, or documents held out of it
 val_docs: Count = 256  # validation documents for each source
 best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+val_split: str = ""  # the split to validate on
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 base: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
 tokenizer: str = ""  # needed only if the base carries none
@@ -113,6 +118,7 @@ def main(**overrides: Any) -> None:
         min_chars=settings.min_chars,
         max_chars=settings.max_chars,
         skip_bad_rows=settings.skip_bad_rows,
+        allow_special=settings.allow_special,
     )
     mix = Mix(sources, tokenizer, reading, settings)
     mix.pack()
@@ -142,7 +148,7 @@ def _chosen_sources(settings: Settings) -> list[Source]:
     if settings.sources and settings.data:
         raise UserError("--sources and --data are both given: leave out one.")
     if settings.sources:
-        return described_sources(settings.sources)
+        return described_sources(settings.sources, streaming=True)
     if settings.data:
         return listed_sources(settings.data)
     chosen = described_sources(DEFAULT_MIX)

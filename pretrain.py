@@ -5,14 +5,15 @@ torchrun --nproc_per_node 8 pretrain.py --data=fineweb/ --size=200m
 pretrain.main(data="books/", max_steps=500)    # from a notebook
 """
 
+import filecmp
 import importlib.util
 import math
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from json import dumps, loads
 from pathlib import Path
@@ -36,6 +37,11 @@ data: str = ""  # token files or text: a file, folder, glob or Hub id; else look
 val_data: str = ""  # validation files; by default those beside the data, or else a part held out of it
 tokenizer: str = ""  # a file, folder or Hub id; by default the base's, that beside the token files, or a new one
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+val_split: str = ""  # the split to validate on
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows of text instead of stopping at the first
 demo: bool = False  # train on the source of Python's standard library, into out/demo
 base: str = ""  # start from these weights: a checkpoint, a run's folder, a Hugging Face folder or Hub id
@@ -46,6 +52,7 @@ out: str = "out"  # the folder for best.pt, last.pt, log.csv and settings.json
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
+dry_run: bool = False  # tokenize, print the plan and stop
 checkpoint_path: str = ""  # also write the final weights here; implies a model.py beside this script, and 10 minutes
 # Shape
 size: Literal["auto", "1m", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 1m, 5m, 30m, 100m, 200m or 1b; by the budget
@@ -107,10 +114,13 @@ def main(**overrides: Any) -> None:
     # The settings that are still None. A resumed run keeps these choices.
     _fill_in_shape(settings, preset, start, corpus.tokenizer)
     optimizer_config = _fill_in_training(settings, preset, start, corpus.n_tokens, earlier)
-    choices = {name: getattr(settings, name) for name in _KEPT} | {"data_tokens": data_tokens}
+    choices = {name: getattr(settings, name) for name in _KEPT} | {"data_tokens": data_tokens} | dict(corpus.choices)
     # The model and its rows
-    model = _build_model(settings, start)
+    with torch.device("meta") if settings.dry_run and not (start or settings.model) else nullcontext():
+        model = _build_model(settings, start)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
+    if settings.dry_run:
+        return
     embedding_rms = 1.0 if optimizer_config else 3.0  # to suit the embedding's learning rate
     prime_if_new = partial(_prime, settings, model, corpus, embedding_rms)
 
@@ -254,7 +264,7 @@ def _earlier_run(settings: Settings, data_tokens: float) -> dict[str, Any] | Non
                     found.append(earlier)
             if named and found:
                 break
-    return loads(_text_of_rank_0(dumps(max(found, key=lambda earlier: earlier["step"], default=None))))
+    return loads(core.text_of_rank_0(dumps(max(found, key=lambda earlier: earlier["step"], default=None))))
 
 
 def _may_be_this_run(earlier: dict[str, Any], settings: Settings, data_tokens: float) -> bool:
@@ -266,27 +276,16 @@ def _may_be_this_run(earlier: dict[str, Any], settings: Settings, data_tokens: f
     return is_alike and bool(earlier["base"]) == bool(settings.base)
 
 
-def _text_of_rank_0(text: str) -> str:
-    """Nodes need share no folder. This forms no process group, whose time-out would be too short for tokenizing."""
-    if core.world_size() == 1:
-        return text
-    store = core.meeting_store()
-    key = f"text/{store.add(f'asked/{core.rank()}', 1)}"  # a process may train more than once
-    if core.rank() == 0:
-        store.set(key, text)
-    return store.get(key).decode()
-
-
 def _choose_size(settings: Settings, data_tokens: float, earlier: dict[str, Any] | None) -> str:
     usual = _usual_size(core.pick_device(settings.device))
-    if earlier and earlier["choices"]:
+    if earlier and "size" in earlier["choices"]:
         return earlier["choices"]["size"]
     if settings.base or settings.model or any(getattr(settings, name) for name in _SIZES):
         return usual  # it only fills in the rest
     if earlier:  # format 1 stored no choices
         by_shape = {(preset.n_layer, preset.n_embd): size for size, preset in _PRESETS.items()}
         return by_shape.get((earlier["n_layer"], earlier["n_embd"]), usual)
-    size = _text_of_rank_0(_best_size(settings, data_tokens))
+    size = core.text_of_rank_0(_best_size(settings, data_tokens))
     core.say(f"size      {size}, to suit the budget, the data and the machine; --size chooses another")
     return size
 
@@ -417,6 +416,7 @@ class _Corpus(NamedTuple):
     # Given the tokens that the budget needs: the training spans of each part of the data, and the validation spans.
     read: Callable[[float], tuple[list[list[Span]], list[Span]]]
     origin: str = ""
+    choices: Mapping[str, Any] = {}  # how it was read, for last.pt
 
     def windows(self, spans: list[Span], model: core.LanguageModel, **options: Any) -> core.Windows:
         return core.Windows.for_model(spans, model, self.tokenizer, origin=self.origin, **options)
@@ -427,13 +427,15 @@ def _is_token_file(path: Path) -> bool:
 
 
 def _set_folder(path: Path) -> Path:
-    """The folder of a token file's dataset: shards may lie one deeper, in a folder named for their split."""
-    return path.parent.parent if core.split_of(path.parent / "-") else path.parent
+    """The folder of a token file's dataset: shards may lie deeper, as in train/ or train/en/."""
+    split_folder = next((folder for folder in path.parents[:2] if core.split_of(folder / "-")), None)
+    return split_folder.parent if split_folder else path.parent
 
 
 def find_token_files(pattern: str) -> list[Path]:
     """The token files that a pattern names; none if they are only strays in a folder of text."""
-    if re.fullmatch(r"[\w-]+/[\w-]+", pattern) and not Path(pattern).parent.exists():  # a dataset on the Hub
+    may_be_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", pattern) and not _is_token_file(Path(pattern))
+    if may_be_hub_id and not Path(pattern).parent.exists():
         return []
     files = core.list_files(pattern)
     found = [path for path in files if _is_token_file(path)]
@@ -478,19 +480,27 @@ def _locate_data(settings: Settings) -> float:
 
 
 def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None) -> _Corpus:
-    files = find_token_files(settings.data)
-    tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else tokenizer_beside(files)
+    files = [] if settings.subset else find_token_files(settings.data)
+    train_files, val_files = _split_token_files(files, settings) if files else ([], [])
+    tokenizer: core.Tokenizer | None
+    if settings.tokenizer:
+        refuse_mixed_tokenizers(train_files + val_files)
+        tokenizer = _load_tokenizer(settings.tokenizer)
+    else:
+        tokenizer = tokenizer_beside(train_files + val_files)
     if start:
         start = start.with_tokenizer(tokenizer)
         tokenizer = start.tokenizer if files else start.required_tokenizer(settings.base)
     if files:
-        train, val = _split_token_files(files, settings)
+        train, val = ([open_tokens(path, settings.token_dtype) for path in paths] for paths in (train_files, val_files))
+        if not val:
+            train, val = core.hold_out(train)
         return _Corpus(tokenizer, sum(map(len, train + val)), lambda _: ([train], val))
     with core.needs("training on raw text", "run this in the repository, or make token files with tools.prepare"):
         from loaders.cache import cache_dir_of
         from loaders.corpus import TextCorpus
     text = TextCorpus(settings, tokenizer or settings.vocab_size or preset.vocab_size, cache_dir_of(settings))
-    return _Corpus(text.tokenizer, text.n_tokens, text.read, text.cached.origin)
+    return _Corpus(text.tokenizer, text.n_tokens, text.read, text.cached.origin, text.choices)
 
 
 def _load_tokenizer(name: str) -> core.Tokenizer:
@@ -501,36 +511,73 @@ def _load_tokenizer(name: str) -> core.Tokenizer:
     return load_tokenizer(name)
 
 
+def _tokenizer_file(path: Path) -> Path | None:
+    beside = (
+        folder / name for folder in (path.parent, _set_folder(path)) for name in ("tokenizer.json", "tokenizer.model")
+    )
+    return next((file for file in beside if file.is_file()), None)
+
+
+def refuse_mixed_tokenizers(files: list[Path]) -> None:
+    """Under another tokenizer the same ids are other words."""
+    found = list(dict.fromkeys(filter(None, map(_tokenizer_file, files))))
+    for other in found[1:]:
+        if filecmp.cmp(found[0], other, shallow=False):
+            continue
+        if len({_load_tokenizer(str(path)).vocabulary_digest for path in (found[0], other)}) > 1:
+            raise UserError(
+                f"the token files beside {found[0]} and {other} were made with different tokenizers: "
+                f"make them again, all with tools.prepare --tokenizer={found[0]}."
+            )
+    if found and (unknown := [path for path in files if not _tokenizer_file(path)]):
+        core.warn(f"no tokenizer lies beside {core.some_names(unknown)}: taken to be made with {found[0]}.")
+
+
 def tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
-    folders = dict.fromkeys([files[0].parent, _set_folder(files[0])] if files else [])
-    for path in (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model")):
-        if path.is_file() and importlib.util.find_spec("tokenizers"):
-            core.say(f"tokenizer {path}")
-            return _load_tokenizer(str(path))
-        if path.is_file():
-            core.warn(f"training without {path}, and so without samples: pip install 'tokenizers<1' to use it.")
+    refuse_mixed_tokenizers(files)
+    path = _tokenizer_file(files[0]) if files else None
+    if path and importlib.util.find_spec("tokenizers"):
+        core.say(f"tokenizer {path}")
+        return _load_tokenizer(str(path))
+    if path:
+        core.warn(f"training without {path}, and so without samples: pip install 'tokenizers<1' to use it.")
     return None
 
 
-def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Span], list[Span]]:
-    in_one_folder = len({path.parent for path in files}) == 1  # then that folder's name tells no file from another
-
-    def split(path: Path) -> str:
-        return core.split_of(Path(path.name) if in_one_folder else path) or "train"
-
+def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Path], list[Path]]:
+    """The training and validation files. The latter may also lie beside those that `data` names."""
+    beside = sorted(filter(_is_token_file, {*files[0].parent.iterdir()} - {*files}))
+    everywhere = core.splits_of(files + beside)
+    splits = {path: everywhere[path] for path in files}
+    is_uniform = not settings.split and len(files) == 1
+    train = core.files_of_split(splits, "all" if is_uniform else settings.split or "train")
     if settings.val_data:
-        val = [path for path in core.list_files(settings.val_data) if _is_token_file(path)]
-        if not val:
+        given = core.splits_of([path for path in core.list_files(settings.val_data) if _is_token_file(path)])
+        if not (val := core.files_of_split(given, settings.val_split or "val") or list(given)):
             raise UserError(f"--val_data={settings.val_data} holds no token files, as --data does: give .bin or .npy.")
     else:
-        beside = sorted(filter(_is_token_file, {*files[0].parent.iterdir()} - {*files}))
-        val = [path for path in files if split(path) == "val"] or [path for path in beside if split(path) == "val"]
-    held = {path.resolve() for path in val}
-    train = [path for path in files if path.resolve() not in held and (split(path) == "train" or len(files) == 1)]
+        name = settings.val_split or "val"
+        val = core.files_of_split(splits, name) or core.files_of_split(everywhere, name)
+        if settings.val_split and not val:
+            raise UserError(f"{settings.data} has no file named for the split {name!r}: check --val_split.")
+        if not settings.val_split and (settings.split or is_uniform):
+            val = [path for path in val if path not in train]
+    train = [path for path in train if not any(filecmp.cmp(path, held, shallow=False) for held in val)]
     if not train:
-        raise UserError(f"{settings.data} holds only validation or test files: give the training files as --data.")
-    train_spans, val_spans = ([open_tokens(path, settings.token_dtype) for path in paths] for paths in (train, val))
-    return (train_spans, val_spans) if val else core.hold_out(train_spans)
+        raise UserError(f"{settings.data} holds only validation or test files: check --data, or give --split=all.")
+    used = {path.resolve() for path in train + val}
+    core.say_splits({"train": train, "validation": val}, [path for path in files if path.resolve() not in used])
+    warn_of_other_files(settings.data, files)
+    return train, val
+
+
+def warn_of_other_files(pattern: str, token_files: list[Path]) -> None:
+    """Such as text that was added after the token files were made."""
+    own = re.compile(r"tokenizer.*|meta\.pkl|.*\.idx|.*_mask\.bin", re.I)
+    if others := [path for path in core.list_files(pattern) if not (_is_token_file(path) or own.fullmatch(path.name))]:
+        made = max(path.stat().st_mtime for path in token_files)
+        names = core.some_names((f"{path} (NEWER)" if path.stat().st_mtime > made else path for path in others), 20)
+        core.warn(f"the token files are taken, and these are unread: {names}. To read text, name just it as --data.")
 
 
 def open_tokens(path: Path, given_dtype: str) -> Span:
@@ -606,11 +653,28 @@ def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) ->
         if not rows.has_targets:
             raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
     core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
+    _print_plan(settings, model, corpus.tokenizer, parts[0][0], sum(map(len, train)))
     if len(train) == 1:
         return train[0], val
     from loaders.packing import Chained  # only huge text comes in parts, and that needed loaders/ anyway
 
     return Chained(train), val
+
+
+def _print_plan(
+    settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer | None, first: Span, epoch_rows: int
+) -> None:
+    core.TrainConfig.from_settings(settings)  # so that a dry run also finds a mistake in the settings
+    n_rows = core.planned_rows(
+        settings, epoch_rows, core.count_parameters(model), core.pick_device(settings.device).type
+    )
+    bound = "at most " if settings.time_limit_min else ""
+    core.say(f"rows      {bound}{math.ceil(n_rows):,} of {settings.seq_len} tokens, from {epoch_rows:,} that were read")
+    with suppress(ModuleNotFoundError):  # with only core.py beside this file, there is no example
+        from loaders.preview import print_example
+
+        if tokenizer:
+            print_example(settings.data, first.cut(0, settings.seq_len), tokenizer)
 
 
 # ======================================================================================================================

@@ -34,6 +34,8 @@ import_module: str = ""  # a package to import first, which registers the model'
 trust_remote_code: bool = False  # allow the Python files that come with the model to run
 prompt: str = ""  # the text to continue
 prompt_file: str = ""  # a file whose whole text is the prompt
+encoding: str = ""  # of prompt_file; by default guessed
+allow_special: bool = False  # text that spells a special token becomes that token
 chat: bool = False  # hold a conversation: one turn a line, from the terminal or a pipe; /reset forgets it
 system: str = ""  # the system prompt, for a model that was tuned on chats
 raw: bool = False  # give the prompt as it is, without the model's chat template
@@ -94,7 +96,7 @@ def _formatter(
     """Returns a function that encodes turns as in training, and drops the oldest to leave room for the response."""
     with core.needs("a chat format", "run this in the repository, or give --raw"):
         from loaders.chat import ChatFormat
-    chat = ChatFormat(tokenizer)
+    chat = ChatFormat(tokenizer, settings.allow_special)
     system = [_turn("system", settings.system)] if settings.system else []
     room = model.context - min(settings.max_new_tokens, model.context // 2)
     return lambda turns: chat.prompt_ids(system + turns, room)
@@ -116,10 +118,13 @@ def _given_prompt(settings: Settings, flagged: bool) -> str | None:
     if not settings.prompt_file:
         return settings.prompt if settings.prompt or flagged else None
     content = Path(settings.prompt_file).read_bytes()
+    encoding = settings.encoding or core.guess_encoding(content)
     try:
-        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")
+        text = content.decode(encoding).removeprefix("\ufeff")
+    except (UnicodeError, LookupError):
+        raise UserError(f"cannot read {settings.prompt_file} as {encoding}: give its --encoding.") from None
+    if not settings.encoding and encoding != "utf-8-sig":
+        core.warn(f"{settings.prompt_file} is read as {encoding}, a guess: if it is wrong, give --encoding.")
     return text.replace("\r\n", "\n").removesuffix("\n")  # the newline that an editor adds
 
 
@@ -136,6 +141,7 @@ def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
     else:
         loaded = load_model(settings.ckpt, settings, dtype=dtype)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
+    tokenizer.backend.encode_special_tokens = not settings.allow_special
     return loaded.model.cast(dtype).to(device), tokenizer
 
 

@@ -16,10 +16,10 @@ try:
     from interop.step_folders import plan_step_folders
     from interop.vocabulary import welcome_tokens
     from loaders.cache import cache_dir_of
-    from loaders.chat import ChatFormat, with_format
+    from loaders.chat import ChatFormat, with_format, with_template
     from loaders.mixing import Mix
-    from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
-    from loaders.sources import Source, listed_sources, weighted
+    from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, needs_little, print_before_and_after
+    from loaders.sources import Source, listed_sources, weighted, with_flags
     from loaders.spellings import respell, unpad_budget
     from loaders.tokenizing import Reading, first_conversations
 except ModuleNotFoundError as error:
@@ -36,10 +36,17 @@ mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: 
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
 response_field: str = ""  # the column of the response, if it has an unusual name
 format: Literal["auto", "plain", "chat"] = "auto"  # plain or chat; auto is plain for pairs on a model with no template
+chat_template: str = ""  # a file with a Jinja template, or chatml, in place of the model's own
+template_date: str = ""  # for a chat template that writes the date; by default the day on which the run began
 train_on_prompt: bool = False  # put the loss on every token
 val_data: str = ""  # validation examples; by default each source's own validation files, or a slice held out of it
 val_docs: Count = 256  # validation examples for each source
 best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+val_split: str = ""  # the split to validate on
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 base: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
 tokenizer: str = ""  # needed only if the base carries none
@@ -96,7 +103,7 @@ max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, respell(overrides, "sft"))
-    sources = weighted(listed_sources(settings.data, streaming=False), settings.mix)
+    sources = with_flags(weighted(listed_sources(settings.data, streaming=False), settings.mix), settings)
     probes = read_probes(settings.probes)
     start, base_tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
@@ -108,17 +115,18 @@ def main(**overrides: Any) -> None:
         train_on_prompt=settings.train_on_prompt,
         max_tokens=max_tokens,
         skip_bad_rows=settings.skip_bad_rows,
+        allow_special=settings.allow_special,
     )
     tokenizer = _choose_format(settings, base_tokenizer, sources, reading)
-    mix = Mix(sources, tokenizer, reading, settings)
+    mix = Mix(sources, tokenizer, reading, settings, may_sample=needs_little(settings, start.model, sources))
     _fit_to_data(settings, start, mix, max_tokens, is_mode_sft="mode" in overrides)
     make_plan(settings, start.model, tokenizer, mix)
     if settings.dry_run:
         return
 
-    if tokenizer.chat_template and not base_tokenizer.chat_template:
+    if tokenizer.chat_template and (settings.chat_template == "chatml" or not base_tokenizer.chat_template):
         welcome_tokens(start.model, base_tokenizer, tokenizer)
-    model, chat = for_tuning(start.model, settings), ChatFormat(tokenizer)
+    model, chat = for_tuning(start.model, settings), ChatFormat(tokenizer, settings.allow_special)
     step_folders = plan_step_folders(settings, budget_steps(settings, mix))
     with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
         if run.step == 0:
@@ -137,12 +145,17 @@ def _choose_format(
 ) -> core.Tokenizer:
     """Chooses plain or chat from each source's first examples, which also give the default `sample_prompts`."""
     firsts = [e for source in sources for e in first_conversations(source, reading, cache_dir_of(settings))]
+    template = settings.chat_template or ("the model's own template" if tokenizer.chat_template else "ChatML")
+    if settings.chat_template and settings.format == "plain":
+        raise core.UserError("--format=plain uses no --chat_template: leave out one.")
+    if settings.chat_template:
+        tokenizer = with_template(tokenizer, settings.chat_template)
     if settings.format == "auto":
-        settings.format = "plain" if all(e.is_pair for e in firsts) and not tokenizer.chat_template else "chat"
+        are_pairs = all(e.is_pair and sum(m["role"] == "user" for m in e.messages) == 1 for e in firsts)
+        settings.format = "plain" if are_pairs and not tokenizer.chat_template else "chat"
     asked = [next((m["content"] for m in example.messages if m["role"] == "user"), "") for example in firsts]
     if not settings.sample_prompts:
         settings.sample_prompts = [text for text in dict.fromkeys(asked) if 0 < len(text) < 500][:2]
-    template = "the model's own template" if tokenizer.chat_template else "ChatML"
     core.say(f"format    chat, in {template}" if settings.format == "chat" else "format    plain")
     return with_format(tokenizer, settings.format)
 

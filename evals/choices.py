@@ -1,15 +1,16 @@
 """Reads multiple-choice questions, with the prompts that PIQA's and HellaSwag's published scores use."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from core import UserError
-from loaders.readers import LABELS_ENDING, Record
-from loaders.shapes import BadRow, cell_text, column, decoded
-from loaders.text_files import open_text
+from loaders.cells import BadRow, cell_text, column, decoded
+from loaders.data_files import LABELS_ENDING
+from loaders.readers import Record
+from loaders.text_files import read_text
 
 
 class Question(NamedTuple):
@@ -18,16 +19,23 @@ class Question(NamedTuple):
     answer: int
 
 
+class _Labelled(NamedTuple):
+    place: str
+    context: str
+    choices: list[str]
+    label: Any
+    meanings: dict[str, int]  # the choice that the label names, by each way of reading it
+
+
 def is_multiple_choice(columns: Mapping[str, Any]) -> bool:
     return bool(columns.keys() & {"sol1", "endings", "choices"})
 
 
-def read_questions(
-    records: Iterable[Record], keeps: Callable[[Record], bool] = lambda record: True
-) -> Iterator[Question]:
+def read_questions(records: Iterable[Record], keeps: Callable[[Record], bool] = lambda record: True) -> list[Question]:
     """Rows with no `label` column take their labels from a file beside theirs, one per line, as in PIQA."""
     labels_beside = cache(_labels_beside)
     seen: dict[str, int] = {}  # the number of the last row read, for each file with its labels beside it
+    rows: list[_Labelled] = []
     for record in records:
         number = seen[record.origin] = seen.get(record.origin, -1) + 1
         try:
@@ -38,7 +46,9 @@ def read_questions(
                 label = labels[number]
             if keeps(record):
                 context, choices = _context_and_choices(record.columns)
-                yield Question(context, choices, _answer(label, choices))
+                rows.append(
+                    _Labelled(f"{record.origin}, {record.place}", context, choices, label, _meanings(label, choices))
+                )
         except BadRow as error:
             raise UserError(f"{record.origin}, {record.place}: {error}: mend the file.") from None
         if "label" in record.columns:
@@ -46,14 +56,15 @@ def read_questions(
     for origin, last in seen.items():
         if (n_labels := len(labels_beside(origin))) != last + 1:
             raise UserError(f"{origin} has {last + 1} questions and {n_labels} labels: fetch both files again.")
+    kind = _kind_of_labels(rows)
+    return [Question(row.context, row.choices, row.meanings.get(kind, min(row.meanings.values()))) for row in rows]
 
 
 def _labels_beside(origin: str) -> list[str]:
     wanted = (Path(origin).name.partition(".")[0] + LABELS_ENDING).lower()
     for path in Path(origin).parent.glob("*"):
         if path.name.lower() == wanted:
-            with open_text(path) as file:
-                return file.read().split()
+            return read_text(path).split()
     return []
 
 
@@ -88,17 +99,32 @@ def _without_markup(text: str) -> str:
     return re.sub(r"\[[^\[\]]*\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 
-def _answer(label: Any, choices: list[str]) -> int:
-    """A label is an index from 0, else a choice's own text, else a letter."""
+def _meanings(label: Any, choices: list[str]) -> dict[str, int]:
     text = "" if label is None else str(label).strip()
-    if text in ("", "-1"):
+    stripped, meanings = [choice.strip() for choice in choices], {}
+    if (number := re.fullmatch(r"([0-9]{1,6})(\.0*)?", text)) and int(number[1]) < len(choices):
+        meanings["an index from 0"] = int(number[1])
+    if text in stripped:
+        meanings["a choice's text"] = stripped.index(text)
+    if re.fullmatch("[A-Za-z]", text) and ord(text.upper()) - ord("A") < len(choices):
+        meanings["a letter"] = ord(text.upper()) - ord("A")
+    if not meanings and text in ("", "-1"):
         raise BadRow(f"no label, in the row or in a file NAME{LABELS_ENDING} (a test set often has none)")
-    if place := re.fullmatch(r"([0-9]{1,6})(\.0*)?", text):
-        answer = int(place[1])
-    elif text in (stripped := [choice.strip() for choice in choices]):
-        answer = stripped.index(text)
-    else:
-        answer = ord(text.upper()) - ord("A") if re.fullmatch("[A-Za-z]", text) else len(choices)
-    if answer >= len(choices):
+    if not meanings:
         raise BadRow(f"the label {text[:40]!r} names none of the {len(choices)} choices, which count from 0")
-    return answer
+    return meanings
+
+
+def _kind_of_labels(rows: list[_Labelled]) -> str:
+    """The way of reading that suits all labels. Labels of several kinds are fine if each has but one meaning."""
+    kinds = [kind for kind in (rows[0].meanings if rows else ()) if all(kind in row.meanings for row in rows)]
+    if kinds and all(isinstance(row.label, int | float) for row in rows):
+        return kinds[0]
+    for row in rows:
+        meanings = {kind: answer for kind, answer in row.meanings.items() if kind in kinds or not kinds}
+        if len(set(meanings.values())) > 1:
+            raise UserError(
+                f"{row.place}: the labels are ambiguous: {row.label!r} may be {' or '.join(meanings)}. "
+                "Give each as a JSON number, the index from 0."
+            )
+    return kinds[0] if kinds else ""

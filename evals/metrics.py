@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -12,8 +13,12 @@ from core import Settings, UserError
 from evals.choices import Question
 from evals.probes import Probe, known_shares, probe_scores
 from evals.scoring import Scored, log_probabilities
-from loaders.chat import ChatFormat, with_format
-from loaders.shapes import BadRow, Conversation
+from loaders.account import Account
+from loaders.cells import BadRow
+from loaders.chat import TEXT_CHANGED, ChatFormat, Encoded, special_pattern, text_backend, with_format
+from loaders.encoders import encode_in_pieces
+from loaders.examples import Reading, fitted_ids
+from loaders.shapes import Conversation, TokenIds
 
 Metrics = dict[str, float]
 
@@ -46,11 +51,14 @@ def _loss_metrics(total: float, n_tokens: int, n_bytes: int) -> Metrics:
     return metrics | {"tokens": n_tokens}
 
 
-def text_metrics(texts: Sequence[str], candidate: Candidate) -> Metrics:
+def text_metrics(texts: Sequence[str], reading: Reading, candidate: Candidate) -> Metrics:
     """Every token of a document is predicted once, in windows of `seq_len`; the first from BOS, or else from EOS."""
     tokenizer, size, rows = candidate.tokenizer, candidate.seq_len, []
+    backend, special = text_backend(tokenizer, reading.allow_special), special_pattern(tokenizer)
+    if not reading.allow_special and (n_spelling := sum(bool(special.search(text)) for text in texts)):
+        core.warn(f"{n_spelling:,} texts spell special tokens, which stay text; --allow_special makes them ids.")
     for text in texts:
-        ids = np.array(tokenizer.encode_prompt("")[-1:] + tokenizer.encode([text])[0], np.int32)
+        ids = np.fromiter(chain(tokenizer.encode_prompt("")[-1:], *encode_in_pieces(backend, text)), np.int32)
         rows += [Scored(ids[start : start + size + 1], size) for start in range(0, len(ids) - 1, size)]
     logs = np.concatenate(candidate.score(rows))
     return _loss_metrics(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
@@ -88,21 +96,28 @@ def _ids_of(row: core.Row) -> np.ndarray:
     return ids
 
 
-def response_metrics(conversations: Sequence[Conversation], candidate: Candidate) -> Metrics:
+def response_metrics(examples: Sequence[Conversation | TokenIds], reading: Reading, candidate: Candidate) -> Metrics:
     """The loss on the ids and targets that `sft.py` would train on, in the model's own format."""
     form = "chat" if candidate.tokenizer.chat_template else "plain"
-    chat = ChatFormat(with_format(candidate.tokenizer, form))
+    chat = ChatFormat(with_format(candidate.tokenizer, form), reading.allow_special)
+    encoded, account = list[Encoded](), Account()
     try:
-        encoded = [chat.encode(conversation, candidate.seq_len) for conversation in conversations]
+        for example in examples:
+            if isinstance(example, TokenIds):
+                encoded.append(fitted_ids(example, candidate.tokenizer, candidate.seq_len))
+            else:
+                encoded += chat.encode(example, candidate.seq_len)
+                account.name("unread keys of a turn", sorted(chat.unread_keys(example)))
     except BadRow as error:
-        raise UserError(f"this model's chat template cannot take the data ({error}): give other data.") from None
-    if n_cut := sum(bool(example.cuts) for example in encoded):
+        raise UserError(f"{candidate.name} cannot take the data ({error}): give other data.") from None
+    account.warn(candidate.name)
+    if n_cut := sum(bool(set(example.cuts) - {TEXT_CHANGED}) for example in encoded):
         core.warn(f"{n_cut:,} of {len(encoded):,} examples are cut to {candidate.seq_len} tokens.")
     if not any(any(example.is_target[1:]) for example in encoded):
         raise UserError(f"no response fits in {candidate.seq_len} tokens: raise --seq_len.")
     scores = candidate.score([Scored(example.ids, len(example.ids)) for example in encoded])
     logs = np.concatenate([row[example.is_target[1:]] for row, example in zip(scores, encoded, strict=True)])
-    return {"response_loss": -float(logs.mean()), "tokens": len(logs), "examples": len(encoded)}
+    return {"response_loss": -float(logs.mean()), "tokens": len(logs), "examples": len(examples)}
 
 
 def _continuation(context: str, choice: str, candidate: Candidate) -> Scored:

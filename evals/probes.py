@@ -11,7 +11,7 @@ import numpy as np
 import core
 from core import Settings, UserError
 from evals.scoring import Scored, log_probabilities
-from loaders.readers import Record, csv_records
+from loaders.readers import ReadOptions, Record, csv_records
 
 _KNOWN_BEFORE_CUTOFF, _KNOWN_AFTER_CUTOFF = 0.7, 0.1  # the gates: a minimum share, and a maximum
 
@@ -58,7 +58,12 @@ def _probe(record: Record) -> Probe:
 
 
 def read_probes(path: str) -> list[Probe]:
-    return probes_of(csv_records(Path(path)), path) if path else []
+    if not path:
+        return []
+    options = ReadOptions()
+    probes = probes_of(csv_records(Path(path), options), path)
+    options.account.warn(path)
+    return probes
 
 
 def probes_of(records: Iterable[Record], path: str) -> list[Probe]:

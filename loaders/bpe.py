@@ -1,8 +1,10 @@
 """Trains a byte-level BPE tokenizer that is lossless and suits any script."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 import core
+from loaders.encoders import PIECE_CHARS
 
 # llama.cpp stores a splitting rule only by name. This one, its "qwen35", keeps combining marks in their word, where
 # those of GPT-2 and Llama 3 would shred Hindi.
@@ -11,6 +13,10 @@ SPLIT_RULE = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _RESERVED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last two are ChatML's, for tuning later
+# A thousand letters with no break, or one character as many times. Training takes quadratic time in such a word.
+_ENDLESS_WORD = re.compile(r"(?<![^\W\d_])[^\W\d_]{1024,}|(.)\1{1023,}")
+_WORD_PIECE_CHARS = 32
+_BETWEEN_WORDS = re.compile(r"(?<=\S)(?= \S|[0-9])|(?<=[^\W\d_])(?=[\n,.，。])")  # where SPLIT_RULE always splits
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
@@ -33,5 +39,27 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
         initial_alphabet=steps.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator(texts, trainer)
+    bpe.train_from_iterator((piece for text in texts for piece in _pieces(text)), trainer)
     return bpe.to_str()
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Pieces with the same words as the text, but for endless ones."""
+    start = 0
+    if max(map(len, text[: 2**22].split()), default=0) >= 1024 or len(text) > 2**22:  # quicker than the search
+        for word in _ENDLESS_WORD.finditer(text):
+            yield from _bounded(text[start : word.start()])
+            start = word.end()
+            yield from (
+                text[at : min(at + _WORD_PIECE_CHARS, start)] for at in range(word.start(), start, _WORD_PIECE_CHARS)
+            )
+    yield from _bounded(text[start:])
+
+
+def _bounded(text: str) -> Iterator[str]:
+    """The trainer takes some 200 bytes for each character of a text."""
+    start = 0
+    while cut := _BETWEEN_WORDS.search(text, start + PIECE_CHARS):
+        yield text[start : cut.start()]
+        start = cut.start()
+    yield text[start:]

@@ -13,8 +13,9 @@ from filelock import FileLock
 
 import core
 from interop.files import sync_files
+from loaders.account import Account
 
-_CACHE_VERSION = "1"  # raise it whenever the same input would be cached differently
+_CACHE_VERSION = "1"  # raising it would also forget the commits at which Hub datasets are pinned
 _HASHED_BYTES = 2**31
 
 
@@ -90,7 +91,9 @@ class Documents:
         self.n_records: int = about["records"]
         self.is_last: bool = about["last"]
         self.n_targets: int = about["targets"]
-        self.notes: Counter[str] = Counter(about["notes"])
+        self.account = Account(Counter(about["counts"]), about["names"])
+        self.reader_lengths: dict[int, int] = dict(about["reader lengths"])
+        self.text_files: list[tuple[str, int, int]] = about["text files"]  # name, first document, last document + 1
         self.starts = np.cumsum(self.lengths) - self.lengths
         mask_path = folder / "mask" if about["masked"] else None
         self.span = core.Span(folder / "ids", about["dtype"], 0, int(self.lengths.sum()), mask_path=mask_path)

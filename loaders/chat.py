@@ -5,30 +5,53 @@ its tokenizer, carries its format.
 """
 
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from json import dumps, loads
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import core
 from interop.tokenizer_files import role_tokens
-from loaders.shapes import BadRow, Conversation, Message
+from loaders.cells import BadRow
+from loaders.encoders import SEAM, WordCache
+from loaders.layout import Layout, RowText
+from loaders.mends import SHIELD, calls_in_text, has_thought, is_indented, thoughts_in_text, tools_in_system
+from loaders.shapes import Conversation
 from loaders.templates import CHATML, compile_template
+from loaders.text_files import read_text
+from loaders.turns import IN_PROMPT, NO_TARGET, THOUGHT, Message
 
 RESPONSE_CUT = "lost the end of their response"
+TEXT_CHANGED = "have text that the chat template changes"
 
 # Unicode noncharacters, which are reserved for a program's internal use.
 _ESCAPE = "\ufdd0"  # inserted where a message contains a special token's text, so that it is encoded as plain text
-_SEAM = "\ufdd1"  # forces a boundary between tokens
 _PLACEHOLDER = "\ufdd2"  # stands in for a turn, to see where the template puts it
+_RESERVED_CHARS = re.compile(f"[{_ESCAPE}{SEAM}{SHIELD}\ud800-\udfff]")
 
 
 class Encoded(NamedTuple):
     ids: list[int]
     is_target: list[bool]
-    cuts: tuple[str, ...] = ()  # how it was truncated to fit
+    cuts: tuple[str, ...] = ()  # how it was truncated to fit, or otherwise changed
+
+
+def with_template(tokenizer: core.Tokenizer, name: str) -> core.Tokenizer:
+    """Replaces the chat template by that in a file: Jinja, or JSON with a `chat_template`. Or by "chatml"."""
+    if name == "chatml":
+        return with_format(replace(tokenizer, chat_template=None), "chat")
+    template = read_text(Path(name))
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        template = loads(template)["chat_template"]
+    if not isinstance(template, str) or "messages" not in template:
+        raise core.UserError(f"--chat_template={name} holds no Jinja template that reads `messages`: check the file.")
+    spelled = dict.fromkeys(re.findall(r"<[|｜][^<>|｜\s]+[|｜]>", template))
+    if missing := [token for token in spelled if tokenizer.backend.token_to_id(token) is None]:
+        core.warn(f"the tokenizer has no token for {core.some_names(missing)}, so the template's are plain text.")
+    return replace(tokenizer, chat_template=template)
 
 
 def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
@@ -44,12 +67,27 @@ def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
         tokenizer = replace(tokenizer, definition=backend.to_str(), chat_template=template)
     # Whatever special token the template puts after a response is the one that ends a turn.
     with suppress(BadRow):
-        text = ChatFormat(tokenizer)._text([{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")])
+        render = compile_template(tokenizer.chat_template or "", "", **role_tokens(tokenizer))
+        exchange = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
+        text = render(messages=exchange, tools=None, add_generation_prompt=False)
         after = text.rpartition(_PLACEHOLDER)[2].lstrip()
         for number, token in tokenizer.special_tokens.items():
             if after.startswith(token) and number not in tokenizer.stop_ids:
                 return replace(tokenizer, extra_stop_ids=(*tokenizer.extra_stop_ids, number))
     return tokenizer
+
+
+def text_backend(tokenizer: core.Tokenizer, allow_special: bool) -> Any:
+    """Under `allow_special`, text that spells a special token becomes its id."""
+    if not allow_special:
+        return tokenizer.backend
+    backend = replace(tokenizer).backend
+    backend.encode_special_tokens = False
+    return backend
+
+
+def special_pattern(tokenizer: core.Tokenizer) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")  # (?!) never matches
 
 
 def _template_backend(tokenizer: core.Tokenizer) -> Any:
@@ -63,28 +101,29 @@ def _template_backend(tokenizer: core.Tokenizer) -> Any:
     backend = core.tokenizers_library().Tokenizer.from_str(
         dumps(definition | {"normalizer": {"type": "Sequence", "normalizers": steps}})
     )
-    backend.add_special_tokens([_SEAM])
+    backend.add_special_tokens([SEAM])
     return backend
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: core.Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: core.Tokenizer, allow_special: bool = False, date: str = "") -> None:
+        """`date` is the day that a template is told; by default today."""
+        self.tokenizer, self._special = tokenizer, re.compile("(?!)") if allow_special else special_pattern(tokenizer)
         self._adds_space = tokenizer.decode(tokenizer.encode(["a"])[0], continues=True) != "a"  # as SentencePiece does
-        if tokenizer.chat_template is None:
-            return
-        self._backend = _template_backend(tokenizer)
-        any_special = "|".join(map(re.escape, tokenizer.special_tokens.values()))
-        self._special = re.compile(any_special or "(?!)")  # (?!) never matches
-        self._render = compile_template(tokenizer.chat_template, **role_tokens(tokenizer))
+        self._layout, backend = None, text_backend(tokenizer, allow_special)
+        if tokenizer.chat_template is not None:
+            render = compile_template(tokenizer.chat_template, date, **role_tokens(tokenizer))
+            self._layout = Layout(render, [tokenizer.backend.id_to_token(number) for number in tokenizer.stop_ids])
+            backend = _template_backend(tokenizer)
+        self._words = WordCache(backend, tokenizer)
 
     def prompt_ids(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         """The ids that precede the next response, without the oldest turns if they would exceed `limit`."""
 
         def ids_of(kept: list[Message]) -> list[int]:
-            if self.tokenizer.chat_template is None:
-                return self._plain(kept).ids
-            return self._backend.encode(self._text(self._escaped(kept), prompting=True)).ids
+            if self._layout is None:
+                return self._plain(kept, None).ids
+            return self._words.encode(self._layout.prompt(list(map(self._escaped_turn, kept))))
 
         try:
             return ids_of(_latest_turns(messages, lambda kept: limit is None or len(ids_of(kept)) <= limit))
@@ -94,22 +133,43 @@ class ChatFormat:
     def question_ids(self, text: str) -> list[int]:
         return self.prompt_ids([{"role": "user", "content": text}])
 
-    def encode(self, conversation: Conversation, limit: int | None = None) -> Encoded:
-        """The targets are each response and its stop token. To fit `limit`, the oldest turns go first, then the
-        start of the prompt, and only then the end of the response, which then has no stop token."""
-        messages, tools = self._with_tools_spelled_out(conversation)
-        cuts = []
-        ids, is_target, _ = self._whole(messages, tools)
-        if limit is None or len(ids) <= limit:
-            return Encoded(ids, is_target)
-        kept = _latest_turns(messages, lambda shorter: len(self._whole(shorter, tools).ids) <= limit)
+    def unread_keys(self, conversation: Conversation) -> set[str]:
+        keys = set().union(*conversation.messages) - {"role", "content", "tool_calls", THOUGHT, NO_TARGET}
+        template = self.tokenizer.chat_template or ""
+        return {key for key in keys if not re.search(rf"""(?<!call|tool|tion)[.'"]{re.escape(key)}\b""", template)}
+
+    def encode(self, conversation: Conversation, limit: int | None = None) -> list[Encoded]:
+        """One row, or several if the template rewrites earlier responses. The targets are each response and its stop
+        token."""
+        messages, tools = conversation.messages, conversation.tools
+        if self._layout is None:
+            return [self._fitted(self._plain(messages, tools), messages, tools, limit)]
+        messages, tools, rows = list(map(self._escaped_turn, messages)), self._escaped(tools), []
+        for row in self._layout.rows(messages, tools):
+            own = messages[: row.turns[-1] + 1]
+            encoded = self._templated(row)._replace(cuts=() if _has_all_text(row.text, own) else (TEXT_CHANGED,))
+            own = [m if turn in row.turns else m | {NO_TARGET: IN_PROMPT} for turn, m in enumerate(own)]
+            rows.append(self._fitted(encoded, own, tools, limit))
+        return rows
+
+    def _fitted(self, row: Encoded, messages: list[Message], tools: list[Any] | None, limit: int | None) -> Encoded:
+        """The oldest turns go first, then the start of the prompt, and only then the end of the response, which then
+        has no stop token."""
+
+        def whole(kept: list[Message]) -> Encoded:
+            return self._templated(self._layout.rows(kept, tools)[-1]) if self._layout else self._plain(kept, tools)
+
+        if limit is None or len(row.ids) <= limit:
+            return row
+        ids, is_target, cuts = row.ids, row.is_target, list(row.cuts)
+        kept = _latest_turns(messages, lambda shorter: len(whole(shorter).ids) <= limit)
         if len(kept) < len(messages):
-            ids, is_target, _ = self._whole(kept, tools)
+            ids, is_target, _ = whole(kept)
             cuts.append("lost their oldest turns")
         n_prompt = is_target.index(True)
         excess = min(len(ids) - limit, n_prompt - limit // 4)  # the prompt keeps a quarter of the row
         if excess > 0:
-            blank = self._whole([m | {"content": _PLACEHOLDER} if m["role"] == "user" else m for m in kept], tools).ids
+            blank = whole([m | {"content": _PLACEHOLDER} if m["role"] == "user" else m for m in kept]).ids
             n_header = core.shared_length(ids, blank)
             start = min(n_header, (n_prompt - excess) * 3 // 4)  # keep the template's header, but leave room for text
             del ids[start : start + excess], is_target[start : start + excess]
@@ -118,105 +178,72 @@ class ChatFormat:
             cuts.append(RESPONSE_CUT)
         return Encoded(ids[:limit], is_target[:limit], tuple(cuts))
 
-    def _with_tools_spelled_out(self, conversation: Conversation) -> tuple[list[Message], list[Any] | None]:
-        """Writes tools and calls into the text if the template ignores them: a call would become an empty response."""
-        messages, tools, template = conversation.messages, conversation.tools, self.tokenizer.chat_template or ""
-
-        def tagged(tag: str, value: object) -> str:
-            return f"<{tag}>\n{dumps(value, ensure_ascii=False)}\n</{tag}>"
-
-        def spelled(message: Message) -> Message:
-            calls = [tagged("tool_call", call["function"]) for call in message.get("tool_calls", ())]
-            return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-        if "tool_calls" not in template:
-            messages = list(map(spelled, messages))
-        if tools and "tools" not in template:
-            own = [message["content"] for message in messages[:1] if message["role"] == "system"]
-            messages = [
-                {"role": "system", "content": "\n\n".join([*own, tagged("tools", tools)])},
-                *messages[len(own) :],
-            ]
-        return messages, tools
-
-    def _whole(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
-        if self.tokenizer.chat_template is None:
-            return self._plain(messages)
-        return self._templated(self._escaped(messages), self._escaped(tools))
-
-    def _plain(self, messages: Sequence[Message]) -> Encoded:
+    def _plain(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
         """Prompt and response are encoded separately, so no token can span the two."""
+        messages = calls_in_text(thoughts_in_text(tools_in_system(messages, tools) if tools else messages))
         ids, waiting = self.tokenizer.start_ids, []
         is_target = [False] * len(ids)
         for message in messages:
             if message["role"] != "assistant":
                 waiting.append(message["content"])
                 continue
-            response = message["content"].lstrip()
-            if not self._adds_space:
-                response = " " + response
-            prompt_ids, response_ids = self.tokenizer.encode(["\n\n".join(waiting), response])
-            response_ids += self.tokenizer.stop_ids[:1]
+            prompt = "\n\n".join(waiting)
+            prompt_ids = self._words.encode(prompt)
+            response_ids = self._plain_response(prompt, message["content"]) + self.tokenizer.stop_ids[:1]
             ids, waiting = ids + prompt_ids + response_ids, []
-            is_target += [False] * len(prompt_ids) + [True] * len(response_ids)
-        unanswered = self.tokenizer.encode(["\n\n".join(waiting)])[0] if waiting else []
+            is_target += [False] * len(prompt_ids) + [NO_TARGET not in message] * len(response_ids)
+        unanswered = self._words.encode("\n\n".join(waiting)) if waiting else []
         return Encoded(ids + unanswered, is_target + [False] * len(unanswered))
+
+    def _plain_response(self, prompt: str, response: str) -> list[int]:
+        """Prose follows its prompt after one space. Code is joined to it as it is."""
+        begins_line = prompt.rstrip(" \t").endswith("\n")
+        is_code = is_indented(response) or (begins_line and re.search(r"\n[ \t]+|\n\Z", prompt + response))
+        if not is_code:
+            return self._words.encode(response.lstrip() if self._adds_space else " " + response.lstrip())
+        if self._adds_space:  # but only at the start of a text
+            return self._words.encode("\ufdd2" + response)[len(self._words.encode("\ufdd2")) :]
+        return self._words.encode(response)
+
+    def _escaped_turn(self, message: Message) -> Message:
+        escaped = {key: self._escaped(value) for key, value in message.items()}
+        if message["role"] == "assistant" and has_thought(message["content"]):  # these tags are meant as tokens
+            escaped["content"] = re.sub(f"<{_ESCAPE}(?=/?think>)", "<", escaped["content"])
+        return escaped
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
-            text = re.sub(f"[{_ESCAPE}{_SEAM}\ud800-\udfff]", "\ufffd", value)
+            text = value if value.isascii() else _RESERVED_CHARS.sub("\ufffd", value)
             return self._special.sub(lambda token: token[0][0] + _ESCAPE + token[0][1:], text)
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         return [self._escaped(item) for item in value] if isinstance(value, list) else value
 
-    def _text(self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False) -> str:
-        return self._render(messages=messages, tools=tools, add_generation_prompt=prompting)
-
-    def _response_start(self, text: str, messages: list[Message], tools: list[Any] | None, turn: int) -> int:
-        with suppress(BadRow):
-            prompt = self._text(messages[:turn], tools, prompting=True)
-            if turn and text.startswith(prompt):
-                return len(prompt)
-        # The template rewrites earlier turns. The response starts where the text changes if it alone is replaced.
-        changed = [*messages[:turn], {"role": "assistant", "content": _PLACEHOLDER}, *messages[turn + 1 :]]
-        return core.shared_length(text, self._text(changed, tools))
-
-    def _templated(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
-        text, stop_ids = self._text(messages, tools), self.tokenizer.stop_ids
-        turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-        starts = [self._response_start(text, messages, tools, turn) for turn in turns]
-        if starts != sorted(set(starts)) or starts[-1] >= len(text):
+    def _templated(self, row: RowText) -> Encoded:
+        stop_ids = self.tokenizer.stop_ids
+        if row.starts != sorted(set(row.starts)) or row.starts[-1] >= len(row.text):
             raise BadRow("the chat template leaves out a response")
-        ids, begins, ends = self._tokens(text, starts)
+        ids, index_of = self._words.encode_with_places(row.text, row.starts, row.ends[:-1])
         is_target = [False] * len(ids)
-        firsts = [bisect_right(ends, start) for start in starts]
-        for turn, first, bound in zip(turns, firsts, [*firsts[1:], len(ids)], strict=True):
-            stop = next((index + 1 for index in range(first, bound) if ids[index] in stop_ids), None)
-            if stop is None:  # the template ends a turn with plain text, and no stop token
-                stop = min(bound, bisect_left(begins, len(self._text(messages[: turn + 1], tools))))
-                if turn == turns[-1]:
-                    ids, stop = ids[:stop] + stop_ids[:1], stop + len(stop_ids[:1])
+        firsts = [index_of[start] for start in row.starts]
+        for turn, (first, bound) in enumerate(zip(firsts, [*firsts[1:], len(ids)], strict=True)):
+            response = ids[first:bound]
+            stop = min((first + response.index(number) + 1 for number in stop_ids if number in response), default=None)
+            if stop is None and turn == len(firsts) - 1:  # the template ends a turn with plain text
+                ids = ids + stop_ids[:1]
+                stop = len(ids)
+            elif stop is None:
+                stop = min(bound, index_of.get(row.ends[min(turn, len(row.ends) - 1)], bound))
             is_target[first:stop] = [True] * (stop - first)
-        return Encoded(ids, is_target[: len(ids)])
+        return Encoded(ids, is_target)
 
-    def _tokens(self, text: str, starts: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
-        """Ids and their character offsets. A response begins at each of `starts`, so no token may span one."""
-        encoding = self._backend.encode(text)
-        ids, spans = encoding.ids, encoding.offsets
-        ends = [end for _, end in spans]
-        seams = [s for s in starts if (index := bisect_right(ends, s)) < len(spans) and spans[index][0] < s]
-        if seams:
-            pieces = [text[start:stop] for start, stop in zip([0, *seams], [*seams, len(text)], strict=True)]
-            encoding, seam_id = self._backend.encode(_SEAM.join(pieces)), self._backend.token_to_id(_SEAM)
-            ids, spans, shift = [], [], 0
-            for number, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
-                if number == seam_id:
-                    shift += 1
-                else:
-                    ids.append(number)
-                    spans.append((begin - shift, end - shift))
-        return ids, [begin for begin, _ in spans], [end for _, end in spans]
+
+def _has_all_text(text: str, messages: Sequence[Message]) -> bool:
+    for message in messages:
+        said = message["content"].rpartition("</think>")[2].strip()
+        if said not in text and dumps(said, ensure_ascii=False)[1:-1] not in text:
+            return False
+    return True
 
 
 def _latest_turns(messages: Sequence[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:

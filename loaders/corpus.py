@@ -1,8 +1,8 @@
 """Turns raw text into the tokens that pretraining reads: tokenizer, cache and validation split."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -11,7 +11,10 @@ import numpy as np
 import core
 from loaders.bpe import SPLIT_RULE, train_bpe
 from loaders.cache import Documents, build_once
-from loaders.sources import Source
+from loaders.choices import data_choices
+from loaders.leaks import LeakCheck
+from loaders.shapes import TokenIds
+from loaders.sources import Source, with_flags
 from loaders.tokenizing import CachedSource, Reading, sample_examples, text_of
 
 _TOKENIZER_SAMPLE_CHARS = 2**27
@@ -24,27 +27,43 @@ class TextCorpus:
     def __init__(self, settings: core.Settings, tokenizer: core.Tokenizer | int, cache: Path) -> None:
         """If `tokenizer` is a vocabulary size, trains a tokenizer of that size."""
         source = Source(settings.data, val_path=settings.val_data, streaming=Source(settings.data).is_on_hub)
-        reading = Reading(skip_bad_rows=settings.skip_bad_rows)
+        (source,) = with_flags([source], settings)
+        source.say_files()
+        reading = Reading(skip_bad_rows=settings.skip_bad_rows, allow_special=getattr(settings, "allow_special", False))
         if isinstance(tokenizer, int):
             tokenizer = _trained_tokenizer(source, reading, tokenizer, cache)
+        self.choices = {}  # for last.pt
+        if tokenizer.chat_template:
+            self.choices = data_choices(settings, tokenizer)
+            reading = replace(reading, template_date=self.choices["template_date"])
         self.tokenizer, self.cached = tokenizer, CachedSource(source, tokenizer, reading, cache)
-        first, self._reported = self.cached.parts[0], Counter[str]()
+        first = self.cached.parts[0]
         self.n_tokens = int(min(source.text_bytes / 4, 1e15)) if self.cached.in_parts else len(first.span)
+        self._trained: list[np.ndarray] = []  # a mask of each part's documents
+        self._said: set[str] = set()
         if source.validation:
             held = CachedSource(source.validation, tokenizer, reading, cache).parts[0]
-            self._unseen, self.val = held.hashes, [held.span]
+            held.account.warn(f"validation data {source.validation.path}")
+            self._unseen, self.val, self._leaks = held.hashes, [held.span], LeakCheck([held], tokenizer)
         else:
-            self._unseen = _lowest_hashes(first)
+            self._unseen, self._leaks = _lowest_hashes(first), LeakCheck([], tokenizer)
             self.val = first.spans(np.isin(first.hashes, self._unseen))
 
     def read(self, n_tokens: float = math.inf) -> tuple[list[list[core.Span]], list[core.Span]]:
-        """Reads a huge source only as far as `n_tokens`."""
+        """Reads a huge source only as far as `n_tokens`, and says what has become of it."""
         parts: list[list[core.Span]] = []
         for part in self.cached.parts_from(0, wanted=lambda: sum(map(len, chain(*parts))) <= n_tokens):
-            parts.append(part.spans(~np.isin(part.hashes, self._unseen)))
-        for note, count in (self.cached.notes - self._reported).most_common():
-            core.warn(f"{self.cached.source.path}: {count:,} {note}")
-        self._reported = self.cached.notes
+            if len(parts) == len(self._trained):
+                self._trained.append(self._leaks.without_copies(part, ~np.isin(part.hashes, self._unseen)))
+            parts.append(part.spans(self._trained[len(parts)]))
+        n_documents, more = sum(map(np.count_nonzero, self._trained)), "" if self.cached.is_complete else "+"
+        heading = (
+            f"source    {self.cached.source.path}: {n_documents:,}{more} documents, {len(self._unseen):,} held out"
+        )
+        summary = "\n  ".join([heading, *self.cached.account.lines()])
+        if summary not in self._said:
+            self._said.add(summary)
+            core.say(summary)
         if self.val:
             return parts, self.val
         first, val = core.hold_out(parts[0])
@@ -56,7 +75,10 @@ def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache:
         """Texts spread evenly over the source, or the start of a huge one, whose files are interleaved."""
         stride = 1 if source.is_huge else 1 + int(source.text_bytes // _TOKENIZER_SAMPLE_CHARS)
         n_chars = 0
-        for text in map(text_of, islice(sample_examples(source, reading, cache), 0, None, stride)):
+        for example in islice(sample_examples(source, reading, cache), 0, None, stride):
+            if isinstance(example, TokenIds):
+                raise core.UserError(f"{source.path} holds token ids: give the --tokenizer that they were made with.")
+            text = text_of(example)
             yield text
             n_chars += len(text)
             if n_chars > _TOKENIZER_SAMPLE_CHARS:
@@ -68,7 +90,7 @@ def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache:
         texts = list(sample()) if source.is_on_hub else sample()
         (folder / "tokenizer.json").write_text(train_bpe(texts, vocab_size), encoding="utf-8")
 
-    folder = build_once(cache, [source.content_key, SPLIT_RULE, str(vocab_size)], build)
+    folder = build_once(cache, [source.content_key + source.encoding, SPLIT_RULE, str(vocab_size)], build)
     return core.Tokenizer.from_file(folder / "tokenizer.json")
 
 

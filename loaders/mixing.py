@@ -1,7 +1,7 @@
 """A weighted mix of packed sources, each with documents held out of it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -9,9 +9,11 @@ import numpy as np
 
 import core
 from core import Settings, UserError
-from loaders.cache import cache_dir_of
+from loaders.cache import Documents, cache_dir_of
+from loaders.choices import data_choices
+from loaders.leaks import LeakCheck
 from loaders.packing import Chained, Packed, read_from
-from loaders.sources import Source, check_names
+from loaders.sources import Source, check_names, with_flags
 from loaders.tokenizing import CachedSource, Reading
 
 
@@ -40,9 +42,17 @@ def _deal(n_rows: int, parts: Sequence[tuple[int, int]]) -> list[int]:
 class MixSource:
     """One source in a mix."""
 
-    def __init__(self, source: Source, tokenizer: core.Tokenizer, reading: Reading, settings: Settings) -> None:
+    def __init__(
+        self, source: Source, tokenizer: core.Tokenizer, reading: Reading, settings: Settings, may_sample: bool
+    ) -> None:
+        streams_if_large, source = source.streaming is None, replace(source, streaming=source.streaming is not False)
         self.name, self.spec, self._settings = source.name, source, settings
-        self.cached = CachedSource(source, tokenizer, reading, cache_dir_of(settings))
+        source.say_files("train" if source.weight != 0 else "only evaluated")
+        self.cached = CachedSource(
+            source, tokenizer, reading, cache_dir_of(settings), may_sample and source.weight != 0
+        )
+        if streams_if_large and self.cached.parts[0].is_last:
+            self.cached.in_parts = False  # so its size is known, and sets the defaults
         self.val_documents = self.cached.parts[0]
         if source.validation:
             self.val_documents = CachedSource(source.validation, tokenizer, reading, cache_dir_of(settings)).parts[0]
@@ -52,17 +62,18 @@ class MixSource:
         if not source.validation and source.weight != 0:  # the same documents are needed for training
             n_held = min(len(distinct) - 1, max(1, len(distinct) // 10))
         self.held_hashes = distinct[: min(n_held, settings.val_docs)]
-        self.unseen_hashes = distinct if source.validation or source.path == settings.val_data else self.held_hashes
+        self.has_own_validation = bool(source.validation) or source.path == settings.val_data
+        self.unseen_hashes = distinct if self.has_own_validation else self.held_hashes
         self.packed: list[Packed] = []
         self.rows = Chained(self.packed)
         self.share = Fraction(0)  # of the mix's rows
 
-    def pack(self, unseen_hashes: np.ndarray, n_rows: float) -> None:
+    def pack(self, trained: Callable[[Documents], np.ndarray], n_rows: float) -> None:
         """Reads and packs until there are `n_rows` training rows, or the source ends."""
         seq_len, seed, isolated = self._settings.seq_len, self._settings.seed, self._settings.doc_mask
         for part in self.cached.parts_from(len(self.packed), wanted=lambda: len(self.rows) < n_rows):
-            trained = ~np.isin(part.hashes, unseen_hashes)
-            self.packed.append(Packed(part, trained, seq_len, seed=seed, isolated=isolated))
+            chosen = trained(part) if self.spec.weight != 0 else ~np.isin(part.hashes, self.unseen_hashes)
+            self.packed.append(Packed(part, chosen, seq_len, seed=seed, isolated=isolated))
 
     def val_rows(self) -> Packed:
         held = np.isin(self.val_documents.hashes, self.held_hashes)
@@ -82,6 +93,8 @@ class MixSource:
         """Its share of the mix's rows, not normalised: from its weight if it has one, else from its size."""
         if self.spec.weight is not None:
             return Fraction(self.spec.weight) / (self.per_row(self._settings.mix_by) or 1)
+        if self.cached.first_share < 1:
+            return len(self.packed[0]) / Fraction(self.cached.first_share)
         if self.cached.in_parts and not math.isinf(self.spec.text_bytes):
             return Fraction(self.spec.text_bytes) / (4 * self._settings.seq_len)  # about 4 bytes to a token
         return Fraction(len(self.packed[0]))
@@ -94,26 +107,43 @@ class Mix:
     """
 
     def __init__(
-        self, sources: Sequence[Source], tokenizer: core.Tokenizer, reading: Reading, settings: Settings
+        self,
+        sources: Sequence[Source],
+        tokenizer: core.Tokenizer,
+        reading: Reading,
+        settings: Settings,
+        may_sample: bool = False,
     ) -> None:
+        """`may_sample` says that the budget needs little of a large source of conversations."""
+        self.choices = data_choices(settings, tokenizer, may_sample)  # `core.Run` keeps them
+        reading = replace(reading, template_date=self.choices["template_date"])
+        sources = with_flags(sources, settings)
+        if not self.choices["streams"] or (len(sources) > 1 and any(source.weight is None for source in sources)):
+            sources = [replace(source, streaming=bool(source.streaming)) for source in sources]
         self._settings, self._best_on = settings, settings.best_on
         sources = [replace(s, val_path=settings.val_data, shares_val_path=len(sources) > 1) for s in sources]
         if settings.val_data and len(sources) > 1:
-            sources.append(Source(settings.val_data, "val_data", weight=0.0))
+            held = Source("", "val_data", encoding=getattr(settings, "encoding", "")).held_out_by(settings.val_data)
+            sources.append(replace(held, weight=0.0))
             self._best_on = self._best_on or "val_data"
         if self._best_on:
             check_names([self._best_on], sources, "--best_on")
         if len(sources) > 1 and any(s.weight is None and math.isinf(s.text_bytes) for s in sources):
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
-        self.sources = [MixSource(source, tokenizer, reading, settings) for source in sources]
+        self.sources = [MixSource(source, tokenizer, reading, settings, self.choices["samples"]) for source in sources]
         self.ingredients = self.sources  # the name that copies of the released sft.py use
         self._unseen = np.concatenate([source.unseen_hashes for source in self.sources])
+        self._leaks = LeakCheck([s.val_documents for s in self.sources if s.has_own_validation], tokenizer)
         self.val_sets: dict[str, Packed] = {}
+
+    def _trained(self, part: Documents) -> np.ndarray:
+        """A mask of the documents that are neither validation data nor copies of it."""
+        return self._leaks.without_copies(part, ~np.isin(part.hashes, self._unseen))
 
     def pack(self) -> None:
         """Cuts what has been read into rows of `settings.seq_len`, and fixes each source's share of them."""
         for source in self.sources:
-            source.pack(self._unseen, 1)
+            source.pack(self._trained, 1)
             if not len(source.packed[0]) and source.spec.weight != 0:
                 raise UserError(f"all of {source.spec.path} is also validation data: give other data for one.")
         total = sum(source.wanted_rows() for source in self.sources)
@@ -141,10 +171,10 @@ class Mix:
     def read_for(self, n_rows: float) -> None:
         """Reads huge sources as far as `n_rows` of the mix need, and far enough to tell if `epochs` ends sooner."""
         epochs = self._settings.epochs or math.inf
-        self.heaviest.pack(self._unseen, n_rows * self.heaviest.share / min(1, epochs) + 1)
+        self.heaviest.pack(self._trained, n_rows * self.heaviest.share / min(1, epochs) + 1)
         counts = self.counts(math.ceil(min(n_rows, epochs * len(self))))
         for source, count in zip(self.sources, counts, strict=True):
-            source.pack(self._unseen, count + len(counts))
+            source.pack(self._trained, count + len(counts))
 
     def __len__(self) -> int:
         return round(len(self.heaviest.rows) / self.heaviest.share)

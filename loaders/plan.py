@@ -1,15 +1,17 @@
 """Fits a tuning run to the model, the data and the machine, and prints its plan and its results."""
 
 import math
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 import core
 from core import Settings
+from loaders.cache import cache_dir_of
 from loaders.chat import RESPONSE_CUT
-from loaders.mixing import Mix, MixSource
+from loaders.mixing import Mix
+from loaders.preview import print_example
+from loaders.source import Source
 
 # Without a CUDA GPU, a default budget is capped at about half an hour of compute.
 _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
@@ -49,6 +51,17 @@ def fit_budget(settings: Settings, model: core.LanguageModel, mix: Mix, most_tok
         settings.epochs, settings.tokens = epochs, tokens
 
 
+def needs_little(settings: Settings, model: core.LanguageModel, sources: Sequence[Source]) -> bool:
+    """Whether the budget takes under a quarter of the data, at 4 bytes to a token and the largest default step."""
+    n_parameters, machine = core.count_parameters(model), _machine(settings)
+    tokens = _AFFORDABLE_FLOPS.get(machine, math.inf) / (6 * n_parameters)
+    if core.has_budget(settings):
+        trial = Settings(**vars(settings))
+        core.fill_in(trial, seq_len=min(model.context, 2048), global_tokens=2**16)
+        tokens = core.planned_rows(trial, None, n_parameters, machine) * trial.seq_len
+    return tokens < math.inf and 16 * tokens < sum(source.stored_bytes(cache_dir_of(settings)) for source in sources)
+
+
 def _epoch_rows(mix: Mix) -> int | None:
     return len(mix) if mix.heaviest.cached.is_complete else None
 
@@ -73,10 +86,10 @@ def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tok
     targets = sum(part.n_targets for part in parts) / sum(len(part.span) for part in parts)
     core.say(
         f"rows      {'at most ' if is_timed else ''}{n_rows:,} of {settings.seq_len} tokens, {fill:.1%} full; "
-        f"{targets:.1%} of the tokens are targets\n"
-        f"example   from {mix.heaviest.name}, with its targets between [[ and ]]:\n"
-        f"  | {_marked_example(mix.heaviest, tokenizer)}"
+        f"{targets:.1%} of the tokens are targets"
     )
+    documents = next(part for part in mix.heaviest.cached.parts if len(part.lengths))
+    print_example(mix.heaviest.name, documents.document(0), tokenizer)
 
 
 def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
@@ -95,28 +108,18 @@ def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
             f"{len(source.held_hashes):>9,} "
             f"{document_shares[index]:>13.1%} {token_shares[index]:>10.1%} {epochs[index]:>7.2f}"
         )
-        for note, count in source.cached.notes.most_common():
-            core.say(f"  {count:,} {note}")
-        if source.cached.notes[RESPONSE_CUT] > documents[index] / 4:
+        account = source.cached.account
+        for line in account.lines():
+            core.say(f"  {line}")
+        for line in source.val_documents.account.lines() if source.spec.validation else ():
+            core.say(f"  in its validation data, {line}")
+        if source.cached.first_share < 1 and not source.cached.is_complete:
+            core.say("  only an even sample is read, since the budget needs no more")
+        if account.counts[RESPONSE_CUT] > documents[index] / 4:
             core.warn(f"many responses in {names[index]} are cut, and will not teach when to stop: raise --seq_len.")
         if epochs[index] > _HEAVY_REPETITION and not is_timed:
             core.warn(f"{names[index]} is repeated {epochs[index]:.0f} times: lower its weight, or the budget.")
     return epochs @ tokens / n_rows
-
-
-def _marked_example(source: MixSource, tokenizer: core.Tokenizer) -> str:
-    """Decoded from the cache, so that it shows what the model really gets."""
-    document = next(part for part in source.cached.parts if len(part.lengths)).document(0)
-    text, seen = "", list[int]()
-    ids, is_target = core.read_pieces([(document, 0, len(document), 0)], len(document))
-    is_target[0] = False
-    for marked, group in groupby(zip(ids.tolist(), is_target, strict=True), key=lambda pair: pair[1]):
-        before = len(tokenizer.backend.decode(seen, skip_special_tokens=False))
-        seen += [number for number, _ in group]
-        piece = tokenizer.backend.decode(seen, skip_special_tokens=False)[before:]
-        piece = piece if len(piece) < 500 else f"{piece[:300]} ... {piece[-150:]}"
-        text += f"[[{piece}]]" if marked else piece
-    return text[:3000].replace("\n", "\n  | ")
 
 
 def print_before_and_after(run: core.Run, mix: Mix, groups: Iterable[str] = ()) -> None:

@@ -1,40 +1,37 @@
 """Reads records from local files: text, JSONL, JSON, CSV, Parquet and Arrow."""
 
 import csv
-import re
 import zlib
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice, zip_longest
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from json import JSONDecodeError, loads
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import core
 from core import UserError
-from loaders.shapes import MAX_DEPTH, nests_too_deep
+from loaders.account import Account
+from loaders.cells import MAX_DEPTH, decoded, nests_too_deep, without_nulls
+from loaders.data_files import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES
+from loaders.shapes import KNOWN_COLUMNS
+from loaders.tables import table_rows
 from loaders.text_files import content_suffix, open_text
+from loaders.turns import as_turns
 
-CODE_SUFFIXES = frozenset(
-    ".py .pyi .c .h .cc .cpp .hpp .cu .cs .go .rs .java .kt .scala .swift .js .jsx "
-    ".ts .tsx .rb .php .pl .lua .r .jl .hs .ml .ex .sh .sql .html .css".split()
-)
-_TEXT_SUFFIXES = CODE_SUFFIXES | {".txt", ".text", ".md", ".markdown", ".rst", ".tex"}
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_CSV_SUFFIXES = {".csv", ".tsv"}
-_ARROW_SUFFIXES = {".parquet", ".arrow"}
-TABLE_SUFFIXES = _JSON_SUFFIXES | _CSV_SUFFIXES | _ARROW_SUFFIXES
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|manifest|dataset_infos?|meta|metadata|stats)\.(md|txt|json)", re.I)
-LABELS_ENDING = "-labels.lst"  # of the file with the answers to a file of questions
-_USUAL_COLUMNS = frozenset(
-    "text content body document prompt response completion question answer input output instruction "
-    "year sentence phrase goal sol1 sol2 choices endings label".split()
-)
 _MAX_RECORD_CHARS = 2**26
 _MAX_JSON_CHARS = 2**31
 _DOCUMENT_CHARS = 8192
 _TOO_DEEP = f"nested over {MAX_DEPTH} levels deep"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str = ""  # guessed if empty
+    document_size: int = _DOCUMENT_CHARS  # the mean length at which plain text is cut
+    named_columns: Collection[str] = ()  # by the user, which helps to find a header
+    takes: Callable[[int], bool] = lambda number: True  # which rows are wanted; the others need not be parsed
+    account: Account = field(default_factory=Account)
 
 
 class Record(NamedTuple):
@@ -47,15 +44,20 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, origin: object, place: str, row: Any) -> "Record":
-        if not isinstance(row, dict):
-            return cls(str(origin), place, {}, "not an object with columns")
         if nests_too_deep(row):
             return cls(str(origin), place, {}, _TOO_DEEP)
-        if any(isinstance(value, str) and len(value) > _MAX_RECORD_CHARS for value in row.values()):
+        if isinstance(row, list) and as_turns(row):
+            row = {"messages": row}
+        if not isinstance(row, dict):
+            return cls(str(origin), place, {}, "not an object with columns")
+        columns = _unwrapped(_by_lower_case(row))
+        if any(isinstance(value, str) and len(value) > _MAX_RECORD_CHARS for value in columns.values()):
             return cls(str(origin), place, {}, f"a text of over {_MAX_RECORD_CHARS:,} characters")
-        # pandas writes a missing value as NaN, the only value that differs from itself.
-        columns = {str(name).strip().lower(): value if value == value else None for name, value in row.items()}
         return cls(str(origin), place, columns)
+
+    @classmethod
+    def of_arrow(cls, origin: object, place: str, row: dict[str, Any]) -> "Record":
+        return cls.of(origin, place, {name: without_nulls(value) for name, value in row.items()})
 
     @property
     def is_plain_text(self) -> bool:
@@ -66,54 +68,50 @@ class Record(NamedTuple):
         return UserError(f"{self.origin}, {self.place or 'as text'}: {error}. {remedy}.")
 
 
-def may_be_data(path: Path) -> bool:
-    return content_suffix(path) in _TEXT_SUFFIXES | TABLE_SUFFIXES and not _ABOUT_THE_DATA.fullmatch(path.name)
+def _by_lower_case(row: dict[Any, Any]) -> dict[str, Any]:
+    # pandas writes a missing value as NaN, the only value that differs from itself.
+    return {str(name).strip().lower(): value if value == value else None for name, value in row.items()}
 
 
-def find_data_files(pattern: str) -> list[Path]:
-    """The readable files that a pattern names. A file named on its own is taken whatever its suffix."""
-    files = core.list_files(pattern)
-    if len(files) == 1 and Path(pattern).is_file():
-        return files
-    texts = [path for path in files if content_suffix(path) in _TEXT_SUFFIXES]
-    tables = [path for path in files if content_suffix(path) in TABLE_SUFFIXES]
-    tables = [path for path in tables if not _ABOUT_THE_DATA.fullmatch(path.name)]
-    if sum(path.stat().st_size for path in texts) > sum(path.stat().st_size for path in tables):
-        tables = [path for path in tables if path.suffix.lower() not in (".json", ".csv", ".tsv")]  # likely config
-    else:
-        texts = [path for path in texts if not _ABOUT_THE_DATA.fullmatch(path.name)]
-    kept = {*texts, *tables}
-    if not kept:
-        raise UserError(f"{pattern} holds no data that can be read (text, JSONL, CSV, Parquet): check the path.")
-    if others := [path for path in files if path not in kept and not path.name.lower().endswith(LABELS_ENDING)]:
-        core.warn(f"skipping {len(others)} files in {pattern} that do not look like data, such as {others[0].name}.")
-    return [path for path in files if path in kept]
+def _unwrapped(columns: dict[str, Any]) -> dict[str, Any]:
+    """Lifts a row that is wrapped in one key, as in {"id": 1, "request": {"contents": ...}}."""
+    if any(name in KNOWN_COLUMNS and not isinstance(value, dict) for name, value in columns.items()):
+        return columns
+    inner = {name: _by_lower_case(row) for name, cell in columns.items() if isinstance(row := decoded(cell), dict)}
+    wrappers = [name for name, row in inner.items() if len(columns) == 1 or not KNOWN_COLUMNS.isdisjoint(row)]
+    if len(wrappers) != 1 or as_turns(columns[wrappers[0]]) or "preferred_output" in columns:
+        return columns
+    is_text = isinstance(columns[wrappers[0]], str) and KNOWN_COLUMNS.isdisjoint(inner[wrappers[0]])
+    if is_text:  # a template may want it as it is
+        return inner[wrappers[0]] | columns
+    return inner[wrappers[0]] | {name: value for name, value in columns.items() if name not in wrappers}
 
 
-def document_size(files: Sequence[Path]) -> int:
+def document_size(files: Sequence[Path], encoding: str) -> int:
     """The characters per document when plain text is cut: fewer for a small corpus, whatever its encoding."""
     missing = wanted = 64 * _DOCUMENT_CHARS
     for path in files:
         if missing and content_suffix(path) not in TABLE_SUFFIXES:
-            with open_text(path) as file:
+            with open_text(path, encoding) as file:
                 missing -= len(file.read(missing))
     return max(256, (wanted - missing) // 64)
 
 
-def read_records(path: Path, size: int = _DOCUMENT_CHARS) -> Iterator[Record]:
+def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     suffix = content_suffix(path)
-    if suffix in _JSON_SUFFIXES:
-        return _json_records(path)
-    if suffix in _CSV_SUFFIXES:
-        return csv_records(path)
-    if suffix in _ARROW_SUFFIXES:
-        return _arrow_records(path)
-    return (Record(str(path), "", {"text": text}) for text in _cut_text(path, size) if text.strip())
+    if suffix in JSON_SUFFIXES:
+        return _json_records(path, options)
+    if suffix in CSV_SUFFIXES:
+        return csv_records(path, options)
+    if suffix in ARROW_SUFFIXES:
+        return _arrow_records(path, options)
+    return (Record(str(path), "", {"text": text}) for text in _cut_text(path, options) if text.strip())
 
 
-def _cut_text(path: Path, size: int) -> Iterator[str]:
+def _cut_text(path: Path, options: ReadOptions) -> Iterator[str]:
     """Cuts at the end of a paragraph, else of a line or word, so that even one file has documents to hold out."""
-    with open_text(path) as file:
+    size = options.document_size
+    with open_text(path, options.encoding, options.account) as file:
         text = file.read(2 * size)
         while len(text) == 2 * size:
             longest = size // 8 + zlib.crc32(text[:64].encode()) % (size * 7 // 4)  # mixed lengths pack tightly
@@ -125,93 +123,75 @@ def _cut_text(path: Path, size: int) -> Iterator[str]:
         yield text
 
 
-def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_RECORD_CHARS), ""), 1):
-        if len(line) == _MAX_RECORD_CHARS:
-            raise UserError(f"{path}, line {number}: over {_MAX_RECORD_CHARS:,} characters: split the record.")
-        yield line
+def _bounded_lines(path: Path, options: ReadOptions) -> Iterator[str]:
+    with open_text(path, options.encoding, options.account) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_RECORD_CHARS), ""), 1):
+            if len(line) == _MAX_RECORD_CHARS:
+                raise UserError(f"{path}, line {number}: over {_MAX_RECORD_CHARS:,} characters: split the record.")
+            yield line
 
 
-def _json_records(path: Path) -> Iterator[Record]:
+def _json_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Reads JSON or JSONL. The content decides which, and not the suffix."""
-    with open_text(path) as file:
-        is_one_value = re.match(r"\s*(\[|\{\s*\n)", file.read(4096))
-    with open_text(path) as file:
-        if is_one_value:
-            yield from _array_records(path, file.read(_MAX_JSON_CHARS))
-            return
-        for number, line in enumerate(_bounded_lines(file, path), 1):
-            if not line.isspace():
-                try:
-                    row = loads(line, strict=False)
-                except (ValueError, RecursionError) as error:
-                    fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON"
-                    yield Record(str(path), f"line {number}", {}, fault)
-                else:
-                    yield Record.of(path, f"line {number}", row)
+    with open_text(path, options.encoding, options.account) as file:
+        filled = filter(str.strip, iter(lambda: file.readline(_MAX_RECORD_CHARS), ""))
+        first, second = next(filled, "").strip(), next(filled, "").strip()
+    is_whole_line = first[:1] + first[-1:] == "{}" or (first[:1] + first[-1:] == "[]" and second[:1] == "[")
+    is_wrapper = content_suffix(path) == ".json" and not second
+    is_one_value = is_wrapper or (not is_whole_line and (first[:1] == "[" or first[-1:] in ("{", "[")))
+    del first, second
+    if is_one_value:
+        with open_text(path, options.encoding) as file:
+            yield from _array_records(path, file.read(_MAX_JSON_CHARS), options)
+        return
+    for number, line in enumerate(_bounded_lines(path, options), 1):
+        if options.takes(number) and not line.isspace():
+            try:
+                row = loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON"
+                yield Record(str(path), f"line {number}", {}, fault)
+            else:
+                yield Record.of(path, f"line {number}", row)
 
 
-def _array_records(path: Path, text: str) -> Iterator[Record]:
+def _array_records(path: Path, text: str, options: ReadOptions) -> Iterator[Record]:
     if len(text) == _MAX_JSON_CHARS:
         raise UserError(f"{path} is one JSON value of over {_MAX_JSON_CHARS:,} characters: save it as JSONL.")
     try:
-        rows = loads(text, strict=False)
+        value = loads(text, strict=False) if text.strip() else []
     except (ValueError, RecursionError) as error:
         place = f", line {error.lineno}" if isinstance(error, JSONDecodeError) else ""
         fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON, or cut short"
         raise UserError(f"{path}{place}: {fault}: mend the file.") from None
-    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-        yield Record.of(path, f"item {number}", row)
+    for number, row in enumerate(_rows_in(value, options.account), 1):
+        if options.takes(number):
+            yield Record.of(path, f"item {number}", row)
 
 
-def csv_records(path: Path) -> Iterator[Record]:
-    """Every cell stays text: "007" is not a number, nor "NA" missing."""
+def _rows_in(value: Any, account: Account) -> list[Any]:
+    """A file's rows may be wrapped in one key, as in {"version": 2, "data": [...]}."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict) or any(isinstance(_by_lower_case(value).get(name), str) for name in KNOWN_COLUMNS):
+        return [value]
+    lists = [key for key, rows in value.items() if rows and isinstance(rows, list) and isinstance(rows[0], dict | list)]
+    if len(lists) != 1 or as_turns(value[lists[0]]) or "messages" in value:
+        return [value]
+    account.name("unread beside the list of rows", (key for key in value if key not in lists))
+    return value[lists[0]]
+
+
+def csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(_MAX_RECORD_CHARS)
-    with open_text(path) as file:
-        lines = _bounded_lines(file, path)
-        top = list(islice(lines, 10))
-        skipped, delimiter = _find_header(top, "\t" if content_suffix(path) == ".tsv" else ",")
-        spaced = any(f"{delimiter} " in header for header in top[skipped : skipped + 1])  # typed as "a, b, c"
-        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and not _is_quoted_tsv(path) else csv.QUOTE_MINIMAL
-        reader = csv.reader(
-            chain(top[skipped:], lines), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
-        )
-        try:
-            header = next(reader, [])
-            for cells in reader:
-                place = f"line {skipped + reader.line_num}"
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    yield Record(str(path), place, {}, "more cells than the header has")
-                elif any(cell.strip() for cell in cells) and cells != header:
-                    yield Record.of(path, place, dict(zip_longest(header, cells[: len(header)], fillvalue="")))
-        except csv.Error as error:
-            fault = f"a cell of over {_MAX_RECORD_CHARS:,} characters" if "limit" in str(error) else error
-            raise UserError(f"{path}, line {skipped + reader.line_num}: {fault}: check its quotation marks.") from None
+    rows = table_rows(path, lambda: _bounded_lines(path, options), options.named_columns, options.account)
+    for number, (line, row) in enumerate(rows, 1):
+        if options.takes(number):
+            place = f"line {line}"
+            yield Record.of(path, place, row) if row else Record(str(path), place, {}, "more cells than the header has")
 
 
-def _is_quoted_tsv(path: Path) -> bool:
-    """Many tab-separated files never quote, and then a cell that begins with a quotation mark would swallow rows."""
-    with open_text(path) as file, suppress(csv.Error):
-        deque(csv.reader(file, delimiter="\t", strict=True), maxlen=0)
-        return True
-    return False
-
-
-def _find_header(top: list[str], usual: str) -> tuple[int, str]:
-    """The line and delimiter that give the most known column names; else the first line that is not blank."""
-    options = [(number, mark) for number, line in enumerate(top) if line.strip() for mark in (usual, *",;\t|")]
-
-    def merit(option: tuple[int, str]) -> tuple[int, int, int]:
-        number, delimiter = option
-        cells = [cell.strip(' "\n').lower() for cell in top[number].split(delimiter)]
-        could_be_header = number == options[0][0] or max(map(len, cells)) < 40
-        n_known = len(_USUAL_COLUMNS.intersection(cells)) if could_be_header else 0
-        return n_known, -number, len(cells)
-
-    return max(options, key=merit, default=(0, usual))
-
-
-def _arrow_records(path: Path) -> Iterator[Record]:
+def _arrow_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     with core.needs(f"reading {path}", "pip install datasets"):
         import pyarrow
         import pyarrow.parquet
@@ -227,7 +207,11 @@ def _arrow_records(path: Path) -> Iterator[Record]:
                 batches = map(table.get_batch, range(table.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Record.of(path, f"row {number}", row)
+            numbers = count(1)
+            for batch in batches:
+                taken = {i: n for i, n in zip(range(len(batch)), numbers, strict=False) if options.takes(n)}
+                rows = batch if len(taken) == len(batch) else batch.take(pyarrow.array(taken, "int64"))
+                for number, row in zip(taken.values(), rows.to_pylist(), strict=True):
+                    yield Record.of_arrow(path, f"row {number}", row)
     except (pyarrow.ArrowException, OSError):
         raise UserError(f"{path} is truncated, damaged or only a git-LFS pointer: download it again.") from None

@@ -1,181 +1,267 @@
-"""Recognises what a record holds: a document, a pair or a conversation."""
+"""Recognises what a record holds, a document, a conversation or token ids, and which of it are targets."""
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from json import dumps, loads
 from typing import Any, NamedTuple
 
+import core
 from core import UserError
+from loaders.account import Account
+from loaders.cells import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false, without_nulls
+from loaders.turns import IN_PROMPT, NO_TARGET, THOUGHT, Message, as_turns, has_known_roles, messages_of, tools_of
 
 _TEXT_COLUMNS = ("text", "content", "body", "document")
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
 _PAIR_COLUMNS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "response"), ("prompt", "completion"),
     ("question", "answer"), ("question", "response"), ("input", "output"),
 )  # fmt: skip
-_ROLES = {
-    "system": "system", "developer": "system", "user": "user", "human": "user",
-    "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant",
-    "function_call": "assistant", "tool_call": "assistant",
-    "tool": "tool", "function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool",
+_PREFERENCE_COLUMNS = {
+    "chosen": "rejected", "chosen_response": "rejected_response", "response_chosen": "response_rejected",
+    "preferred_output": "non_preferred_output",
 }  # fmt: skip
-
-MAX_DEPTH = 100
-_MAX_TURNS = 2000  # finding the responses renders the conversation once for each
-
-Message = dict[str, Any]
-
-
-class BadRow(Exception):
-    """A record that is wrong. It stops the run, unless `skip_bad_rows` is set."""
-
-
-class EmptyRow(Exception):
-    """A record with nothing to learn from. It is skipped and counted."""
+_SYSTEM_COLUMNS = ("system", "system_prompt", "systeminstruction", "system_instruction")
+_MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
+KNOWN_COLUMNS = frozenset(
+    [*_TEXT_COLUMNS, *_CHAT_COLUMNS, *(name for pair in _PAIR_COLUMNS for name in pair), "chosen", "input_ids"]
+)
+_MAX_CONVERSATION_CHARS = 2**21
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
-    is_pair: bool = False
+    is_pair: bool = False  # from a prompt and a response that are both text
 
 
-def nests_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return False
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return True
+class TokenIds(NamedTuple):
+    ids: list[int]
+    is_target: list[bool] | None  # None if the data does not say
 
 
-def cell_text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-        value = "".join(part["text"] for part in value)
-    if not isinstance(value, str | int | float):
-        raise BadRow(f"{name!r} holds {'null' if value is None else f'a {type(value).__name__}'} and not text")
-    return str(value).encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+Example = str | Conversation | TokenIds
 
 
-def column(columns: Mapping[str, Any], name: str) -> Any:
-    if name.strip().lower() not in columns:
-        raise BadRow(f"no column {name!r}, only {list(columns)}")
-    return columns[name.strip().lower()]
+def text_of(example: Example) -> str:
+    """Equal for copies. Its hash orders and holds out documents, so stored runs depend on it."""
+    if isinstance(example, str):
+        return example
+    if isinstance(example, TokenIds):
+        return str(example.ids)
+    return "\n".join(message["content"] + str(message.get("tool_calls", "")) for message in example.messages)
 
 
-def fill_template(template: str, columns: Mapping[str, Any]) -> str:
-    """Replaces each {column}, and nothing else: no attribute, index or format is evaluated."""
-    cells = []
+class Cells:
+    """A record's columns, and which of them have been read."""
 
-    def fill(match: re.Match[str]) -> str:
-        if match[1] is None:  # {{ or }} stands for one brace
-            return match[0][0]
-        if (value := column(columns, match[1])) is None:
-            raise BadRow(f"{match[1]!r} holds null and not text; the columns are {list(columns)}")
-        cells.append(cell_text(value, match[1]))
-        return cells[-1]
+    def __init__(self, columns: Mapping[str, Any], account: Account | None = None) -> None:
+        self.columns, self.account, self.taken = columns, account or Account(), set[str]()
 
-    text = re.sub(r"\{\{|\}\}|\{(\w[\w .-]*)\}", fill, template)
-    if not cells:
-        raise UserError(f"the template {template!r} names no column: write one as {{text}}.")
-    if not "".join(cells).strip():
-        raise EmptyRow("empty text")
-    return text
+    def take(self, name: str) -> Any:
+        value = column(self.columns, name)
+        self.taken.add(name.strip().lower())
+        return value
+
+    def first_filled(self, *names: str) -> str:
+        return next((name for name in names if not is_blank(self.columns.get(name))), "")
+
+    def take_any(self, *names: str) -> Any:
+        """The first of these that has a value, if any."""
+        return self.take(name) if (name := self.first_filled(*names)) else None
+
+    def name_unread(self) -> None:
+        unread = [name for name, value in self.columns.items() if name not in self.taken and not is_blank(value)]
+        self.account.name("unread columns", (name or "(unnamed)" for name in unread))
 
 
-def recognise(
-    columns: Mapping[str, Any], prompt_field: str = "", response_field: str = "", *, prefer_text: bool
-) -> str | Conversation:
+def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *, prefer_text: bool) -> Example:
+    columns = cells.columns
     text = next((name for name in _TEXT_COLUMNS if name in columns), None)
-    chat = next((name for name in _CHAT_COLUMNS if columns.get(name) is not None), None)
-    pair = next((pair for pair in _PAIR_COLUMNS if all(name in columns for name in pair)), None)
-    if prompt_field or response_field:
-        usual = pair or [next((p[side] for p in _PAIR_COLUMNS if p[side] in columns), "prompt") for side in (0, 1)]
-        return _pair(columns, prompt_field or usual[0], response_field or usual[1])
-    if text and prefer_text:
+    if text and prefer_text and not (prompt_field or response_field):
         if columns[text] is None:
             raise BadRow(f"{text!r} holds null and not text; the columns are {list(columns)}")
-        return cell_text(columns[text], text)
+        return cell_text(cells.take(text), text)
+    better = next((name for name, worse in _PREFERENCE_COLUMNS.items() if {name, worse} <= columns.keys()), "")
+    chat = next((name for name in _CHAT_COLUMNS if columns.get(name) is not None), None)
+    pair = next((pair for pair in _PAIR_COLUMNS if all(name in columns for name in pair)), None)
+    if better and not response_field and (cells.first_filled(better) or not (chat or pair)):
+        raise UserError(
+            f"this is a preference dataset: to tune on its better answers, give sft.py --response_field={better}."
+        )
+    if prompt_field or response_field:
+        prompt, response = pair or [next((p[i] for p in _PAIR_COLUMNS if p[i] in columns), "") for i in (0, 1)]
+        if not (response_field or response):
+            raise BadRow(f"no known column for the response, only {list(columns)}: give --response_field")
+        return _pair(cells, prompt_field or prompt or chat or "", response_field or response)
     if chat:
-        return _conversation(decoded(columns[chat]), columns)
-    if {"chosen", "rejected"} <= columns.keys():
-        raise UserError("this is a preference dataset: to tune on its better answers, give --response_field=chosen.")
+        return _conversation(_turns_in(cells, chat), cells)
     if pair:
-        return _pair(columns, *pair)
-    remedy = "name the text column 'text'" if prefer_text else "give --prompt_field and --response_field"
-    raise BadRow(f"no known columns, only {list(columns)}: {remedy}")
+        return _pair(cells, *pair)
+    if "input_ids" in columns:
+        return _token_ids(cells)
+    lists = [name for name, value in columns.items() if (turns := as_turns(value)) and has_known_roles(turns)]
+    if len(lists) == 1:
+        cells.account.name("read as the conversation", lists)
+        return _conversation(_turns_in(cells, lists[0]), cells)
+    raise BadRow(f"no known columns, only {list(columns)}: {_remedy(columns, text, prefer_text)}")
 
 
-def decoded(value: Any) -> Any:
-    """Tables often keep a nested value as JSON text."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(value, str) and not nests_too_deep(nested := loads(value)):
-            return nested
-    return value
+def _remedy(columns: Mapping[str, Any], text: str | None, prefer_text: bool) -> str:
+    n_usable = sum(isinstance(value, str | int | float) or bool(as_turns(value)) for value in columns.values())
+    if prefer_text:
+        return "name the text column 'text'" if n_usable else "give each row a 'text' at its top level"
+    if n_usable < 2:
+        return "train on documents with cpt.py" if text else "give each row 'messages', or 'prompt' and 'response'"
+    return "give --prompt_field and --response_field" + (", or train on documents with cpt.py" if text else "")
 
 
-def _pair(columns: Mapping[str, Any], prompt_name: str, response_name: str) -> Conversation:
-    prompt, response = column(columns, prompt_name), column(columns, response_name)
-    if isinstance(response, list) and len(response) > 1 and isinstance(response[0], dict) and "role" in response[0]:
-        repeats_prompt = not isinstance(prompt, list) or prompt[:1] == response[:1]  # as preference datasets do
-        return _conversation(response if repeats_prompt else prompt + response, columns)
-    if not isinstance(prompt, list):
-        if prompt is None or not cell_text(prompt, prompt_name).strip():
-            raise EmptyRow("empty prompt")
-        parts = [columns.get(name) for name in ("input", "context") if name not in (prompt_name, response_name)]
-        texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
-        prompt = "\n\n".join(filter(str.strip, texts))
-    asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+def _turns_in(cells: Cells, name: str) -> list[Message]:
+    if (turns := as_turns(cells.take(name))) is None:
+        raise BadRow("the conversation is not a list of turns, each with a 'role' or 'from'")
+    return messages_of(turns, cells.account)
+
+
+def _messages_or_text(cells: Cells, name: str, is_surely_chat: bool = False) -> list[Message] | str:
+    """A text is taken for turns only if all its roles are known: a response may well be JSON."""
+    value = cells.take(name)
+    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference files
+        value = value["messages"]
+    turns = as_turns(value)
+    if turns and (not isinstance(value, str) or (is_surely_chat and has_known_roles(turns))):
+        return messages_of(turns, cells.account)
+    return "" if is_blank(value) else cell_text(value, name)
+
+
+def _pair(cells: Cells, prompt_name: str, response_name: str) -> Conversation:
+    prompt_name, response_name = prompt_name.strip().lower(), response_name.strip().lower()
+    others = _PREFERENCE_COLUMNS | {worse: better for better, worse in _PREFERENCE_COLUMNS.items()}
+    other_name = cells.first_filled(others.get(response_name, ""))
+    prompt = _messages_or_text(cells, prompt_name, is_surely_chat=True) if prompt_name else ""
+    spelled = as_turns(column(cells.columns, response_name)) or []
+    is_chat = bool(other_name) or not (prompt and isinstance(prompt, str)) or _answers(spelled, prompt)
+    response = _messages_or_text(cells, response_name, is_chat)
+    other = _messages_or_text(Cells(cells.columns), other_name, is_chat) if other_name else ""
+    if not prompt_name and isinstance(response, str):
+        if not (other and isinstance(other, str)):
+            raise BadRow(f"no known column for the prompt, only {list(cells.columns)}: give --prompt_field")
+        prompt, response = _implied_prompt(response, other)
+
     answered = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
-    return _conversation(asked + answered, columns)._replace(is_pair=not isinstance(prompt, list))
+    if isinstance(response, str) and (thought := cells.take_any(THOUGHT, "thinking")):
+        answered[0][THOUGHT] = cell_text(thought, "the thought")
+    is_whole = len(answered) > 1 and answered[0]["role"] != "assistant"  # it repeats the prompt
+    if isinstance(prompt, list):
+        n_repeated = _n_shared(prompt, answered) if len(answered) > 1 else 0
+        return _conversation(answered if n_repeated else prompt + answered, cells, n_repeated or len(prompt))
+    if is_whole:
+        return _conversation(answered, cells, _n_shared(answered, other) if isinstance(other, list) else 0)
+    if not prompt.strip():
+        raise EmptyRow("empty prompt")
+    parts = [cells.take_any(name) for name in ("input", "context") if name not in (prompt_name, response_name)]
+    texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
+    asked = [*_history(cells), {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
+    return _conversation(asked + answered, cells, len(asked) if other_name else 0)._replace(is_pair=True)
 
 
-def _conversation(turns: Any, columns: Mapping[str, Any]) -> Conversation:
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise BadRow("the conversation is not a list of turns")
-    if len(turns) > _MAX_TURNS:
-        raise BadRow(f"the conversation has over {_MAX_TURNS:,} turns")
-    messages = [_message(turn) for turn in turns]
-    while messages and messages[-1]["role"] != "assistant":  # nothing after the last response is learned from
-        messages.pop()
-    if not messages:
-        raise EmptyRow("no assistant turn")
-    if any(m["role"] == "assistant" and not m["content"].strip() and "tool_calls" not in m for m in messages):
+def _answers(turns: list[dict[str, Any]], prompt: list[Message] | str) -> bool:
+    """Whether these are one response, or a conversation about this prompt."""
+    if len(turns) == 1:
+        return str(turns[0].get("role") or turns[0].get("from")).lower() in ("assistant", "gpt")
+    return any(prompt in turn.values() for turn in turns)
+
+
+def _n_shared(one: list[Message], other: list[Message]) -> int:
+    return core.shared_length(
+        *([(m["role"], m["content"], m.get("tool_calls")) for m in side] for side in (one, other))
+    )
+
+
+def _implied_prompt(chosen: str, rejected: str) -> tuple[list[Message] | str, str]:
+    """The prompt that two texts begin with, and the rest of the first."""
+    shared = chosen[: core.shared_length(chosen, rejected)]
+    if re.match(r"\s*Human: ", shared) and "\n\nAssistant:" in shared:  # as in Anthropic's hh-rlhf
+        asked = shared.rpartition("\n\nAssistant:")[0]
+        _, *pieces = re.split(r"(?:^\s*|\n\n)(Human|Assistant): ?", asked)
+        turns = [{"from": who, "value": text} for who, text in zip(pieces[::2], pieces[1::2], strict=True)]
+        return messages_of(turns, Account()), chosen[len(asked) :].removeprefix("\n\nAssistant:").lstrip(" ")
+    words = shared[: max(shared.rfind(" "), shared.rfind("\n") + 1, 0)] or shared.strip()
+    return words, chosen[len(words) :]
+
+
+def _history(cells: Cells) -> list[Message]:
+    """Alpaca's earlier exchanges. A column of that name that holds other things is left unread."""
+    history = decoded(cells.columns.get("history"))
+    if isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history):
+        history = [{"role": r, "content": c} for item in history for r, c in zip(("user", "gpt"), item, strict=True)]
+    if (turns := as_turns(history)) is None:
+        return []
+    cells.take("history")
+    return messages_of(turns, cells.account)
+
+
+def _conversation(messages: list[Message], cells: Cells, n_prompt_turns: int = 0) -> Conversation:
+    _heed_label(cells)
+    for message in messages[:n_prompt_turns]:
+        if message["role"] == "assistant":
+            message.setdefault(NO_TARGET, IN_PROMPT)
+    responses = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    targets = [n for n in responses if NO_TARGET not in messages[n]]
+    if not targets:
+        raise EmptyRow("no turn that is a target" if responses else "no assistant turn")
+    if any(not messages[n]["content"].strip() and "tool_calls" not in messages[n] for n in targets):
         raise EmptyRow("empty response")
-    system = columns.get("system") or columns.get("system_prompt")
-    if system and messages[0]["role"] != "system":
+    if sum(len(m["content"]) + len(str(m.get(THOUGHT, ""))) for m in messages) > _MAX_CONVERSATION_CHARS:
+        raise BadRow(f"the conversation has over {_MAX_CONVERSATION_CHARS:,} characters")
+    if len(targets) < len(responses):
+        cells.account.count("have assistant's turns that are only context, as the data says")
+    if targets[-1] + 1 < len(messages):
+        cells.account.count("lost the turns after their last target")
+    messages = messages[: targets[-1] + 1]
+    if messages[0]["role"] != "system" and (system := cells.take_any(*_SYSTEM_COLUMNS)):
+        if isinstance(gemini := decoded(system), dict) and "parts" in gemini:
+            system = messages_of([gemini | {"role": "system"}], cells.account)[0]["content"]
         messages.insert(0, {"role": "system", "content": cell_text(system, "system")})
-    tools = decoded(columns.get("tools"))
-    return Conversation(messages, tools if isinstance(tools, list) and tools else None)
+    tools = tools_of(cells.take_any("tools"), cells.take_any("functions"))
+    if _has_filler_nulls(tools):  # JSON that was exported from Arrow
+        tools, messages = without_nulls(tools), without_nulls(messages)
+    return Conversation(messages, tools or None)
 
 
-def _message(turn: Mapping[str, Any]) -> Message:
-    turn = {key.lower(): value for key, value in turn.items() if value is not None}  # Arrow fills gaps with nulls
-    speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
-    if speaker not in _ROLES:
-        raise BadRow(f"the role {speaker[:40]!r} is unknown")
-    if _ROLES[speaker] == "user" and not turn.keys() & {"content", "value"}:
-        raise EmptyRow("a user's turn with no text")
-    content = turn.pop("content", None) if "content" in turn else turn.pop("value", "")
-    calls = decoded(turn.pop("tool_calls", None) or turn.pop("function_call", None))
-    if speaker in ("function_call", "tool_call"):
-        content, calls = "", decoded(content)
-    if _ROLES[speaker] == "tool" and isinstance(content, dict):
-        content = dumps(content, ensure_ascii=False)
-    message = turn | {"role": _ROLES[speaker], "content": cell_text(content, "content")}
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message
+def _has_filler_nulls(value: Any) -> bool:
+    """No schema describes a parameter as null."""
+    if isinstance(value, dict):
+        properties = value.get("properties")
+        return (isinstance(properties, dict) and None in properties.values()) or _has_filler_nulls([*value.values()])
+    return isinstance(value, list) and any(map(_has_filler_nulls, value))
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    """As templates expect it: under "function", and with the arguments as an object."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow("a tool call has no name")
-    named = {"name": function["name"], "arguments": decoded(function.get("arguments") or {})}
-    if call.get("id"):
-        return {"id": call["id"], "type": "function", "function": named}
-    return {"type": "function", "function": named}
+def _heed_label(cells: Cells) -> None:
+    """KTO's rows. Elsewhere than beside a `completion`, a label of 0 or 1 is more likely a class."""
+    for name in sorted({"label", "kto_tag"} & cells.columns.keys() - cells.taken):
+        text = str(cells.columns[name]).strip().lower()
+        is_kto = name == "kto_tag" or "completion" in cells.columns
+        is_verdict = text in ("true", "false") or (is_kto and text in ("0", "1", "0.0", "1.0"))
+        if is_verdict and is_false(cells.take(name)):
+            raise EmptyRow(f"`{name}` is false")
+
+
+def _token_ids(cells: Cells) -> TokenIds:
+    def numbers(name: str) -> list[int]:
+        values = decoded(cells.take(name))
+        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
+            raise BadRow(f"{name!r} is not a list of whole numbers")
+        if name != "input_ids" and len(values) != len(ids):
+            raise BadRow(f"{name!r} and 'input_ids' differ in length")
+        return values
+
+    ids = numbers("input_ids")
+    masks = [numbers(name) for name in _MASK_COLUMNS if cells.first_filled(name)]
+    if cells.first_filled("labels") and isinstance(decoded(cells.columns["labels"]), list):  # else it is a class
+        labels = numbers("labels")
+        if any(label not in (number, -100) for number, label in zip(ids, labels, strict=True)):
+            raise BadRow("each of 'labels' must be -100 or the id at the same place in 'input_ids', not shifted")
+        masks.append([label != -100 for label in labels])
+    attended = numbers("attention_mask") if cells.first_filled("attention_mask") else [1] * len(ids)
+    places = [place for place, is_real in enumerate(attended) if is_real]  # the others are padding
+    is_target = [all(mask[place] for mask in masks) for place in places] if masks else None
+    return TokenIds([ids[place] for place in places], is_target)

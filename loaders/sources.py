@@ -1,160 +1,38 @@
-"""Data sources: how they are parsed from the flags, which files they have, and the order of their records."""
+"""Parses the sources that the flags name, with their weights."""
 
 import math
 import os
 import re
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import chain, islice
+from dataclasses import replace
 from json import loads
 from pathlib import Path
 from typing import Any
 
 import core
 from core import UserError
-from interop.hub import looks_like_hub_id
-from loaders.cache import build_once, files_digest
-from loaders.hf_datasets import dataset_shards, hub_commit, is_saved_dataset, open_dataset
-from loaders.readers import (
-    CODE_SUFFIXES,
-    TABLE_SUFFIXES,
-    Record,
-    document_size,
-    find_data_files,
-    may_be_data,
-    read_records,
-)
-from loaders.shapes import column, nests_too_deep
-from loaders.text_files import COMPRESSED_SUFFIXES, content_suffix, open_text
+from loaders.cells import nests_too_deep
+from loaders.data_files import may_be_data, warn_of_unread
+from loaders.hf_datasets import is_saved_dataset
+from loaders.source import Source, is_local
+from loaders.text_files import read_text
 
-_HUGE_BYTES = 2**28
 _SOURCE_KEYS: dict[str, Any] = {"weight": float, "streaming": bool, "where": dict} | dict.fromkeys(
-    ["path", "name", "subset", "split", "val_split", "revision", "template"], str
+    ["path", "name", "subset", "split", "val_split", "revision", "template", "encoding"], str
 )
 
 
-def _is_local(path: str) -> bool:
-    is_file_name = content_suffix(Path(path)) in {*TABLE_SUFFIXES, ".txt"}
-    return "/" not in path or is_file_name or not looks_like_hub_id(path)
-
-
-@dataclass(frozen=True)
-class Source:
-    path: str  # a file, folder, glob or Hub id
-    name: str = ""
-    weight: float | None = None  # None: by its size
-    subset: str = ""
-    split: str = ""
-    val_split: str = ""
-    revision: str = ""
-    streaming: bool = False
-    template: str = ""
-    where: dict[str, Any] = field(default_factory=dict)
-    val_path: str = ""  # validation data, whose files are not trained on even if they lie within `path`
-    shares_val_path: bool = False  # `val_path` validates a whole mix, and not this source alone
-    only_loose_files: bool = False  # only the files directly in `path`, and none of its sub-folders
-
-    @property
-    def is_on_hub(self) -> bool:
-        return not _is_local(self.path)
-
-    @property
-    def needs_datasets(self) -> bool:
-        return self.is_on_hub or bool(self.subset) or is_saved_dataset(Path(self.path))
-
-    @cached_property
-    def _files_by_split(self) -> dict[str | None, list[Path]]:
-        has_held_files = self.val_path and _is_local(self.val_path)
-        held = {path.resolve() for path in core.list_files(self.val_path)} if has_held_files else set()
-        by_split = defaultdict(list)
-        for path in find_data_files(self.path):
-            if path.resolve() not in held and (not self.only_loose_files or path.parent == Path(self.path)):
-                by_split[None if content_suffix(path) in CODE_SUFFIXES else core.split_of(path)].append(path)
-        return by_split
-
-    @cached_property
-    def files(self) -> list[Path]:
-        """The files of its split. If any is named for training, those named for validation or test are left out."""
-        if self.needs_datasets:
-            return [] if self.is_on_hub else core.list_files(self.path)
-        by_split, wanted = self._files_by_split, core.split_of(Path(self.split or "train"))
-        files = sorted(chain(*by_split.values()))
-        if wanted != "train":
-            files = by_split[wanted] if wanted else [path for path in files if self.split in path.as_posix()]
-        elif by_split["train"] and (others := by_split["val"] + by_split["test"]):
-            core.say(f"not training on {len(others)} files named for validation or testing, such as {others[0]}")
-            files = sorted(by_split["train"] + by_split[None])
-        if not files and self.split:
-            raise UserError(f"{self.path} has no file named for the split {self.split!r}: check the name.")
-        if not files:
-            raise UserError(f"all of {self.path} is also validation data: give other data for one of the two.")
-        return files
-
-    @cached_property
-    def validation(self) -> "Source | None":
-        """Its own validation data, if it has any."""
-        if self.val_path and not self.shares_val_path:
-            return Source(self.val_path, self.name, template=self.template, where=self.where)
-        if self.val_split:
-            return replace(self, split=self.val_split, val_split="")
-        has_files = not self.needs_datasets and all(self._files_by_split[split] for split in ("train", "val"))
-        return replace(self, split="val") if has_files and self.split in ("", "train") else None
-
-    @cached_property
-    def text_bytes(self) -> float:
-        """Roughly how much text it holds; infinite for a stream, whose size is unknown."""
-        if self.is_on_hub:
-            return math.inf if self.streaming else 0
-        return sum(
-            p.stat().st_size * (3 if p.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet") else 1) for p in self.files
-        )
-
-    @property
-    def is_huge(self) -> bool:
-        """Whether it is read only as far as the budget needs."""
-        return self.streaming or self.text_bytes > _HUGE_BYTES
-
-    @cached_property
-    def content_key(self) -> str:
-        """Identifies its text in cache keys. A Hub dataset is identified by name, so that the cache works offline."""
-        content = self.path if self.is_on_hub else files_digest(self.files)
-        chosen = (self.subset, self.split, self.revision) if self.needs_datasets else ()
-        return repr((content, chosen, self.template, sorted(self.where.items())))
-
-    def records(self, cache: Path, *, interleaved: bool) -> Iterator[Record]:
-        """All records, in a fixed order. If `interleaved`, any prefix of them comes from many of its files."""
-        if self.needs_datasets:
-            revision = self._pinned_revision(cache) if self.is_on_hub else ""
-            dataset = open_dataset(self.path, self.subset, self.split or "train", revision, self.streaming)
-            readers = dataset_shards(dataset, self.path)
-        else:
-            size = document_size(self.files)
-            readers = [read_records(path, size) for path in self.files]
-        return _interleave(readers, 8 if self.is_on_hub else 64) if interleaved else chain(*readers)
-
-    def keeps(self, record: Record) -> bool:
-        """Whether the record passes `where`."""
-        allowed = {name: value if isinstance(value, list) else [value] for name, value in self.where.items()}
-        return all(str(column(record.columns, name)) in map(str, values) for name, values in allowed.items())
-
-    def _pinned_revision(self, cache: Path) -> str:
-        def pin(folder: Path) -> None:
-            (folder / "commit").write_text(hub_commit(self.path, self.revision))
-
-        return (build_once(cache, ["commit", self.path, self.revision], pin) / "commit").read_text()
-
-
-def _interleave(readers: list[Iterator[Record]], n_open: int) -> Iterator[Record]:
-    waiting = [readers[core.shuffled(place, len(readers), seed=0)] for place in range(len(readers))]
-    turns: deque[Iterator[Record]] = deque()
-    while turns or waiting:
-        reader = waiting.pop() if waiting and len(turns) < n_open else turns.popleft()
-        if records := list(islice(reader, 16)):
-            yield from records
-            turns.append(reader)
+def with_flags(sources: Sequence[Source], settings: core.Settings) -> list[Source]:
+    """Applies the flags that a source does not set for itself. A copy of an older recipe has none of them."""
+    has_hub = any(source.is_on_hub for source in sources)
+    changed = []
+    for source in sources:
+        names = ["encoding"]
+        if source.is_on_hub or not has_hub:  # beside a Hub dataset, they are meant for that
+            names += ["subset", "split", "val_split"]
+        changed.append(replace(source, **{n: getattr(source, n) or getattr(settings, n, "") for n in names}))
+    return changed
 
 
 def _named(sources: Sequence[Source]) -> list[Source]:
@@ -177,13 +55,13 @@ def _named(sources: Sequence[Source]) -> list[Source]:
 
 
 def listed_sources(data: str, *, streaming: bool = True) -> list[Source]:
-    """One source for each name between commas, or those of a JSON list. `streaming` applies to bare Hub ids."""
+    """One source for each name between commas, or those of a JSON list. `streaming` applies to Hub ids."""
     if not data:
         raise UserError("there is nothing to train on: give a file, folder, glob or Hub id as --data.")
     if re.match(r"\s*\[\s*\{", data):
-        return described_sources(data)
+        return described_sources(data, streaming=streaming)
     paths = [data] if Path(data).exists() else [os.path.expanduser(path.strip()) for path in data.split(",")]
-    return _named([Source(path, streaming=streaming and not _is_local(path)) for path in paths])
+    return _named([Source(path, streaming=streaming and not is_local(path)) for path in paths])
 
 
 def corpus_sources(data: str) -> list[Source]:
@@ -191,28 +69,33 @@ def corpus_sources(data: str) -> list[Source]:
     root = Path(data)
     if not data or not os.path.isdir(data) or is_saved_dataset(root):
         return listed_sources(data)
-    files = [path for path in core.list_files(data) if may_be_data(path)]
+    everything = core.list_files(data)
+    files = list(filter(may_be_data, everything))
     names = sorted({path.relative_to(root).parts[0] for path in files if path.parent != root})
-    splits = {name: split for name in names if (split := core.split_of(Path(name, "-")))}
-    if not names or "train" in splits.values():
+    by_folder = core.splits_of([root / name / "-" for name in (*names, "-")])
+    splits = {path.parent.name: split for path, split in by_folder.items() if split}
+    loose = core.splits_of([path for path in files if path.parent == root])
+    if not names or "train" in splits.values() or ("train" in loose.values() and len(splits) == len(names)):
+        return listed_sources(data)
+    sources = [Source(str(root / name), name) for name in names if name not in splits]
+    if loose:
+        sources.append(Source(data, only_loose_files=True))
+    if not sources:
         return listed_sources(data)
     for name in splits:
         core.warn(f"not training on {root / name}, because of its name; to validate on it, give it as --val_data.")
-    sources = [Source(str(root / name), name) for name in names if name not in splits]
-    if any(path.parent == root for path in files):
-        sources.append(Source(data, only_loose_files=True))
-    return _named(sources) or listed_sources(data)
+    strays = [path for path in everything if path.relative_to(root).parts[0] not in names]
+    warn_of_unread([path for path in strays if path.parent != root or not loose], files)
+    return _named(sources)
 
 
-def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
-    """From a list of objects, its JSON, or a file with that JSON."""
+def described_sources(described: str | list[dict[str, Any]], *, streaming: bool = False) -> list[Source]:
+    """From a list of objects, its JSON, or a file with that JSON. `streaming` is for Hub ids that do not say."""
     entries: Any = described
     if isinstance(described, str):
         origin, text = "the list of sources", described
         if not described.lstrip().startswith(("[", "{")):
-            origin = described
-            with open_text(Path(described)) as file:
-                text = file.read()
+            origin, text = described, read_text(Path(described))
         try:
             entries = loads(text)
         except (ValueError, RecursionError) as error:
@@ -223,6 +106,10 @@ def described_sources(described: str | list[dict[str, Any]]) -> list[Source]:
         raise UserError('the sources must be a JSON list of objects that each have a "path".')
     entries = [{key: _source_value(key, value) for key, value in row.items() if value is not None} for row in rows]
     defaults: dict[str, Any] = {"weight": 1.0} if any("weight" in entry for entry in entries) else {}
+    for entry in entries:
+        is_sliced = re.search(r"[\[+]", entry.get("split", "") + entry.get("val_split", ""))  # which a stream cannot be
+        if streaming and not is_local(entry["path"]) and not is_sliced:
+            entry.setdefault("streaming", None)
     return _named([Source(**(defaults | entry)) for entry in entries])
 
 

@@ -5,13 +5,16 @@ from datetime import datetime
 from json import dumps
 from typing import Any
 
-from jinja2 import TemplateError, ext, nodes, sandbox
+from jinja2 import TemplateError, ext, nodes, pass_context, sandbox
 
 from core import UserError
-from loaders.shapes import BadRow
+from loaders.cells import BadRow
 
 _MAX_RENDERED_CHARS = 2**27
 _MAX_TEMPLATE_STEPS = 2**20  # a few seconds' work
+_DICT_METHODS = frozenset(dir(dict))
+
+OTHER_TEMPLATE = "give sft.py another with --chat_template=FILE, or --chat_template=chatml"
 
 # For a model that has no template of its own. Tools are written in the manner of Hermes and Qwen.
 CHATML = r"""
@@ -71,9 +74,11 @@ class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
         if self.steps_left < 0:
             raise _OverLimit(f"takes over {_MAX_TEMPLATE_STEPS:,} steps")
 
-    def counted(self, value: Any = None) -> Any:
-        """The identity. `parse_counted` inserts calls to it, so that `call` counts a step there."""
-        return value
+    def getattr(self, value: Any, name: str) -> Any:
+        """A short cut for `message.role`, which Jinja would first try as an attribute."""
+        if type(value) is dict and name not in _DICT_METHODS:
+            return value[name] if name in value else self.undefined(obj=value, name=name)
+        return super().getattr(value, name)
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         self.spend(max((len(value) for value in arguments if isinstance(value, str | list)), default=0))
@@ -98,14 +103,18 @@ class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
         tree = self.parse(source)
         for node in list(tree.find_all((nodes.For, nodes.Assign, nodes.Const))):
             if isinstance(node, nodes.For):
-                node.body.insert(
-                    0, nodes.ExprStmt(nodes.Call(nodes.EnvironmentAttribute("counted"), [], [], None, None))
-                )
+                node.body.insert(0, nodes.ExprStmt(nodes.Filter(nodes.Const(0), "counted", [], [], None, None)))
             elif isinstance(node, nodes.Assign):
-                node.node = nodes.Call(nodes.EnvironmentAttribute("counted"), [node.node], [], None, None)
+                node.node = nodes.Filter(node.node, "counted", [], [], None, None)
             elif isinstance(node, nodes.Const) and _size_of(node.value) > _MAX_RENDERED_CHARS:
                 _raise(f"it names a number above {_MAX_RENDERED_CHARS:,}")
         return tree.set_environment(self)  # type: ignore[return-value]
+
+
+@pass_context  # or Jinja would compute it once, when it compiles
+def _counted(context: Any, value: Any) -> Any:
+    context.environment.spend(len(value) if isinstance(value, (str, list)) else 0)
+    return value
 
 
 def _size_of(value: Any) -> float:
@@ -114,24 +123,26 @@ def _size_of(value: Any) -> float:
     return len(value) if isinstance(value, str | list | tuple) else 0
 
 
-def compile_template(source: str, **constants: str | None) -> Callable[..., str]:
+def compile_template(source: str, date: str = "", **constants: str | None) -> Callable[..., str]:
     """A function from the template's variables to its text. It raises BadRow if the template refuses them."""
     environment = _BoundedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: dumps(
         value, ensure_ascii=ensure_ascii, **options
     )
-    environment.globals |= {"raise_exception": _raise, "strftime_now": lambda style: datetime.now().strftime(style)}
+    environment.filters["counted"] = _counted
+    now = datetime.fromisoformat(date) if date else datetime.now()
+    environment.globals |= {"raise_exception": _raise, "strftime_now": now.strftime}
     try:
         template = environment.from_string(environment.parse_counted(source), {k: v for k, v in constants.items() if v})
     except (TemplateError, SyntaxError, ValueError, RecursionError) as error:
-        raise UserError(f"the model's chat template is broken ({error}): mend it, or give --format=plain.") from None
+        raise UserError(f"the chat template is broken ({error}): mend it, or {OTHER_TEMPLATE}.") from None
 
     def render(**variables: Any) -> str:
         environment.steps_left = _MAX_TEMPLATE_STEPS
         try:
             return template.render(**variables)
         except _OverLimit as error:
-            raise UserError(f"the model's chat template {error}: mend it, or give --format=plain.") from None
+            raise UserError(f"the chat template {error}: mend it, or {OTHER_TEMPLATE}.") from None
         except Exception as error:  # a template can fail in any way that Python can
             raise BadRow(f"the chat template refuses it ({str(error)[:120]})") from None
 

@@ -1,46 +1,23 @@
 """Opens text files in any usual encoding, line ending and compression."""
 
-import bz2
 import codecs
-import gzip
+import importlib.util
 import io
-import lzma
-import re
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 import core
 from core import UserError
+from loaders.account import Account
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
-
-
-def _as_cp1252(error: Any) -> tuple[str, int]:
-    """A stray Windows byte in a UTF-8 file means what Windows meant by it."""
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("as_cp1252", _as_cp1252)
-
-
-def _encoding_of(head: bytes, name: Path) -> str:
-    """The encoding of a text that begins with these bytes."""
-    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return "utf-32" if head.startswith(b"\xff\xfe\0\0") else "utf-16"
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if 2 * high.count(0) > len(high) and 0 not in low:
-            return encoding
-    text = head.decode("utf-8", "surrogateescape")[:-3]  # the end may be part of a character
-    n_broken = len(re.findall("[\udc80-\udcff]", text))
-    if 0 in head:
-        raise UserError(f"{name} is not text, or has NUL bytes in it: take those out, or remove the file.")
-    if n_broken > 0.2 * len(text) + 4:  # too many for accents: Cyrillic, say, which cp1252 would garble
-        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8, or remove it.")
-    return "cp1252" if 2 * n_broken > len(re.findall("[^\0-\x7f]", text)) else "utf-8-sig"
+_ARCHIVE_ERRORS = ("BadZipFile", "IsalError", "LZMAError", "ZstdError", "error")  # of whichever libraries xopen finds
+_SAMPLE_BYTES = 2**16
+_MOST_ASCII_BYTES = 2**24  # to read past, in search of a sample that tells encodings apart
 
 
 def content_suffix(path: Path) -> str:
@@ -48,36 +25,77 @@ def content_suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
-def _open_bytes(path: Path) -> Any:
-    with path.open("rb") as file:
-        magic = file.read(10)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open(path)
-    if re.match(rb"BZh\d1AY&SY", magic):
-        return bz2.open(path)
-    if magic.startswith(b"\xfd7zXZ"):
-        return lzma.open(path)
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        with core.needs(f"the zstd file {path}", "pip install datasets"):
-            import pyarrow
-        return pyarrow.input_stream(path, "zstd")
-    if magic.startswith(b"PK\x03\x04") and path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            if len(names := [name for name in archive.namelist() if not name.startswith("__MACOSX")]) != 1:
-                raise UserError(f"{path} holds {len(names)} files: unpack it, and give the folder.")
-            return archive.open(names[0])
-    return path.open("rb")
+@cache
+def _has_xopen() -> bool:
+    return importlib.util.find_spec("xopen") is not None
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Every line ending is read as a newline."""
+def _open_bytes(path: Path) -> Iterator[Any]:
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(path.open("rb"))
+        if path.suffix.lower() == ".zip":
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            if len(names := [name for name in archive.namelist() if not name.startswith("__MACOSX")]) != 1:
+                raise UserError(f"{path} holds {len(names)} files: unpack it, and give the folder.")
+            file = stack.enter_context(archive.open(names[0]))
+        elif _has_xopen() or path.suffix.lower() in COMPRESSED_SUFFIXES:  # a bundle reads plain files without it
+            with core.needs(f"reading {path}", "pip install xopen"):
+                from xopen import xopen
+            nameless = stack.enter_context(open(file.fileno(), "rb", closefd=False))  # so that the content decides
+            file = stack.enter_context(xopen(nameless, "rb", threads=0))
+        yield file
+
+
+@lru_cache(256)
+def _guessed_encoding(path: Path, _stamp: object) -> str:
+    with _open_bytes(path) as file:
+        sample = block = file.read(_SAMPLE_BYTES)
+        while block and block.isascii() and file.tell() < _MOST_ASCII_BYTES:
+            block = file.read(_SAMPLE_BYTES)
+        if not block.isascii():
+            sample = block + file.read(16)  # or its only other byte could be half a character
+    encoding = core.guess_encoding(sample)
+    if "\0" in sample.decode(encoding, "ignore"):
+        raise UserError(f"{path} is not text, or has NUL bytes in it: take those out, or remove the file.")
+    return encoding
+
+
+def _given_encoding(name: str) -> str:
     try:
-        with _open_bytes(path) as stream:
-            encoding = _encoding_of(stream.read(2**16), path)
-        with _open_bytes(path) as stream:
-            yield io.TextIOWrapper(stream, encoding, "as_cp1252" if encoding == "utf-8-sig" else "replace")
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        "".encode(name)
+    except LookupError:
+        raise UserError(f"--encoding={name} is unknown: give one such as utf-8, cp1252 or gb18030.") from None
+    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+
+@contextmanager
+def open_text(path: Path, encoding: str = "", account: Account | None = None) -> Iterator[IO[str]]:
+    """Every line ending is read as a newline. Bytes that belie a guessed encoding are an error."""
+    used = encoding and _given_encoding(encoding)
+    try:
+        used = used or _guessed_encoding(path, core.file_stamps([path]))
+        if account is not None and not encoding and used != "utf-8-sig":
+            account.name(f"read as {used}, a guess (if it is wrong, give --encoding, or save as UTF-8)", [path])
+        with _open_bytes(path) as file:
+            yield io.TextIOWrapper(file, used, "replace" if encoding else "strict")
+    except UnicodeError:
+        guess = used.removesuffix("-sig")
+        raise UserError(
+            f"{path} seemed to be {guess}, but has bytes that are not: save it as UTF-8, or give its --encoding. "
+            f"With --encoding={guess}, such bytes become \ufffd."
+        ) from None
+    except Exception as error:
         if reason := getattr(error, "strerror", None):
             raise UserError(f"cannot read {path} ({reason}): check the path and its permissions.") from None
-        raise UserError(f"{path} is a truncated or damaged archive: download or compress it again.") from None
+        if isinstance(error, EOFError | OSError) or type(error).__name__ in _ARCHIVE_ERRORS:
+            raise UserError(f"{path} is a truncated or damaged archive: download or compress it again.") from None
+        raise
+
+
+def read_text(path: Path) -> str:
+    """A small file that goes with the data, such as a chat template."""
+    account = Account()
+    with open_text(path, account=account) as file:
+        account.warn(path.name)
+        return file.read()

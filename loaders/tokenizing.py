@@ -2,91 +2,61 @@
 
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain, islice
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from itertools import chain, groupby, islice
 from json import dumps, loads
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 import core
 from core import UserError
+from loaders.account import Account
 from loaders.cache import Documents, build_once, cache_folder, cache_lock
-from loaders.chat import ChatFormat, Encoded
+from loaders.cells import BadRow, EmptyRow
+from loaders.examples import EncodedBatch, Encoder, Pending, Reading
 from loaders.readers import Record
-from loaders.shapes import BadRow, Conversation, EmptyRow, fill_template, recognise
-from loaders.sources import Source
+from loaders.shapes import Conversation, Example, text_of
+from loaders.source import Source
+from loaders.workers import encode_all
 
+_READER_VERSION = "2"  # raise it whenever the same input would be cached differently
 _FIRST_PART_CHARS = 2**23  # of a huge source; each later part is twice as long, up to 128 times this
-_BATCH_CHARS = 2**21
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How records become examples. Its repr is part of the cache key, so a rename invalidates every cache."""
-
-    conversations_only: bool = False
-    prompt_field: str = ""
-    response_field: str = ""
-    train_on_prompt: bool = True
-    max_tokens: int | None = None  # of a conversation
-    min_chars: int = 0  # of a table's text; plain text is never dropped or cut
-    max_chars: int = 0
-    skip_bad_rows: bool = False
-
-    def example(self, record: Record, source: Source) -> str | Conversation:
-        if record.fault:
-            raise BadRow(record.fault)
-        if not source.keeps(record):
-            raise EmptyRow("filtered out by `where`")
-        if self.conversations_only and record.is_plain_text:
-            raise UserError(f"{record.origin} is plain text, with no prompts and responses: use cpt.py for it.")
-        if source.template:
-            found: str | Conversation = fill_template(source.template, record.columns)
-        else:
-            fields = self.prompt_field, self.response_field
-            found = recognise(record.columns, *fields, prefer_text=not self.conversations_only)
-        if isinstance(found, str) and not found.strip():
-            raise EmptyRow("empty text")
-        if isinstance(found, str) and len(found) < self.min_chars and not record.is_plain_text:
-            raise EmptyRow("shorter than min_chars")
-        return found
-
-
-class _Example(NamedTuple):
-    text: str
-    encoded: Encoded | None = None  # a conversation's; documents are encoded later, in batches
-    is_whole: bool = True  # a document that was cut gets no EOS
-
-
-def text_of(example: str | Conversation) -> str:
-    if isinstance(example, str):
-        return example
-    return "\n".join(message["content"] + str(message.get("tool_calls", "")) for message in example.messages)
+_BLOCK_CHARS = 2**21  # part of how the digest is made, so it must not change
+_BATCH_CHATS = 128
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class CachedSource:
-    """A source's documents in the cache. A huge source comes in parts, so a larger budget only adds to them."""
+    """A source's documents in the cache. A huge source comes in parts, so a larger budget only adds to them.
 
-    def __init__(self, source: Source, tokenizer: core.Tokenizer, reading: Reading, cache: Path) -> None:
+    Instruction data is often sorted by task, so its parts cannot be stretches of it. It is read whole or, if
+    `may_sample` and it is large, in parts that are each an even sample of the whole.
+    """
+
+    def __init__(
+        self, source: Source, tokenizer: core.Tokenizer, reading: Reading, cache: Path, may_sample: bool = False
+    ) -> None:
         self.source, self.parts = source, list[Documents]()
         self._tokenizer, self._reading, self._cache = tokenizer, reading, cache
-        # Instruction data is often sorted by task, so it is read whole, to be shuffled whole.
-        self.in_parts = source.streaming or (source.is_huge and not reading.conversations_only)
+        self.first_share = 1.0  # of the records, in the first part
+        if may_sample and not source.streaming and (n_bytes := source.stored_bytes(cache)) > 2 * _FIRST_PART_CHARS:
+            self.first_share = 1 / core.power_of_two_below(2 * n_bytes / _FIRST_PART_CHARS)
+        self._is_interleaved = bool(source.streaming) or (source.is_huge and not reading.conversations_only)
+        self.in_parts = self._is_interleaved or self.first_share < 1
         self._stamps = core.file_stamps(source.files)
-        self._key = [source.content_key, repr(tokenizer), repr(reading), str(self.in_parts)]
+        how = (_READER_VERSION, source.encoding, self._is_interleaved, self.first_share)
+        self._key = [source.content_key, repr(tokenizer), repr(reading), repr(how)]
         self._records: Iterator[Record] = iter(())
         self._position, self._ended = -1, False  # of `_records`
-        self._kind_of_file: dict[str, str] = {}
+        self._account, self._reader_lengths, self._kind_of_file = Account(), dict[int, int](), dict[str, str]()
         (first,) = self.parts_from(0, wanted=lambda: not self.parts)
         if not len(first.lengths):
-            reasons = ", ".join(f"{count:,} {note}" for note, count in self.notes.most_common(3)) or "it holds no text"
+            reasons = ", ".join(self.account.lines()) or "it holds no text"
             raise UserError(f"nothing in {source.path} can be trained on ({reasons}): check the data.")
 
     @property
@@ -99,8 +69,11 @@ class CachedSource:
         return core.digest(self.source.content_key) if self.in_parts and not self.source.is_on_hub else ""
 
     @property
-    def notes(self) -> Counter[str]:
-        return sum((part.notes for part in self.parts), Counter())
+    def account(self) -> Account:
+        total = Account()
+        for part in self.parts:
+            total.add(part.account)
+        return total
 
     def parts_from(self, first: int, wanted: Callable[[], bool]) -> Iterator[Documents]:
         """Yields the parts from index `first` on, and tokenizes further ones while `wanted()` is true."""
@@ -109,129 +82,152 @@ class CachedSource:
             while not self.is_complete and wanted():
                 key = [*self._key, str(len(self.parts))]
                 if not cache_folder(self._cache, key).is_dir():
-                    # Keep the lock between parts: another rank would have to read the source from its start.
+                    # Keep the lock between parts: another rank would have to open the source anew.
                     held.enter_context(cache_lock(self._cache))
                 self.parts.append(Documents(build_once(self._cache, key, self._write_part)))
                 yield self.parts[-1]
 
-    def _example(self, record: Record, chat: ChatFormat, notes: Counter[str]) -> _Example:
-        found, reading = self._reading.example(record, self.source), self._reading
-        if isinstance(found, str):
-            if reading.max_chars and len(found) > reading.max_chars and not record.is_plain_text:
-                notes["cut at max_chars"] += 1
-                return _Example(found[: reading.max_chars], is_whole=False)
-            return _Example(found)
-        kind = "pair" if found.is_pair else "conversation"
-        if (first_kind := self._kind_of_file.setdefault(record.origin, kind)) != kind:
-            raise BadRow(f"a {kind} in a file of {first_kind}s")
-        encoded = chat.encode(found, reading.max_tokens)
-        if not any(encoded.is_target[1:]):
-            raise EmptyRow("no targets")
-        notes.update(encoded.cuts)
-        return _Example(text_of(found), encoded)
+    def _pending(self, record: Record) -> Pending:
+        found, max_chars = self._reading.example(record, self.source, self._account), self._reading.max_chars
+        place = record._replace(columns={})
+        if isinstance(found, str) and max_chars and len(found) > max_chars and not record.is_plain_text:
+            self._account.count("cut at max_chars")
+            return Pending(place, found[:max_chars], found[:max_chars], is_whole=False)
+        if isinstance(found, Conversation):
+            kind = "pair" if found.is_pair else "conversation"
+            if (first_kind := self._kind_of_file.setdefault(record.origin, kind)) != kind:
+                raise BadRow(f"a {kind} in a file of {first_kind}s")
+        return Pending(place, found, text_of(found))
 
-    def _batches(self, wanted_chars: float, notes: Counter[str]) -> Iterator[list[_Example]]:
-        chat, batch, n_chars, batch_end = ChatFormat(self._tokenizer), [], 0, _BATCH_CHARS
+    def _batches(self, wanted_chars: float, files_read: set[str], ends_blocks: deque[bool]) -> Iterator[list[Pending]]:
+        """Chats come in small batches, to keep many workers busy. None spans the end of a block."""
+        batch, n_chars, block_end = [], 0, _BLOCK_CHARS
         for record in self._records:
             self._position += 1
             try:
-                batch.append(self._example(record, chat, notes))
-                n_chars += len(batch[-1].text)
+                batch.append(self._pending(record))
             except (BadRow, EmptyRow) as error:
-                if not isinstance(error, EmptyRow) and not self._reading.skip_bad_rows:
-                    raise record.refusal(error) from None
-                notes[f"dropped: {error if len(notes) < 20 else 'other faults'}"] += 1
+                self._reading.drop(record, error, self._account)
+                continue
+            n_chars += len(batch[-1].text)
+            files_read.add(record.origin)
             if n_chars >= wanted_chars:
                 break
-            if n_chars >= batch_end:
+            ends_block = n_chars >= block_end
+            if ends_block or (len(batch) >= _BATCH_CHATS and isinstance(batch[-1].example, Conversation)):
+                ends_blocks.append(ends_block)
                 yield batch
-                batch, batch_end = [], n_chars + _BATCH_CHARS
+                batch = []
+            if ends_block:
+                block_end = n_chars + _BLOCK_CHARS
         self._ended = n_chars < wanted_chars
+        ends_blocks.append(True)
         yield batch
+
+    def _open_at(self, start: int) -> Iterator[Record]:
+        options = self._reading.options(self.source, self._account)
+        if self._is_interleaved:
+            self._reader_lengths = dict(self.parts[-1].reader_lengths) if self.parts else {}
+            return self.source.interleave(self.source.readers(self._cache, options), start, self._reader_lengths)
+        high = self.first_share * 2 ** len(self.parts)
+        low = high / 2 if self.parts else 0
+
+        def takes(reader: int, row: int) -> bool:
+            """The multiples of the golden ratio spread evenly, whatever the period of the data."""
+            return low <= (row + 7919 * reader) * _GOLDEN_RATIO % 1 < high
+
+        readers = self.source.readers(self._cache, options, takes if self.in_parts else None)
+        return chain.from_iterable(read(0) for read in readers)
 
     def _write_part(self, folder: Path) -> None:
         start = sum(part.n_records for part in self.parts)
-        if self._position != start:
-            records = self.source.records(self._cache, interleaved=self.in_parts)
-            self._records, self._position = islice(records, start, None), start
-        wanted_chars = _FIRST_PART_CHARS << min(len(self.parts), 7) if self.in_parts else math.inf
-        notes: Counter[str] = Counter()
+        if self._position != start or not self._is_interleaved:
+            self._records, self._position = self._open_at(start), start
+        wanted_chars = _FIRST_PART_CHARS << min(len(self.parts), 7) if self._is_interleaved else math.inf
+        encoder, files_read, ends_blocks = Encoder(self._tokenizer, self._reading), set[str](), deque[bool]()
         with ExitStack() as stack:
-            writer = _PartWriter(folder, self._tokenizer, not self._reading.train_on_prompt, stack)
+            writer = _PartWriter(folder, encoder.dtype, not self._reading.train_on_prompt, stack)
             label = core.printable(f"tokenizing {self.source.name or self.source.path}")
             bar = stack.enter_context(tqdm(desc=label, unit=" tokens", unit_scale=True, leave=False, disable=None))
-            # Two threads: while one converts and writes its batch, the other keeps the tokenizer's cores busy.
-            pool, pending = stack.enter_context(ThreadPoolExecutor(2)), []
-            for batch in self._batches(wanted_chars, notes):
-                pending.append(pool.submit(writer.encode, batch))
-                if len(pending) > 1:
-                    bar.update(writer.write(pending.pop(0).result()))
-            writer.write(pending.pop().result())
+            batches = self._batches(wanted_chars, files_read, ends_blocks)
+            for batch in stack.enter_context(closing(encode_all(encoder, batches))):
+                writer.write(batch)
+                if ends_blocks.popleft():
+                    writer.hash_block()
+                bar.update(len(batch.ids))
         core.check_stamps(self._stamps)  # or new text would be cached under the old text's key
-        about = {"records": self._position - start, "last": self._ended, "notes": notes}
-        (folder / "about.json").write_text(dumps(about | writer.about()))
+        is_last = self._ended if self._is_interleaved else self.first_share * 2 ** len(self.parts) >= 1
+        if is_last and not self.parts and not self.source.needs_datasets and files_read:
+            self._account.name("NOTHING came of", (path for path in self.source.files if str(path) not in files_read))
+        self._account.add(writer.account)
+        about = {"records": self._position - start, "last": is_last, "reader lengths": [*self._reader_lengths.items()]}
+        (folder / "about.json").write_text(dumps(about | vars(self._account) | writer.about()))
+        self._account.clear()
 
 
 class _PartWriter:
-    def __init__(self, folder: Path, tokenizer: core.Tokenizer, masked: bool, stack: ExitStack) -> None:
-        self._tokenizer, self._masked = tokenizer, masked
-        self._dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
+    def __init__(self, folder: Path, dtype: str, is_masked: bool, stack: ExitStack) -> None:
+        self._dtype, self._is_masked, self.account = dtype, is_masked, Account()
         self._files = {
             name: stack.enter_context((folder / name).open("wb")) for name in ("ids", "mask", "lengths", "hashes")
         }
-        self._content, self._n_targets = hashlib.sha256(), 0
+        self._n_tokens = self._n_documents = self._n_targets = 0
+        self._text_files: list[tuple[str, int, int]] = []
+        self._content, self._unhashed = hashlib.sha256(), list[dict[str, np.ndarray]]()
 
-    def encode(self, batch: Sequence[_Example]) -> dict[str, np.ndarray]:
-        tokenizer = self._tokenizer
-        bos = tokenizer.start_ids
-        texts = iter(tokenizer.encode([example.text for example in batch if not example.encoded]))
-        documents = []
-        for example in batch:
-            if example.encoded:
-                documents.append(example.encoded.ids)
-            elif example.is_whole and tokenizer.eos_id is not None:
-                documents.append([*bos, *next(texts), tokenizer.eos_id])
-            else:
-                documents.append(bos + next(texts))
-        masks = (
-            e.encoded.is_target if e.encoded else [True] * len(ids) for e, ids in zip(batch, documents, strict=True)
-        )
-        return {
-            "ids": np.fromiter(chain.from_iterable(documents), self._dtype),
-            "mask": np.fromiter(chain.from_iterable(masks) if self._masked else (), "u1"),
-            "lengths": np.array([len(ids) for ids in documents], "<u4"),
-            "hashes": np.frombuffer(b"".join(hashlib.sha256(e.text.encode()).digest()[:8] for e in batch), "<u8"),
-        }
-
-    def write(self, arrays: dict[str, np.ndarray]) -> int:
+    def write(self, batch: EncodedBatch) -> None:
+        if batch.is_target is not None and not self._is_masked:  # the data itself rules out some tokens
+            self._is_masked = True
+            for start in range(0, self._n_tokens, 2**24):
+                self._files["mask"].write(b"\1" * min(2**24, self._n_tokens - start))
+        mask = np.ones(len(batch.ids) * self._is_masked, "u1") if batch.is_target is None else batch.is_target
+        arrays = {"ids": batch.ids, "mask": mask, "lengths": batch.lengths, "hashes": batch.hashes}
         for name, array in arrays.items():
             self._files[name].write(array.tobytes())
-            self._content.update(array.tobytes())
-        self._n_targets += int(arrays["mask"].sum()) if self._masked else len(arrays["ids"]) - len(arrays["lengths"])
-        return len(arrays["ids"])
+        self._unhashed.append(arrays)
+        self._n_tokens += len(batch.ids)
+        self._n_targets += int(mask.sum()) if self._is_masked else len(batch.ids) - len(batch.lengths)
+        for name, pieces in groupby(batch.text_files):
+            first, self._n_documents = self._n_documents, self._n_documents + len(list(pieces))
+            if self._text_files and self._text_files[-1][::2] == (name, first):
+                first = self._text_files.pop()[1]
+            if name:
+                self._text_files.append((name, first, self._n_documents))
+        self.account.add(batch.account)
 
-    def about(self) -> dict[str, object]:
-        digest = self._content.hexdigest()
-        return {"dtype": self._dtype, "masked": self._masked, "targets": self._n_targets, "digest": digest}
+    def hash_block(self) -> None:
+        """The digest takes the four arrays in turn for each block of text. Stored runs know their data by it."""
+        for name in self._files:
+            for arrays in self._unhashed:
+                self._content.update(arrays[name].tobytes())
+        self._unhashed.clear()
+
+    def about(self) -> dict[str, Any]:
+        about = {"dtype": self._dtype, "masked": self._is_masked, "targets": self._n_targets}
+        return about | {"digest": self._content.hexdigest(), "text files": self._text_files}
 
 
 def first_conversations(source: Source, reading: Reading, cache: Path) -> list[Conversation]:
-    """A source's first 8 conversations. They are cached, so that a run on a cached Hub dataset needs no network."""
+    """Those among a source's first 8 examples. They are cached, so that a cached Hub dataset needs no network."""
 
     def build(folder: Path) -> None:
-        (folder / "first.json").write_text(dumps(list(islice(sample_examples(source, reading, cache), 8)), default=str))
+        first = [e for e in islice(sample_examples(source, reading, cache), 8) if isinstance(e, Conversation)]
+        (folder / "first.json").write_text(dumps(first, default=str))
 
-    folder = build_once(cache, ["first", source.content_key, repr(reading)], build)
+    folder = build_once(cache, ["first", _READER_VERSION, source.content_key, source.encoding, repr(reading)], build)
     return [Conversation(*fields) for fields in loads((folder / "first.json").read_text())]
 
 
-def sample_examples(source: Source, reading: Reading, cache: Path) -> Iterator[str | Conversation]:
+def sample_examples(source: Source, reading: Reading, cache: Path) -> Iterator[Example]:
     """Yields the source's valid examples, without caching. Bad rows are reported when it is tokenized."""
-    for number, record in enumerate(source.records(cache, interleaved=source.is_huge)):
+    account = Account()
+    for number, record in enumerate(
+        source.records(cache, reading.options(source, account), interleaved=source.is_huge)
+    ):
         try:
-            yield reading.example(record, source)
+            yield reading.example(record, source, account)
         except BadRow as error:
-            if number == 0 and source.is_huge and not reading.skip_bad_rows:  # all may be bad, and the end is far off
+            if number == 0 and not reading.skip_bad_rows:  # all may be bad, and the end may be far off
                 raise record.refusal(error) from None
         except EmptyRow:
             continue

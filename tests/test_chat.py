@@ -22,7 +22,7 @@ from interop.vocabulary import welcome_tokens
 from loaders.bpe import train_bpe
 from loaders.chat import ChatFormat, with_format
 from loaders.mixing import Mix
-from loaders.shapes import Conversation, recognise
+from loaders.shapes import Cells, Conversation, recognise
 from loaders.sources import Source
 from loaders.templates import CHATML
 from loaders.tokenizing import Reading
@@ -100,7 +100,7 @@ def test_ids_equal_transformers_and_targets_are_responses_and_stop_tokens(name, 
     theirs = transformers.PreTrainedTokenizerFast(
         tokenizer_object=BACKEND, bos_token="<s>", eos_token="<|endoftext|>", chat_template=TEMPLATES[name]
     )
-    got = FORMATS[name].encode(Conversation(messages))
+    (got,) = FORMATS[name].encode(Conversation(messages))
     assert got.ids == theirs.apply_chat_template(messages, return_dict=False)
     assert FORMATS[name].prompt_ids(messages[:-1]) == theirs.apply_chat_template(
         messages[:-1], add_generation_prompt=True, return_dict=False
@@ -123,7 +123,7 @@ TEXTS = PIECES.map("".join).filter(str.strip)
 @given(TEXTS, TEXTS)
 def test_the_sampling_prompt_is_a_prefix_of_the_row_and_text_adds_no_control_id(name, prompt, response):
     chat = FORMATS.get(name, PLAIN)
-    got, harmless = chat.encode(Conversation(turns(prompt, response))), chat.encode(Conversation(turns("a", "b")))
+    (got,), (harmless,) = chat.encode(Conversation(turns(prompt, response))), chat.encode(Conversation(turns("a", "b")))
     assert got.ids[: got.is_target.index(True)] == chat.prompt_ids(turns(prompt))
     controls = [[number for number in row.ids if number in TOKENIZER.special_tokens] for row in (got, harmless)]
     assert controls[0] == controls[1]
@@ -132,9 +132,9 @@ def test_the_sampling_prompt_is_a_prefix_of_the_row_and_text_adds_no_control_id(
 
 
 def test_plain_has_one_bos_and_one_space_also_under_sentencepiece():
-    assert spelled(PLAIN.encode(Conversation(turns("a", "  b"))).ids) == "<s>a b<|endoftext|>"
+    assert spelled(PLAIN.encode(Conversation(turns("a", "  b")))[0].ids) == "<s>a b<|endoftext|>"
     pieces = load_tokenizer(str(ROOT / "tests/checkpoints/model_args/tokenizer.model"))
-    got = ChatFormat(with_format(pieces, "plain")).encode(Conversation(turns("the", "for")))
+    (got,) = ChatFormat(with_format(pieces, "plain")).encode(Conversation(turns("the", "for")))
     assert got.ids == [1, *pieces.encode(["the for"])[0], 2]
 
 
@@ -142,7 +142,7 @@ def test_a_template_with_no_stop_token_gets_eos_at_the_end():
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
     )
-    got = ChatFormat(replace(TOKENIZER, chat_template=template)).encode(Conversation(turns("a", "cat", "c", "dog")))
+    (got,) = ChatFormat(replace(TOKENIZER, chat_template=template)).encode(Conversation(turns("a", "cat", "c", "dog")))
     assert targets(got) == ["cat;", "dog;<|endoftext|>"]
 
 
@@ -194,7 +194,7 @@ CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     ],
 )
 def test_each_shape_of_row(row, seen, learned):
-    got = FORMATS["chatml"].encode(recognise(row, prefer_text=False))
+    (got,) = FORMATS["chatml"].encode(recognise(Cells(row), prefer_text=False))
     assert seen in spelled(got.ids)
     assert targets(got) == [text + "<|im_end|>" for text in learned]
 
@@ -202,7 +202,7 @@ def test_each_shape_of_row(row, seen, learned):
 @pytest.mark.parametrize("name", ["llama3", "plain"])
 def test_tools_reach_a_format_that_knows_none(name):
     row = sharegpt(("human", "Q"), ("function_call", '{"name": "add", "arguments": {"a": 1}}')) | {"tools": '["T"]'}
-    got = FORMATS.get(name, PLAIN).encode(recognise(row, prefer_text=False))
+    (got,) = FORMATS.get(name, PLAIN).encode(recognise(Cells(row), prefer_text=False))
     assert '<tools>\n["T"]' in spelled(got.ids)
     assert CALL in targets(got)[0]
 
@@ -211,7 +211,7 @@ def test_too_long_an_example_loses_old_turns_then_its_prompts_start_then_its_res
     chat = ChatFormat(with_format(BYTES, "chat"))
 
     def fitted(*contents):
-        got = chat.encode(Conversation(turns(*contents, system="S")), 80)
+        (got,) = chat.encode(Conversation(turns(*contents, system="S")), 80)
         assert len(got.ids) <= 80
         return spelled(got.ids, BYTES.backend), targets(got, BYTES.backend), got.cuts
 

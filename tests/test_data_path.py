@@ -18,10 +18,11 @@ from hypothesis import strategies as st
 
 import core
 import cpt
-from loaders import sources, tokenizing
+from loaders import source as source_module
+from loaders import tokenizing
 from loaders.mixing import Mix, deal
 from loaders.packing import best_fit
-from loaders.readers import read_records
+from loaders.readers import ReadOptions, read_records
 from loaders.sources import Source, corpus_sources, described_sources, weighted
 from loaders.tokenizing import CachedSource, Reading, sample_examples
 from tests.helpers import BYTES, ROOT, SCRIPTS, TINY, column, command, load, prose, run, train, write_jsonl
@@ -79,7 +80,7 @@ def test_every_format_gives_the_same_documents(name, write):
 def test_no_content_makes_a_reader_crash(suffix, content):
     Path(f"fuzz{suffix}").write_bytes(content)
     try:
-        assert all(isinstance(record.columns, dict) for record in read_records(Path(f"fuzz{suffix}")))
+        assert all(isinstance(record.columns, dict) for record in read_records(Path(f"fuzz{suffix}"), ReadOptions()))
     except core.UserError as error:
         assert f"fuzz{suffix}" in str(error)
 
@@ -118,7 +119,11 @@ def test_bad_rows_can_be_skipped_and_all_that_is_dropped_or_cut_is_counted():
     with pytest.raises(core.UserError, match=r"a\.jsonl, line 2: not valid JSON.*--skip_bad_rows"):
         cached(Source("a.jsonl"))
     got = cached(Source("a.jsonl"), skip_bad_rows=True, min_chars=2, max_chars=5)
-    assert got.notes == {"dropped: not valid JSON": 1, "dropped: shorter than min_chars": 1, "cut at max_chars": 1}
+    assert got.account.counts == {
+        "dropped: not valid JSON": 1,
+        "dropped: shorter than min_chars": 1,
+        "cut at max_chars": 1,
+    }
     assert got.parts[0].span.ids().tolist() == [*BYTES.encode(["abcdeabc"])[0], 0]  # a cut text gets no EOS
 
 
@@ -327,7 +332,7 @@ def test_a_validation_file_within_the_data_is_not_trained_on(others):
 
 @pytest.fixture
 def huge(monkeypatch):
-    monkeypatch.setattr(sources, "_HUGE_BYTES", 1000)
+    monkeypatch.setattr(source_module, "_HUGE_BYTES", 1000)
     monkeypatch.setattr(tokenizing, "_FIRST_PART_CHARS", 1000)
     for file in range(5):
         write_jsonl(f"huge/{file}.jsonl", [{"text": f"{file} {n:05}"} for n in range(1000)])

@@ -70,7 +70,7 @@ def test_a_conversation_whose_question_is_null_is_dropped_and_counted():
     turns = [[{"from": "human", "value": asked}, {"from": "gpt", "value": "b"}] for asked in ("a", None)]
     write_jsonl("a.jsonl", [{"conversations": conversation} for conversation in turns])
     got = CachedSource(Source("a.jsonl"), BYTES, Reading(), Path("cache"))
-    assert (len(got.parts[0].lengths), got.notes) == (1, {"dropped: a user's turn with no text": 1})
+    assert (len(got.parts[0].lengths), got.account.counts) == (1, {"dropped: a user's turn with no text": 1})
 
 
 def test_strays_in_a_folder_change_nothing():

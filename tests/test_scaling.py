@@ -28,7 +28,7 @@ def machine(monkeypatch):
             monkeypatch.setattr(core, "device_name", lambda _: card)
             monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-        monkeypatch.setattr(pretrain, "_text_of_rank_0", str)
+        monkeypatch.setattr(core, "text_of_rank_0", str)
         monkeypatch.setenv("WORLD_SIZE", str(count))
 
     return pretend

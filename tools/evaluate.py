@@ -19,11 +19,11 @@ import core
 from core import Count, Settings, Signed, UserError
 from evals.metrics import Candidate, Metrics
 from evals.probes import read_probes
-from evals.tasks import Task, probe_task, read_task, token_task
+from evals.tasks import Task, probe_task, read_task, scored_token_files, token_task
 from interop.hub import locate
 from interop.load import load_model
-from loaders.sources import Source, listed_sources
-from pretrain import find_token_files, open_tokens, tokenizer_beside
+from loaders.sources import Source, listed_sources, with_flags
+from pretrain import find_token_files, open_tokens, tokenizer_beside, warn_of_other_files
 
 ckpt: str = "out/best.pt"  # checkpoints, runs' folders, Hugging Face folders or Hub ids, with commas
 data: str = ""  # files, folders and Hub ids, with commas, or JSON; of a dataset with splits, the held-out one
@@ -34,6 +34,11 @@ json: bool = False  # print one object a line, for each model and dataset
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
 response_field: str = ""  # the column of the response, if it has an unusual name
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to score; by default the held-out one. Of files: a part of their paths, or all
+val_split: str = ""  # the same as split, so that a run's flags can be repeated; it comes first
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows of text, pairs or chats instead of stopping at the first
 epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
 cutoff_year: Count | None = None  # also report how many probes are known up to this year, and after it
@@ -57,7 +62,7 @@ def main(**overrides: Any) -> None:
     for name in names:
         locate(name)  # report a mistyped name before any model is evaluated
     with tempfile.TemporaryDirectory() as cache, redirect_stdout(sys.stderr):
-        sources = listed_sources(settings.data) if settings.data else []
+        sources = with_flags(listed_sources(settings.data), settings) if settings.data else []
         tasks = [_read_task(source, settings, Path(cache)) for source in sources]
         if settings.probes:
             tasks.append(probe_task("probes", read_probes(settings.probes), settings))
@@ -113,8 +118,10 @@ def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics
 
 
 def _read_task(source: Source, settings: Settings, cache: Path) -> Task:
-    if source.is_on_hub or not (files := find_token_files(source.path)):
+    if source.needs_datasets or not (files := find_token_files(source.path)):
         return read_task(source, settings, cache)
+    warn_of_other_files(source.path, files)
+    files = scored_token_files(source, files)
     spans = [open_tokens(path, settings.token_dtype) for path in files]
     return token_task(source, spans, tokenizer_beside(files), settings.limit)
 

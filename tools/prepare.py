@@ -17,6 +17,11 @@ val_data: str = ""  # validation text; by default files named so beside the data
 out: str = "data"  # the folder to write into
 tokenizer: str = ""  # use this tokenizer (a file, folder or Hub id) instead of training one
 vocab_size: Count = 32000  # of the tokenizer to train; 4096 suits the 5m model
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+val_split: str = ""  # the split to validate on
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 overwrite: bool = False  # replace token files that are already in `out`
 
@@ -40,6 +45,7 @@ def main(**overrides: Any) -> None:
     with core.write_atomically(folder / "tokenizer.json") as file:
         file.write(standalone_definition(tokenizer).encode())
     for name, spans in (("val.bin", val), ("train.bin", train)):
+        _write_mask(folder / name.replace(".bin", "_mask.bin"), spans)
         with core.write_atomically(folder / name) as file:
             for span in spans:
                 for start in range(0, len(span), 2**20):
@@ -47,6 +53,17 @@ def main(**overrides: Any) -> None:
         core.say(f"{folder / name}: {sum(map(len, spans)):,} tokens")
     core.say(f"{folder / 'tokenizer.json'}: {tokenizer.size:,} ids")
     shutil.rmtree(cache)
+
+
+def _write_mask(path: Path, spans: list[core.Span]) -> None:
+    """Only data that rules out some of its tokens has one."""
+    path.unlink(missing_ok=True)
+    if any(span.mask_path for span in spans):
+        with core.write_atomically(path) as file:
+            for span in spans:
+                for start in range(0, len(span), 2**20):
+                    size = min(2**20, len(span) - start)
+                    file.write(core.read_pieces([(span, start, size, 0)], size)[1].tobytes())
 
 
 if __name__ == "__main__":
