@@ -427,9 +427,8 @@ def _is_token_file(path: Path) -> bool:
 
 
 def _set_folder(path: Path) -> Path:
-    """The folder of a token file's dataset: shards may lie deeper, as in train/ or train/en/."""
-    split_folder = next((folder for folder in path.parents[:2] if core.split_of(folder / "-")), None)
-    return split_folder.parent if split_folder else path.parent
+    """The folder of a token file's dataset: shards may lie one deeper, in a folder named for their split."""
+    return path.parent.parent if core.split_of(path.parent / "-") else path.parent
 
 
 def find_token_files(pattern: str) -> list[Path]:
@@ -511,16 +510,20 @@ def _load_tokenizer(name: str) -> core.Tokenizer:
     return load_tokenizer(name)
 
 
-def _tokenizer_file(path: Path) -> Path | None:
-    beside = (
-        folder / name for folder in (path.parent, _set_folder(path)) for name in ("tokenizer.json", "tokenizer.model")
-    )
-    return next((file for file in beside if file.is_file()), None)
+def _tokenizer_files(files: list[Path]) -> dict[Path, Path | None]:
+    """The one beside each file or, for shards in train/en/ and val/en/, beside those folders."""
+    found = {}
+    for path, split in core.splits_of([folder / "-" for folder in {path.parent for path in files}]).items():
+        folders = [path.parent, _set_folder(path), *([_set_folder(path.parent)] if split else [])]
+        beside = (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model"))
+        found[path.parent] = next((file for file in beside if file.is_file()), None)
+    return {path: found[path.parent] for path in files}
 
 
 def refuse_mixed_tokenizers(files: list[Path]) -> None:
     """Under another tokenizer the same ids are other words."""
-    found = list(dict.fromkeys(filter(None, map(_tokenizer_file, files))))
+    beside = _tokenizer_files(files)
+    found = list(dict.fromkeys(filter(None, beside.values())))
     for other in found[1:]:
         if filecmp.cmp(found[0], other, shallow=False):
             continue
@@ -529,13 +532,13 @@ def refuse_mixed_tokenizers(files: list[Path]) -> None:
                 f"the token files beside {found[0]} and {other} were made with different tokenizers: "
                 f"make them again, all with tools.prepare --tokenizer={found[0]}."
             )
-    if found and (unknown := [path for path in files if not _tokenizer_file(path)]):
+    if found and (unknown := [path for path in files if not beside[path]]):
         core.warn(f"no tokenizer lies beside {core.some_names(unknown)}: taken to be made with {found[0]}.")
 
 
 def tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
     refuse_mixed_tokenizers(files)
-    path = _tokenizer_file(files[0]) if files else None
+    path = _tokenizer_files(files)[files[0]] if files else None
     if path and importlib.util.find_spec("tokenizers"):
         core.say(f"tokenizer {path}")
         return _load_tokenizer(str(path))

@@ -16,7 +16,8 @@ try:
     from interop.step_folders import plan_step_folders
     from interop.vocabulary import welcome_tokens
     from loaders.cache import cache_dir_of
-    from loaders.chat import ChatFormat, with_format, with_template
+    from loaders.chat import ChatFormat
+    from loaders.formats import takes_up_chatml, with_format, with_template
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, needs_little, print_before_and_after
     from loaders.sources import Source, listed_sources, weighted, with_flags
@@ -124,7 +125,7 @@ def main(**overrides: Any) -> None:
     if settings.dry_run:
         return
 
-    if tokenizer.chat_template and (settings.chat_template == "chatml" or not base_tokenizer.chat_template):
+    if takes_up_chatml(base_tokenizer, tokenizer):
         welcome_tokens(start.model, base_tokenizer, tokenizer)
     model, chat = for_tuning(start.model, settings), ChatFormat(tokenizer, settings.allow_special)
     step_folders = plan_step_folders(settings, budget_steps(settings, mix))

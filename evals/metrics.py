@@ -15,9 +15,10 @@ from evals.probes import Probe, known_shares, probe_scores
 from evals.scoring import Scored, log_probabilities
 from loaders.account import Account
 from loaders.cells import BadRow
-from loaders.chat import TEXT_CHANGED, ChatFormat, Encoded, special_pattern, text_backend, with_format
+from loaders.chat import TEXT_CHANGED, ChatFormat, Encoded, special_pattern, text_backend
 from loaders.encoders import encode_in_pieces
 from loaders.examples import Reading, fitted_ids
+from loaders.formats import with_format
 from loaders.shapes import Conversation, TokenIds
 
 Metrics = dict[str, float]

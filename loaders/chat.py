@@ -1,35 +1,36 @@
-"""The one place where a conversation becomes ids and targets, for training, evaluation and sampling alike.
-
-A tokenizer with a chat template gives the `chat` format, and one without gives `plain`. So a checkpoint, which carries
-its tokenizer, carries its format.
-"""
+"""The one place where a conversation becomes ids and targets, for training, evaluation and sampling alike."""
 
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from json import dumps, loads
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import core
 from interop.tokenizer_files import role_tokens
 from loaders.cells import BadRow
 from loaders.encoders import SEAM, WordCache
+from loaders.formats import with_format  # noqa: F401  # copies of the released sft.py import it from here
 from loaders.layout import Layout, RowText
-from loaders.mends import SHIELD, calls_in_text, has_thought, is_indented, thoughts_in_text, tools_in_system
+from loaders.mends import (
+    PLACEHOLDER,
+    SHIELD,
+    calls_in_text,
+    has_thought,
+    is_indented,
+    thoughts_in_text,
+    tools_in_system,
+)
 from loaders.shapes import Conversation
-from loaders.templates import CHATML, compile_template
-from loaders.text_files import read_text
+from loaders.templates import compile_template
 from loaders.turns import IN_PROMPT, NO_TARGET, THOUGHT, Message
 
 RESPONSE_CUT = "lost the end of their response"
 TEXT_CHANGED = "have text that the chat template changes"
 
-# Unicode noncharacters, which are reserved for a program's internal use.
+# A Unicode noncharacter: those are reserved for a program's internal use.
 _ESCAPE = "\ufdd0"  # inserted where a message contains a special token's text, so that it is encoded as plain text
-_PLACEHOLDER = "\ufdd2"  # stands in for a turn, to see where the template puts it
 _RESERVED_CHARS = re.compile(f"[{_ESCAPE}{SEAM}{SHIELD}\ud800-\udfff]")
 
 
@@ -37,44 +38,6 @@ class Encoded(NamedTuple):
     ids: list[int]
     is_target: list[bool]
     cuts: tuple[str, ...] = ()  # how it was truncated to fit, or otherwise changed
-
-
-def with_template(tokenizer: core.Tokenizer, name: str) -> core.Tokenizer:
-    """Replaces the chat template by that in a file: Jinja, or JSON with a `chat_template`. Or by "chatml"."""
-    if name == "chatml":
-        return with_format(replace(tokenizer, chat_template=None), "chat")
-    template = read_text(Path(name))
-    with suppress(ValueError, KeyError, TypeError, RecursionError):
-        template = loads(template)["chat_template"]
-    if not isinstance(template, str) or "messages" not in template:
-        raise core.UserError(f"--chat_template={name} holds no Jinja template that reads `messages`: check the file.")
-    spelled = dict.fromkeys(re.findall(r"<[|｜][^<>|｜\s]+[|｜]>", template))
-    if missing := [token for token in spelled if tokenizer.backend.token_to_id(token) is None]:
-        core.warn(f"the tokenizer has no token for {core.some_names(missing)}, so the template's are plain text.")
-    return replace(tokenizer, chat_template=template)
-
-
-def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
-    """The tokenizer that a model tuned in the `plain` or `chat` format carries."""
-    if form == "plain":
-        if tokenizer.eos_id is None:
-            raise core.UserError("the tokenizer has no EOS, so a plain response could not stop: give --format=chat.")
-        return replace(tokenizer, chat_template=None, adds_bos=tokenizer.bos_id is not None)
-    if tokenizer.chat_template is None:
-        backend = replace(tokenizer).backend  # of a copy, because it is modified below
-        backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-        template = "{{ bos_token }}" + CHATML if tokenizer.adds_bos else CHATML
-        tokenizer = replace(tokenizer, definition=backend.to_str(), chat_template=template)
-    # Whatever special token the template puts after a response is the one that ends a turn.
-    with suppress(BadRow):
-        render = compile_template(tokenizer.chat_template or "", "", **role_tokens(tokenizer))
-        exchange = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
-        text = render(messages=exchange, tools=None, add_generation_prompt=False)
-        after = text.rpartition(_PLACEHOLDER)[2].lstrip()
-        for number, token in tokenizer.special_tokens.items():
-            if after.startswith(token) and number not in tokenizer.stop_ids:
-                return replace(tokenizer, extra_stop_ids=(*tokenizer.extra_stop_ids, number))
-    return tokenizer
 
 
 def text_backend(tokenizer: core.Tokenizer, allow_special: bool) -> Any:
@@ -169,7 +132,7 @@ class ChatFormat:
         n_prompt = is_target.index(True)
         excess = min(len(ids) - limit, n_prompt - limit // 4)  # the prompt keeps a quarter of the row
         if excess > 0:
-            blank = whole([m | {"content": _PLACEHOLDER} if m["role"] == "user" else m for m in kept]).ids
+            blank = whole([m | {"content": PLACEHOLDER} if m["role"] == "user" else m for m in kept]).ids
             n_header = core.shared_length(ids, blank)
             start = min(n_header, (n_prompt - excess) * 3 // 4)  # keep the template's header, but leave room for text
             del ids[start : start + excess], is_target[start : start + excess]
@@ -202,7 +165,7 @@ class ChatFormat:
         if not is_code:
             return self._words.encode(response.lstrip() if self._adds_space else " " + response.lstrip())
         if self._adds_space:  # but only at the start of a text
-            return self._words.encode("\ufdd2" + response)[len(self._words.encode("\ufdd2")) :]
+            return self._words.encode(PLACEHOLDER + response)[len(self._words.encode(PLACEHOLDER)) :]
         return self._words.encode(response)
 
     def _escaped_turn(self, message: Message) -> Message:

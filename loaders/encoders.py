@@ -12,7 +12,7 @@ from typing import Any
 import core
 
 SEAM = "\ufdd1"  # a noncharacter that forces a boundary between tokens, in a backend that has it as a token
-_BEFORE_WORD = re.compile(r"(?= \S)(?<=\S)")
+_BEFORE_WORD = re.compile(r" (?<=\S )(?=\S)")  # a lone space
 _MOST_CACHED_CHARS = 2**21
 PIECE_CHARS = 2**16  # the tokenizer takes some 200 bytes for each character that it is given at once
 _OVERLAP = 256
@@ -29,7 +29,8 @@ class WordCache:
         self._cut_short_word = lru_cache(2**14)(self._cut_word)
 
     def words(self, text: str) -> list[str]:
-        return _BEFORE_WORD.split(text) if self._splits else [text]
+        first, *others = _BEFORE_WORD.split(text) if self._splits else [text]
+        return [first, *[" " + word for word in others]]
 
     def ids_of(self, words: Sequence[str]) -> list[list[int]]:
         """The lists are shared, and must not be changed."""
@@ -53,7 +54,10 @@ class WordCache:
         places_by_word = defaultdict(list)
         for place in {*starts, *ends}:
             places_by_word[min(bisect_right(offsets, place), len(words)) - 1].append(place)
-        by_word = self.ids_of(["" if number in places_by_word else word for number, word in enumerate(words)])
+        others = list(words)
+        for number in places_by_word:
+            others[number] = ""
+        by_word = self.ids_of(others)
         within: dict[int, tuple[int, int]] = {}
         for number, places in places_by_word.items():
             seams = tuple(start - offsets[number] for start in starts if start in places)

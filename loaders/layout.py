@@ -10,13 +10,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate, chain, product
 from typing import Any, NamedTuple
 
 import core
 from loaders.cells import BadRow
 from loaders.mends import (
     CALL_MENDS,
+    PLACEHOLDER,
     SHIELD,
     has_thought,
     is_indented,
@@ -25,6 +26,7 @@ from loaders.mends import (
     system_in_user_turn,
     thought_in_text,
     thoughts_in_text,
+    thoughts_out_of_text,
     thoughts_under,
     tools_in_system,
 )
@@ -94,9 +96,26 @@ class _Turn(NamedTuple):
         return thought_in_text(message) if self.thought == "inline" else message
 
 
+class _Form(NamedTuple):
+    """A skeleton's row with its markers taken out. Most conversations come out as this with their texts filled in."""
+
+    frames: list[str]  # before each turn's text, and after the last
+    leads: dict[int, int]  # by how many characters each target begins before its text
+
+    def fill(self, text: str, messages: list[Message]) -> RowText | None:
+        """The row, if the template has laid it out so. That spares rendering a prompt for each response."""
+        for said in ([m["content"] for m in messages], [m["content"].strip() for m in messages]):
+            pieces = [*chain.from_iterable(zip(self.frames, said, strict=False)), self.frames[-1]]
+            if "".join(pieces) == text:
+                ends = list(accumulate(map(len, pieces)))
+                return RowText(text, list(self.leads), [ends[2 * t] - n for t, n in self.leads.items()], [len(text)])
+        return None
+
+
 class _Plan(NamedTuple):
     mends: tuple[_Mend, ...]
-    rows: list[list[int]]  # the targets of each row
+    rows: list[dict[int, int]]  # where each target starts, for each row of the skeleton
+    form: _Form | None
 
 
 class Layout:
@@ -108,7 +127,10 @@ class Layout:
         self._takes_system = _MARK in self._try([{"role": "system", "content": _MARK}, user], None, prompting=True)
         self._takes_tools = _MARK in self._try([user], _TOOLS, prompting=True)
         self._thought_key = next((k for k in THOUGHT_KEYS if _MARK in self._try([user, reply | {k: _MARK}])), "")
-        self._strips_thought = _MARK not in self._try([user, thought_in_text(reply | {THOUGHT: _MARK})])
+        inline = thought_in_text(reply | {THOUGHT: _MARK})
+        self._strips_thought = _MARK not in self._try([user, inline])
+        shown = self._try([user, shielded(inline, self._strips_thought)]).replace(SHIELD, "")
+        self._doubles_thought = shown.count("</think>") > 1
         self._has_stop = bool(self._stop.search(self._try([user, reply | {"content": _MARK}]).rpartition(_MARK)[2]))
 
     def prompt(self, messages: list[Message], tools: _Tools = None) -> str:
@@ -120,7 +142,9 @@ class Layout:
     def rows(self, messages: list[Message], tools: _Tools) -> list[RowText]:
         """Most often one. Each target is in exactly one, and the last row has the last target."""
         plan = self._plan_for(tuple(map(_Turn.of, messages)), bool(tools))
-        rows, waiting = [], list(plan.rows)
+        if plan.form and (row := plan.form.fill(self._render(messages, tools, [*plan.mends, self._shield]), messages)):
+            return [row]
+        rows, waiting = [], list(map(list, plan.rows))
         while waiting:
             *earlier, last = waiting.pop()
             text, start = self._ending_with(messages[: last + 1], tools, plan.mends)
@@ -153,21 +177,34 @@ class Layout:
         errors = []
         for mends in self._mends_to_try(shape):
             try:
-                return _Plan(mends, self._share_rows(shape, _TOOLS if has_tools else None, mends))
+                rows = self._share_rows(shape, _TOOLS if has_tools else None, mends)
+                is_simple = len(rows) == 1 and self._has_stop and not has_tools
+                return _Plan(mends, rows, self._form(shape, rows[0], mends) if is_simple else None)
             except BadRow as error:
                 errors.append(error)
         raise BadRow(f"{errors[-1]}: {OTHER_TEMPLATE}")
 
+    def _form(self, shape: Sequence[_Turn], starts: dict[int, int], mends: Sequence[_Mend]) -> _Form | None:
+        if any(turn.thought or turn.n_calls or turn.is_indented or not turn.has_text for turn in shape):
+            return None
+        text, _ = self._ending_with([turn.skeleton(number) for number, turn in enumerate(shape)], None, mends)
+        markers = list(re.finditer(rf"{_MARK}(\d+)z", text))
+        if [int(marker[1]) for marker in markers] != list(range(len(shape))):
+            return None
+        leads = {turn: markers[turn].start() - start for turn, start in starts.items()}
+        return _Form(re.split(rf"{_MARK}\d+z", text), leads)
+
     def _mends_to_try(self, shape: Sequence[_Turn]) -> Iterator[tuple[_Mend, ...]]:
         thoughts: list[_Mend | None] = [None]
-        if any(turn.thought == "key" for turn in shape):
+        if any(turn.thought for turn in shape):
             thoughts = [thoughts_under(self._thought_key)] if self._thought_key else []
             thoughts.append(thoughts_in_text)
+        inline = thoughts_out_of_text if self._thought_key and self._doubles_thought else None
         calls = [None, *CALL_MENDS] if any(turn.n_calls for turn in shape) else [None]
         results = [None, results_in_user_turns] if any(turn.role == "tool" for turn in shape) else [None]
-        return (tuple(filter(None, mends)) for mends in product(thoughts, calls, results))
+        return (tuple(filter(None, mends)) for mends in product([inline], thoughts, calls, results))
 
-    def _share_rows(self, shape: Sequence[_Turn], tools: _Tools, mends: Sequence[_Mend]) -> list[list[int]]:
+    def _share_rows(self, shape: Sequence[_Turn], tools: _Tools, mends: Sequence[_Mend]) -> list[dict[int, int]]:
         messages = [turn.skeleton(number) for number, turn in enumerate(shape)]
         markers = [turn.markers(number) for number, turn in enumerate(shape)]
         waiting, rows = [number for number, turn in enumerate(shape) if turn.is_target], []
@@ -181,13 +218,15 @@ class Layout:
                         raise BadRow(
                             f"the chat template leaves out the {part} of turn {number + 1} ({shape[number].role})"
                         )
-            row = []
+            if not self._is_intact(text[start:], list(markers[last].values())):
+                raise BadRow(f"the chat template stops turn {last + 1} before its end")
+            row = {}
             for turn in waiting:
                 place = self._start_in(text, messages[: last + 1], tools, mends, turn)
                 if place is not None and self._is_intact(text[place:], list(markers[turn].values())):
-                    row.append(turn)
+                    row[turn] = place
             waiting = [turn for turn in waiting if turn not in row]
-            rows.append([*row, last])
+            rows.append(row | {last: start})
         return rows
 
     def _is_intact(self, text: str, markers: Sequence[str]) -> bool:
@@ -195,7 +234,8 @@ class Layout:
         if not self._has_stop:
             return all(marker in text for marker in markers)
         response = self._stop.split(text, 1)[0]
-        return all(marker in response for marker in markers) and response.count(_MARK) == len(markers)
+        others = set(re.findall(rf"{_MARK}\w+?z", response)).difference(map(str.strip, markers))
+        return all(marker in response for marker in markers) and not others
 
     def _start_in(
         self, text: str, messages: list[Message], tools: _Tools, mends: Sequence[_Mend], turn: int
@@ -206,31 +246,30 @@ class Layout:
                 prompt = self._render(messages[:turn], tools, mends, prompting=True)
                 return len(prompt) if text.startswith(prompt) else None
         # Nothing can prompt this turn. It starts where the text changes if it alone is replaced.
-        changed = [*messages[:turn], {"role": "assistant", "content": "\ufdd2"}, *messages[turn + 1 :]]
+        changed = [*messages[:turn], {"role": "assistant", "content": PLACEHOLDER}, *messages[turn + 1 :]]
         return core.shared_length(text, self._render(changed, tools, mends))
 
     def _ending_with(self, messages: list[Message], tools: _Tools, mends: Sequence[_Mend]) -> tuple[str, int]:
         """The prompt of the last turn followed by that turn, and where it begins."""
-
-        def shield(mended: list[Message]) -> list[Message]:
-            return [*mended[:-1], shielded(mended[-1], self._strips_thought)]
-
-        text = self._render(messages, tools, (*mends, shield))
+        text = self._render(messages, tools, (*mends, self._shield))
         start = self._start_in(text, messages, tools, mends, len(messages) - 1)
         if start is None:
             prompt = self._render(messages[:-1], tools, mends, prompting=True)
-            response = self._response_alone(messages, tools, mends, shield)
+            response = self._response_alone(messages, tools, mends)
         else:
             prompt, response = text[:start], text[start:]
         return prompt + _after_thought_tags(prompt, response), len(prompt)
 
-    def _response_alone(self, messages: list[Message], tools: _Tools, mends: Sequence[_Mend], shield: _Mend) -> str:
+    def _shield(self, messages: list[Message]) -> list[Message]:
+        return [*messages[:-1], shielded(messages[-1], self._strips_thought)]
+
+    def _response_alone(self, messages: list[Message], tools: _Tools, mends: Sequence[_Mend]) -> str:
         """For a template that lays out the earlier turns, or the response's opening, otherwise when it prompts."""
         *before, previous, last = messages
         marked = [*before, previous | {"content": previous["content"] + _MARK * 2}]
         prompt = self._render(marked, tools, mends, prompting=True).rpartition(_MARK * 2)[2]
-        whole = self._render([*marked, last], tools, (*mends, shield)).rpartition(_MARK * 2)[2]
-        blank = self._render([*marked, {"role": "assistant", "content": "\ufdd2"}], tools, mends)
+        whole = self._render([*marked, last], tools, (*mends, self._shield)).rpartition(_MARK * 2)[2]
+        blank = self._render([*marked, {"role": "assistant", "content": PLACEHOLDER}], tools, mends)
         header = prompt[: min(core.shared_length(prompt, other) for other in (whole, blank.rpartition(_MARK * 2)[2]))]
         if header != prompt:
             header = re.sub(r"<[^<>]*\Z", "", header)  # two tags begin alike

@@ -8,6 +8,7 @@ from typing import Any
 from loaders.turns import THOUGHT, Message
 
 SHIELD = "\ufdd3"  # a noncharacter that keeps a template from matching or trimming text, and is then taken out
+PLACEHOLDER = "\ufdd2"  # another, which stands in for a turn, to see where a template puts it
 _INDENTATION = re.compile(r"(\n*)(?=\t| {4}|  .*\n)")
 
 
@@ -48,7 +49,7 @@ def _without(message: Message, key: str) -> Message:
 
 
 def thought_in_text(message: Message) -> Message:
-    if THOUGHT not in message or message["role"] != "assistant" or has_thought(message["content"]):
+    if THOUGHT not in message or message["role"] != "assistant":
         return message
     thought = _tagged("think", str(message[THOUGHT]).strip("\n"))
     return _without(message, THOUGHT) | {"content": f"{thought}\n\n{message['content']}"}
@@ -56,6 +57,16 @@ def thought_in_text(message: Message) -> Message:
 
 def thoughts_in_text(messages: list[Message]) -> list[Message]:
     return list(map(thought_in_text, messages))
+
+
+def thoughts_out_of_text(messages: list[Message]) -> list[Message]:
+    """For a template that would put an empty thought of its own before them."""
+
+    def apart(message: Message) -> Message:
+        thought, _, answer = message["content"].partition("</think>")
+        return message | {THOUGHT: thought.lstrip().removeprefix("<think>").strip("\n"), "content": answer.lstrip("\n")}
+
+    return [apart(m) if m["role"] == "assistant" and has_thought(m["content"]) else m for m in messages]
 
 
 def thoughts_under(key: str) -> Callable[[list[Message]], list[Message]]:

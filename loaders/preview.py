@@ -1,9 +1,9 @@
 """Shows an example as the model gets it: decoded from its ids, with the targets marked."""
 
-import re
 from itertools import groupby
 
 import core
+from loaders.chat import special_pattern
 
 _MOST_TOKENS = 4096
 
@@ -12,19 +12,23 @@ def print_example(name: str, span: core.Span, tokenizer: core.Tokenizer) -> None
     span = span.cut(0, _MOST_TOKENS)
     ids, is_target = core.read_pieces([(span, 0, len(span), 0)], len(span))
     is_target[0] = False
-    spelling = re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")  # (?!) never matches
-    text, seen, has_spelling = "", list[int](), False
-    for marked, group in groupby(zip(ids.tolist(), is_target, strict=True), key=lambda pair: pair[1]):
-        piece = ""
-        for is_special, run in groupby((number for number, _ in group), key=tokenizer.special_tokens.__contains__):
-            before = len(tokenizer.backend.decode(seen, skip_special_tokens=False))
-            seen += run
-            said = tokenizer.backend.decode(seen, skip_special_tokens=False)[before:]
-            seen = seen[-8:]  # enough for a decoder that treats the start of a text specially
-            has_spelling |= not is_special and bool(spelling.search(said))
-            piece += said if is_special else spelling.sub(lambda token: "·".join(token[0]), said)
+    text, marks, is_id, seen = "", list[bool](), list[bool](), list[int]()  # one mark and is_id for each character
+    tokens = zip(ids.tolist(), is_target.tolist(), strict=True)
+    for (marked, is_special), run in groupby(tokens, key=lambda pair: (pair[1], pair[0] in tokenizer.special_tokens)):
+        before = len(tokenizer.backend.decode(seen, skip_special_tokens=False))
+        seen += [number for number, _ in run]
+        piece = tokenizer.backend.decode(seen, skip_special_tokens=False)[before:]
+        text, marks, is_id = text + piece, marks + [marked] * len(piece), is_id + [is_special] * len(piece)
+
+    chars = list(text)
+    spellings = [match for match in special_pattern(tokenizer).finditer(text) if not is_id[match.start()]]
+    for match in spellings:
+        chars[match.start() : match.end() - 1] = [f"{char}·" for char in match[0][:-1]]
+    shown = ""
+    for marked, group in groupby(zip(chars, marks, strict=True), key=lambda pair: pair[1]):
+        piece = "".join(char for char, _ in group)
         piece = piece if len(piece) < 500 else f"{piece[:300]} ... {piece[-150:]}"
-        text += f"[[{piece}]]" if marked else piece
-    legend = "; a special token with d·o·t·s is only spelled, and not its id" if has_spelling else ""
-    lines = text[:3000].replace("\n", "\n  | ")
+        shown += f"[[{piece}]]" if marked else piece
+    legend = "; a special token with d·o·t·s is only spelled, and is not its id" if spellings else ""
+    lines = shown[:3000].replace("\n", "\n  | ")
     core.say(f"example   from {name}, with its targets between [[ and ]]{legend}:\n  | {lines}")

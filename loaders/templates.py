@@ -5,7 +5,7 @@ from datetime import datetime
 from json import dumps
 from typing import Any
 
-from jinja2 import TemplateError, ext, nodes, pass_context, sandbox
+from jinja2 import TemplateError, ext, nodes, pass_context, runtime, sandbox, utils
 
 from core import UserError
 from loaders.cells import BadRow
@@ -13,6 +13,7 @@ from loaders.cells import BadRow
 _MAX_RENDERED_CHARS = 2**27
 _MAX_TEMPLATE_STEPS = 2**20  # a few seconds' work
 _DICT_METHODS = frozenset(dir(dict))
+_LOOP_FIELDS = frozenset(["first", "last", "index", "index0", "length", "previtem", "nextitem"])
 
 OTHER_TEMPLATE = "give sft.py another with --chat_template=FILE, or --chat_template=chatml"
 
@@ -75,13 +76,22 @@ class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
             raise _OverLimit(f"takes over {_MAX_TEMPLATE_STEPS:,} steps")
 
     def getattr(self, value: Any, name: str) -> Any:
-        """A short cut for `message.role`, which Jinja would first try as an attribute."""
+        """Short cuts for `message.role` and `loop.last`, on which Jinja's checks take most of a rendering's time."""
+        if type(value) is runtime.LoopContext and name in _LOOP_FIELDS:
+            return getattr(value, name)
+        if type(value) is utils.Namespace and not name.startswith("_") and hasattr(value, name):
+            return getattr(value, name)
         if type(value) is dict and name not in _DICT_METHODS:
             return value[name] if name in value else self.undefined(obj=value, name=name)
         return super().getattr(value, name)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) is str:  # none of its public methods changes it
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        self.spend(max((len(value) for value in arguments if isinstance(value, str | list)), default=0))
+        self.spend(max((len(value) for value in arguments if isinstance(value, (str, list))), default=0))
         return super().call(context, function, *arguments, **options)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
@@ -136,6 +146,7 @@ def compile_template(source: str, date: str = "", **constants: str | None) -> Ca
         template = environment.from_string(environment.parse_counted(source), {k: v for k, v in constants.items() if v})
     except (TemplateError, SyntaxError, ValueError, RecursionError) as error:
         raise UserError(f"the chat template is broken ({error}): mend it, or {OTHER_TEMPLATE}.") from None
+    template.globals = dict(template.globals)  # each rendering copies them, and from a ChainMap that is slow
 
     def render(**variables: Any) -> str:
         environment.steps_left = _MAX_TEMPLATE_STEPS

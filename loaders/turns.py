@@ -83,6 +83,10 @@ def _turn_messages(turn: dict[str, Any], account: Account) -> list[Message]:
         message["tool_calls"] = list(map(_tool_call, calls))
     if turn:
         message |= _other_keys(turn, role, account)
+    if THOUGHT in message and message["content"].lstrip().startswith("<think>"):  # some datasets have it in both places
+        thought = str(message.pop(THOUGHT)).strip()
+        if thought not in message["content"]:
+            account.name("unread where the text has a thought of its own", [THOUGHT])
     return results if results and not message["content"] else [*results, message]
 
 

@@ -1,5 +1,6 @@
 """Encodes batches on all cores, and gives the results in order."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -72,6 +73,7 @@ def _start_worker(encoder: Encoder) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=follow_parent, daemon=True).start()
+    gc.freeze()  # or each collection would walk, and so copy, all of the parent's objects
     _worker_encoders.append(encoder)
 
 

@@ -34,6 +34,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         path = unquote(urlsplit(self.path).path)
+        if status := self.server.failure(path):
+            return self.answer(status, b"{}", {"Retry-After": "0"})
         name, rest = re.match(r"(?:/api)?(?:/models|/datasets)?/([^/]+/?[^/]*)(.*)", path).groups()
         folder, inner = self.server.repositories.get(name), "/".join(rest.split("/")[3:])
         if folder is None:
@@ -66,6 +68,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             first, last = int(wanted[1]), min(int(wanted[2] or len(content)), len(content) - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
             content = content[first : last + 1]
+        self.server.on_send(file, len(content) if self.command == "GET" else 0)
         drop = self.command == "GET" and self.server.should_drop(file)
         self.answer(206 if wanted else 200, content, headers, drop)
 
@@ -82,13 +85,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextmanager
-def mock_hub(repositories, should_drop=lambda _: False):
-    """Yields the environment that points a process at it. Afterwards that environment has no network."""
+def mock_hub(repositories, should_drop=lambda _: False, failure=lambda _: 0, on_send=lambda *_: None):
+    """Yields the environment that points a process at it. Afterwards that environment has no network.
+
+    `failure` gives the status with which to answer a path, if any. `on_send` is told each file and the bytes sent of it.
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.repositories, hub.should_drop = (
             {name: Path(path).resolve() for name, path in repositories.items()},
             should_drop,
         )
+        hub.failure, hub.on_send = failure, on_send
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield os.environ | {

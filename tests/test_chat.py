@@ -100,13 +100,17 @@ def test_ids_equal_transformers_and_targets_are_responses_and_stop_tokens(name, 
     theirs = transformers.PreTrainedTokenizerFast(
         tokenizer_object=BACKEND, bos_token="<s>", eos_token="<|endoftext|>", chat_template=TEMPLATES[name]
     )
-    (got,) = FORMATS[name].encode(Conversation(messages))
-    assert got.ids == theirs.apply_chat_template(messages, return_dict=False)
-    assert FORMATS[name].prompt_ids(messages[:-1]) == theirs.apply_chat_template(
-        messages[:-1], add_generation_prompt=True, return_dict=False
-    )
-    first = "the cat" if name == "qwen3" else "<think>hm</think>the cat"
-    assert targets(got) == [text + STOPS[name] for text in (first, "a dog", "<think>so</think>mat")]
+    rows = FORMATS[name].encode(Conversation(messages))
+    assert rows[-1].ids == theirs.apply_chat_template(messages, return_dict=False)
+    prompts = [
+        theirs.apply_chat_template(messages[:n], add_generation_prompt=True, return_dict=False) for n in (-5, -3, -1)
+    ]
+    assert FORMATS[name].prompt_ids(messages[:-1]) == prompts[-1]
+    starts = [(row.ids, n) for row in rows for n in range(1, len(row.ids)) if row.is_target[n] > row.is_target[n - 1]]
+    assert [ids[:n] for ids, n in starts] == prompts
+    expected = [text + STOPS[name] for text in ("<think>hm</think>the cat", "a dog", "<think>so</think>mat")]
+    assert [text for row in rows for text in targets(row)] == expected
+    assert len(rows) == {"qwen3": 2, "mistral": 3 if system else 1}.get(name, 1)
 
 
 PIECES = st.lists(
@@ -127,6 +131,9 @@ def test_the_sampling_prompt_is_a_prefix_of_the_row_and_text_adds_no_control_id(
     assert got.ids[: got.is_target.index(True)] == chat.prompt_ids(turns(prompt))
     controls = [[number for number in row.ids if number in TOKENIZER.special_tokens] for row in (got, harmless)]
     assert controls[0] == controls[1]
+    if name in ("plain", "llama3") and ("\n" in prompt + response or response.startswith("    ")):
+        assert targets(got)[0].removesuffix(STOPS.get(name, "<|endoftext|>")).strip() == response.strip()
+        return  # it may be code, whose indentation is kept
     shown = {"plain": " " + response.lstrip(), "llama3": response.strip()}.get(name, response)
     assert targets(got) == [shown + STOPS.get(name, "<|endoftext|>")]
 

@@ -185,7 +185,7 @@ def test_a_csv_typed_with_spaces_after_its_commas():
 def test_a_tsv_that_never_quotes_keeps_its_rows_and_nan_is_not_text():
     Path("a.tsv").write_text('id\ttext\n1\t"No," he said\n2\tplain\n3\t"Yes\n')
     assert examples(Source("a.tsv")) == ['"No," he said', "plain", '"Yes']
-    assert examples(Source(write_jsonl("a.jsonl", [{"text": float("nan")}, {"text": "a"}]))) == ["a"]
+    assert examples(Source(write_jsonl("a.jsonl", [{"text": "a"}, {"text": float("nan")}]))) == ["a"]
 
 
 def test_the_cache_follows_content_and_template_and_not_place():

@@ -89,7 +89,7 @@ def test_accuracy_is_that_of_the_likeliest_choice_plain_and_by_length(reference,
 
 
 def question(**row):
-    return tuple(next(read_questions([Record.of("q", "line 1", row)])))
+    return tuple(read_questions([Record.of("q", "line 1", row)])[0])
 
 
 def test_the_published_shapes_are_worded_as_their_figures_assume():

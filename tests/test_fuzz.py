@@ -136,7 +136,7 @@ TEXTS = st.text(st.characters(exclude_categories=["Cs", "Cn"]), min_size=1).filt
 @given(st.lists(st.tuples(st.sampled_from(["system", "user", "tool", "assistant"]), TEXTS), max_size=6), TEXTS)
 def test_the_targets_of_any_conversation_are_its_responses_and_their_stop_tokens(turns, last):
     turns = [("user", "a"), *turns, ("assistant", last)]
-    ids, is_target, _ = ChatFormat(CHAT).encode(Conversation([{"role": r, "content": text} for r, text in turns]))
+    ((ids, is_target, _),) = ChatFormat(CHAT).encode(Conversation([{"role": r, "content": text} for r, text in turns]))
     responses = CHAT.encode([text for role, text in turns if role == "assistant"])
     assert list(compress(ids, is_target)) == [n for response in responses for n in [*response, *CHAT.extra_stop_ids]]
 

@@ -20,7 +20,7 @@ CLEAN = {
     "a.txt": "Café “au” lait\n\nand more\n",
     "a.jsonl": '{"text": "Café “au” lait"}\n{"text": "12"}\n',
     "a.json": '[\n {"text": "Café “au” lait"},\n {"text": "12"}\n]\n',
-    "a.csv": "id,text\n1,Café “au” lait\n2,12\n",
+    "a.csv": "id,text\n1,Un café “au” lait\n2,12\n",
     "probes.csv": "year,sentence,phrase\n2020,Café “au” lait,lait\n",
     "mix.json": '[\n {"path": "a.jsonl", "name": "café", "weight": 2}\n]\n',
 }
@@ -56,7 +56,7 @@ def test_each_kind_of_file_in_each_encoding_under_any_name(name, saving):
     [
         ("a.jsonl", '\n\n{" Text ": "Café “au” lait"}\n \n{"TEXT": 12}'),
         ("a.jsonl", CLEAN["a.json"]),
-        ("a.csv", "My export\n\n ID ;Text \n1;Café “au” lait\n;\n2;12"),
+        ("a.csv", "My export\n\n ID ;Text \n1;Un café “au” lait\n;\n2;12"),
         ("probes.csv", "Probes, 2026\nYear; Sentence; Phrase\n\n2020.0; Café “au” lait; lait\n"),
         ("mix.json", '\n[{" Path": "a.jsonl", "NAME": "café", "Weight": "2"}]'),
         ("mix.json", '{"path": "a.jsonl", "name": "café", "weight": 2.0}'),

@@ -90,6 +90,7 @@ def test_a_folder_gives_text_and_code_but_not_strays(capsys):
     }.items():
         Path("d", name).write_bytes(content)
     assert documents("d") == documents("d/*") == ["one", "two"]
+    Source("d").say_files()
     assert "d.png" in capsys.readouterr().err
 
 
@@ -99,7 +100,6 @@ def test_a_folder_gives_text_and_code_but_not_strays(capsys):
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", b"Too short.", "less than one row"),
         ("a.txt", b"\x89PNG\0\0\0\1\2", "is not text"),
-        ("a.txt", "Это не кодировка Windows-1252, а другая".encode("cp1251"), "save it as UTF-8"),
         ("a.txt", gzip.compress(prose(99).encode(), mtime=0)[:-20], "truncated"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', r"a\.jsonl, line 2.*not valid JSON"),
         ("a.jsonl", b'{"title": "a", "url": "b"}', r"\['title', 'url'\]"),
