@@ -44,7 +44,12 @@ def _may_pass(error: Exception) -> bool:
     return False
 
 
-def _back_off(name: str, error: Exception, wait_s: float) -> None:
+def _back_off(name: str, error: Exception, wait_s: float | None) -> None:
+    if wait_s is None:
+        raise UserError(
+            f"reading {name} keeps failing ({core.first_line(error)}): check the network, or wait, then run the same "
+            "command; the parts that were finished are kept."
+        ) from None
     for cause in _causes(error):
         asked = getattr(getattr(cause, "response", None), "headers", {}).get("Retry-After", "")
         if asked.isdigit():
@@ -54,14 +59,14 @@ def _back_off(name: str, error: Exception, wait_s: float) -> None:
 
 
 def _with_retries(name: str, request: Callable[[], _Result]) -> _Result:
-    for wait_s in _RETRY_WAITS_S:
+    waits = iter(_RETRY_WAITS_S)
+    while True:
         try:
             return request()
         except Exception as error:
             if not _may_pass(error):
                 raise
-            _back_off(name, error, wait_s)
-    return request()
+            _back_off(name, error, next(waits, None))
 
 
 def hub_commit(name: str, revision: str) -> str:
@@ -71,6 +76,8 @@ def hub_commit(name: str, revision: str) -> str:
     try:
         info = _with_retries(name, partial(HfApi().dataset_info, name, revision=revision or None, timeout=30))
         return info.sha or revision
+    except UserError:
+        raise
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         cause = "is neither a path here nor a dataset on the Hub: check it and its revision, or set HF_TOKEN"
     except Exception as error:  # whatever this version's HTTP library raises
@@ -100,6 +107,8 @@ class OpenDataset:
                 self._rows = _with_retries(
                     path, partial(datasets.load_dataset, **which, split=split, streaming=streaming)
                 )
+        except UserError:
+            raise
         except Exception as error:  # it has no common class for its failures
             cause = " ".join(str(error.__cause__ or error).splitlines()[:2])[:400]  # the second lists the subsets
             raise UserError(
@@ -123,12 +132,7 @@ class OpenDataset:
                         yield Record.of_arrow(self._name, f"shard {shard}, row {done}", row)
                 return
             except Exception as error:
-                if (wait_s := next(waits, None)) is None:
-                    raise UserError(
-                        f"reading {self._name} keeps failing ({core.first_line(error)}): check the network, then run "
-                        "the same command; the parts that were finished are kept."
-                    ) from None
-                _back_off(self._name, error, wait_s)
+                _back_off(self._name, error, next(waits, None))
 
     def _rows_from(self, shard: int, first: int) -> Iterator[dict[str, Any]]:
         if first and self._streaming and self._parquet_files:

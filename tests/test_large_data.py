@@ -202,9 +202,11 @@ def test_pretraining_streams_a_subset_through_failures_and_goes_on_from_where_it
         "tokenizer": "tokenizer.json",
     }
     flags |= {"global_tokens": 8192, "schedule": "constant", "sample_every": 0, "lr": 1e-3}
-    failures, fetched = [503, 0, 429], []
+    failures, fetched = [503, 429], []
     with mock_hub(
-        web, failure=lambda _: failures and failures.pop(), on_send=lambda f, n: n and fetched.append(f.stem)
+        web,
+        failure=lambda path: path == "/api/datasets/acme/web-v1.1" and failures and failures.pop(),
+        on_send=lambda f, n: n and fetched.append(f.stem),
     ) as env:
         done = on_hub(env, "pretrain", max_steps=1, **flags)
         assert "trying again" in done.stderr and not failures
