@@ -72,6 +72,7 @@ bench: setup
 	$(PYTHON) -m bench.breakdown --data="$(DATA)"
 	$(PYTHON) -m bench.decoding
 	$(PYTHON) -m bench.data_path
+	$(PYTHON) -m bench.encoding
 	$(PYTHON) -m bench.scale --data="$(DATA)"
 	$(PYTHON) -m bench.memory
 

@@ -2954,9 +2954,6 @@ def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable
 # Files: finding them, reading stretches of tokens, and writing safely =================================================
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val")
-_NO_PART_OF_A_NAME = re.compile(
-    r"(\.[a-z]+)?\.(gz|bz2|xz|zst|zip)$|\.[a-z]+$|(?<![a-z])(of|data|set|split|part)(?![a-z])"
-)
 _RUN_OUTPUT = re.compile(rf"{_RUN_FILES.pattern}|settings\.json|log\.csv|tensorboard|wandb")
 
 
@@ -3050,7 +3047,7 @@ def _holds_output(folder: Path) -> bool:
 
 
 def split_of(path: Path) -> str | None:
-    """The split that a word in the name of a file, or its folder's name, stands for."""
+    """Whether a file, or else its folder, may be named for a split. `splits_of` decides."""
     words = [*re.findall("[a-z]+", path.name.lower()), path.parent.name.lower()]
     return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
 
@@ -3063,10 +3060,9 @@ def splits_of(files: Sequence[Path]) -> dict[Path, str | None]:
     """
 
     def parse(name: str) -> tuple[str | None, str]:
-        words = re.findall(r"[^\W\d_]+", _NO_PART_OF_A_NAME.sub("", name.lower()))
-        return next(filter(None, map(_SPLIT_NAMES.get, words)), None), "_".join(
-            w for w in words if w not in _SPLIT_NAMES
-        )
+        words = re.findall(r"[^\W\d_]+", re.sub(r"(\.[a-z]+)?(\.(gz|bz2|xz|zst|zip))?$", "", name.lower(), count=1))
+        rest = [word for word in words if word not in (*_SPLIT_NAMES, "of", "data", "set", "split", "part")]
+        return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None), "_".join(rest)
 
     root = os.path.commonpath([os.path.abspath(path.parent) for path in files] or ["."])
     names = {path: [*map(parse, Path(os.path.relpath(path, root)).parts)] for path in files}
@@ -3104,10 +3100,8 @@ def guess_encoding(sample: bytes) -> str:
     except ImportError:  # core.py and a recipe must run with torch alone
         warn("text is read as UTF-8: for other encodings, pip install -U chardet, or give --encoding.")
         return "utf-8-sig"
-    eras, twins = (
-        EncodingEra.MODERN_WEB | EncodingEra.LEGACY_ISO,
-        ["iso8859-1", "iso8859-9", "iso8859-15"],
-    )  # of Windows'
+    eras = EncodingEra.MODERN_WEB | EncodingEra.LEGACY_ISO
+    twins = ["iso8859-1", "iso8859-9", "iso8859-15"]  # Windows-1252 and -1254 read these, and also curly quotes
     guess = detect(sample, encoding_era=eras, exclude_encodings=twins)["encoding"]  # None for many control characters
     return "utf-8-sig" if guess in (None, "ascii", "utf-8", "UTF-8-SIG") else str(guess)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import core
-from bench import ablations, breakdown, decoding, harness, host, memory, scale, throughput, time_to_loss
+from bench import ablations, breakdown, decoding, encoding, harness, host, memory, scale, throughput, time_to_loss
 from bench.baseline import Baseline, Tuning
 from bench.harness import timed_python
 from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run_settings
@@ -106,6 +106,12 @@ def test_scale_starts_resumes_and_tokenizes(text, capsys):
     scale.main(data=text, quick=True)
     _, new, resumed, _, tokenized = table(capsys.readouterr().out)
     assert (new[2], resumed[2], tokenized[:2]) == ("new", "resumed", ["1", "2"])
+
+
+def test_chats_and_long_rows_are_timed(corpus, capsys):
+    encoding.main(tokenizer=corpus, chats=20, row_chars=9000, rounds=1)
+    names = [row[0] for row in table(capsys.readouterr().out)]
+    assert names == ["", "transformers", "one_core", "stockpot", "one row of", *["English", "Chinese"] * 2]
 
 
 def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):
