@@ -35,10 +35,12 @@ from loaders.turns import NO_TARGET, THOUGHT, THOUGHT_KEYS, Message
 
 _Tools = list[Any] | None
 _Mend = Callable[[list[Message]], list[Message]]
-_MARK = "zq7x"  # ASCII, so that it passes through `tojson` as it is
-_NAME = "abcdefghi"  # of a skeleton's tool and call. Mistral's template wants ids of nine characters.
+_MARKER = "zq7x"  # ASCII, so that it passes through `tojson` as it is
+_TOOL_NAME = "abcdefghi"  # of a skeleton's tool and call. Mistral's template wants ids of nine characters.
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
-_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": f"{_MARK}tools", "parameters": _PARAMETERS}}]
+_TOOLS = [
+    {"type": "function", "function": {"name": _TOOL_NAME, "description": f"{_MARKER}tools", "parameters": _PARAMETERS}}
+]
 
 
 class RowText(NamedTuple):
@@ -78,21 +80,25 @@ class _Turn(NamedTuple):
 
     def markers(self, number: int) -> dict[str, str]:
         """By the part that each stands for."""
-        found = {f"call {n}": f"{_MARK}{number}c{n}z" for n in range(self.n_calls)}
+        found = {f"call {n}": f"{_MARKER}{number}c{n}z" for n in range(self.n_calls)}
         if self.has_text:
-            found["text"] = "    " * self.is_indented + f"{_MARK}{number}z"
+            found["text"] = "    " * self.is_indented + f"{_MARKER}{number}z"
         if self.thought:
-            found["thought"] = f"{_MARK}{number}tz"
+            found["thought"] = f"{_MARKER}{number}tz"
         return found
 
     def skeleton(self, number: int) -> Message:
         markers = self.markers(number)
-        message: Message = {"role": self.role, "content": markers.get("text", ""), **dict.fromkeys(self.keys, _NAME)}
+        message: Message = {
+            "role": self.role,
+            "content": markers.get("text", ""),
+            **dict.fromkeys(self.keys, _TOOL_NAME),
+        }
         if self.thought:
             message[THOUGHT] = markers["thought"]
         if self.n_calls:
-            functions = ({"name": _NAME, "arguments": {"a": markers[f"call {n}"]}} for n in range(self.n_calls))
-            message["tool_calls"] = [{"id": _NAME, "type": "function", "function": f} for f in functions]
+            functions = ({"name": _TOOL_NAME, "arguments": {"a": markers[f"call {n}"]}} for n in range(self.n_calls))
+            message["tool_calls"] = [{"id": _TOOL_NAME, "type": "function", "function": f} for f in functions]
         return thought_in_text(message) if self.thought == "inline" else message
 
 
@@ -124,14 +130,14 @@ class Layout:
         self._stop = re.compile("|".join(map(re.escape, stop_tokens)) or "(?!)")  # (?!) never matches
         self._plan_for = lru_cache(4096)(self._plan)
         user, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
-        self._takes_system = _MARK in self._try([{"role": "system", "content": _MARK}, user], None, prompting=True)
-        self._takes_tools = _MARK in self._try([user], _TOOLS, prompting=True)
-        self._thought_key = next((k for k in THOUGHT_KEYS if _MARK in self._try([user, reply | {k: _MARK}])), "")
-        inline = thought_in_text(reply | {THOUGHT: _MARK})
-        self._strips_thought = _MARK not in self._try([user, inline])
+        self._takes_system = _MARKER in self._try([{"role": "system", "content": _MARKER}, user], None, prompting=True)
+        self._takes_tools = _MARKER in self._try([user], _TOOLS, prompting=True)
+        self._thought_key = next((k for k in THOUGHT_KEYS if _MARKER in self._try([user, reply | {k: _MARKER}])), "")
+        inline = thought_in_text(reply | {THOUGHT: _MARKER})
+        self._strips_thought = _MARKER not in self._try([user, inline])
         shown = self._try([user, shielded(inline, self._strips_thought)]).replace(SHIELD, "")
         self._doubles_thought = shown.count("</think>") > 1
-        self._has_stop = bool(self._stop.search(self._try([user, reply | {"content": _MARK}]).rpartition(_MARK)[2]))
+        self._has_stop = bool(self._stop.search(self._try([user, reply | {"content": _MARKER}]).rpartition(_MARKER)[2]))
 
     def prompt(self, messages: list[Message], tools: _Tools = None) -> str:
         """The text before the next response."""
@@ -188,11 +194,11 @@ class Layout:
         if any(turn.thought or turn.n_calls or turn.is_indented or not turn.has_text for turn in shape):
             return None
         text, _ = self._ending_with([turn.skeleton(number) for number, turn in enumerate(shape)], None, mends)
-        markers = list(re.finditer(rf"{_MARK}(\d+)z", text))
+        markers = list(re.finditer(rf"{_MARKER}(\d+)z", text))
         if [int(marker[1]) for marker in markers] != list(range(len(shape))):
             return None
         leads = {turn: markers[turn].start() - start for turn, start in starts.items()}
-        return _Form(re.split(rf"{_MARK}\d+z", text), leads)
+        return _Form(re.split(rf"{_MARKER}\d+z", text), leads)
 
     def _mends_to_try(self, shape: Sequence[_Turn]) -> Iterator[tuple[_Mend, ...]]:
         thoughts: list[_Mend | None] = [None]
@@ -234,7 +240,7 @@ class Layout:
         if not self._has_stop:
             return all(marker in text for marker in markers)
         response = self._stop.split(text, 1)[0]
-        others = set(re.findall(rf"{_MARK}\w+?z", response)).difference(map(str.strip, markers))
+        others = set(re.findall(rf"{_MARKER}\w+?z", response)).difference(map(str.strip, markers))
         return all(marker in response for marker in markers) and not others
 
     def _start_in(
@@ -266,11 +272,11 @@ class Layout:
     def _response_alone(self, messages: list[Message], tools: _Tools, mends: Sequence[_Mend]) -> str:
         """For a template that lays out the earlier turns, or the response's opening, otherwise when it prompts."""
         *before, previous, last = messages
-        marked = [*before, previous | {"content": previous["content"] + _MARK * 2}]
-        prompt = self._render(marked, tools, mends, prompting=True).rpartition(_MARK * 2)[2]
-        whole = self._render([*marked, last], tools, (*mends, self._shield)).rpartition(_MARK * 2)[2]
+        marked = [*before, previous | {"content": previous["content"] + _MARKER * 2}]
+        prompt = self._render(marked, tools, mends, prompting=True).rpartition(_MARKER * 2)[2]
+        whole = self._render([*marked, last], tools, (*mends, self._shield)).rpartition(_MARKER * 2)[2]
         blank = self._render([*marked, {"role": "assistant", "content": PLACEHOLDER}], tools, mends)
-        header = prompt[: min(core.shared_length(prompt, other) for other in (whole, blank.rpartition(_MARK * 2)[2]))]
+        header = prompt[: min(core.shared_length(prompt, other) for other in (whole, blank.rpartition(_MARKER * 2)[2]))]
         if header != prompt:
             header = re.sub(r"<[^<>]*\Z", "", header)  # two tags begin alike
         return whole[len(header) :]

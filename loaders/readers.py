@@ -4,7 +4,6 @@ import csv
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from json import JSONDecodeError, loads
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -207,11 +206,12 @@ def _arrow_records(path: Path, options: ReadOptions) -> Iterator[Record]:
                 batches = map(table.get_batch, range(table.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            numbers = count(1)
+            n_before = 0
             for batch in batches:
-                taken = {i: n for i, n in zip(range(len(batch)), numbers, strict=False) if options.takes(n)}
+                taken = [index for index in range(len(batch)) if options.takes(n_before + index + 1)]
                 rows = batch if len(taken) == len(batch) else batch.take(pyarrow.array(taken, "int64"))
-                for number, row in zip(taken.values(), rows.to_pylist(), strict=True):
-                    yield Record.of_arrow(path, f"row {number}", row)
+                for index, row in zip(taken, rows.to_pylist(), strict=True):
+                    yield Record.of_arrow(path, f"row {n_before + index + 1}", row)
+                n_before += len(batch)
     except (pyarrow.ArrowException, OSError):
         raise UserError(f"{path} is truncated, damaged or only a git-LFS pointer: download it again.") from None

@@ -6,7 +6,7 @@ import io
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,7 +25,7 @@ def content_suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
-@cache
+@lru_cache
 def _has_xopen() -> bool:
     return importlib.util.find_spec("xopen") is not None
 

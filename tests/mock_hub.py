@@ -88,7 +88,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 def mock_hub(repositories, should_drop=lambda _: False, failure=lambda _: 0, on_send=lambda *_: None):
     """Yields the environment that points a process at it. Afterwards that environment has no network.
 
-    `failure` gives the status with which to answer a path, if any. `on_send` is told each file and the bytes sent of it.
+    `failure` gives the status with which to answer a path, if any. `on_send` is told each file and its bytes sent.
     """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.repositories, hub.should_drop = (
