@@ -2954,6 +2954,7 @@ def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable
 # Files: finding them, reading stretches of tokens, and writing safely =================================================
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val")
+_SPLIT_NAMES |= {f"{name}set": split for name, split in _SPLIT_NAMES.items()}
 _RUN_OUTPUT = re.compile(rf"{_RUN_FILES.pattern}|settings\.json|log\.csv|tensorboard|wandb")
 
 
@@ -3055,8 +3056,8 @@ def split_of(path: Path) -> str | None:
 def splits_of(files: Sequence[Path]) -> dict[Path, str | None]:
     """The split of each file, "train", "val" or "test", by the outermost name below their root that says so.
 
-    A name says so if it has no other word (val_00/), or if another name differs only in the split (en.txt, en_dev.txt).
-    Beside a file with train, val or valid in its name, any file's name does. So blood_test.txt is, as a rule, no split.
+    A name says so if it has no other word (val_00/), if another differs only in the split (en.txt, en_dev.txt), or if
+    the names around it show that the set is split. So blood_test.txt is, as a rule, no split.
     """
 
     def parse(name: str) -> tuple[str | None, str]:
@@ -3064,22 +3065,30 @@ def splits_of(files: Sequence[Path]) -> dict[Path, str | None]:
         rest = [word for word in words if word not in (*_SPLIT_NAMES, "of", "data", "set", "split", "part")]
         return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None), "_".join(rest)
 
-    root = os.path.commonpath([os.path.abspath(path.parent) for path in files] or ["."])
+    root = _common_folder(files)
     names = {path: [*map(parse, Path(os.path.relpath(path, root)).parts)] for path in files}
-    n_kinds = Counter(rest for _, rest in {name for parts in names.values() for name in parts})
-    is_split_set = any(re.search("(?<![a-z])(train|val|valid)(?![a-z])", path.name.lower()) for path in files)
+    seen = {name for parts in names.values() for name in parts}
+    n_kinds, in_folders = Counter(rest for _, rest in seen), {s for parts in names.values() for s, _ in parts[:-1]}
+    has_word = any(re.search("(?<![a-z])(train|val|valid)(?![a-z])", path.name.lower()) for path in files)
+    files_count = (has_word and parse(root.name) != ("train", "")) or {"train", "val", "test"} <= {s for s, _ in seen}
     splits = {}
     for path, parts in names.items():
-        plain = (split for split, rest in parts if split and (not rest or n_kinds[rest] > 1))
-        splits[path] = next(plain, parts[-1][0] if is_split_set else None)
+        sure = [split for split, rest in parts if not rest or n_kinds[rest] > 1]
+        by_folder = [split for split, _ in parts[:-1] if "train" in in_folders and in_folders & {"val", "test"}]
+        splits[path] = next(filter(None, [*sure, *by_folder, parts[-1][0] if files_count else None]), None)
     return splits
 
 
+def _common_folder(files: Iterable[Path]) -> Path:
+    return Path(os.path.commonpath([os.path.abspath(path.parent) for path in files] or ["."]))
+
+
 def files_of_split(splits: Mapping[Path, str | None], name: str) -> list[Path]:
-    """A file that is named for no split is for training. Any other `name` is looked for in the paths."""
+    """A file that is named for no split is for training. Any other `name` is looked for in the paths below the root."""
     if name.lower() in _SPLIT_NAMES:
         return [path for path, split in splits.items() if (split or "train") == _SPLIT_NAMES[name.lower()]]
-    return [path for path in splits if name == "all" or name in path.as_posix()]
+    root = _common_folder(splits)
+    return [path for path in splits if name == "all" or name in Path(os.path.relpath(path, root)).as_posix()]
 
 
 def say_splits(used: Mapping[str, Sequence[Path]], unused: Sequence[Path]) -> None:

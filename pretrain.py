@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from json import dumps, loads
@@ -481,12 +481,7 @@ def _locate_data(settings: Settings) -> float:
 def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None) -> _Corpus:
     files = [] if settings.subset else find_token_files(settings.data)
     train_files, val_files = _split_token_files(files, settings) if files else ([], [])
-    tokenizer: core.Tokenizer | None
-    if settings.tokenizer:
-        refuse_mixed_tokenizers(train_files + val_files)
-        tokenizer = _load_tokenizer(settings.tokenizer)
-    else:
-        tokenizer = tokenizer_beside(train_files + val_files)
+    tokenizer = _choose_tokenizer(settings.tokenizer, train_files + val_files)
     if start:
         start = start.with_tokenizer(tokenizer)
         tokenizer = start.tokenizer if files else start.required_tokenizer(settings.base)
@@ -502,6 +497,18 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
     return _Corpus(text.tokenizer, text.n_tokens, text.read, text.cached.origin, text.choices)
 
 
+def _choose_tokenizer(given: str, files: list[Path]) -> core.Tokenizer | None:
+    if not given:
+        return tokenizer_beside(files)
+    refuse_mixed_tokenizers(files)
+    tokenizer, own = _load_tokenizer(given), _tokenizer_in(path.parent for path in files)
+    if own and _load_tokenizer(str(own)).vocabulary_digest != tokenizer.vocabulary_digest:
+        core.warn(
+            f"--tokenizer DIFFERS from {own}, which lies beside the token files: leave it out, unless it made them."
+        )
+    return tokenizer
+
+
 def _load_tokenizer(name: str) -> core.Tokenizer:
     try:
         from interop.tokenizer_files import load_tokenizer
@@ -510,19 +517,15 @@ def _load_tokenizer(name: str) -> core.Tokenizer:
     return load_tokenizer(name)
 
 
-def _tokenizer_files(files: list[Path]) -> dict[Path, Path | None]:
-    """The one beside each file or, for shards in train/en/ and val/en/, beside those folders."""
-    found = {}
-    for path, split in core.splits_of([folder / "-" for folder in {path.parent for path in files}]).items():
-        folders = [path.parent, _set_folder(path), *([_set_folder(path.parent)] if split else [])]
-        beside = (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model"))
-        found[path.parent] = next((file for file in beside if file.is_file()), None)
-    return {path: found[path.parent] for path in files}
+def _tokenizer_in(folders: Iterable[Path]) -> Path | None:
+    beside = (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model"))
+    return next((file for file in beside if file.is_file()), None)
 
 
 def refuse_mixed_tokenizers(files: list[Path]) -> None:
     """Under another tokenizer the same ids are other words."""
-    beside = _tokenizer_files(files)
+    shared = set.intersection(*({*path.parents} for path in files)) if files else set()
+    beside = {p: _tokenizer_in([p.parent, *(f for f in p.parents if f not in shared), _set_folder(p)]) for p in files}
     found = list(dict.fromkeys(filter(None, beside.values())))
     for other in found[1:]:
         if filecmp.cmp(found[0], other, shallow=False):
@@ -538,7 +541,10 @@ def refuse_mixed_tokenizers(files: list[Path]) -> None:
 
 def tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
     refuse_mixed_tokenizers(files)
-    path = _tokenizer_files(files)[files[0]] if files else None
+    folders = [files[0].parent, _set_folder(files[0])] if files else []
+    if files and core.splits_of([path.parent / "-" for path in files])[files[0].parent / "-"]:  # as in train/en/
+        folders.append(_set_folder(files[0].parent))
+    path = _tokenizer_in(folders)
     if path and importlib.util.find_spec("tokenizers"):
         core.say(f"tokenizer {path}")
         return _load_tokenizer(str(path))

@@ -32,6 +32,9 @@ TEXT_CHANGED = "have text that the chat template changes"
 # A Unicode noncharacter: those are reserved for a program's internal use.
 _ESCAPE = "\ufdd0"  # inserted where a message contains a special token's text, so that it is encoded as plain text
 _RESERVED_CHARS = re.compile(f"[{_ESCAPE}{SEAM}{SHIELD}\ud800-\udfff]")
+_LINE_OF_CODE = re.compile(
+    r"\s*(import |from \S+ import |#include|//|@\w|\}|\w+ = |[a-z_][\w. ]*[(\[]|[a-z_].*[:;{]$)", re.M
+)
 
 
 class Encoded(NamedTuple):
@@ -161,7 +164,8 @@ class ChatFormat:
     def _plain_response(self, prompt: str, response: str) -> list[int]:
         """Prose follows its prompt after one space. Code is joined to it as it is."""
         begins_line = prompt.rstrip(" \t").endswith("\n")
-        is_code = is_indented(response) or (begins_line and re.search(r"\n[ \t]+|\n\Z", prompt + response))
+        is_indented_by_prompt = begins_line and prompt.endswith(("  ", "\t"))
+        is_code = is_indented(response) or is_indented_by_prompt or (begins_line and _LINE_OF_CODE.match(response))
         if not is_code:
             return self._words.encode(response.lstrip() if self._adds_space else " " + response.lstrip())
         if self._adds_space:  # but only at the start of a text

@@ -44,7 +44,11 @@ class TextCorpus:
         if source.validation:
             held = CachedSource(source.validation, tokenizer, reading, cache).parts[0]
             held.account.warn(f"validation data {source.validation.path}")
-            self._unseen, self.val, self._leaks = held.hashes, [held.span], LeakCheck([held], tokenizer)
+            self._unseen, self.val, self._leaks = (
+                held.hashes,
+                [held.span],
+                LeakCheck([(source.validation.path, held)], tokenizer),
+            )
         else:
             self._unseen, self._leaks = _lowest_hashes(first), LeakCheck([], tokenizer)
             self.val = first.spans(np.isin(first.hashes, self._unseen))

@@ -65,7 +65,7 @@ class _Turn(NamedTuple):
     def of(cls, message: Message) -> "_Turn":
         content, is_response = message["content"], message["role"] == "assistant"
         is_target = is_response and NO_TARGET not in message
-        thought = "key" if THOUGHT in message else "inline" if is_response and has_thought(content) else ""
+        thought = "key" if THOUGHT in message else "inline" if is_response and "</think>" in content else ""
         keys = tuple(key for key in ("name", "tool_call_id") if key in message)
         keeps_indentation = is_target and is_indented(content)
         return cls(

@@ -1,7 +1,7 @@
 """Keeps a copy of validation text out of training, wherever the two were cut into documents.
 
-Rows of tables are compared whole, by their hashes. Plain text is cut by us, and a copy is cut elsewhere, so it is
-compared by windows of tokens.
+Rows of tables are compared whole, by their hashes. Plain text is cut by us, and a copy is cut elsewhere, so where
+either side is plain text they are compared by windows of tokens.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,14 +19,17 @@ _BLOCK_TOKENS = 2**21
 
 
 class LeakCheck:
-    def __init__(self, held: Sequence[Documents], tokenizer: core.Tokenizer) -> None:
+    def __init__(self, held: Sequence[tuple[str, Documents]], tokenizer: core.Tokenizer) -> None:
+        """`held` has the path and the documents of each source of validation data."""
         self._marks = [*tokenizer.start_ids, *tokenizer.stop_ids[:1]]  # put between documents by us
         self._files: list[tuple[str, np.ndarray]] = []  # the sorted hashes of each one's windows
         spans = [
             (name, part.span.cut(part.starts[first], part.starts[first] + part.lengths[first:stop].sum()))
-            for part in held
+            for _, part in held
             for name, first, stop in part.text_files
         ]
+        self._tables = {f"in {name}" for name, part in held if not part.text_files}
+        spans += [(f"in {name}", part.span) for name, part in held if not part.text_files]
         if not spans:
             return
         sample = np.concatenate([span.cut(0, 2**14).ids() for _, span in spans[:16]])
@@ -39,11 +42,12 @@ class LeakCheck:
 
     def without_copies(self, part: Documents, chosen: np.ndarray) -> np.ndarray:
         """`chosen`, a mask of the documents to train on, less those with text of a validation file that is a copy."""
-        if not self._files:
+        files = [file for file in self._files if part.text_files or file[0] not in self._tables]
+        if not files:
             return chosen
         hashes, documents = self._shared_windows(part, chosen)
-        shares = [float(np.isin(windows, hashes).mean()) for _, windows in self._files]
-        copies = [file for file, share in zip(self._files, shares, strict=True) if share > _COPY_SHARE]
+        shares = [float(np.isin(windows, hashes).mean()) for _, windows in files]
+        copies = [file for file, share in zip(files, shares, strict=True) if share > _COPY_SHARE]
         leaks = np.zeros(len(chosen), bool)
         if copies:
             leaks[documents[np.isin(hashes, np.concatenate([windows for _, windows in copies]))]] = True
@@ -56,7 +60,7 @@ class LeakCheck:
             core.warn(
                 f"{n_left_out:,} documents are not trained on, as they are a copy of the validation text {names}."
             )
-        for (name, _), share in zip(self._files, shares, strict=True):
+        for (name, _), share in zip(files, shares, strict=True):
             if share > _NOTABLE_SHARE and not (share > _COPY_SHARE and kept.any()):
                 core.warn(
                     f"{share:.0%} of the validation text {name} is also trained on, so its loss will look better."

@@ -18,10 +18,10 @@ def is_indented(text: str) -> bool:
 
 
 def has_thought(text: str) -> bool:
-    """Whether it begins with one thought. The opening tag may have been the prompt's."""
-    if "</think>" not in text:
+    """Whether it begins with one thought, and does not just mention the tags. The first may have been the prompt's."""
+    if text.count("</think>") != 1 or "<think>" in text.lstrip().removeprefix("<think>"):
         return False
-    return text.count("</think>") == 1 and "<think>" not in text.lstrip().removeprefix("<think>")
+    return text.lstrip().startswith("<think>") or "\n</think>" in text or "</think>\n" in text
 
 
 def shielded(message: Message, strips_thought: bool) -> Message:

@@ -123,8 +123,8 @@ class Mix:
         self._settings, self._best_on = settings, settings.best_on
         sources = [replace(s, val_path=settings.val_data, shares_val_path=len(sources) > 1) for s in sources]
         if settings.val_data and len(sources) > 1:
-            held = Source("", "val_data", encoding=getattr(settings, "encoding", "")).held_out_by(settings.val_data)
-            sources.append(replace(held, weight=0.0))
+            held = replace(sources[0], template="", where={}, val_split="").held_out_by(settings.val_data)
+            sources.append(replace(held, name="val_data", weight=0.0))
             self._best_on = self._best_on or "val_data"
         if self._best_on:
             check_names([self._best_on], sources, "--best_on")
@@ -133,7 +133,8 @@ class Mix:
         self.sources = [MixSource(source, tokenizer, reading, settings, self.choices["samples"]) for source in sources]
         self.ingredients = self.sources  # the name that copies of the released sft.py use
         self._unseen = np.concatenate([source.unseen_hashes for source in self.sources])
-        self._leaks = LeakCheck([s.val_documents for s in self.sources if s.has_own_validation], tokenizer)
+        own = [((s.spec.validation or s.spec).path, s.val_documents) for s in self.sources if s.has_own_validation]
+        self._leaks = LeakCheck(own, tokenizer)
         self.val_sets: dict[str, Packed] = {}
 
     def _trained(self, part: Documents) -> np.ndarray:

@@ -21,6 +21,7 @@ from loaders.turns import as_turns
 _MAX_RECORD_CHARS = 2**26
 _MAX_JSON_CHARS = 2**31
 _DOCUMENT_CHARS = 8192
+_WRAPPERS = ("row", "data", "request", "body", "record", "example", "sample", "item")
 _TOO_DEEP = f"nested over {MAX_DEPTH} levels deep"
 
 
@@ -77,7 +78,8 @@ def _unwrapped(columns: dict[str, Any]) -> dict[str, Any]:
     if any(name in KNOWN_COLUMNS and not isinstance(value, dict) for name, value in columns.items()):
         return columns
     inner = {name: _by_lower_case(row) for name, cell in columns.items() if isinstance(row := decoded(cell), dict)}
-    wrappers = [name for name, row in inner.items() if len(columns) == 1 or not KNOWN_COLUMNS.isdisjoint(row)]
+    holders = (name for name, row in inner.items() if name in _WRAPPERS or "messages" in row)
+    wrappers = list(inner) if len(columns) == 1 else [name for name in holders if KNOWN_COLUMNS & inner[name].keys()]
     if len(wrappers) != 1 or as_turns(columns[wrappers[0]]) or "preferred_output" in columns:
         return columns
     is_text = isinstance(columns[wrappers[0]], str) and KNOWN_COLUMNS.isdisjoint(inner[wrappers[0]])

@@ -8,7 +8,17 @@ import core
 from core import UserError
 from loaders.account import Account
 from loaders.cells import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false, without_nulls
-from loaders.turns import IN_PROMPT, NO_TARGET, THOUGHT, Message, as_turns, has_known_roles, messages_of, tools_of
+from loaders.turns import (
+    IN_PROMPT,
+    NO_TARGET,
+    THOUGHT,
+    Message,
+    as_turns,
+    functions_of,
+    has_known_roles,
+    messages_of,
+    tools_of,
+)
 
 _TEXT_COLUMNS = ("text", "content", "body", "document")
 _CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
@@ -88,6 +98,8 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
         raise UserError(
             f"this is a preference dataset: to tune on its better answers, give sft.py --response_field={better}."
         )
+    if chat and (chat == "contents" or response_field) and not as_turns(columns[chat]):
+        chat = None
     if prompt_field or response_field:
         prompt, response = pair or [next((p[i] for p in _PAIR_COLUMNS if p[i] in columns), "") for i in (0, 1)]
         if not (response_field or response):
@@ -125,6 +137,7 @@ def _messages_or_text(cells: Cells, name: str, is_surely_chat: bool = False) -> 
     """A text is taken for turns only if all its roles are known: a response may well be JSON."""
     value = cells.take(name)
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference files
+        cells.columns = {key: item for key, item in value.items() if key != "messages"} | dict(cells.columns)
         value = value["messages"]
     turns = as_turns(value)
     if turns and (not isinstance(value, str) or (is_surely_chat and has_known_roles(turns))):
@@ -136,23 +149,28 @@ def _pair(cells: Cells, prompt_name: str, response_name: str) -> Conversation:
     prompt_name, response_name = prompt_name.strip().lower(), response_name.strip().lower()
     others = _PREFERENCE_COLUMNS | {worse: better for better, worse in _PREFERENCE_COLUMNS.items()}
     other_name = cells.first_filled(others.get(response_name, ""))
-    prompt = _messages_or_text(cells, prompt_name, is_surely_chat=True) if prompt_name else ""
+    last_asked = (as_turns(cells.columns.get(prompt_name)) or [{}])[-1]
+    awaits_answer = not _answers([last_asked], "") or bool(as_turns(cells.columns.get(response_name)))
+    prompt = _messages_or_text(cells, prompt_name, awaits_answer) if prompt_name else ""
     spelled = as_turns(column(cells.columns, response_name)) or []
     is_chat = bool(other_name) or not (prompt and isinstance(prompt, str)) or _answers(spelled, prompt)
     response = _messages_or_text(cells, response_name, is_chat)
     other = _messages_or_text(Cells(cells.columns), other_name, is_chat) if other_name else ""
     if not prompt_name and isinstance(response, str):
-        if not (other and isinstance(other, str)):
+        texts = [name for name, value in cells.columns.items() if isinstance(value, str) and " " in value.strip()]
+        if not (other and isinstance(other, str)) or set(texts) - {response_name, other_name}:
             raise BadRow(f"no known column for the prompt, only {list(cells.columns)}: give --prompt_field")
         prompt, response = _implied_prompt(response, other)
 
     answered = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
-    if isinstance(response, str) and (thought := cells.take_any(THOUGHT, "thinking")):
-        answered[0][THOUGHT] = cell_text(thought, "the thought")
+    name = cells.first_filled(THOUGHT, "thinking")
+    if isinstance(response, str) and isinstance(thought := cells.columns.get(name), str) and " " in thought:  # no flag
+        answered[0][THOUGHT] = cell_text(cells.take(name), name)
     is_whole = len(answered) > 1 and answered[0]["role"] != "assistant"  # it repeats the prompt
+    if isinstance(prompt, list) and is_whole and _n_shared(prompt, answered):
+        return _conversation(answered, cells, _n_shared(prompt, answered))
     if isinstance(prompt, list):
-        n_repeated = _n_shared(prompt, answered) if len(answered) > 1 else 0
-        return _conversation(answered if n_repeated else prompt + answered, cells, n_repeated or len(prompt))
+        return _conversation(prompt + answered[_n_repeated(prompt, answered) :], cells, len(prompt))
     if is_whole:
         return _conversation(answered, cells, _n_shared(answered, other) if isinstance(other, list) else 0)
     if not prompt.strip():
@@ -168,6 +186,12 @@ def _answers(turns: list[dict[str, Any]], prompt: list[Message] | str) -> bool:
     if len(turns) == 1:
         return str(turns[0].get("role") or turns[0].get("from")).lower() in ("assistant", "gpt")
     return any(prompt in turn.values() for turn in turns)
+
+
+def _n_repeated(prompt: list[Message], response: list[Message]) -> int:
+    """How many of the prompt's last turns the response begins with."""
+    counts = range(min(len(prompt), len(response) - 1), 0, -1)
+    return next((n for n in counts if _n_shared(prompt[-n:], response) == n), 0)
 
 
 def _n_shared(one: list[Message], other: list[Message]) -> int:
@@ -200,7 +224,7 @@ def _history(cells: Cells) -> list[Message]:
 
 
 def _conversation(messages: list[Message], cells: Cells, n_prompt_turns: int = 0) -> Conversation:
-    _heed_label(cells)
+    _heed_label(cells, messages[-1]["content"] if messages else "")
     for message in messages[:n_prompt_turns]:
         if message["role"] == "assistant":
             message.setdefault(NO_TARGET, IN_PROMPT)
@@ -221,7 +245,11 @@ def _conversation(messages: list[Message], cells: Cells, n_prompt_turns: int = 0
         if isinstance(gemini := decoded(system), dict) and "parts" in gemini:
             system = messages_of([gemini | {"role": "system"}], cells.account)[0]["content"]
         messages.insert(0, {"role": "system", "content": cell_text(system, "system")})
-    tools = tools_of(cells.take_any("tools"), cells.take_any("functions"))
+    tools = []
+    for name, read in (("tools", tools_of), ("functions", functions_of)):  # else such a column is left unread
+        if found := read(cells.columns.get(name)):
+            tools += found
+            cells.take(name)
     if _has_filler_nulls(tools):  # JSON that was exported from Arrow
         tools, messages = without_nulls(tools), without_nulls(messages)
     return Conversation(messages, tools or None)
@@ -235,12 +263,14 @@ def _has_filler_nulls(value: Any) -> bool:
     return isinstance(value, list) and any(map(_has_filler_nulls, value))
 
 
-def _heed_label(cells: Cells) -> None:
-    """KTO's rows. Elsewhere than beside a `completion`, a label of 0 or 1 is more likely a class."""
+def _heed_label(cells: Cells, response: str) -> None:
+    """KTO's rows. Elsewhere than beside a `completion`, a label of 0 or 1 is more likely a class, and so is any
+    label beside a bare yes or no."""
     for name in sorted({"label", "kto_tag"} & cells.columns.keys() - cells.taken):
         text = str(cells.columns[name]).strip().lower()
         is_kto = name == "kto_tag" or "completion" in cells.columns
-        is_verdict = text in ("true", "false") or (is_kto and text in ("0", "1", "0.0", "1.0"))
+        is_verdict = text in ("true", "false") and response.strip(" .").lower() not in ("yes", "no", "true", "false")
+        is_verdict |= is_kto and text in ("true", "false", "0", "1", "0.0", "1.0")
         if is_verdict and is_false(cells.take(name)):
             raise EmptyRow(f"`{name}` is false")
 

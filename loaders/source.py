@@ -44,6 +44,7 @@ class Source:
     where: dict[str, Any] = field(default_factory=dict)
     val_path: str = ""  # validation data, whose files are not trained on even if they lie within `path`
     shares_val_path: bool = False  # `val_path` validates a whole mix, and not this source alone
+    val_path_part: tuple[str, str] = ("", "")  # the subset and split of `val_path`
     only_loose_files: bool = False  # only the files directly in `path`, and none of its sub-folders
     encoding: str = ""  # guessed if empty
 
@@ -89,15 +90,20 @@ class Source:
     def held_out_by(self, path: str) -> "Source":
         """Validation data that is read as this source is: the validation split of `path` if it has one, else all."""
         held = Source(path, self.name, template=self.template, where=self.where, encoding=self.encoding)
-        if held.needs_datasets:
-            return replace(held, split=self.val_split, subset=self.subset if path == self.path else "")
-        return replace(held, split=self.val_split or ("val" if "val" in held.splits.values() else "all"))
+        subset, split = self.val_path_part
+        if held.needs_datasets:  # only a stream leaves the other splits unfetched
+            return replace(held, subset=subset, split=split, streaming=held.is_on_hub and split.isidentifier())
+        return replace(held, split=split or ("val" if "val" in held.splits.values() else "all"))
 
     @cached_property
     def validation(self) -> "Source | None":
         """Its own validation data, if it has any."""
         if self.val_path and not self.shares_val_path:
             return self.held_out_by(self.val_path)
+        if self.val_split and not (self.needs_datasets or core.files_of_split(self.splits, self.val_split)):
+            raise UserError(
+                f"{self.path} has no file named for the split {self.val_split!r}: check it, or give --val_data."
+            )
         if self.val_split:
             return replace(self, split=self.val_split, val_split="", val_path="")
         if self.needs_datasets:
@@ -115,7 +121,7 @@ class Source:
         val = self.validation.files if self.validation else []
         used = {path.resolve() for path in (*self.files, *val)} | self._held_files
         unused = [path for path in self.splits if path.resolve() not in used]
-        core.say_splits({use: self.files, "validation": val}, unused)
+        core.say_splits({use: [path for path in self.files if path not in val], "validation": val}, unused)
         unread = [path for path in core.list_files(self.path) if path not in self.splits and path.resolve() not in used]
         warn_of_unread(list(filter(self._is_own, unread)), list(self.splits))
 

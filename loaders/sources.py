@@ -25,13 +25,18 @@ _SOURCE_KEYS: dict[str, Any] = {"weight": float, "streaming": bool, "where": dic
 
 def with_flags(sources: Sequence[Source], settings: core.Settings) -> list[Source]:
     """Applies the flags that a source does not set for itself. A copy of an older recipe has none of them."""
-    has_hub = any(source.is_on_hub for source in sources)
+    flags: dict[str, Any] = {name: getattr(settings, name, "") for name in ("encoding", "subset", "split", "val_split")}
+    val_data, hub_ids = getattr(settings, "val_data", ""), [source.path for source in sources if source.is_on_hub]
+    val_subset, val_split = "", flags.pop("val_split") if val_data else ""
+    if val_data and not is_local(val_data) and (val_data in hub_ids or not hub_ids):
+        val_subset = flags["subset"] if hub_ids else flags.pop("subset")
     changed = []
     for source in sources:
-        names = ["encoding"]
-        if source.is_on_hub or not has_hub:  # beside a Hub dataset, they are meant for that
-            names += ["subset", "split", "val_split"]
-        changed.append(replace(source, **{n: getattr(source, n) or getattr(settings, n, "") for n in names}))
+        names = list(flags) if source.is_on_hub or not hub_ids else ["encoding"]  # the rest are meant for the Hub's
+        source = replace(source, **{name: getattr(source, name) or flags[name] for name in names})
+        if re.search(r"[\[+]", source.split + source.val_split):  # a stream cannot be sliced
+            source = replace(source, streaming=False)
+        changed.append(replace(source, val_path_part=(val_subset, val_split)))
     return changed
 
 
@@ -107,8 +112,7 @@ def described_sources(described: str | list[dict[str, Any]], *, streaming: bool 
     entries = [{key: _source_value(key, value) for key, value in row.items() if value is not None} for row in rows]
     defaults: dict[str, Any] = {"weight": 1.0} if any("weight" in entry for entry in entries) else {}
     for entry in entries:
-        is_sliced = re.search(r"[\[+]", entry.get("split", "") + entry.get("val_split", ""))  # which a stream cannot be
-        if streaming and not is_local(entry["path"]) and not is_sliced:
+        if streaming and not is_local(entry["path"]):
             entry.setdefault("streaming", None)
     return _named([Source(**(defaults | entry)) for entry in entries])
 

@@ -33,6 +33,8 @@ def table_rows(
         account.name("unread above the header", [f"{path} to line {skipped}"])
     spaced = any(f"{delimiter} " in header for header in top[skipped : skipped + 1])  # typed as "a, b, c"
     is_quoted = delimiter != "\t" or _is_quoted_tsv(islice(read_lines(), skipped, None))
+    if not is_quoted:
+        account.name("read with quotation marks as text, since they do not pair up around cells", [path])
     reader = csv.reader(
         chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True,
         quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
@@ -66,7 +68,7 @@ def _has_swallowed_rows(cells: list[str], delimiter: str) -> bool:
     """Two stray quotation marks make one record of several lines, each of which is as wide as a row."""
     lines = delimiter.join(cells).split("\n")
     is_enough = len(cells) > 1 and len(lines) >= (2 if delimiter == "\t" else 3)
-    return is_enough and all(line.count(delimiter) == len(cells) - 1 for line in lines)
+    return is_enough and all(line.count(delimiter) == len(cells) - 1 and line[0] != delimiter for line in lines)
 
 
 def _is_quoted_tsv(lines: Iterator[str]) -> bool:

@@ -4,7 +4,7 @@ from json import dumps
 from typing import Any
 
 from loaders.account import Account
-from loaders.cells import BadRow, EmptyRow, cell_text, decoded, is_blank, is_false
+from loaders.cells import BadRow, EmptyRow, cell_text, decoded, is_blank, is_false, without_nulls
 
 Message = dict[str, Any]
 
@@ -23,6 +23,10 @@ _ROLES = {
 }  # fmt: skip
 _CONTENT_KEYS = ("content", "value", "parts", "text")
 _WEIGHT_KEYS = frozenset(["weight", "train", "training", "loss", "loss_mask", "step_loss_mask", "masked"])
+_PART_KEYS = frozenset(
+    "type text content thinking thought summary id name input tool_use_id "
+    "functionCall function_call functionResponse function_response".split()
+)
 _MAX_TURNS = 2000  # finding the responses renders the conversation once for each
 
 
@@ -47,13 +51,19 @@ def as_turns(value: Any) -> list[dict[str, Any]] | None:
 
 
 def has_known_roles(turns: list[dict[str, Any]]) -> bool:
-    return all(str(turn.get("role") or turn.get("from")).lower() in _ROLES for turn in turns)
+    """And something to say, since other JSON has a "role" or "from" too."""
+    said = {*_CONTENT_KEYS, "tool_calls", "function_call"}
+    return all(str(turn.get("role") or turn.get("from")).lower() in _ROLES and said & turn.keys() for turn in turns)
 
 
 def messages_of(turns: list[dict[str, Any]], account: Account) -> list[Message]:
     if len(turns) > _MAX_TURNS:
         raise BadRow(f"the conversation has over {_MAX_TURNS:,} turns")
-    return [message for turn in turns for message in _turn_messages(turn, account)]
+    messages = [message for turn in turns for message in _turn_messages(turn, account)]
+    # Only Arrow gives a user's turn a null for its calls, and then it has filled the arguments too.
+    if any(turn.get("role") in ("user", "tool") and turn.get("tool_calls", []) is None for turn in turns):
+        return without_nulls(messages)
+    return messages
 
 
 def _turn_messages(turn: dict[str, Any], account: Account) -> list[Message]:
@@ -75,7 +85,9 @@ def _turn_messages(turn: dict[str, Any], account: Account) -> list[Message]:
     if role == "tool":
         content = _result_text(content)
     elif isinstance(content, list) or key == "parts":
-        content, thought, more_calls, results = _sorted_parts(content if isinstance(content, list) else [content])
+        content, thought, more_calls, results = _sorted_parts(
+            content if isinstance(content, list) else [content], account
+        )
         calls = calls + more_calls
         turn = {THOUGHT: thought} | turn
     message: Message = {"role": role, "content": cell_text(content, "content")}
@@ -108,12 +120,17 @@ def _other_keys(turn: dict[str, Any], role: str, account: Account) -> Message:
     return rest
 
 
-def _sorted_parts(parts: list[Any]) -> tuple[str, str, list[Any], list[Message]]:
+def _sorted_parts(parts: list[Any], account: Account) -> tuple[str, str, list[Any], list[Message]]:
     """The text, the thought, the calls and the tools' results."""
     text, thought, calls, results = "", "", [], []
     for part in parts:
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type")
+        if any(is_false(part[key]) for key in _WEIGHT_KEYS - {"masked"} if key in part):
+            raise BadRow("a part of a turn is ruled out as a target, but only a whole turn can be")
+        account.name(
+            "unread keys of a turn's parts", (k for k, v in part.items() if k not in _PART_KEYS and not is_blank(v))
+        )
         call = part.get("functionCall") or part.get("function_call") or (part if kind == "tool_use" else None)
         result = part.get("functionResponse") or part.get("function_response")
         if call:
@@ -125,7 +142,7 @@ def _sorted_parts(parts: list[Any]) -> tuple[str, str, list[Any], list[Message]]
             content = _result_text(part.get("content", ""))
             results.append({"role": "tool", "tool_call_id": str(part.get("tool_use_id", "")), "content": content})
         elif kind in ("thinking", "reasoning") or part.get("thought") is True:
-            thought += cell_text(part.get("thinking") or part.get("text") or "", "thinking")
+            thought += cell_text(part.get("thinking") or part.get("text") or part.get("summary") or "", "thinking")
         elif (words := part.get("text", part.get("content") if kind == "text" else None)) is not None:
             text += cell_text(words, "content")
         else:
@@ -153,21 +170,27 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return {"type": "function", "function": named}
 
 
-def tools_of(tools: Any, functions: Any) -> list[Any]:
-    """`functions` is OpenAI's older name for them, and Gemini's come in groups."""
+def tools_of(cell: Any) -> list[Any]:
+    """Gemini's come in groups."""
     listed = []
-    for tool in _as_list(tools, "tools"):
-        group = (
-            tool.get("functionDeclarations") or tool.get("function_declarations") if isinstance(tool, dict) else None
-        )
-        listed += [{"type": "function", "function": f} for f in _as_list(group, "tools")] if group else [tool]
-    return listed + [{"type": "function", "function": function} for function in _as_list(functions, "functions")]
+    for tool in _as_list(cell):
+        is_object = isinstance(tool, dict)
+        listed += functions_of(
+            is_object and (tool.get("functionDeclarations") or tool.get("function_declarations"))
+        ) or [tool]
+    return listed
 
 
-def _as_list(cell: Any, name: str) -> list[Any]:
-    value = decoded(cell)
-    if is_blank(value) or (isinstance(value, str) and value.strip().lower() in ("", "null", "none")):
+def functions_of(cell: Any) -> list[Any]:
+    """OpenAI's older form of tools."""
+    functions = _as_list(cell)
+    if not all(isinstance(function, dict) and "name" in function for function in functions):
         return []
-    if not isinstance(value, list | dict):
-        raise BadRow(f"{name!r} is not a JSON list")
-    return list(map(decoded, value)) if isinstance(value, list) else [value]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _as_list(cell: Any) -> list[Any]:
+    value = decoded(cell)
+    if isinstance(value, list):
+        return list(map(decoded, value))
+    return [value] if value and isinstance(value, dict) else []

@@ -236,5 +236,9 @@ def test_a_subset_named_in_json_is_streamed_but_not_in_a_run_that_began_without(
         del older["resume"]["choices"]
         core.torch.save(older, "out/cpt/last.pt")
         assert "resuming at step 1" in on_hub(env, "cpt", data=json.dumps([entry]), max_steps=2, **flags).stdout
+        fetched.clear()
+        held = {"val_data": entry["path"], "subset": "sample-10BT", "val_split": "test", "cache_dir": "other"}
+        on_hub(env | {"HF_HOME": "fresh"}, "cpt", data=write_jsonl("a.jsonl", chats(9)), dry_run=True, **flags | held)
+        assert "test-0" in fetched and len(fetched) < 5
         scored = on_hub(env, "tools.evaluate", ckpt=base, data=entry["path"], subset="sample-10BT", split="test", **CPU)
     assert "perplexity" in scored.stdout

@@ -90,6 +90,8 @@ PREFERENCES = [
     {"instruction": "R", "history": [["Q", "bad"]], "chosen": "good", "rejected": "worse"},
     {"chosen": HH + "good", "rejected": HH + "gone"},
     WHOLE,
+    {"prompt": ASKED, "chosen": [user("R"), reply("good")], "rejected": [user("R"), reply("worse")]},
+    WHOLE | {"conversation": [{"input": "Q", "output": "bad"}]},
     WHOLE | {"prompt": ASKED},
     WHOLE | {"prompt": "R", "messages": WHOLE["chosen"]},
     {name: json.dumps(turns) for name, turns in WHOLE.items()},
@@ -106,6 +108,8 @@ def test_preference_rows_are_refused_and_the_remedy_works(row):
 def test_two_texts_with_no_prompt_imply_what_they_share():
     row = {"chosen": "The sky is blue.", "rejected": "The sky is black."}
     assert read(row, BYTES, response_field="chosen") == "The sky is[ blue.<|endoftext|>]"
+    with pytest.raises(core.UserError, match="give --prompt_field"):
+        read(row | {"problem": "Its colour?"}, response_field="chosen")
 
 
 @pytest.mark.parametrize("false", [False, "False", "FALSE", 0])
@@ -138,6 +142,7 @@ def test_token_ids_keep_their_labels_and_lose_their_padding(row):
         ({"input_ids": [5, 999]}, "999, outside this tokenizer's 259"),
         ({"messages": [user([{"type": "image_url", "image_url": "a"}]), reply("A")]}, "not text, but image_url"),
         ({"text": "a"}, "cpt.py"),
+        ({"messages": [user("Q"), reply([{"text": "A", "train": False}])]}, "only a whole turn"),
         ({"messages": [user("a" * 2**21), reply("A")]}, "over 2,097,152 characters"),
     ],
 )
@@ -181,11 +186,25 @@ CHAT = [user("Q"), reply("A")]
             {"messages": [user("Q"), reply([{"type": "thinking", "thinking": "T"}, {"type": "text", "text": "A"}])]},
             THINKING,
         ),
-        ({"prompt": "Q", "response": "A", "thinking": "T"}, THINKING),
+        ({"prompt": "Q", "response": "A", "thinking": "T T"}, THINKING.replace("T", "T T")),
         ({"data": {"messages": CHAT}}, PLAIN),
         ({"id": 7, "body": {"Messages": CHAT}}, PLAIN),
         ({"row": json.dumps({"prompt": "Q", "response": "A"})}, PLAIN),
         ({"dialog": CHAT}, PLAIN),
+        (
+            {
+                "question": "Q",
+                "answer": "A",
+                "thinking": True,
+                "contents": "a b",
+                "functions": ["main"],
+                "tools": "saw",
+            },
+            PLAIN,
+        ),
+        ({"question": "Q", "answer": "no", "label": False}, "user:Q|assistant:[no]|"),
+        ({"input": json.dumps(CHAT), "output": "A"}, f"user:{json.dumps(CHAT)}|assistant:[A]|"),
+        ({"prompt": '{"role": "user"}', "completion": "A"}, 'user:{"role": "user"}|assistant:[A]|'),
         ({"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}}, PLAIN),
         ({"prompt": "Q", "response": '[{"role": "chef"}]'}, 'user:Q|assistant:[[{"role": "chef"}]]|'),
         (
@@ -266,6 +285,13 @@ def test_nested_values_survive_the_tables_that_people_store_them_in(name, save):
     assert rows_in(name) == rows_in(write_jsonl("clean.jsonl", rows))
 
 
+def test_filler_nulls_are_known_in_an_export_that_has_no_tools():
+    rows = [tool_row("stock", "item", "jam"), tool_row("oven", "heat", "high")]
+    rows = [{"messages": row["prompt"] + row["completion"]} for row in rows]
+    datasets.Dataset.from_list(rows).to_json("a.jsonl")
+    assert rows_in("a.jsonl") == rows_in(write_jsonl("clean.jsonl", rows))
+
+
 def test_a_null_that_json_states_is_kept():
     call = {"function": {"name": "add", "arguments": {"a": None}}}
     assert '{"a": null}' in read({"messages": [user("Q"), reply("", tool_calls=[call])]})
@@ -296,11 +322,20 @@ def test_decoding_a_cell_runs_nothing():
         ("def f(x):\n", "\treturn x"),
         ("def f(x):", "\n  y = x\n  return y"),
         ("def f(x):\n    ", "return x"),
-        ("import os\n", "print(os.sep)\n"),
+        ("import os\n", "print(os.sep)"),
     ],
 )
 def test_code_is_joined_as_it_is(prompt, completion):
     assert read({"prompt": prompt, "completion": completion}, BYTES) == f"{prompt}[{completion}<|endoftext|>]"
+
+
+def test_prose_follows_a_line_break_as_it_always_did():
+    assert read({"prompt": "Q:\n", "response": "Two:\n - a\n"}, BYTES) == "Q:\n[ Two:\n - a\n<|endoftext|>]"
+
+
+def test_metadata_is_not_taken_for_the_row():
+    row = {"task": "Q", "solution": "A", "meta": {"input": "no"}}
+    assert read(row, prompt_field="task", response_field="solution") == PLAIN
 
 
 def test_the_plan_names_once_whatever_is_not_read_even_from_the_cache(base, capsys):
@@ -378,8 +413,8 @@ def test_two_stray_quotation_marks_merge_no_rows_in_silence():
     assert len(rows_in("a.tsv")) == 3
     Path("a.csv").write_text("\n".join(lines).replace("\t", ","))
     assert "quotation marks above: a.csv:4" in cached("a.csv").account.lines()[0]
-    write_table("b.tsv", [("prompt", "response"), ("Q", "one\ntwo")], delimiter="\t")
-    assert rows_in("b.tsv") == ["user:Q|assistant:[one\ntwo]|"]
+    write_table("b.tsv", [("prompt", "response"), ("Q", "one\n\ttwo")], delimiter="\t")
+    assert rows_in("b.tsv") == ["user:Q|assistant:[one\n\ttwo]|"]
 
 
 @pytest.mark.parametrize(

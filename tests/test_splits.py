@@ -13,7 +13,7 @@ import cpt
 import pretrain
 from loaders.corpus import TextCorpus
 from loaders.source import Source
-from tests.helpers import BYTES, CPU, TINY, prepared, prose, small_tokenizer, train
+from tests.helpers import BYTES, CPU, TINY, prepared, prose, small_tokenizer, train, write_jsonl
 from tests.test_data_path import mix_of, texts_in
 from tools import evaluate, prepare
 
@@ -25,6 +25,10 @@ LAYOUTS = [  # training files; validation files; unread files
     "Train_data/a; Val2017/a; test-set/a",
     "train/a train/blood_test;;",
     "train/a train/blood_test train/val_kilmer; val/train_wreck;",
+    "train/train_00 train/blood_test;;",
+    "train_en/a; val_hi/a; test_fr/a",
+    "books_training; news_validation; web_testing",
+    "trainSet; valSet; testSet",
     "web_000 unit_test_code_000 dev_docs_000;;",
     "a dog_training form_validation;;",
     "en_0 en_1; en_dev; en_test",
@@ -99,6 +103,14 @@ def test_a_copy_of_the_validation_text_is_not_trained_on_wherever_it_is_cut(reci
     assert "a copy of the validation text held.txt" in capsys.readouterr().err
 
 
+def test_nor_is_plain_text_that_a_validation_table_holds():
+    copied = prose(300, words="zoo ZZ zip zap 12 77 qq xyx")
+    Path("a.txt").write_text(prose(300, words="a b c d e f g") + copied)
+    write_jsonl("held.jsonl", [{"text": copied}])
+    mix = mix_of(Source("a.txt", "a"), val_data="held.jsonl")
+    assert "z" not in "".join(texts_in(mix, range(len(mix))))
+
+
 def test_a_licence_that_two_books_share_changes_no_rows_and_is_said(capsys):
     licence = prose(40, words="you may not copy this work or any part")
     Path("a.txt").write_text(prose(300, 1) + licence, "utf-8")
@@ -117,7 +129,11 @@ def test_token_files_from_different_tokenizers_are_refused_and_the_remedy_works(
     for name, words in (("en", "the cat sat"), ("de", "die Katze saß")):
         Path(f"{name}.txt").write_text(prose(200, words=words), "utf-8")
         prepare.main(data=f"{name}.txt", out=f"d/{name}", vocab_size=270)
+    for name in ("en", "de"):
+        shutil.copytree(f"d/{name}", f"deep/{name}/shards")
+        shutil.move(f"deep/{name}/shards/tokenizer.json", f"deep/{name}")
     for mixing in (
+        lambda: prepared("deep"),
         lambda: prepared("d"),
         lambda: prepared("d/en", val_data="d/de/val.bin"),
         lambda: prepared("d", tokenizer="d/en"),

@@ -115,6 +115,12 @@ def test_what_cannot_be_mended_is_refused(source, kind, message):
         encoded(source, CONVERSATIONS[kind][0])
 
 
+@pytest.mark.parametrize("said", ["Wrap it in <think>x</think> tags.", "End with </think> and answer."])
+def test_a_response_that_mentions_the_tags_is_whole(said):
+    _, rows = encoded(HABITS["strips earlier thoughts"], [user("Q"), reply(said), user("R"), reply("A")])
+    assert [target for _, target in prompts_and_targets(rows)] == [f"{said}<|im_end|>", "A<|im_end|>"]
+
+
 def test_text_that_a_template_changes_is_counted():
     _, (row,) = encoded(template("m.content[:20]"), [user("Q" * 30), reply("A")])
     assert row.cuts == (TEXT_CHANGED,)
