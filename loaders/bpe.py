@@ -16,6 +16,7 @@ _RESERVED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last two are 
 # A thousand letters with no break, or one character as many times. Training takes quadratic time in such a word.
 _ENDLESS_WORD = re.compile(r"(?<![^\W\d_])[^\W\d_]{1024,}|(.)\1{1023,}")
 _WORD_PIECE_CHARS = 32
+_MOST_ENDLESS_CHARS = 2**20  # in all: no two of their pieces are alike, so each takes the trainer's memory
 _BETWEEN_WORDS = re.compile(r"(?<=\S)(?= \S|[0-9])|(?<=[^\W\d_])(?=[\n,.，。])")  # where SPLIT_RULE always splits
 
 
@@ -39,21 +40,22 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
         initial_alphabet=steps.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator((piece for text in texts for piece in _pieces(text)), trainer)
+    bpe.train_from_iterator(_pieces(texts), trainer)
     return bpe.to_str()
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Pieces with the same words as the text, but for endless ones."""
-    start = 0
-    if max(map(len, text[: 2**22].split()), default=0) >= 1024 or len(text) > 2**22:  # quicker than the search
-        for word in _ENDLESS_WORD.finditer(text):
-            yield from _bounded(text[start : word.start()])
-            start = word.end()
-            yield from (
-                text[at : min(at + _WORD_PIECE_CHARS, start)] for at in range(word.start(), start, _WORD_PIECE_CHARS)
-            )
-    yield from _bounded(text[start:])
+def _pieces(texts: Iterable[str]) -> Iterator[str]:
+    """Pieces with the same words as the texts, but for endless ones."""
+    n_left = _MOST_ENDLESS_CHARS
+    for text in texts:
+        start = 0
+        if len(text) > 2**22 or max(map(len, text.split()), default=0) >= 1024:  # quicker than the search
+            for word in _ENDLESS_WORD.finditer(text):
+                yield from _bounded(text[start : word.start()])
+                taken = text[word.start() : min(word.end(), word.start() + n_left)]
+                yield from (taken[at : at + _WORD_PIECE_CHARS] for at in range(0, len(taken), _WORD_PIECE_CHARS))
+                start, n_left = word.end(), n_left - len(taken)
+        yield from _bounded(text[start:])
 
 
 def _bounded(text: str) -> Iterator[str]:
