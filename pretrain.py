@@ -571,9 +571,14 @@ def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Path
             raise UserError(f"{settings.data} has no file named for the split {name!r}: check --val_split.")
         if not settings.val_split and (settings.split or is_uniform):
             val = [path for path in val if path not in train]
-    train = [path for path in train if not any(filecmp.cmp(path, held, shallow=False) for held in val)]
-    if not train:
+    if not (train := [path for path in train if not any(map(path.samefile, val))]):
         raise UserError(f"{settings.data} holds only validation or test files: check --data, or give --split=all.")
+    copies = [path for path in train if any(filecmp.cmp(path, held, shallow=False) for held in val)]
+    if copies == train:
+        core.warn("the validation tokens are also trained on, so their loss will look better.")
+    elif copies:
+        core.warn(f"not trained on, as a copy of the validation tokens: {core.some_names(copies)}")
+        train = [path for path in train if path not in copies]
     used = {path.resolve() for path in train + val}
     core.say_splits({"train": train, "validation": val}, [path for path in files if path.resolve() not in used])
     warn_of_other_files(settings.data, files)

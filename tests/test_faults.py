@@ -23,7 +23,7 @@ import pytest
 import torch
 
 import core
-from loaders import sources, tokenizing
+from loaders import source, tokenizing
 from tests import processes
 from tests.helpers import CPU, ROOT, TINY, column, command, load, prose, read_log, train, untimed, write_jsonl
 from tests.processes import (
@@ -523,7 +523,7 @@ def test_data_may_move_without_its_cache_but_not_change(flags_of, whole, recipe)
     shutil.rmtree("out/cache")
     moved = {"data": str(flags["data"]).replace(str(data), str(shutil.copytree(data, Path("dátá 2").resolve())))}
     here(recipe, flags | moved)
-    assert_same_run(whole(recipe).out, but=["settings.json"])
+    assert_same_run(whole(recipe).out, but=["settings.json", "about.json"])  # these name the data's paths
     for path in Path("dátá 2").rglob("*.*"):
         path.write_bytes(path.read_bytes().replace(b"dog", b"cat", 9))
     with pytest.raises(core.UserError, match=r"differs in .*data"):
@@ -532,7 +532,7 @@ def test_data_may_move_without_its_cache_but_not_change(flags_of, whole, recipe)
 
 @pytest.mark.parametrize("recipe", ["pretrain", "cpt"])
 def test_a_change_deep_in_a_huge_source_is_noticed(flags_of, base, text, recipe, monkeypatch):
-    monkeypatch.setattr(sources, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(source, "_HUGE_BYTES", 0)
     monkeypatch.setattr(tokenizing, "_FIRST_PART_CHARS", 4000)
     Path("tokenizer.json").write_text(load(base)["tokenizer"]["definition"], encoding="utf-8")
     flags = flags_of[recipe] | {"data": text, "max_steps": 1, "tokenizer": "tokenizer.json"}
