@@ -2781,6 +2781,12 @@ class Tokenizer:
         return digest(repr(sorted(self.backend.get_vocab().items())))
 
     @property
+    def role_tokens(self) -> dict[str, str | None]:
+        """BOS, EOS and pad as text, under the names that chat templates and tokenizer_config.json use."""
+        roles = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
+        return {role: None if number is None else self.backend.id_to_token(number) for role, number in roles.items()}
+
+    @property
     def start_ids(self) -> list[int]:
         return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
 

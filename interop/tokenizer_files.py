@@ -84,19 +84,13 @@ def standalone_definition(tokenizer: core.Tokenizer) -> str:
     return backend.to_str()
 
 
-def role_tokens(tokenizer: core.Tokenizer) -> dict[str, str | None]:
-    """BOS, EOS and pad as text, under the names that chat templates and tokenizer_config.json use."""
-    roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
-    return {role: None if number is None else tokenizer.backend.id_to_token(number) for role, number in roles.items()}
-
-
 def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
     config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that transformers 4 and 5 both know
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
-        **role_tokens(tokenizer),
+        **tokenizer.role_tokens,
     }
     if tokenizer.chat_template:
         config["chat_template"] = tokenizer.chat_template

@@ -8,7 +8,6 @@ from json import dumps, loads
 from typing import Any, NamedTuple
 
 import core
-from interop.tokenizer_files import role_tokens
 from loaders.cells import BadRow
 from loaders.encoders import SEAM, WordCache
 from loaders.formats import with_format  # noqa: F401  # copies of the released sft.py import it from here
@@ -78,7 +77,7 @@ class ChatFormat:
         self._adds_space = tokenizer.decode(tokenizer.encode(["a"])[0], continues=True) != "a"  # as SentencePiece does
         self._layout, backend = None, text_backend(tokenizer, allow_special)
         if tokenizer.chat_template is not None:
-            render = compile_template(tokenizer.chat_template, date, **role_tokens(tokenizer))
+            render = compile_template(tokenizer.chat_template, date, **tokenizer.role_tokens)
             self._layout = Layout(render, [tokenizer.backend.id_to_token(number) for number in tokenizer.stop_ids])
             backend = _template_backend(tokenizer)
         self._words = WordCache(backend, tokenizer)

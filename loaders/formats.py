@@ -10,7 +10,6 @@ from json import loads
 from pathlib import Path
 
 import core
-from interop.tokenizer_files import role_tokens
 from loaders.cells import BadRow
 from loaders.mends import PLACEHOLDER
 from loaders.templates import CHATML, compile_template
@@ -61,7 +60,7 @@ def with_format(tokenizer: core.Tokenizer, form: str) -> core.Tokenizer:
         tokenizer = replace(_with_chatml_tokens(tokenizer), chat_template=template)
     # Whatever special token the template puts after a response is the one that ends a turn.
     with suppress(BadRow):
-        render = compile_template(tokenizer.chat_template or "", "", **role_tokens(tokenizer))
+        render = compile_template(tokenizer.chat_template or "", "", **tokenizer.role_tokens)
         exchange = [{"role": role, "content": PLACEHOLDER} for role in ("user", "assistant")]
         text = render(messages=exchange, tools=None, add_generation_prompt=False)
         after = text.rpartition(PLACEHOLDER)[2].lstrip()

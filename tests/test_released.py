@@ -1,5 +1,6 @@
 """The released commit, out of git history, beside today's code: its losses, its recipes and its stored runs."""
 
+import ast
 import io
 import shutil
 import subprocess
@@ -47,6 +48,15 @@ def flags_of(released, text):
         "sft": tuning | {"data": pairs, "lora_rank": 2},
         "finetune_mix": tuning | {"data": f"{text},{pairs}", "steps_per_round": 3},
     }
+
+
+def test_its_public_classes_keep_their_public_methods(released):
+    tree = ast.parse((released / "all/core.py").read_text("utf-8"))
+    public = {"KVCache", "Row", "Rows", "Run", "Sampler", "Tokenizer"}
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name in public]
+    methods = [(owner.name, node.name) for owner in classes for node in owner.body if isinstance(node, ast.FunctionDef)]
+    assert ("Run", "train_step") in methods
+    assert [(owner, name) for owner, name in methods if name[0] != "_" and not hasattr(vars(core)[owner], name)] == []
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
