@@ -82,8 +82,8 @@ def open_text(path: Path, encoding: str = "", account: Account | None = None) ->
     except UnicodeError:
         guess = used.removesuffix("-sig")
         raise UserError(
-            f"{path} seemed to be {guess}, but has bytes that are not: save it as UTF-8, or give its --encoding. "
-            f"With --encoding={guess}, such bytes become \ufffd."
+            f"{path} seemed to be {guess}, but has bytes that are not: give its true encoding, as in --encoding=utf-8. "
+            "Bytes that do not fit it then become \ufffd."
         ) from None
     except Exception as error:
         if reason := getattr(error, "strerror", None):
