@@ -95,11 +95,14 @@ def reports(pipe):
 
 
 def essence(path):
-    """A file's content, but for timings."""
+    """A file's content, but for timings and the folder of the data."""
     if path.name == "log.csv":
         return untimed(read_log(path.parent))
     if path.name == "settings.json":  # it lists the libraries that the process has imported
         return json.loads(path.read_text()) | {"versions": None}
+    if path.name == "about.json":  # it names text files by their paths, and data may move
+        about = json.loads(path.read_text())
+        return about | {"text files": [(Path(name).name, *span) for name, *span in about["text files"]]}
     if path.suffix != ".pt":
         return os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
     saved = load(path)
@@ -523,7 +526,7 @@ def test_data_may_move_without_its_cache_but_not_change(flags_of, whole, recipe)
     shutil.rmtree("out/cache")
     moved = {"data": str(flags["data"]).replace(str(data), str(shutil.copytree(data, Path("dátá 2").resolve())))}
     here(recipe, flags | moved)
-    assert_same_run(whole(recipe).out, but=["settings.json", "about.json"])  # these name the data's paths
+    assert_same_run(whole(recipe).out, but=["settings.json"])
     for path in Path("dátá 2").rglob("*.*"):
         path.write_bytes(path.read_bytes().replace(b"dog", b"cat", 9))
     with pytest.raises(core.UserError, match=r"differs in .*data"):
