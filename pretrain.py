@@ -571,7 +571,9 @@ def _split_token_files(files: list[Path], settings: Settings) -> tuple[list[Path
             raise UserError(f"{settings.data} has no file named for the split {name!r}: check --val_split.")
         if not settings.val_split and (settings.split or is_uniform):
             val = [path for path in val if path not in train]
-    if not (train := [path for path in train if not any(map(path.samefile, val))]):
+    val_paths = {path.resolve() for path in val}
+    train = [path for path in train if path.resolve() not in val_paths]
+    if not train:
         raise UserError(f"{settings.data} holds only validation or test files: check --data, or give --split=all.")
     copies = [path for path in train if any(filecmp.cmp(path, held, shallow=False) for held in val)]
     if copies == train:

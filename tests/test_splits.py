@@ -120,8 +120,9 @@ def test_a_licence_that_two_books_share_changes_no_rows_and_is_said(capsys):
     assert "% of the validation text b.txt is also trained on" in capsys.readouterr().err
 
 
-def test_a_copy_of_a_validation_token_file_is_not_trained_on_unless_it_is_all_there_is(tokens, capsys):
-    shutil.copy(tokens / "val.bin", tokens / "more.bin")
+@pytest.mark.parametrize("copy", [shutil.copy, os.link])
+def test_a_copy_of_a_validation_token_file_is_not_trained_on_unless_it_is_all_there_is(tokens, capsys, copy):
+    copy(tokens / "val.bin", tokens / "more.bin")
     assert prepared(tokens, vocab_size=64)[1].n_tokens == 1100
     assert "more.bin" in capsys.readouterr().err
     (tokens / "train.bin").unlink()
