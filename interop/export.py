@@ -28,6 +28,7 @@ def write_hf_folder(
     dtype: torch.dtype = torch.bfloat16,
     generation: Mapping[str, Any] | None = None,
     run_write: Callable[[Callable[[], None]], object] = lambda write: write(),
+    card: str = "",
 ) -> None:
     """Writes the folder atomically, and replaces only an earlier export. The model is not modified.
 
@@ -36,12 +37,12 @@ def write_hf_folder(
     if not isinstance(model, core.Transformer | Adapter):
         raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
     folder = folder.resolve()
-    _refuse_other_files(folder, [*_EXPORTED, *getattr(model, "code", ())])
+    _refuse_other_files(folder, [*_EXPORTED, *getattr(model, "code", ()), *(["README.md"] if card else [])])
     if isinstance(model, Adapter):
         weights = core.host_weights(model, dtype)
     else:
         weights = stock_weights(model, tokenizer.size, dtype)
-    fill = partial(_write_files, model, weights, tokenizer, dtype, generation or {})
+    fill = partial(_write_files, model, weights, tokenizer, dtype, generation or {}, card)
     run_write(partial(_replace_folder, folder, fill))
 
 
@@ -84,6 +85,7 @@ def _write_files(
     tokenizer: core.Tokenizer,
     dtype: torch.dtype,
     generation: Mapping[str, Any],
+    card: str,
     folder: Path,
 ) -> None:
     if any(weight.isinf().any() for weight in weights.values()):
@@ -114,5 +116,7 @@ def _write_files(
         "tokenizer_config.json": tokenizer_config(tokenizer, model.context),
     }
     files |= {name: dumps(content, indent=2) + "\n" for name, content in documents.items()}
+    if card:
+        files["README.md"] = card
     for name, text in (files | {"tokenizer.json": standalone_definition(tokenizer)}).items():
         (folder / name).write_text(text, encoding="utf-8")
