@@ -73,6 +73,7 @@ __all__ = [
 Count = Annotated[int, "a whole number, 1 or more", lambda number: number >= 1]
 Positive = Annotated[float, "a number above 0", lambda number: number > 0]
 Share = Annotated[float, "a number from 0 to below 1", lambda number: 0 <= number < 1]
+UpToOne = Annotated[float, "a number above 0, at most 1", lambda number: 0 < number <= 1]
 Signed = Annotated[float, "a number", lambda _: True]
 Settings = SimpleNamespace
 
@@ -83,6 +84,7 @@ compile: bool | None = None  # torch.compile; by default on if the run is long e
 activation_checkpointing: bool = False  # recompute each layer in the backward pass: slower, in far less memory
 shard: bool = False  # split the weights and optimizer state among the GPUs (FSDP2), for a model too large for one
 max_vram_gib: Positive | None = None  # the most GPU memory that each process may take
+timeout_min: Positive = 120.0  # how long ranks wait for each other, while one tokenizes or saves
 seed: int = 1337  # of the initial weights, the order of the data, dropout and sampling
 tracker: Literal["none", "tensorboard", "wandb"] = "none"  # also report the log to tensorboard or wandb
 
@@ -176,6 +178,7 @@ class ModelConfig:
     tie_embeddings: bool = False
     rope_theta: float = 10000.0
     rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's: factor, low, high, original context
+    yarn: tuple[float, int] | None = None  # YaRN's (Peng et al., 2023): factor, original context
     norm_eps: float = 1e-6
     dropout: float = 0.0
 
@@ -203,6 +206,13 @@ class ModelConfig:
             factor, low, high, original_context = self.rope_scaling
             kept = ((inv_freq * original_context / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
             inv_freq = inv_freq * (kept + (1 - kept) / factor)
+        if self.yarn:  # likewise, from the pair that turns 32 times in the original context to the one that turns once
+            factor, original_context = self.yarn
+            fast, slow = (math.log(original_context / (2 * math.pi * turns), self.rope_theta) for turns in (32, 1))
+            first = max(math.floor(fast * self.head_dim / 2), 0)
+            last = min(math.ceil(slow * self.head_dim / 2), self.head_dim - 1)
+            divided = ((pairs / 2 - first) / (last - first or 1e-3)).clamp(0, 1)
+            inv_freq = inv_freq * (1 - divided + divided / factor)
         return inv_freq
 
 
@@ -309,7 +319,10 @@ class LayerCache(NamedTuple):
 def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
     """Cosines and sines, (B or 1, T, 1, D). The angles are float32: bfloat16 cannot tell position 256 from 257."""
     angles = positions[:, :, None, None] * config.inv_freq(positions.device)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    cos, sin = angles.cos(), angles.sin()
+    if config.yarn:  # sharpens attention, which more keys would flatten
+        cos, sin = (x * (1 + 0.1 * math.log(config.yarn[0])) for x in (cos, sin))
+    cos, sin = cos.to(dtype), sin.to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
@@ -359,6 +372,7 @@ class LanguageModel(nn.Module):
     architecture: str  # tells a checkpoint's reader how to rebuild the model
     vocab_size: int
     context: int  # the most tokens that it reads at once
+    lora_base: dict[str, Any] | None = None  # where frozen weights are found again, so that saves can leave them out
 
     def __init__(self) -> None:
         super().__init__()
@@ -385,6 +399,10 @@ class LanguageModel(nn.Module):
     def describe(self) -> dict[str, Any]:
         """The checkpoint's `config`: plain values from which the model can be built again."""
         raise NotImplementedError
+
+    def fingerprint(self) -> list[float]:
+        """Numbers that change when its code is edited, whatever the weights. Checkpoints store them."""
+        return []
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """The last hidden states, which the output matrix reads: (B, T) to (B, T, C)."""
@@ -431,7 +449,7 @@ class LanguageModel(nn.Module):
 class Transformer(LanguageModel):
     """Hugging Face's Qwen3 with `qk_norm` and its Llama without, down to the names of the weights.
 
-    Only the weights are exported. If you change what a layer computes, other runtimes will still compute theirs.
+    Other runtimes compute only the stock layers. So if you change what one computes, the model cannot be exported.
     """
 
     architecture = "stockpot"
@@ -440,6 +458,7 @@ class Transformer(LanguageModel):
         """Initialises a new model, or adopts `weights` without copying them."""
         super().__init__()
         self.config, self.vocab_size, self.context = config, config.vocab_size, config.seq_len
+        self._build: Callable[[dict[str, Any]], Any] = get_model  # or that of the user's model.py
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.n_embd), freeze=False)
         self.layers = nn.ModuleList(_Block(config) for _ in range(config.n_layer))
         self.norm = _RMSNorm(config.n_embd, config.norm_eps)
@@ -498,6 +517,9 @@ class Transformer(LanguageModel):
 
     def describe(self) -> dict[str, Any]:
         return asdict(self.config)
+
+    def fingerprint(self) -> list[float]:
+        return _tiny_twins_logits(self._build, self.describe())
 
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> Transformer:
         return Transformer(replace(self.config, seq_len=max(seq_len, self.context), dropout=dropout), self.state_dict())
@@ -730,25 +752,26 @@ def _trained_weights(model: nn.Module) -> dict[str, Any]:
 
 
 # Schedule: the size of a step, the end of the run, and the learning rate on the way ===================================
-_WSD_DECAY_FRACTION = 0.7
-
-
 @dataclass
 class TrainState:
     """All that resuming needs beside tensors and the log. It is the same on every rank."""
 
     step: int = 0
     rows: int = 0  # the position in the data
+    lr: float = 0.0  # of the last step
     elapsed_s: float = 0.0
     step_s: float = 0.0  # how long a step takes
-    pause_s: float = 0.0  # the longest time spent between two steps, on evaluating, sampling and saving
+    pause_s: float = 0.0  # how long it takes to evaluate, sample and save, as the run must at its end
+    overtime_end: int = 0  # the step until which the run goes on past its time limit, to decay after a stall
     best_loss: float = math.inf
     stale_evals: int = 0  # since the best one
     validated_on: str = ""  # a digest of the rows that gave `best_loss`
+    validated_since: int = 0  # the step from which the log's validation losses are of those rows
     loss_scale: float = 1.0
     bad_steps: int = 0  # in a row, with a loss or gradient that is not finite
     ended_epoch: bool = False  # whether the last step did
     is_midway: bool = False  # an emergency save: the step is taken, but not what follows it, such as an evaluation
+    has_ended: bool = False  # the step was taken as the last, and so was evaluated
 
 
 class Plan(NamedTuple):
@@ -806,10 +829,13 @@ class Schedule:
 
     def lr(self) -> float:
         """Of the coming step."""
+        if self.config.cooldown_steps or self.state.overtime_end:  # from where it stands to the floor, in equal parts
+            steps_left = min(self.plan.steps, self.state.overtime_end or math.inf) - self.state.step
+            return self.state.lr - max(0.0, self.state.lr - self.min_lr) / (steps_left + 1)
         step_progress = (self.state.step - self.warmup_steps) / max(1, self.plan.steps - self.warmup_steps)
         progress = min(1.0, max(step_progress, self.time_progress))
         if self.config.schedule == "wsd":
-            factor = min(1.0, (1 - progress) / _WSD_DECAY_FRACTION)
+            factor = min(1.0, (1 - progress) / self.config.decay_fraction)
         elif self.config.schedule == "cosine":
             factor = (1 + math.cos(math.pi * progress)) / 2
         else:
@@ -826,7 +852,17 @@ class Schedule:
     def time_progress(self) -> float:
         """The fraction of the time that is gone. Two steps and two pauses are reserved for ending the run."""
         reserve = 2 * (self.state.pause_s + self.state.step_s)
+        if self.state.step <= 2:  # measured only once, so either may have been a stall
+            reserve = self.state.step_s + min(self.state.pause_s, self.plan.limit_s / 4)
         return self.state.elapsed_s / max(self.plan.limit_s - reserve, 1e-9)
+
+    def note_step(self, lr: float) -> None:
+        """If a stall has taken the time that was meant for the decay, the run cools down in a little overtime."""
+        state, decay_steps = self.state, self.config.decay_fraction * self.state.step
+        is_undecayed = lr - self.min_lr > (self.config.lr - self.min_lr) * max(0.1, 4 / decay_steps)
+        state.lr = lr
+        if self.time_progress >= 1 and is_undecayed and self.config.schedule != "constant" and not state.overtime_end:
+            state.overtime_end = state.step + min(max(10, state.step // 20), 100)
 
     def note_val_loss(self, val_loss: float) -> None:
         if val_loss < self.state.best_loss:
@@ -841,14 +877,19 @@ class Schedule:
     def end_reason(self) -> str | None:
         if self.state.step >= self.plan.steps:
             return "the budget is spent"
-        if self.time_progress >= 1:
+        if self.time_progress >= 1 and self.state.step >= self.state.overtime_end:
             return "the time is up"
         return f"no gain in {self.state.stale_evals} evaluations" if self.is_out_of_patience else None
 
     @property
+    def times_the_ending(self) -> bool:
+        """Under a time limit a run evaluates and saves after its first step, and after its second if that was slow."""
+        is_slow = self.state.pause_s > self.plan.limit_s / 12
+        return self.plan.limit_s < math.inf and (self.state.step == 1 or (self.state.step == 2 and is_slow))
+
+    @property
     def must_evaluate_and_save(self) -> bool:
-        """After the last step. Under a time limit also after the first, to learn how long the ending will take."""
-        return self.end_reason() is not None or (self.state.step == 1 and self.plan.limit_s < math.inf)
+        return self.end_reason() is not None or self.times_the_ending
 
     def is_due(self, every: int) -> bool:
         step, steps, epoch_steps = self.state.step, self.plan.steps, self.plan.epoch_rows / self.plan.step_rows
@@ -969,7 +1010,7 @@ class Run:
         with self.checkpointer.deferred():  # half an update must never be saved
             self.optimizer.step(lr, skip=stats["skipped"])
             self.parallel.model.zero_grad()
-            self._update_state(read_stats(), lr * self.optimizer.logged_multiple)
+            self._update_state(read_stats(), lr)
 
     def _micro_batches(self, made: Sequence[Batch] | None) -> Sequence[Batch]:
         batches = self.loader.load(self.state.rows) if made is None else _even_out(made)
@@ -989,8 +1030,9 @@ class Run:
         state, rows = self.state, self.plan.rows_from(self.state.rows)
         state.ended_epoch = rows.stop // self.plan.epoch_rows > rows.start // self.plan.epoch_rows
         state.step, state.rows = state.step + 1, rows.stop
-        speed = len(rows) * self.plan.seq_len / self.timer.end_step()
-        self.metrics.log_step(stats, lr, speed, self.schedule, is_due=self.due(self.config.log_every))
+        self.schedule.note_step(lr)
+        speed, logged_lr = len(rows) * self.plan.seq_len / self.timer.end_step(), lr * self.optimizer.logged_multiple
+        self.metrics.log_step(stats, logged_lr, speed, self.schedule, is_due=self.due(self.config.log_every))
 
     def __iter__(self) -> Iterator[int]:
         """Yields the number of each step to take, and saves after it."""
@@ -1025,9 +1067,9 @@ class Run:
         if self.schedule.must_evaluate_and_save or self.checkpointer.is_due:
             self._call_on_save()  # before last.pt, so that a run that is killed in it calls it again
             # This pause counts only at the end. Otherwise a resumed run could be over before its last evaluation.
-            state = replace(self.state, elapsed_s=self.timer.elapsed_s) if self.is_over else self.state
+            state = replace(self.state, elapsed_s=self.timer.elapsed_s, has_ended=True) if self.is_over else self.state
             self.checkpointer.save_last(state, wait=self.schedule.must_evaluate_and_save)
-        self.timer.end_pause()
+        self.timer.end_pause(self.schedule.times_the_ending)
 
     def _call_on_save(self) -> None:
         if self._on_save:
@@ -1072,6 +1114,8 @@ class Run:
         """Logs the metrics. A `val_loss` among them counts toward patience, and the lowest is kept as best.pt."""
         self.metrics.add(metrics)
         self.say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        if "val_loss" in metrics:
+            self.checkpointer.note_validation_sets()
         if "val_loss" in metrics and self.step > 0:  # best.pt is never the untrained model
             self.checkpointer.save_if_best(metrics["val_loss"])
             self.schedule.note_val_loss(metrics["val_loss"])
@@ -1094,7 +1138,7 @@ class Run:
 
     def save(self, path: str | Path) -> None:
         """Writes the present weights as a checkpoint that samples on its own."""
-        self.checkpointer.save(Path(path))
+        self.checkpointer.save(Path(path), whole=True)
 
     def __enter__(self) -> Run:
         with ExitStack() as cleanup:
@@ -1115,6 +1159,10 @@ class Run:
         fitting = min(all_gather_object(rows_that_fit(model, self.config, device)))
         self.plan = plan_batches(self.config, len(self.rows), world_size(), fitting, state)
         self.schedule = Schedule(self.config, self.plan, state)
+        if self.schedule.time_progress < 1:  # the limit may have been raised
+            state.overtime_end = 0
+        state.is_midway |= self.is_over and not state.has_ended  # the budget was lowered: only the ending is left
+        state.has_ended = False
         self.loader = Loader(self.rows, self.plan, device, pad=self.parallel.objective is cross_entropy)
         self.engine = Engine(self.parallel, self.plan, state)
         memory = estimate_memory(model, self.config, self.plan, device)
@@ -1127,6 +1175,8 @@ class Run:
         self.checkpointer.start(self.optimizer, saved, self.schedule)
         self._published = _publish_settings(self)
         _print_summary(self, memory)
+        if changes := _changed_settings(self.checkpointer.folder.earlier_settings, self.settings):
+            say(f"changed   {changes}")
         self.metrics.peak_speed = world_size() * peak_flops(device) / max(1, model.flops_per_token(self.plan.seq_len))
         self.timer.start()
 
@@ -1194,6 +1244,9 @@ class TrainConfig(BudgetConfig):
     log_every: int
     save_every: int | None
     keep_every: int | None
+    keep_optimizer: bool = False
+    decay_fraction: float = 0.7
+    cooldown_steps: int | None = None
     weight_decay: float = 0.1
     beta1: float = 0.8
     beta2: float = 0.95
@@ -1236,7 +1289,15 @@ def _publish_settings(run: Run) -> dict[str, Any]:
     published = {name: value for name, value in derived.items() if name in vars(run.settings)}
     vars(run.settings).update(published)
     _on_rank_0(partial(folder.write_settings, vars(run.settings), run.device))
+    run.checkpointer.kept["settings"] = dumps(vars(run.settings))
     return published
+
+
+def _changed_settings(was: Mapping[str, Any], settings: Settings) -> str:
+    of_the_launch = ("out", "resume_from", "overwrite", "config", "left_open")
+    now = {name: value for name, value in loads(dumps(vars(settings))).items() if name not in of_the_launch}
+    changed = [name for name in now if was.get(name, now[name]) != now[name]]
+    return ", ".join(f"{name} (was {was[name]!r}, now {now[name]!r})" for name in changed)
 
 
 def _notice_changes(settings: Settings, published: dict[str, Any]) -> None:
@@ -1676,27 +1737,33 @@ class Checkpointer:
         self.lock = threading.RLock()  # held while the weights change or last.pt is written
         self.host = torch.device("cpu") if rank() == 0 else None  # where whole weights are gathered to be written
         self._writer, self._save_s, self._is_time = _Writer(), 0.0, False
+        self._fingerprint = self.model.fingerprint()
 
     def open(self) -> dict[str, Any]:
         """Takes the folder. If the run has been saved, restores its state and log, and gives rank 0 the checkpoint."""
-        is_restart = any(all_gather_object(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
+        restarts = sum(int(os.environ.get(f"{launcher}_RESTART_COUNT", 0)) for launcher in ("TORCHELASTIC", "SLURM"))
+        is_restart = any(all_gather_object(restarts))
         mmap = self.parallel.device.type != "cpu"  # a CPU's optimizer adopts the tensors, which would pin the file
         saved = _on_rank_0(partial(self.folder.open, mmap, is_restart)) or {}
+        _warn_if_edited(saved, self._fingerprint)
         progress = _from_rank_0({k: v for k, v in saved.get("resume", {}).items() if k not in ("optimizer", "lora")})
         if progress:
             if progress["dtype"] != self.config.dtype:
                 del progress["state"]["loss_scale"]
-            vars(self.state).update(progress["state"])
             self.metrics.rows, self.metrics.tracker_id = loads(progress["log"]), progress.get("tracker_id", "")
+            self.state.lr = self.metrics.history("lr")[-1]  # these two are missing from format 1
+            self.state.has_ended = self.metrics.history("val_loss", since=progress["state"]["step"]) != []
+            vars(self.state).update(progress["state"])
             self.model._is_primed = progress.get("primed", False)
             self.kept["optimizer_config"] = progress.get("optimizer_config")
         return saved
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
-        """Under LoRA the base comes from `base` again, since the checkpoint's own weights are merged."""
+        """Under LoRA the base comes from `base` again, since the checkpoint's own weights are merged or absent."""
         if self.model._frozen:
+            stored = saved and (saved["lora"]["weights"] if "lora" in saved else saved["resume"]["lora"])
             for name, weight in _trained_weights(self.model).items():
-                weight.data.copy_(_broadcast(saved["resume"]["lora"][name] if saved else weight, self.parallel.device))
+                weight.data.copy_(_broadcast(stored[name] if stored else weight, self.parallel.device))
             return
         if saved:
             load_weights(self.model.network, saved["model"])
@@ -1706,13 +1773,15 @@ class Checkpointer:
 
     def start(self, optimizer: MuonAdamW | TorchOptimizer, saved: Mapping[str, Any], schedule: Schedule) -> None:
         """Restores the optimizer, checks that the disk has room, and only then changes the folder."""
-        self.optimizer, weight_bytes = optimizer, 4 * count_parameters(self.model)
+        self.optimizer, whole_bytes = optimizer, 4 * count_parameters(self.model)
+        weight_bytes = optimizer.n_bytes // 2 if self.model.lora_base else whole_bytes  # of a periodic save
         if self.state.step:
             optimizer.load_state_dict(saved["resume"]["optimizer"] if saved else {}, self.parallel.device)
         copies = 3 * weight_bytes + optimizer.n_bytes  # best.pt, a snapshot and last.pt may wait in the host's memory
         self._in_background &= copies < bytes_available(torch.device("cpu")) / 4
         if schedule.end_reason() is None:
-            _on_rank_0(partial(self.folder.check_room, weight_bytes, optimizer.n_bytes, schedule.plan.steps))
+            sizes = (whole_bytes, weight_bytes, optimizer.n_bytes)
+            _on_rank_0(partial(self.folder.check_room, *sizes, schedule.plan.steps))
         _on_rank_0(self.folder.prepare)
         self.metrics.flush()
         self.folder.best_loss, self._saved_at = _from_rank_0(self.folder.best_loss), self.timer.clock()
@@ -1738,17 +1807,25 @@ class Checkpointer:
             yield
             self.unsaved = replace(self.state, is_midway=True)
 
-    def save(self, path: Path, keep_old_as: Path | None = None, *, wait: bool = True, **extras: Any) -> None:
+    def save(
+        self, path: Path, keep_old_as: Path | None = None, *, wait: bool = True, whole: bool = False, **extras: Any
+    ) -> None:
+        """A model with a `lora_base` stores only its adapters, unless the file must be `whole`."""
         with self.parallel.gathered(self.host):
             if rank() > 0:
                 return
-            weights = host_weights(self.model)
+            weights = host_weights(self.model) if whole or not self.model.lora_base else {}
             if not all(weight.isfinite().all() for weight in self.model.parameters()):
                 raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
+        if self.model._frozen:
+            adapters = {name: weight.detach() for name, weight in _trained_weights(self.model).items()}
+            extras["lora"] = {"weights": adapters, **(self.model.lora_base or {})}
+        is_new_kind = "resume" in extras or not weights or self.model.describe().get("yarn")
         saved = {
-            FORMAT_KEY: _FORMAT_VERSION if "resume" in extras else 1,  # weights alone are stored as they always were
+            FORMAT_KEY: _FORMAT_VERSION if is_new_kind else 1,  # an older release may read what it cannot misread
             "architecture": self.model.architecture,
             "config": self.model.describe(),
+            "fingerprint": self._fingerprint,
             "model": weights,
             "step": self.state.step,
             "tokenizer": self.tokenizer and asdict(self.tokenizer),
@@ -1774,14 +1851,18 @@ class Checkpointer:
         if self._writer.latest.done():
             self.wait()  # a write that failed stops the run at once
         if self.config.keep_every and self.state.step % self.config.keep_every == 0:
-            self.save(self.folder.path / f"step_{self.state.step}.pt", wait=False)
+            extras = {"resume": self._resume_state(self.state)} if self.config.keep_optimizer else {}
+            self.save(self.folder.path / f"step_{self.state.step}.pt", None, wait=False, **extras)
 
-    def save_if_best(self, val_loss: float) -> None:
+    def note_validation_sets(self) -> None:
         validated_on = digest(*sorted(self.validation_sets), self.config.best_on)
         if self.state.validated_on not in ("", validated_on):
             warn("the validation data or --eval_tokens changed, so losses so far no longer compete for best.pt.")
             self.state.best_loss = self.folder.best_loss = math.inf
+            self.state.validated_since = self.state.step
         self.state.validated_on = validated_on
+
+    def save_if_best(self, val_loss: float) -> None:
         if val_loss < self.folder.best_loss:
             self.save(self.folder.path / "best.pt", wait=False, val_loss=val_loss)
             self.folder.best_loss = val_loss
@@ -1789,22 +1870,23 @@ class Checkpointer:
     def save_last(self, state: TrainState | None = None, *, wait: bool = True) -> None:
         """Until the run is finished, the save before this one stays, as previous.pt, in case last.pt is damaged."""
         with self.lock:
-            optimizer = self.optimizer.state_dict()
-            if self.config.shard:  # the other ranks send their shards, and keep nothing
-                optimizer = tree_map_only(Tensor, lambda tensor: full_tensor(tensor).to(self.host or "meta"), optimizer)
-            resume = self.kept | {
-                "state": asdict(state or self.state),
-                "optimizer": optimizer,
-                "primed": self.model._is_primed,
-                "dtype": self.config.dtype,
-                "log": dumps(self.metrics.rows),
-                "tracker_id": self.metrics.tracker_id,
-            }
-            if self.model._frozen:
-                resume["lora"] = {name: weight.detach() for name, weight in _trained_weights(self.model).items()}
+            resume = self._resume_state(state or self.state)
             self.save(self.folder.path / "last.pt", self.folder.path / "previous.pt", wait=wait, resume=resume)
             self.unsaved, self._saved_at = None, self.timer.clock()
             self._save_s = self._saved_at - self.timer.step_ended_at
+
+    def _resume_state(self, state: TrainState) -> dict[str, Any]:
+        optimizer = self.optimizer.state_dict()
+        if self.config.shard:  # the other ranks send their shards, and keep nothing
+            optimizer = tree_map_only(Tensor, lambda tensor: full_tensor(tensor).to(self.host or "meta"), optimizer)
+        return self.kept | {
+            "state": asdict(state),
+            "optimizer": optimizer,
+            "primed": self.model._is_primed,
+            "dtype": self.config.dtype,
+            "log": dumps(self.metrics.rows),
+            "tracker_id": self.metrics.tracker_id,
+        }
 
     def emergency_save(self) -> None:
         """Saves the last whole step, though the next one, or an evaluation, is under way."""
@@ -1865,7 +1947,12 @@ _IF_READ_OTHERWISE = (
     "\nIf the files and flags are the same, an older stockpot misread them (docs/data.md, Upgrading). "
     "To go on from its weights, give --base={} and another --out."
 )
-_UNLESS_STATED = {"lora_rank": 0, "objective": "cross_entropy", "rows_per_group": 1}  # in a run's identity
+_UNLESS_STATED = {
+    "lora_rank": 0,
+    "yarn": None,
+    "objective": "cross_entropy",
+    "rows_per_group": 1,
+}  # in a run's identity
 
 
 def _identify_run(run: Run, config: TrainConfig, objective: Objective, has_own_optimizer: bool) -> dict[str, Any]:
@@ -1903,8 +1990,9 @@ class RunFolder:
 
     def __init__(self, config: TrainConfig, identity: dict[str, Any], snapshots: float = 0) -> None:
         self.config, self.identity, self.path, self._snapshots = config, identity, Path(config.out), snapshots
-        self._mark: dict[str, str] = {}  # of the torchrun that overwrote the folder, for settings.json
+        self._mark: dict[str, str] = {}  # of the job that overwrote the folder, for settings.json
         self.resumed_from: Path | None = None
+        self.earlier_settings: dict[str, Any] = {}  # of that save
         self.best_loss = math.inf  # of best.pt, which may be newer than last.pt
         self._lock: IO[bytes] | None = None
 
@@ -1914,6 +2002,10 @@ class RunFolder:
             self._take_lock()
         self._overwrite_once(is_restart)
         saved = self._find_resume(mmap)
+        if self.resumed_from:
+            with suppress(OSError, ValueError):  # format 1 kept them only in the file
+                beside = self.resumed_from.with_name("settings.json")
+                self.earlier_settings = loads(saved["resume"].get("settings") or beside.read_bytes())
         self._check()
         self._take_lock()  # not sooner: a run that is refused leaves nothing behind
         return saved
@@ -1944,9 +2036,10 @@ class RunFolder:
             warn(f"the disk of {self.path} has no locks: take care that no other run uses this folder.")
 
     def _overwrite_once(self, is_restart: bool) -> None:
-        """torchrun restarts the same command line, which must not give up what this launch itself has trained."""
-        if self.config.overwrite and (launch := os.environ.get("TORCHELASTIC_RUN_ID")):
-            self._mark = {"overwritten_by": f"torchrun {os.getppid() if launch == 'none' else launch}"}
+        """torchrun and SLURM restart the same command line, which must not give up what it has itself trained."""
+        launch = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
+        if self.config.overwrite and launch:
+            self._mark = {"overwritten_by": f"job {os.getppid() if launch == 'none' else launch}"}
             with suppress(OSError, ValueError):
                 earlier = loads((self.path / "settings.json").read_bytes()).get("overwritten_by")
                 if is_restart and earlier == self._mark["overwritten_by"]:
@@ -1956,8 +2049,9 @@ class RunFolder:
         libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
         versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in libraries}
         machine = {"device_name": device_name(device), "world_size": world_size(), "versions": versions}
+        chosen = {name: settings[name] for name in settings.get("left_open", ())}  # tells a later edit from a default
         with write_atomically(self.path / "settings.json") as file:
-            file.write(dumps({**settings, **self._mark, **machine}, indent=2).encode())
+            file.write(dumps({**settings, **self._mark, **machine, "left_open": chosen}, indent=2).encode())
 
     def _foreign(self, path: Path) -> UserError:
         remedy = f"to go on from it, give --base={path} and another --out"
@@ -1981,7 +2075,8 @@ class RunFolder:
             with suppress(_DamagedFile):
                 saved, self.resumed_from = self._read_own(path, mmap), path
                 if "resume" not in saved:
-                    raise UserError(f"{path} holds only weights: resume from a last.pt, or give this as --base.")
+                    remedy = "give it as --base, or resume from a last.pt or a snapshot made with --keep_optimizer"
+                    raise UserError(f"{path} holds only weights: {remedy}.")
                 if path.name == "previous.pt" and path != Path(self.config.resume_from):
                     warn(f"{path.with_name('last.pt')} is damaged or gone: going back to step {saved['step']}.")
                 return saved
@@ -2023,10 +2118,12 @@ class RunFolder:
             warn(f"{best} is damaged: the next evaluation writes a new one.")
             return math.inf
 
-    def check_room(self, weight_bytes: int, optimizer_bytes: int, steps: float) -> None:
+    def check_room(self, whole_bytes: int, weight_bytes: int, optimizer_bytes: int, steps: float) -> None:
         """For two of last.pt and of best.pt, as the old stays until the new is whole. The run's files count as room."""
         n_kept = steps // self.config.keep_every if self.config.keep_every and steps < math.inf else 0
-        essential, snapshots = 4 * weight_bytes + 2 * optimizer_bytes, (n_kept + self._snapshots) * weight_bytes
+        essential = whole_bytes + 3 * weight_bytes + 2 * optimizer_bytes
+        snapshot_bytes = weight_bytes + optimizer_bytes if self.config.keep_optimizer else weight_bytes
+        snapshots = n_kept * snapshot_bytes + self._snapshots * whole_bytes
         tops = [path for path in self.path.iterdir() if _RUN_FILES.fullmatch(path.name) or _LITTER.fullmatch(path.name)]
         files = [file for top in tops if not top.is_symlink() for file in (top, *top.glob("*")) if file.is_file()]
         disk = shutil.disk_usage(self.path)
@@ -2051,7 +2148,8 @@ class RunFolder:
             for path in self.path.glob(_TENSORBOARD_FILES):
                 discard(path)
         if source and not self._holds(source):
-            if (loss := self._loss_of(source.with_name("best.pt"))) < self.best_loss:
+            is_snapshot = source.name.startswith("step_")  # the best.pt beside it may be of a later step
+            if not is_snapshot and (loss := self._loss_of(source.with_name("best.pt"))) < self.best_loss:
                 self._copy_in(source.with_name("best.pt"), "best.pt")
                 self.best_loss = loss
             self._copy_in(source, last.name)
@@ -2095,6 +2193,8 @@ def _is_foreign(path: Path) -> bool:
 
 # Preemption ===========================================================================================================
 GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills after 10 s, and torchrun after 30.
+# SIGHUP is a dropped ssh session, and SIGUSR1 is SLURM's warning. Windows has neither.
+_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 
 
 class _Interrupted(UserError):
@@ -2106,7 +2206,7 @@ class _Interrupted(UserError):
 
 
 class Preemption:
-    """Turns Ctrl-C and SIGTERM into a save: after the step or, if that takes over `GRACE_S`, of the step before.
+    """Turns a stop signal into a save: after the step or, if that takes over `GRACE_S`, of the step before.
 
     A thread keeps the time: Python runs no handler while the main one is in a long kernel or a collective.
     """
@@ -2120,11 +2220,10 @@ class Preemption:
         self._error: BaseException | None = None  # for the main thread to raise
 
     def control_flags(self) -> dict[str, float]:
-        return {"interrupted": self.signal == signal.SIGINT, "terminated": self.signal == signal.SIGTERM}
+        return {number.name: self.signal == number for number in _STOP_SIGNALS}
 
     def update_state(self, stats: Mapping[str, float]) -> None:
-        if stats["interrupted"] or stats["terminated"]:
-            self.agreed_signal = signal.SIGINT if stats["interrupted"] else signal.SIGTERM
+        self.agreed_signal = next((number for number in _STOP_SIGNALS if stats[number.name]), self.agreed_signal)
 
     def give_way(self, is_slow: bool = False) -> None:
         """Between micro-batches, to a signal that is overdue. A sharded run needs all ranks to save, so they confer."""
@@ -2171,8 +2270,9 @@ class Preemption:
                 undo.callback(watcher.join, 1)  # if it freed the model as Python exits, the process would abort
                 undo.callback(self._left.set)
                 undo.enter_context(writer)
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    undo.callback(signal.signal, number, signal.signal(number, self._handle))
+                for number in _STOP_SIGNALS:
+                    if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+                        undo.callback(signal.signal, number, signal.signal(number, self._handle))
                 undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
             yield
 
@@ -2186,7 +2286,7 @@ class Preemption:
         """Python writes each signal's number to this socket at once, whatever the main thread is doing."""
         with reader:
             numbers = (byte[0] for byte in iter(partial(reader.recv, 1), b""))
-            heard = (number for number in numbers if number in (signal.SIGINT, signal.SIGTERM))
+            heard = (number for number in numbers if number in _STOP_SIGNALS)
             if not (first := next(heard, 0)):
                 return
             self.signal, first_at = first, self._clock()
@@ -2220,7 +2320,7 @@ class Preemption:
         self._error = error
         _thread.interrupt_main()
         if not self._left.wait(1) and "ipykernel" not in sys.modules:
-            print(error, file=sys.stderr, flush=True)
+            _print_if_open(f"{error}\n", sys.stderr)
             os._exit(128 + self.signal)
 
 
@@ -2237,7 +2337,7 @@ class Timer:
         self._started_at = self.step_started_at = self.step_ended_at = clock()
 
     def start(self) -> None:
-        self._started_at = self.clock() - self.state.elapsed_s
+        self._started_at, self._pause_s = self.clock() - self.state.elapsed_s, self.state.pause_s
 
     @property
     def elapsed_s(self) -> float:
@@ -2248,8 +2348,13 @@ class Timer:
         self.step_ended_at = self.clock()
         return self.step_ended_at - self.step_started_at
 
-    def end_pause(self) -> None:
-        self._pause_s = max(self._pause_s, self.clock() - self.step_ended_at)
+    def end_pause(self, was_like_the_ending: bool) -> None:
+        """A longer pause counts only in part: one stall says little of the next pause."""
+        seconds = self.clock() - self.step_ended_at
+        if was_like_the_ending:
+            self._pause_s = min(seconds, self._pause_s or math.inf)
+        else:
+            self._pause_s = max(self._pause_s, min(seconds, max(1.5 * self._pause_s, self.elapsed_s / 50)))
 
     def control_flags(self) -> dict[str, float]:
         times = {"elapsed_s": self.elapsed_s, "step_s": self.clock() - self.step_started_at, "pause_s": self._pause_s}
@@ -2257,7 +2362,7 @@ class Timer:
 
     def update_state(self, stats: Mapping[str, float]) -> None:
         state = self.state
-        state.elapsed_s, state.pause_s = stats["elapsed_s"], max(state.pause_s, stats["pause_s"])
+        state.elapsed_s, state.pause_s = stats["elapsed_s"], stats["pause_s"]
         most = 1.5 * state.step_s if state.step_s else math.inf  # one stall says little of the next step
         state.step_s = min(stats["step_s"], most)
 
@@ -2292,7 +2397,7 @@ class MetricsLogger:
         if is_due or state.step == 1:
             self.add(measured | {"lr": lr, "tok_per_s": round(speed), "peak_gib": _peak_gib(self._device), "mfu": mfu})
             if not self._has_bar:
-                say(f"{line}  lr {lr:.2e}" + "".join(f"  {k} {v:.4g}" for k, v in measured.items() if "/" in k))
+                self.say(f"{line}  lr {lr:.2e}" + "".join(f"  {k} {v:.4g}" for k, v in measured.items() if "/" in k))
 
     def add(self, values: Mapping[str, float | None]) -> None:
         """To the row of the present step."""
@@ -2310,8 +2415,9 @@ class MetricsLogger:
         if self._tracker:
             self._tracker.send(cells)
 
-    def history(self, column: str) -> list[float]:
-        return [float(cell) for row in self.rows if (cell := row.get(_column_name(column)))]
+    def history(self, column: str, since: int = 0) -> list[float]:
+        rows = (row for row in self.rows if int(row["iter"]) >= since)
+        return [float(cell) for row in rows if (cell := row.get(_column_name(column)))]
 
     def flush(self) -> None:
         """Appends the new rows, or writes the file anew if they bring new columns."""
@@ -2338,17 +2444,18 @@ class MetricsLogger:
 
     def say(self, text: str) -> None:
         self.erase_bar()
-        say(text)
+        if rank() == 0:
+            _print_if_open(f"{printable(text)}\n")
 
     def _draw_bar(self, share: float, text: str) -> None:
         if self._has_bar and self.timer.clock() - self._drawn_at > 0.25:
             line = f"[{'#' * round(12 * min(share, 1)):-<12}] {text}"[: shutil.get_terminal_size().columns - 1]
-            print(f"\r{line:<{self._bar_width}}", end="", flush=True)
+            _print_if_open(f"\r{line:<{self._bar_width}}")
             self._bar_width, self._drawn_at = len(line), self.timer.clock()
 
     def erase_bar(self) -> None:
         if self._bar_width:
-            print("\r" + " " * self._bar_width, end="\r", flush=True)
+            _print_if_open("\r" + " " * self._bar_width + "\r")
             self._bar_width = 0
 
 
@@ -2452,6 +2559,9 @@ def _print_summary(run: Run, memory: str) -> None:
     compiled, sharded = ", compiled" if run.parallel.is_compiled else "", ", sharded" if config.shard else ""
     at_most = "at most " if config.warmup_steps is None and plan.limit_s < math.inf else ""
     group_lrs = [f"{group} {config.lr * multiple:.3g}" for group, multiple in run.optimizer.lr_multiples.items()]
+    schedule = f"{config.schedule}, {at_most}{run.schedule.warmup_steps} warm-up steps"
+    if config.cooldown_steps:
+        schedule = f"cooling down from {run.state.lr:.3g} to {min(run.state.lr, run.schedule.min_lr):.3g}"
     resuming = f", resuming at step {run.step} from {run.checkpointer.folder.resumed_from}" if run.step else ""
     say(
         f"model     {count_parameters(model) - n_lora:,} parameters: {shape}{lora}\n"
@@ -2460,8 +2570,7 @@ def _print_summary(run: Run, memory: str) -> None:
         f"step      {plan.global_tokens:,} tokens in rows of {plan.seq_len}: batch_size "
         f"{plan.batch_size} x grad_accum_steps {plan.grad_accum_steps} x {world_size()} ranks\n"
         f"budget    {' or '.join(limits)}; an epoch is {plan.epoch_rows:,} rows\n"
-        f"optimizer {run.optimizer.name}, {config.schedule}, {at_most}{run.schedule.warmup_steps} warm-up steps; "
-        f"lr {config.lr:g}: {', '.join(group_lrs)}\n"
+        f"optimizer {run.optimizer.name}, {schedule}; lr {config.lr:g}: {', '.join(group_lrs)}\n"
         f"out       {run.config.out}{resuming}"
     )
 
@@ -2568,6 +2677,9 @@ class _UserModel(LanguageModel):
     def describe(self) -> dict[str, Any]:
         return self._config
 
+    def fingerprint(self) -> list[float]:
+        return list(bytes.fromhex(self.code_digest))
+
     def loss(self, batch: Batch) -> Tensor:
         # Which value its loss ignores is unknown, so it gets only real ids, and any masking is done here.
         logits, mean = self.module(batch.inputs, batch.targets.clamp(min=0))
@@ -2598,11 +2710,43 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
     if weights is not None:
         load_weights(module, weights)
     code_digest = digest(ast.unparse(ast.parse(Path(path).read_bytes())))  # comments and layout may change
-    return module if isinstance(module, Transformer) else _UserModel(module, config, code_digest)
+    if isinstance(module, Transformer):
+        module._build = lambda tiny: source.get_model({**config, **tiny})
+        return module
+    return _UserModel(module, config, code_digest)
 
 
 # Checkpoint files =====================================================================================================
-FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 2
+FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 3
+_TINY_TWIN = {
+    "vocab_size": 16, "seq_len": 600, "n_layer": 6, "n_head": 2, "n_kv_head": 1, "n_embd": 16, "d_ff": 32,
+    "head_dim": 8, "qkv_bias": False, "tie_embeddings": False, "rope_theta": 1e4, "rope_scaling": None, "yarn": None,
+    "norm_eps": 1e-6, "dropout": 0.0,
+}  # fmt: skip
+
+
+@torch.no_grad()
+def _tiny_twins_logits(build: Callable[[dict[str, Any]], Any], config: Mapping[str, Any]) -> list[float]:
+    """What this code makes of fixed weights and tokens, in a model that takes moments. Never change either."""
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        try:
+            twin = build({**config, **_TINY_TWIN}).eval()
+            for name, weight in twin.named_parameters():
+                noise = np.random.RandomState(list(name.encode())).standard_normal(weight.shape)  # a frozen stream
+                weight.copy_(torch.as_tensor(noise) / 4 + (weight.ndim == 1))
+            return twin(torch.arange(600)[None] ** 2 % 599 % 16)[0][0, -1, :16].tolist()
+        except Exception:  # an edited layer need not run at this size, or on a CPU
+            return []
+
+
+def same_fingerprint(one: Sequence[float], other: Sequence[float]) -> bool:
+    return len(one) == len(other) and np.allclose(one, other, rtol=0, atol=0.01, equal_nan=True)
+
+
+def _warn_if_edited(saved: Mapping[str, Any], fingerprint: Sequence[float]) -> None:
+    if not same_fingerprint(saved.get("fingerprint", fingerprint), fingerprint):
+        cause = "the model's code HAS CHANGED since this checkpoint was trained"
+        warn(f"{cause}, so these are not the trained model's outputs: restore the code, or train anew.")
 
 
 class Pretrained(NamedTuple):
@@ -2612,6 +2756,7 @@ class Pretrained(NamedTuple):
     tokenizer: Tokenizer | None
     optimizer: str | None = None  # what trained it, if we did
     is_hugging_face: bool = False
+    fingerprint: Sequence[float] | None = None  # of the code that trained it, if a checkpoint tells
 
     def required_tokenizer(self, name: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -2642,6 +2787,8 @@ def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
 
 def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
     """From a checkpoint's content. A transformers `model` must come ready, as only interop/ can build one."""
+    if not saved["model"]:
+        raise UserError("the checkpoint holds only LoRA's weights, which needs interop/: run this in the repository.")
     if model_file:
         model = load_user_model(model_file, saved["config"], saved["model"])
     elif saved["architecture"] == Transformer.architecture:
@@ -2650,7 +2797,9 @@ def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel
         raise UserError("the checkpoint holds a model of your own: name the file that defines it, as --model=model.py.")
     elif model is None:
         raise UserError("the checkpoint holds a transformers model, which needs interop/: run this in the repository.")
-    return Pretrained(model.eval(), saved["tokenizer"] and Tokenizer(**saved["tokenizer"]), saved["optimizer"])
+    _warn_if_edited(saved, model.fingerprint())
+    tokenizer = saved["tokenizer"] and Tokenizer(**saved["tokenizer"])
+    return Pretrained(model.eval(), tokenizer, saved["optimizer"], fingerprint=saved.get("fingerprint"))
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], *, assign: bool = False) -> None:
@@ -3241,7 +3390,7 @@ def _set_up_device(device: torch.device, max_vram_gib: float | None) -> None:
         torch.get_device_module(device).set_per_process_memory_fraction(share)
     if _is_distributed() and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-        dist.init_process_group(backend, store=meeting_store(), rank=rank(), world_size=world_size(), device_id=gpu)
+        dist.init_process_group(backend, None, _timeout, world_size(), rank(), meeting_store(), device_id=gpu)
         pause_at_exit()  # torch's caches and default arguments keep a destroyed group alive, and gloo's threads with it
         atexit.register(_leave_ranks)  # not sooner: a later run in this process could not meet them again
 
@@ -3286,6 +3435,9 @@ def expected_flops(device: torch.device, width: int) -> float:
 
 
 # Ranks: what the processes of one run tell each other =================================================================
+_timeout = timedelta(minutes=timeout_min)  # as `read_settings` last read it
+
+
 def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
@@ -3304,7 +3456,7 @@ def meeting_store() -> Any:
 
     So rank 0 draws a new prefix for the keys. Each rank asks for it with a fresh nonce, which no old answer matches.
     """
-    store, nonce = next(dist.rendezvous("env://"))[0], os.urandom(8).hex()
+    store, nonce = next(dist.rendezvous("env://", timeout=_timeout))[0], os.urandom(8).hex()
     if rank() > 0:
         store.set(f"asks/{rank()}", nonce)
         nonce = store.get(f"answer/{nonce}").decode()
@@ -3356,13 +3508,14 @@ def all_gather_object(value: Any) -> list[Any]:
 
 
 def text_of_rank_0(text: str) -> str:
-    """Nodes need share no folder. This forms no process group, whose time-out would be too short for tokenizing."""
+    """Nodes need share no folder. This forms no process group, and so needs no device."""
     if world_size() == 1:
         return text
     store = meeting_store()
     key = f"text/{store.add(f'asked/{rank()}', 1)}"  # a process may train more than once
     if rank() == 0:
         store.set(key, text)
+    store.set_timeout(_timeout)
     return store.get(key).decode()
 
 
@@ -3528,7 +3681,12 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     if rank() == 0:
-        print(printable(f"warning: {text}"), file=sys.stderr, flush=True)
+        _print_if_open(printable(f"warning: {text}\n"), sys.stderr)
+
+
+def _print_if_open(text: str, stream: IO[str] | None = None) -> None:
+    with suppress(OSError):  # a terminal that has hung up must not keep a run from saving
+        print(text, end="", file=stream, flush=True)
 
 
 def printable(text: str) -> str:
@@ -3564,7 +3722,7 @@ def _explain_failures() -> Iterator[None]:
             ) from None
         if world_size() > 1 and (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
             cause = re.sub(r"\[/.*?\] |\. This is typically.*", "", str(error).partition("\nException raised")[0])
-            remedy = "if one of them failed, see its message; otherwise check the network. The same command resumes."
+            remedy = "see if one failed, check the network, or raise --timeout_min. The same command resumes."
             cause = " ".join(cause.split())[:600]
             raise UserError(f"rank {rank()} cannot reach the others ({cause}): {remedy}") from None
         raise
@@ -3583,6 +3741,7 @@ def read_settings(
     aliases: Mapping[str, str] | None = None,
 ) -> Settings:
     """The typed lower-case constants of a module, and the `machine` settings above (all by default), overridden."""
+    global _timeout
     module, this = sys.modules[module_name], sys.modules[__name__]
     owners = dict.fromkeys(_setting_names(module), module)
     shared = [name for name in _setting_names(this) if machine is None or name in machine]
@@ -3598,7 +3757,10 @@ def read_settings(
             advice = f"did you mean --{nearest[0]}?" if nearest else "see --help."
             raise UserError(f"there is no setting --{key}: {advice}")
         values[name] = value
-    return Settings(**{name: _convert_setting(name, values[name], _hint(owners[name], name)) for name in values})
+    settings = Settings(**{name: _convert_setting(name, values[name], _hint(owners[name], name)) for name in values})
+    if owners.get("timeout_min") is this:
+        _timeout = timedelta(minutes=min(settings.timeout_min, 1e6))
+    return settings
 
 
 def _setting_names(module: Any) -> list[str]:

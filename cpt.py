@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 try:
     import core
-    from core import Count, Positive, Settings, Share, Signed
+    from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from interop.load import check_size, load_base
     from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
+    from loaders.config import read_run_settings
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
     from loaders.sources import Source, check_names, corpus_sources, weighted
@@ -25,6 +26,7 @@ except ModuleNotFoundError as error:
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
+config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 data: str = ""  # a corpus whose sub-folders are its sources; or files, folders and Hub ids, with commas; or JSON
 mix: str = ""  # weights, as in news=0.7,web=0.3; a source at 0 is only evaluated; by default shares follow size
 mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: tokens (the default) or documents
@@ -58,11 +60,13 @@ max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 1e-4, or 1e-3 under LoRA
 min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
+decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # 100, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
 beta1: Share = 0.9  # AdamW's decay rate for the first moment
@@ -71,10 +75,14 @@ grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 # LoRA
 lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
 lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+# A longer context
+rope_theta: Positive | None = None  # the base of the rotary angles; by default the model's own
+yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
 # Intervals, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
+keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
 eval_every: int = 100  # validation and probes
 save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
 sample_every: int = 0  # print samples; 0 for never
@@ -92,7 +100,7 @@ max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
-    settings = core.read_settings(__name__, respell(overrides, "cpt"))
+    settings = read_run_settings(__name__, respell(overrides, "cpt"))
     sources, probes = weighted(corpus_sources(settings.data), settings.mix), read_probes(settings.probes)
     if "mode" in overrides or "corpus" in overrides:  # another trainer's command line
         keep_cpt_meanings(settings, sources)

@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 try:
     import core
-    from core import Count, Positive, Settings, Share, UserError
+    from core import Count, Positive, Settings, Share, UpToOne, UserError
     from interop.hub import read_json
     from interop.load import load_base
     from interop.packed_attention import for_tuning
+    from loaders.config import read_run_settings
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
     from loaders.sources import Source, described_sources, listed_sources, weighted
@@ -45,6 +46,7 @@ DEFAULT_MIX: list[dict[str, Any]] = [
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
+config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 sources: str = ""  # replaces the mix above: a JSON file with such a list, or the JSON itself
 data: str = ""  # the short way to replace it: files, folders and Hub ids, with commas
 mix: str = ""  # weights by name, as in a=2,b=1; a source at 0 is only evaluated
@@ -83,11 +85,13 @@ max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 5e-5, or 5e-4 under LoRA
 min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
+decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # 200, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
 beta1: Share = 0.9  # AdamW's decay rate for the first moment
@@ -96,10 +100,14 @@ grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 # LoRA
 lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
 lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+# A longer context
+rope_theta: Positive | None = None  # the base of the rotary angles; by default the model's own
+yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
 # Intervals, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
+keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
 eval_every: int = 250  # validation, which chooses best.pt
 save_every: int | None = 500  # last.pt; auto saves on a timer
 sample_every: int = 0  # print samples; 0 for never
@@ -109,7 +117,7 @@ patience: int = 0  # stop after this many evaluations with no improvement, count
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
-    settings = core.read_settings(__name__, overrides)
+    settings = read_run_settings(__name__, overrides)
     sources = weighted(_chosen_sources(settings), settings.mix)
     start, tokenizer = load_base(settings)
     fit_model(settings, start, gpu_seq_len=1024, lr=5e-5)

@@ -24,7 +24,7 @@ import torch
 
 try:
     import core
-    from core import Count, Positive, Settings, Share, Span, UserError, fill_in
+    from core import Count, Positive, Settings, Share, Span, UpToOne, UserError, fill_in
 except ModuleNotFoundError as error:
     raise SystemExit(
         f"error: {error}. This recipe needs core.py beside it.\n"
@@ -33,6 +33,7 @@ except ModuleNotFoundError as error:
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
+config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 data: str = ""  # token files or text: a file, folder, glob or Hub id; else looks in data/, here and /kaggle/input
 val_data: str = ""  # validation files; by default those beside the data, or else a part held out of it
 tokenizer: str = ""  # a file, folder or Hub id; by default the base's, that beside the token files, or a new one
@@ -65,6 +66,7 @@ vocab_size: Count | None = None  # of the tokenizer to train, or of token files 
 qk_norm: bool | None = None  # normalise queries and keys (on): the model is a Qwen3 with it, and a Llama without
 tie_embeddings: bool | None = None  # share the embedding with the output matrix (off): smaller, but learns slower
 rope_theta: Positive | None = None  # the base of the rotary angles (10000)
+yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
 norm_eps: Positive | None = None  # RMSNorm's epsilon (1e-6)
 dropout: Share = 0.0  # on attention and both residual branches; can help over many epochs
 prime: bool | None = None  # start from the data's counts of token pairs; on for a new model of ours, unless tied
@@ -79,11 +81,13 @@ max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the data
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
 # Optimizer
 optimizer: Literal["muon", "adamw"] = "muon"  # muon (with AdamW for what is not a hidden matrix) or adamw
 lr: Positive | None = None  # peak learning rate, on AdamW's scale; by the width, 1e-4 with a base, 6e-4 with --model
 min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
-schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then linear over the last 70%), cosine or constant
+schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then a linear decay), cosine or constant
+decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # none for a new model under Muon; else a tenth of the steps, at most 100
 weight_decay: float | None = None  # each step shrinks matrices by lr times this; by the budget, or 0.1 with a base
 beta1: Share | None = None  # AdamW's decay rate for the first moment; 0.8, or less in small steps
@@ -95,6 +99,7 @@ eval_every: int = 250  # validation, which chooses best.pt
 eval_tokens: int | None = None  # tokens in each validation; 0 for the whole set
 save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
+keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
 sample_every: int = 1000  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |
 patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
@@ -102,7 +107,7 @@ patience: int = 0  # stop after this many evaluations with no improvement, count
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
-    settings = core.read_settings(__name__, overrides, aliases={"data_dir": "data"})
+    settings = _read_settings({"data" if name == "data_dir" else name: value for name, value in overrides.items()})
     if settings.checkpoint_path:
         _apply_checkpoint_path(settings)
     # The data, and a model size to suit it
@@ -251,6 +256,19 @@ _SIZES = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
 _SHAPE = (*_SIZES, "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
 
 
+def _read_settings(flags: Mapping[str, Any]) -> Settings:
+    try:
+        from loaders.config import read_run_settings
+    except ModuleNotFoundError:  # with only core.py beside this file, the flags are all there is
+        settings = core.read_settings(__name__, flags)
+        if lacking := [name for name in ("config", "cooldown_steps", "yarn_factor") if getattr(settings, name)]:
+            raise UserError(
+                f"--{lacking[0]} needs more than core.py: run this in the repository, or bundle it."
+            ) from None
+        return settings
+    return read_run_settings(__name__, flags)
+
+
 def _earlier_run(settings: Settings, data_tokens: float) -> dict[str, Any] | None:
     """The shape and the `choices` of the run that is about to be resumed. `core.Run` says what is wrong with a save."""
     found = []
@@ -295,6 +313,8 @@ def _choose_preset(settings: Settings, data_tokens: float, earlier: dict[str, An
         settings.size = _choose_size(settings, data_tokens, earlier)
     preset = _PRESETS[settings.size]
     if not settings.base:
+        if settings.yarn_factor:
+            raise UserError("--yarn_factor stretches the context of a --base: for a new model, just give --seq_len.")
         width = settings.n_embd or preset.n_embd
         heads = settings.n_head or (preset.n_head if width % (2 * preset.n_head) == 0 else max(1, width // 64))
         sharing = max(n for n in range(1, preset.n_head // preset.n_kv_head + 1) if heads % n == 0)
@@ -462,6 +482,8 @@ def _locate_data(settings: Settings) -> float:
     if not settings.data and not settings.demo:
         settings.data = _find_data()
         settings.demo = not settings.data
+        if settings.demo and settings.out != "out" and (saves := core.named_saves(settings)):
+            raise UserError(f"{saves[0]} is a run to go on with, but its data is unknown: repeat its whole command.")
         if settings.demo:
             core.warn("NO DATA in data/, here or /kaggle/input. This is only a DEMO; give --data to train on yours.")
     if settings.demo:

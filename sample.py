@@ -11,20 +11,18 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 
 try:
     import core
-    from core import Count, Positive, Settings, UserError
+    from core import Count, Positive, Settings, UpToOne, UserError
 except ModuleNotFoundError as error:
     raise SystemExit(
         f"error: {error}. This recipe needs core.py beside it.\n"
         "To copy just one file, make it in the repository: python -m tools.bundle sample.py --out=generate.py"
     ) from None
-
-_TopP = Annotated[float, "a number above 0, at most 1", lambda number: 0 < number <= 1]
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied.
 ckpt: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
@@ -42,7 +40,7 @@ raw: bool = False  # give the prompt as it is, without the model's chat template
 max_new_tokens: int = 200  # the most tokens to generate
 temperature: float = 0.8  # lower is more predictable; 0 is greedy
 top_k: int = 50  # sample from this many of the likeliest tokens; 0 for all
-top_p: _TopP = 1.0  # sample from the likeliest tokens that add up to this probability
+top_p: UpToOne = 1.0  # sample from the likeliest tokens that add up to this probability
 repetition_penalty: Positive = 1.0  # above 1, discourages tokens that are already in the text
 num_samples: Count = 1  # continuations of the prompt, generated in one batch
 json: bool = False  # print one object a line: prompt, prompt_ids, ids, text and stop

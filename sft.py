@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 try:
     import core
-    from core import Count, Positive, Settings, Share, Signed
+    from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from interop.load import check_size, load_base
     from interop.packed_attention import for_tuning
@@ -17,6 +17,7 @@ try:
     from interop.vocabulary import welcome_tokens
     from loaders.cache import cache_dir_of
     from loaders.chat import ChatFormat
+    from loaders.config import read_run_settings
     from loaders.formats import takes_up_chatml, with_format, with_template
     from loaders.mixing import Mix
     from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, needs_little, print_before_and_after
@@ -31,6 +32,7 @@ except ModuleNotFoundError as error:
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 # In and out
+config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 data: str = ""  # pairs, Alpaca, messages or ShareGPT: files, folders and Hub ids, with commas; or JSON
 mix: str = ""  # weights by name, as in a=2,b=1; by default shares follow size
 mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: documents (examples) or tokens
@@ -69,11 +71,13 @@ max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the source with the largest share
 time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 2e-3 up to width 256, then falls as 1/width^2; more under LoRA
 min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
+decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # 100, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
 beta1: Share = 0.9  # AdamW's decay rate for the first moment
@@ -82,10 +86,14 @@ grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 # LoRA
 lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
 lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+# A longer context
+rope_theta: Positive | None = None  # the base of the rotary angles; by default the model's own
+yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
 # Intervals, in steps. Every run begins and ends with an evaluation.
 log_every: int = 10  # a row in log.csv
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
+keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
 eval_every: int | None = None  # validation and probes; a tenth of the run
 save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
 sample_every: int = 1000  # print sample answers, also after each epoch if there are few; 0 for never
@@ -103,7 +111,7 @@ max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
-    settings = core.read_settings(__name__, respell(overrides, "sft"))
+    settings = read_run_settings(__name__, respell(overrides, "sft"))
     sources = with_flags(weighted(listed_sources(settings.data, streaming=False), settings.mix), settings)
     probes = read_probes(settings.probes)
     start, base_tokenizer = load_base(settings)

@@ -70,6 +70,8 @@ def _refuse_other_file(path: Path) -> None:
 
 
 def _add_shape(writer: Any, config: core.ModelConfig, n_ids: int) -> None:
+    import gguf
+
     writer.add_vocab_size(n_ids)
     writer.add_context_length(config.seq_len)
     writer.add_block_count(config.n_layer)
@@ -82,6 +84,10 @@ def _add_shape(writer: Any, config: core.ModelConfig, n_ids: int) -> None:
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.norm_eps)
+    if config.yarn:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(config.yarn[0])
+        writer.add_rope_scaling_orig_ctx_len(config.yarn[1])
 
 
 def _gguf_tensors(model: core.Transformer, n_ids: int, family: str) -> Iterator[tuple[str, Tensor]]:

@@ -26,6 +26,8 @@ _CONFIG_KEYS = {
 }
 _REQUIRED_KEYS = ("vocab_size", "num_hidden_layers", "num_attention_heads", "hidden_size", "intermediate_size")
 _LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_YARN_KEYS = ("factor", "original_max_position_embeddings")
+_YARN_CONSTANTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
 # What transformers takes where a key is absent.
 _QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -65,19 +67,29 @@ def from_hf_config(hf_config: Mapping[str, Any]) -> core.ModelConfig | None:
         or (config.get("attention_bias") and family != "qwen2")  # that puts a bias on o_proj too
         or config.get("mlp_bias")
         or (windowed and (config.get("sliding_window") or 2**63) < config["max_position_embeddings"])
-        or rope_type not in ("default", "llama3")
+        or (rope_type not in ("default", "llama3") and not _is_plain_yarn(rope_type, rope))
         or (config.get("partial_rotary_factor") or 1) != 1
     ):
         return None
-    scaling = None
+    scaling: dict[str, Any] = {}
     if rope_type == "llama3":
         *factors, original_context = (rope[key] for key in _LLAMA3_KEYS)
-        scaling = (*map(float, factors), int(original_context))
+        scaling = {"rope_scaling": (*map(float, factors), int(original_context))}
+    elif rope_type == "yarn":  # Qwen's way to switch it on leaves max_position_embeddings as it was
+        factor, context = float(rope["factor"]), config["max_position_embeddings"]
+        original_context = int(rope.get("original_max_position_embeddings", context))
+        scaling = {"yarn": (factor, original_context), "seq_len": max(context, round(factor * original_context))}
     return core.ModelConfig.of(
         {ours: config.get(theirs) for ours, theirs in _CONFIG_KEYS.items()}
         | {"qk_norm": family == "qwen3", "qkv_bias": family == "qwen2", "rope_theta": config.get("rope_theta")}
-        | {"rope_scaling": scaling}
+        | scaling
     )
+
+
+def _is_plain_yarn(rope_type: str, rope: Mapping[str, Any]) -> bool:
+    """With the paper's constants, which are ours and llama.cpp's."""
+    has_usual_constants = all(rope.get(key) in (None, usual) for key, usual in _YARN_CONSTANTS.items())
+    return rope_type == "yarn" and (rope.get("factor") or 0) > 1 and has_usual_constants
 
 
 def to_hf_config(config: core.ModelConfig) -> dict[str, Any]:
@@ -85,6 +97,8 @@ def to_hf_config(config: core.ModelConfig) -> dict[str, Any]:
     scaling = None
     if config.rope_scaling:
         scaling = dict(zip(_LLAMA3_KEYS, config.rope_scaling, strict=True), rope_type="llama3")
+    elif config.yarn:
+        scaling = dict(zip(_YARN_KEYS, config.yarn, strict=True), rope_type="yarn")
     return {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),

@@ -36,6 +36,8 @@ def keep_cpt_meanings(settings: Settings, sources: Sequence[Source]) -> None:
     usual = ",".join(source.name for source in sources if source.name in _USUAL_REPLAY)
     settings.replay_sources = settings.replay_sources or usual
     core.fill_in(settings, mix_by="documents")
+    if hasattr(settings, "left_open"):  # settings.json has no `mode`, so it must take these as given
+        settings.left_open = [name for name in settings.left_open if name not in ("replay_sources", "mix_by")]
 
 
 def unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
@@ -47,3 +49,4 @@ def unpad_budget(settings: Settings, mix: Mix, padded_len: int) -> None:
             core.say(f"{name} {padded:,} counts as {padded // padded_len:,} examples")
     if settings.global_tokens and not settings.grad_accum_steps:
         settings.batch_size = None  # a micro-batch of that many packed rows could exceed the whole step
+        getattr(settings, "left_open", []).append("batch_size")

@@ -1,0 +1,157 @@
+"""A training recipe's settings: its defaults, then a file's or those of the run that goes on, then the flags."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from json import dumps, loads
+from pathlib import Path
+from typing import Any
+
+import core
+from core import Settings, UserError
+from interop.slurm import take_ranks_from_slurm
+
+_BUDGETS = ("max_steps", "tokens", "epochs", "time_limit_min")
+_RUN_LENGTHS = (*_BUDGETS, "cooldown_steps", "rounds")
+_DATA_SETTINGS = ("data", "sources", "demo")
+# What settings.json records of one launch, and no later one takes over
+_OF_THE_LAUNCH = ("overwrite", "overwritten_by", "config", "device_name", "world_size", "versions")
+# What a repeated run chooses again, if the first one chose it: these suit the machine, or follow from the rest.
+_CHOSEN_AGAIN = ("device", "dtype", "compile", "batch_size", "grad_accum_steps", "warmup_steps", "export_hf")
+_CHANGE_NO_RESULT = ("config", "out", "cache_dir", "overwrite", "dry_run", "device", "compile", "shard", "tracker")
+_NEVER_IMPLIED = (
+    "model",
+    "import_module",
+    "trust_remote_code",
+    "checkpoint_path",
+)  # these run code, or write elsewhere
+
+
+def read_run_settings(recipe: str, flags: Mapping[str, Any]) -> Settings:
+    """As `core.read_settings`. `left_open` in the result names the settings that the run is left to choose."""
+    take_ranks_from_slurm()
+    settings = core.read_settings(recipe, flags)
+    if settings.config:
+        settings = _with_file(recipe, flags, Path(settings.config))
+    elif not any(getattr(settings, name, "") for name in _DATA_SETTINGS):
+        settings = _with_stored(recipe, flags, settings)
+    settings.left_open = [name for name, value in vars(settings).items() if value in (None, "auto", "", [])]
+    if settings.cooldown_steps:
+        _budget_cooldown(settings)
+    return settings
+
+
+def _with_file(recipe: str, flags: Mapping[str, Any], path: Path) -> Settings:
+    """A run's settings.json repeats that run. With a flag that changes it, the defaults follow, as they first did."""
+    values = loads(core.text_of_rank_0(dumps(_read_config(path), default=str) if core.rank() == 0 else ""))
+    if "versions" in values:
+        values = _of_a_run(values, flags, is_repeat=all(name in _CHANGE_NO_RESULT for name in flags))
+    return _under_flags(recipe, values, flags, path)
+
+
+def _with_stored(recipe: str, flags: Mapping[str, Any], settings: Settings) -> Settings:
+    """Without data, the command goes on with the run in `out`, or else in `resume_from`."""
+    folders = [Path(settings.out)]
+    if settings.resume_from:
+        source = Path(settings.resume_from)
+        source = source if source.is_dir() else source.parent
+        folders = [*folders, source] if core.saves_in(folders[0]) and not settings.overwrite else [source]
+    paths = [folder / "settings.json" for folder in folders if core.rank() == 0]
+    found = [(str(path), _read_config(path)) for path in paths if path.is_file()]
+    path, stored = loads(core.text_of_rank_0(dumps(found[0] if found else ("", {}))))
+    if "versions" not in stored:
+        return settings
+    values = _of_a_run(stored, flags, is_repeat=False)
+    if settings.overwrite and not any(values.get(name) for name in _DATA_SETTINGS):
+        return settings  # that run found its data by itself, so this may be a whole command
+    if unsaid := [f"--{name}={values[name]}" for name in _NEVER_IMPLIED if values.get(name) and name not in flags]:
+        raise UserError(f"the run in {Path(path).parent} was given {' '.join(unsaid)}: if you trust it, give it again.")
+    values["out"] = settings.out
+    if not settings.overwrite:
+        values.pop("resume_from", None)  # it has saves of its own by now, and the old folder may be gone
+    core.say(f"settings  from {path}")
+    return _under_flags(recipe, values, flags, Path(path))
+
+
+def _of_a_run(stored: Mapping[str, Any], flags: Mapping[str, Any], is_repeat: bool) -> dict[str, Any]:
+    """The settings in a run's settings.json. Unless it is repeated, only those that were given, or edited since."""
+    values = {name: value for name, value in stored.items() if name not in _OF_THE_LAUNCH}
+    chosen = values.pop("left_open", None)
+    if not isinstance(chosen, dict):  # format 1 does not tell what was given
+        chosen = {name: values.get(name) for name in (*_CHOSEN_AGAIN, "min_lr", "max_steps" * ("rounds" in values))}
+        chosen |= {"data": values.get("data")} if values.get("demo") else {}
+    for name, value in chosen.items():
+        if values.get(name) == value and (name in _CHOSEN_AGAIN or not is_repeat):
+            values.pop(name, None)
+    if values.get("demo"):
+        values.pop("data", None)
+    if any(name in flags for name in _RUN_LENGTHS):  # or the old budget would still end the run
+        values = {name: value for name, value in values.items() if name not in _RUN_LENGTHS}
+    return values
+
+
+def _under_flags(recipe: str, values: Mapping[str, Any], flags: Mapping[str, Any], path: Path) -> Settings:
+    if any(flags.get(name) for name in _DATA_SETTINGS):
+        values = {name: value for name, value in values.items() if name not in _DATA_SETTINGS}
+    try:
+        return core.read_settings(recipe, {**values, **flags})
+    except UserError as error:
+        doubt = " If another recipe wrote the file, run that one." if path.name == "settings.json" else ""
+        raise UserError(f"in {path}, {error}{doubt}") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"there is no file --config={path}: name a TOML or JSON file, or a run's settings.json.")
+    content = path.read_bytes()
+    try:
+        values = loads(content) if path.suffix.lower() == ".json" else _parse_toml(content)
+    except (ValueError, RecursionError) as error:
+        kind = "JSON" if path.suffix.lower() == ".json" else "TOML"
+        raise UserError(f"{path} is not valid {kind} ({core.first_line(error)}): mend it.") from None
+    if not isinstance(values, dict):
+        raise UserError(f'{path} holds no settings: write them as {{"lr": 0.001}}.')
+    for name, value in values.items():
+        if (isinstance(value, dict) and name not in ("versions", "left_open")) or name == "help":
+            raise UserError(f"in {path}, {name} is no plain setting: give each at the top level, as its flag has it.")
+    return {name.replace("-", "_"): value for name, value in values.items()}
+
+
+def _parse_toml(content: bytes) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        with core.needs("TOML on Python 3.10", "pip install tomli"):
+            import tomli as tomllib
+    return tomllib.loads(content.decode(core.guess_encoding(content)))
+
+
+def _budget_cooldown(settings: Settings) -> None:
+    """Makes the cooldown's last step the only budget, so that plans and readers need know nothing of it."""
+    source, out = Path(settings.resume_from).resolve(), Path(settings.out).resolve()
+    if settings.resume_from and out in (source, source.parent) and not (source.is_dir() and source != out):
+        raise UserError(
+            f"a cooldown would write into the run that it branches from, {settings.out}: give another --out."
+        )
+    last_step = int(core.text_of_rank_0(str(_last_step(settings)) if core.rank() == 0 else ""))
+    vars(settings).update({name: None for name in (*_BUDGETS, "rounds") if name in vars(settings)}, max_steps=last_step)
+
+
+def _last_step(settings: Settings) -> int:
+    for path in core.named_saves(settings):
+        with suppress(UserError):  # `core.Run` says what is wrong with a save
+            saved = core.read_checkpoint(path)
+            earlier = loads(saved.get("resume", {}).get("settings", "{}"))
+            if earlier.get("cooldown_steps") == settings.cooldown_steps:  # under way already
+                return earlier["max_steps"]
+            _warn_if_decayed(saved.get("resume", {}).get("state", {}), earlier, path)
+            return saved["step"] + settings.cooldown_steps
+    raise UserError("--cooldown_steps goes on from a saved run: name its folder, or a snapshot, as --resume_from.")
+
+
+def _warn_if_decayed(state: Mapping[str, Any], earlier: Mapping[str, Any], path: Path) -> None:
+    if earlier and state["lr"] - earlier["min_lr"] < 0.1 * (earlier["lr"] - earlier["min_lr"]):
+        core.warn(
+            f"the learning rate of {path} is near its floor already, so a cooldown gains little: branch from a run "
+            "with --schedule=constant, or from an earlier snapshot."
+        )
