@@ -14,30 +14,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 import core
 from core import Settings, UserError
+from interop.base_files import read_base_files
+from interop.masked_attention import MaskedAttention
+from interop.unpacking import run_unpacked
 
-_ISOLATIONS = ("positions", "mask", "intercept")  # ways to keep packed documents apart, the cheapest first
-
-
-class _MaskedAttention(TorchFunctionMode):
-    """Adds a mask to each call of scaled_dot_product_attention, for models that take none themselves."""
-
-    def __init__(self, visible: Tensor) -> None:
-        super().__init__()
-        self.visible = visible
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.scaled_dot_product_attention:
-            return func(*args, **kwargs or {})
-        options = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)) | (kwargs or {})
-        own, mask = options.get("attn_mask"), self.visible
-        if own is not None:  # a sliding window, say
-            mask = own & mask if own.dtype == torch.bool else torch.where(mask, own, -math.inf)
-        options.update(attn_mask=mask, is_causal=False)
-        return func(*args[:3], **options)
+_ISOLATIONS = ("positions", "mask", "intercept", "unpack")  # ways to keep packed documents apart, the cheapest first
 
 
 class CappedCrossEntropy(core.CrossEntropy):
@@ -59,9 +43,12 @@ class CappedCrossEntropy(core.CrossEntropy):
 class Adapter(core.LanguageModel):
     architecture = "transformers"
 
-    def __init__(self, module: Any, hf_config: Mapping[str, Any], code: Mapping[str, str]) -> None:
+    def __init__(
+        self, module: Any, hf_config: Mapping[str, Any], code: Mapping[str, str], base_files: Mapping[str, str]
+    ) -> None:
         super().__init__()
         self.module, self.hf_config, self.code = module.eval(), dict(hf_config), dict(code)
+        self.base_files = dict(base_files)  # kept for the export
         text_config = module.config.get_text_config()
         self.vocab_size = len(module.get_input_embeddings().weight)
         self.context = getattr(text_config, "max_position_embeddings", None) or 2048
@@ -82,15 +69,18 @@ class Adapter(core.LanguageModel):
         return getattr(self.module.get_output_embeddings() or getattr(self.module, "lm_head", None), "weight", None)
 
     def describe(self) -> dict[str, Any]:
-        return {"vocab_size": self.vocab_size, "seq_len": self.context, "hf_config": self.hf_config, "code": self.code}
+        files = {"hf_config": self.hf_config, "code": self.code, "base_files": self.base_files}
+        return {"vocab_size": self.vocab_size, "seq_len": self.context} | files
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._visible is None:
             return forward(*args, **kwargs)
-        with _MaskedAttention(self._visible):
+        with MaskedAttention(self._visible):
             return forward(*args, **kwargs)
 
-    def _call(self, module: Any, ids: Tensor, positions: Tensor | None) -> Any:
+    def _call(self, module: Any, output: str, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        if positions is not None and self._isolation == "unpack":
+            return run_unpacked(partial(self._call, module, output), ids, positions, is_sharded=self._is_sharded)
         inputs, self._visible = {"input_ids": ids, "use_cache": False}, None
         if positions is not None:
             inputs["position_ids"] = positions
@@ -98,13 +88,13 @@ class Adapter(core.LanguageModel):
                 self._visible = core.attention_mask(positions)
             elif self._isolation == "mask":
                 inputs["attention_mask"] = torch.where(core.attention_mask(positions), 0, -math.inf)
-        return module(**inputs)
+        return getattr(module(**inputs), output)
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        return self._call(getattr(self.module, "model", self.module.base_model), ids, positions).last_hidden_state
+        return self._call(getattr(self.module, "model", self.module.base_model), "last_hidden_state", ids, positions)
 
     def forward(self, idx: Tensor, *, positions: Tensor | None = None) -> tuple[Tensor, None]:
-        return self._call(self.module, idx, positions).logits, None
+        return self._call(self.module, "logits", idx, positions), None
 
     def loss(self, batch: core.Batch) -> Tensor:
         if self.is_chunked:
@@ -184,7 +174,7 @@ class Adapter(core.LanguageModel):
     def _leak(self, isolation: str) -> Tensor:
         """How far a document's logits move when another is packed before it."""
         self._isolation, ids = isolation, self._some_ids()
-        cut = ids.size(1) // 2
+        cut = ids.size(1) // 2 + 1  # the second is the shorter, so unpacking pads it
         positions = torch.cat([torch.arange(cut), torch.arange(ids.size(1) - cut)])[None].to(ids.device)
         return _relative_error(self(ids, positions=positions)[0][:, cut:], self(ids[:, cut:])[0])
 
@@ -193,15 +183,15 @@ class Adapter(core.LanguageModel):
         for isolation in _ISOLATIONS:
             leaks[isolation] = _or_infinity(partial(self._leak, isolation))
             if leaks[isolation] < 1e-4:
-                return
+                break
         self._isolation = min(leaks, key=leaks.__getitem__)
-        if math.isinf(leaks[self._isolation]):
-            raise UserError("this model takes no positions, so it cannot keep documents apart: give --doc_mask=false.")
-        masked = "even with attention masked" if self._isolation != "positions" else "and no mask helps"
-        core.warn(
-            f"packed documents LEAK into each other in this model, {masked}: in a test, a document's logits moved by "
-            f"{leaks[self._isolation]:.2%} (with positions alone, {leaks['positions']:.2%})."
-        )
+        if math.isinf(leak := leaks[self._isolation]):
+            raise UserError("this model cannot keep documents apart: give --doc_mask=false.")
+        if self._isolation == "unpack":
+            why = "takes no positions" if math.isinf(leaks["positions"]) else "carries state past any attention mask"
+            core.say(f"packing   each document runs in its own row, grouped by length, because this model {why}")
+        if leak >= 1e-4:
+            core.warn(f"packed documents may LEAK into each other: in a test, one's logits moved by {leak:.2%}.")
 
 
 def _relative_error(got: Tensor, expected: Tensor) -> Tensor:
@@ -235,8 +225,13 @@ def _transformers_for(hf_config: Mapping[str, Any], settings: Settings) -> Any:
     return transformers
 
 
+def _auto_class(transformers: Any, hf_config: Mapping[str, Any]) -> Any:
+    is_unlisted = hf_config.get("model_type") == "mistral3"  # causal on text, but not among AutoModelForCausalLM's
+    return transformers.AutoModelForImageTextToText if is_unlisted else transformers.AutoModelForCausalLM
+
+
 def adapt_folder(folder: Path, hf_config: Mapping[str, Any], settings: Settings, dtype: torch.dtype) -> Adapter:
-    auto, trusted = _transformers_for(hf_config, settings).AutoModelForCausalLM, settings.trust_remote_code
+    auto, trusted = _auto_class(_transformers_for(hf_config, settings), hf_config), settings.trust_remote_code
     try:
         module, found = auto.from_pretrained(
             folder, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, ignore_mismatched_sizes=True
@@ -248,22 +243,30 @@ def adapt_folder(folder: Path, hf_config: Mapping[str, Any], settings: Settings,
     for problem, key in (("lacks the tensor", "missing_keys"), ("has the wrong shape in", "mismatched_keys")):
         if found[key]:  # transformers would make it up at random
             raise UserError(f"{folder} {problem} {sorted(found[key])[0]}: download the model again.")
-    has_code = trusted and "auto_map" in hf_config
-    return Adapter(module, hf_config, {p.name: p.read_text("utf-8") for p in folder.glob("*.py")} if has_code else {})
+    code = {p.name: p.read_text("utf-8") for p in folder.glob("*.py")} if trusted and "auto_map" in hf_config else {}
+    return Adapter(module, hf_config, code, read_base_files(folder))
 
 
 def adapt_config(config: Mapping[str, Any], weights: Mapping[str, Tensor] | None, settings: Settings) -> Adapter:
     """The model that `Adapter.describe` describes."""
     transformers, trusted = _transformers_for(config["hf_config"], settings), settings.trust_remote_code
+    hf_config = _with_saved_vocab_size(config["hf_config"], weights or {})
     with tempfile.TemporaryDirectory() as folder:
         for name, source in config["code"].items() if trusted else ():
             Path(folder, Path(name).name).write_text(source, encoding="utf-8")
-        Path(folder, "config.json").write_text(dumps(config["hf_config"]))
-        hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
-        module = transformers.AutoModelForCausalLM.from_config(
-            hf_config, dtype=torch.float32, trust_remote_code=trusted
-        )
+        Path(folder, "config.json").write_text(dumps(hf_config))
+        parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        auto = _auto_class(transformers, hf_config)
+        module = auto.from_config(parsed, dtype=torch.float32, trust_remote_code=trusted)
     if weights is not None:
         core.load_weights(module, weights, assign=True)
         module.tie_weights()
-    return Adapter(module, config["hf_config"], config["code"])
+    return Adapter(module, hf_config, config["code"], config.get("base_files", {}))
+
+
+def _with_saved_vocab_size(hf_config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Mapping[str, Any]:
+    """Earlier releases stated a grown vocabulary at the top of a config, though its `text_config` decides."""
+    size = hf_config.get("vocab_size")
+    if "text_config" in hf_config and any(len(w) == size for k, w in weights.items() if "embed_tokens.weight" in k):
+        return {**hf_config, "text_config": hf_config["text_config"] | {"vocab_size": size}}
+    return hf_config

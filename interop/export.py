@@ -11,10 +11,12 @@ import torch
 
 import core
 from core import UserError
+from interop.adapted_export import AdaptedExport, plan_adapted_export
 from interop.adapter import Adapter
+from interop.base_files import names_from_base, write_base_files
 from interop.files import sync_files
 from interop.hub import read_json
-from interop.llama_family import stock_weights, to_hf_config, with_4x_keys
+from interop.llama_family import stock_weights, to_hf_config
 from interop.tokenizer_files import standalone_definition, tokenizer_config
 
 _EXPORTED = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
@@ -37,12 +39,14 @@ def write_hf_folder(
     if not isinstance(model, core.Transformer | Adapter):
         raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
     folder = folder.resolve()
-    _refuse_other_files(folder, [*_EXPORTED, *getattr(model, "code", ()), *(["README.md"] if card else [])])
+    from_base = [*model.code, *names_from_base(model.base_files)] if isinstance(model, Adapter) else []
+    _refuse_other_files(folder, [*_EXPORTED, *from_base, *(["README.md"] if card else [])])
     if isinstance(model, Adapter):
-        weights = core.host_weights(model, dtype)
+        adapted = plan_adapted_export(model, dtype)
+        weights = adapted.weights
     else:
-        weights = stock_weights(model, tokenizer.size, dtype)
-    fill = partial(_write_files, model, weights, tokenizer, dtype, generation or {}, card)
+        adapted, weights = None, stock_weights(model, tokenizer.size, dtype)
+    fill = partial(_write_files, model, adapted, weights, tokenizer, dtype, generation or {}, card)
     run_write(partial(_replace_folder, folder, fill))
 
 
@@ -80,7 +84,8 @@ def _refuse_other_files(folder: Path, ours: list[str]) -> None:
 
 
 def _write_files(
-    model: core.Transformer | Adapter,
+    model: Any,
+    adapted: AdaptedExport | None,
     weights: dict[str, torch.Tensor],
     tokenizer: core.Tokenizer,
     dtype: torch.dtype,
@@ -99,9 +104,9 @@ def _write_files(
     defaults: dict[str, Any] = ids | {
         "pad_token_id": tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
     }
-    if isinstance(model, Adapter):
-        model.module.save_pretrained(folder, state_dict=weights, max_shard_size=2**60)
-        config, files = with_4x_keys(model.hf_config), {Path(name).name: text for name, text in model.code.items()}
+    if adapted:
+        adapted.module.save_pretrained(folder, state_dict=weights, max_shard_size=2**60)
+        config, files = dict(adapted.config), {Path(name).name: text for name, text in model.code.items()}
         if model.vocab_size > tokenizer.size:
             defaults["suppress_tokens"] = list(range(tokenizer.size, model.vocab_size))
     else:
@@ -120,3 +125,5 @@ def _write_files(
         files["README.md"] = card
     for name, text in (files | {"tokenizer.json": standalone_definition(tokenizer)}).items():
         (folder / name).write_text(text, encoding="utf-8")
+    if adapted:
+        write_base_files(adapted.base_files, tokenizer, folder)

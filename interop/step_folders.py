@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import core
+from interop.adapter import Adapter
 from interop.export import write_hf_folder
+
+_DEFAULT_REP_PENALTY = 1.1  # the recipes'
 
 
 def plan_step_folders(settings: core.Settings, n_steps: float) -> dict[str, Any]:
@@ -20,14 +23,21 @@ def plan_step_folders(settings: core.Settings, n_steps: float) -> dict[str, Any]
 
 
 def _write_step_folder(run: core.Run) -> None:
-    """Exports the present weights as an SN38 submission: one bfloat16 file, and greedy generation."""
+    """Exports the present weights as one bfloat16 file, which is also what an SN38 submission holds."""
     settings, out = run.settings, Path(run.settings.out)
     if core.rank() > 0 or run.tokenizer is None:
         return
     folder = out / f"step-{run.step:06}"
-    generation = {"do_sample": False, "repetition_penalty": settings.rep_penalty, "max_new_tokens": 100}
+    generation = _generation_settings(run.model, settings.rep_penalty)
     write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=run.checkpointer.write_later)
     run.checkpointer.write_later(partial(_make_latest, folder, settings.keep_last))
+
+
+def _generation_settings(model: core.LanguageModel, rep_penalty: float) -> dict[str, Any]:
+    """SN38's are for SN38 alone: vLLM applies this file to every request, and would end each reply at 100 tokens."""
+    if isinstance(model, Adapter) and model.hf_config["model_type"].startswith("sn38-"):
+        return {"do_sample": False, "repetition_penalty": rep_penalty, "max_new_tokens": 100}
+    return {} if rep_penalty == _DEFAULT_REP_PENALTY else {"repetition_penalty": rep_penalty}
 
 
 def _make_latest(folder: Path, keep_last: int) -> None:
