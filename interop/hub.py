@@ -19,7 +19,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 def looks_like_hub_id(name: str) -> bool:
     """A misspelt path should be reported as one, and not be looked up."""
-    is_file_name = name.endswith((".pt", ".json", ".model", ".bin", ".safetensors"))
+    is_file_name = name.endswith((".pt", ".json", ".model", ".bin", ".safetensors", ".pkl"))
     well_formed = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
     return bool(well_formed) and not is_file_name and not Path(name.partition("/")[0]).exists()
 

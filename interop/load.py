@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,8 +12,9 @@ from interop.adapter import Adapter, adapt_config, adapt_folder
 from interop.files import parsing
 from interop.hub import SMALL_FILES, locate, read_json, refuse_lfs_pointer, weight_files
 from interop.llama_family import from_hf_config, load_llama
+from interop.nanogpt import convert_nanogpt, is_nanogpt
 from interop.older_formats import convert_older, read_any_checkpoint
-from interop.tokenizer_files import find_tokenizer, load_tokenizer
+from interop.tokenizer_files import attach_tokenizer, find_tokenizer, load_tokenizer
 
 _SN38_MAX_PARAMS = 2_200_000_000
 _CHECKPOINT_NAMES = ("best.pt", "last.pt", "model_best.pt", "final_model.pt", "model.pt", "ckpt.pt")
@@ -41,9 +43,8 @@ def load_model(
         name, path = str(path.parent), path.parent
     if path.is_dir() and "model_type" in read_json(path / "config.json"):
         model = _from_hf_folder(name, path, settings, precision or dtype, weights)
-        return Pretrained(model.eval(), find_tokenizer(path), is_hugging_face=True).with_tokenizer(given)
-    if path.is_dir():
-        path = next((path / file for file in _CHECKPOINT_NAMES if (path / file).is_file()), path)
+        return attach_tokenizer(Pretrained(model.eval(), find_tokenizer(path), is_hugging_face=True), given)
+    path = checkpoint_in(path)
     if path.is_dir():
         raise UserError(f"{name} holds neither a best.pt nor a model's config.json: name the checkpoint itself.")
     if path.suffix.lower() == ".gguf":
@@ -51,10 +52,15 @@ def load_model(
     refuse_lfs_pointer(path)
     saved = read_any_checkpoint(path)
     if not isinstance(saved, dict) or core.FORMAT_KEY not in saved:
-        return _from_older(saved, path, given, training)
+        return _from_older(saved, path, given, settings, training)
     adapted = core.check_format(saved, path)["architecture"] == Adapter.architecture
     adapter = adapt_config(saved["config"], saved["model"], settings) if adapted else None
-    return core.rebuild(saved, getattr(settings, "model", ""), adapter).with_tokenizer(given)
+    return attach_tokenizer(core.rebuild(saved, getattr(settings, "model", ""), adapter), given)
+
+
+def checkpoint_in(path: Path) -> Path:
+    """The checkpoint that a folder stands for, or else the path itself."""
+    return next((path / file for file in _CHECKPOINT_NAMES if (path / file).is_file()), path)
 
 
 def load_base(settings: Settings) -> tuple[Pretrained, core.Tokenizer]:
@@ -97,8 +103,11 @@ def _from_hf_folder(
     return adapt_folder(folder, hf_config, settings, dtype)
 
 
-def _from_older(saved: object, path: Path, given: core.Tokenizer | None, training: bool) -> Pretrained:
+def _from_older(saved: Any, path: Path, given: core.Tokenizer | None, settings: Settings, training: bool) -> Pretrained:
     with parsing(path):
+        if is_nanogpt(saved):
+            adapter, tokenizer = convert_nanogpt(saved, path, given, settings)
+            return attach_tokenizer(Pretrained(adapter.eval(), None), tokenizer)
         model, tokenizer_path, documents_have_bos = convert_older(saved, path)
     tokenizer = given or (load_tokenizer(str(tokenizer_path)) if tokenizer_path else None)
     if tokenizer and tokenizer.size <= model.vocab_size - 128:  # more than padding explains
@@ -108,4 +117,4 @@ def _from_older(saved: object, path: Path, given: core.Tokenizer | None, trainin
         )
     if tokenizer and training and documents_have_bos:
         tokenizer = replace(tokenizer, adds_bos=True)
-    return Pretrained(model.eval(), None).with_tokenizer(tokenizer)
+    return attach_tokenizer(Pretrained(model.eval(), None), tokenizer)

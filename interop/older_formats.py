@@ -50,11 +50,16 @@ def read_any_checkpoint(path: Path) -> Any:
         return core.read_torch_file(path)
 
 
-def convert_older(saved: Any, path: Path) -> OlderCheckpoint:
+def saved_tensors(saved: Any) -> dict[str, Tensor]:
+    """The state dict, without the prefixes that DDP and torch.compile add."""
     saved = saved if isinstance(saved, dict) else {}
     tensors = saved.get("model") or saved.get("model_state_dict") or saved
     tensors = tensors if isinstance(tensors, dict) else {}
-    tensors = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in tensors.items()}
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in tensors.items()}
+
+
+def convert_older(saved: Any, path: Path) -> OlderCheckpoint:
+    tensors = saved_tensors(saved)
     form = next((form for form in _FORMATS if form.marker_key in tensors), None)
     if form is None:
         raise UserError(f"{path} is not a checkpoint in a format that stockpot knows: see docs/models.md.")

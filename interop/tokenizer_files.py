@@ -1,17 +1,21 @@
 """Reads and writes tokenizers as Hugging Face folders hold them, with their BOS and EOS conventions."""
 
 from dataclasses import replace
+from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
 import core
+from interop.character_vocabulary import convert_characters
 from interop.files import parsing
 from interop.hub import locate, read_json, refuse_lfs_pointer
 from interop.sentencepiece_model import convert_sentencepiece
 
+_PAD_STAND_IN = "stockpot_pad_stand_in"  # in tokenizer_config.json: the token that an export named for want of a pad
+
 
 def load_tokenizer(name: str) -> core.Tokenizer:
-    """From a tokenizer.json, a SentencePiece model, a folder with either, or a Hub id."""
+    """From a tokenizer.json, a SentencePiece model, nanoGPT's meta.pkl, a folder with one of them, or a Hub id."""
     tokenizer = find_tokenizer(locate(name))
     if tokenizer is None:
         raise core.UserError(f"{name} holds no tokenizer.json or tokenizer.model: check --tokenizer.")
@@ -23,6 +27,9 @@ def find_tokenizer(path: Path) -> core.Tokenizer | None:
     file = next((file for file in files if file.is_file()), None)
     if file:
         refuse_lfs_pointer(file)
+        if file.suffix.lower() in (".pkl", ".pickle"):
+            with parsing(file):
+                return convert_characters(file)
         is_json = file.read_bytes().lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
         with parsing(f"{file} or a config beside it"):
             tokenizer = core.Tokenizer.from_file(file) if is_json else convert_sentencepiece(file)
@@ -32,12 +39,44 @@ def find_tokenizer(path: Path) -> core.Tokenizer | None:
             from transformers import AutoTokenizer
         backend = AutoTokenizer.from_pretrained(path, trust_remote_code=False).backend_tokenizer
         return _with_conventions(core.Tokenizer(backend.to_str()), path)
-    return None
+    return find_tokenizer(path / "meta.pkl") if (path / "meta.pkl").is_file() else None
+
+
+def attach_tokenizer(loaded: core.Pretrained, given: core.Tokenizer | None) -> core.Pretrained:
+    """As `Pretrained.with_tokenizer`, but drops added tokens that the model has no rows for, as in Gemma 3 1B."""
+    whole, n_rows = loaded.tokenizer or given, loaded.model.vocab_size
+    own, given = (tokenizer and _without_added_past(n_rows, tokenizer) for tokenizer in (loaded.tokenizer, given))
+    loaded = loaded._replace(tokenizer=own).with_tokenizer(given)
+    if whole and whole.size > n_rows:
+        dropped = core.some_names(filter(None, map(whole.backend.id_to_token, range(n_rows, whole.size))))
+        core.warn(f"the model has no embedding for {dropped}: dropped from the tokenizer, and read as plain text.")
+    return loaded
+
+
+def _without_added_past(n_rows: int, tokenizer: core.Tokenizer) -> core.Tokenizer:
+    """Unchanged, and so refused later, if the model lacks an ordinary token, or one that starts or stops a text."""
+    if tokenizer.size <= n_rows or max([tokenizer.bos_id or 0, *tokenizer.stop_ids]) >= n_rows:
+        return tokenizer
+    definition = loads(tokenizer.backend.to_str())
+    special = {token["content"] for token in definition["added_tokens"] if token["special"] and token["id"] >= n_rows}
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if token["id"] < n_rows]
+    model = definition["model"]  # it may list a special token too
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {token: number for token, number in model["vocab"].items() if token not in special}
+    else:  # Unigram's (token, score)
+        model["vocab"] = [entry for entry in model["vocab"] if entry[0] not in special]
+    if len(model["vocab"]) > n_rows or model.get("unk_token") in special or (model.get("unk_id") or 0) >= n_rows:
+        return tokenizer
+    pad_id = tokenizer.pad_id if (tokenizer.pad_id or 0) < n_rows else None
+    fitted = replace(tokenizer, definition=dumps(definition), pad_id=pad_id)
+    return fitted if fitted.size <= n_rows else tokenizer
 
 
 def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer:
     """Applies what the files beside a tokenizer say about it."""
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    if _PAD_STAND_IN in config and config[_PAD_STAND_IN] == config.get("pad_token"):
+        config["pad_token"] = None  # so it is never masked as padding
     model_config = read_json(folder / "config.json") | read_json(folder / "generation_config.json")
     backend = tokenizer.backend
     added = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
@@ -84,14 +123,22 @@ def standalone_definition(tokenizer: core.Tokenizer) -> str:
     return backend.to_str()
 
 
+def pad_stand_in(tokenizer: core.Tokenizer) -> str | None:
+    """A token to pad with that needs no new id. Never an ordinary one: transformers would skip it in decoding."""
+    return next(map(tokenizer.backend.id_to_token, [*tokenizer.stop_ids, *sorted(tokenizer.special_tokens)]), None)
+
+
 def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
     config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that transformers 4 and 5 both know
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
+        "padding_side": "left",  # each row of a batch is continued from its last position
         **tokenizer.role_tokens,
     }
+    if tokenizer.pad_id is None and (stand_in := pad_stand_in(tokenizer)):
+        config |= {"pad_token": stand_in, _PAD_STAND_IN: stand_in}
     if tokenizer.chat_template:
         config["chat_template"] = tokenizer.chat_template
     return config

@@ -1,5 +1,6 @@
-"""A Hugging Face Hub on loopback that serves folders as repositories."""
+"""A Hugging Face Hub on loopback that serves folders as repositories, and takes uploads into them."""
 
+import base64
 import hashlib
 import http.server
 import json
@@ -13,6 +14,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import datasets
 
 COMMIT = "c0" * 20
+USER, TOKENS = "me", {"hf_writes": "write", "hf_reads": "read"}
 
 
 def write_repository(folder, subset, splits):
@@ -32,13 +34,17 @@ def _etag(path):
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = unquote(urlsplit(self.path).path)
         if status := self.server.failure(path):
             return self.answer(status, b"{}", {"Retry-After": "0"})
+        if re.match(r"/api/(whoami|repos/|validate-yaml|models/.*/(preupload|commit)/)|/lfs/|.*\.git/info/", path):
+            status, content = self.write(path, sent)
+            return self.answer(status, json.dumps(content).encode(), {})
+        body = sent.decode()
         name, rest = re.match(r"(?:/api)?(?:/models|/datasets)?/([^/]+/?[^/]*)(.*)", path).groups()
         folder, inner = self.server.repositories.get(name), "/".join(rest.split("/")[3:])
-        if folder is None:
+        if folder is None or ((folder / ".private").exists() and not self.role):
             gated = "gated" in name
             return self.answer(401 if gated else 404, b"{}", {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"})
         if rest.startswith(("/resolve/", "/tree/")) and not (folder / inner).exists():
@@ -53,10 +59,49 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             content = [self.entry(file, folder) for file in asked if file.exists()]
         else:
             files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*.*")]
-            content = {"id": name, "sha": COMMIT, "siblings": files}
+            content = {"id": name, "sha": COMMIT, "siblings": files, "private": (folder / ".private").exists()}
         return self.answer(200, json.dumps(content).encode(), {})
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
+
+    @property
+    def role(self):
+        return TOKENS.get(self.headers.get("Authorization", "").removeprefix("Bearer "))
+
+    def write(self, path, sent):
+        """The calls of an upload without Xet. A new repository is the folder hub/NAME, marked if it is .private."""
+        hub, here = self.server, f"http://127.0.0.1:{self.server.server_port}"
+        if path.startswith("/lfs/"):  # a signed address, which takes no token
+            hub.blobs[hashlib.sha256(sent).hexdigest()] = sent
+            return 200, {}
+        if self.role and path == "/api/whoami-v2":
+            return 200, {"name": USER, "orgs": [], "auth": {"accessToken": {"role": self.role}}}
+        if self.role != "write":
+            return 403 if self.role else 401, {}
+        first, *lines = map(json.loads, sent.splitlines())
+        if path == "/api/repos/create":
+            name = f"{first['organization']}/{first['name']}"
+            if name in hub.repositories:
+                return 409, {}
+            hub.repositories[name] = hub.root / name
+            hub.repositories[name].mkdir(parents=True)
+            if first.get("private") or first.get("visibility") == "private":
+                (hub.root / name / ".private").touch()
+            return 200, {"url": f"{here}/{name}"}
+        if "/preupload/" in path:
+            modes = {True: "lfs", False: "regular"}
+            is_large = {file["path"]: file["path"].endswith((".safetensors", ".gguf")) for file in first["files"]}
+            return 200, {"files": [{"path": k, "uploadMode": modes[v], "shouldIgnore": False} for k, v in is_large.items()]}
+        if path.endswith("/objects/batch"):
+            actions = {"actions": {"upload": {"href": f"{here}/lfs/blob"}}}
+            return 200, {"objects": [wanted | actions for wanted in first["objects"]]}
+        if "/commit/" in path:
+            name = "/".join(path.split("/")[3:5])
+            for file in (line["value"] for line in lines):
+                content = hub.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
+                (hub.repositories[name] / file["path"]).write_bytes(content)
+            return 200, {"commitUrl": f"{here}/{name}/commit/{COMMIT}", "commitOid": COMMIT}
+        return 200, {}
 
     def entry(self, file, folder):
         about = {"type": "file", "size": file.stat().st_size, "oid": _etag(file)} if file.is_file() else {}
@@ -95,12 +140,13 @@ def mock_hub(repositories, should_drop=lambda _: False, failure=lambda _: 0, on_
             {name: Path(path).resolve() for name, path in repositories.items()},
             should_drop,
         )
-        hub.failure, hub.on_send = failure, on_send
+        hub.failure, hub.on_send, hub.blobs, hub.root = failure, on_send, {}, Path("hub").resolve()
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield os.environ | {
                 "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
                 "HF_HOME": str(Path("hf_home").resolve()),
+                "HF_HUB_DISABLE_XET": "1",
             }
         finally:
             hub.shutdown()

@@ -14,9 +14,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 import core
 import pretrain
+import sft
 from interop.adapter import Adapter
 from interop.older_formats import read_any_checkpoint
 from interop.tokenizer_files import load_tokenizer
@@ -36,9 +38,11 @@ from tests.helpers import (
     small_tokenizer,
     some_ids,
     train,
+    write_jsonl,
 )
 from tests.mock_hub import mock_hub
 from tests.processes import forked
+from tools import evaluate, export
 
 SAMPLES = ROOT / "tests/checkpoints"
 OLDER = ["fused_qkv/model_best.pt", "model_args/final_model.pt", "gqa_tied/best.pt"]
@@ -195,6 +199,48 @@ def test_a_tokenizer_that_does_not_fit_is_refused():
     tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).save("small.json")
     with pytest.raises(core.UserError, match="only 1 ids"):
         open_model(SAMPLES / OLDER[2], tokenizer="small.json")
+
+
+def add_token_past_the_embedding(in_vocab=False):
+    backend = tokenizers.Tokenizer.from_file("hf/tokenizer.json")
+    backend.add_special_tokens(["<image_soft_token>"])
+    definition = json.loads(backend.to_str())
+    definition["model"]["vocab"] |= {"<image_soft_token>": 300} if in_vocab else {}
+    edit_json("hf/tokenizer.json", **definition)
+    edit_json("hf/tokenizer_config.json", added_tokens_decoder={300: {"content": "<image_soft_token>", "special": True}})
+
+
+def test_an_added_token_past_the_embedding_is_dropped_as_gemma_3_needs(text, capsys):
+    hf_folder("hf", "gemma3_text", head_dim=8)
+    prompt = "the <image_soft_token>"
+    expected = tokenizers.Tokenizer.from_file("hf/tokenizer.json").encode(prompt).ids
+    add_token_past_the_embedding()
+    Path("hf/chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '<image_soft_token>' if m.image }}{{ eos_token }}"
+        "{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    open_model("hf", tokenizer="hf")
+    assert capsys.readouterr().err.count("no embedding for <image_soft_token>") == 1
+    (got,) = sampled(capsys, ckpt="hf", prompt=prompt, raw=True, allow_special=True, max_new_tokens=1)
+    assert got["prompt_ids"] == expected
+    pairs = write_jsonl("pairs.jsonl", [{"prompt": "a " * n, "response": prompt} for n in range(1, 6)])
+    sft.main(base="hf", tokenizer="hf", data=pairs, allow_special=True, max_steps=1, **CPU)
+    evaluate.main(ckpt="out/sft", tokenizer="hf", data=pairs, device="cpu")
+    export.main(ckpt="out/sft", tokenizer="hf", out="exported")
+    tokenizer = AutoTokenizer.from_pretrained("exported")
+    assert (len(tokenizer), tokenizer(prompt).input_ids) == (300, expected)
+
+
+@pytest.mark.parametrize("role", ["pad_token_id", "bos_token_id", "eos_token_id"])
+def test_of_the_tokens_with_a_role_only_the_pad_may_be_dropped(role):
+    hf_folder("hf", "llama")
+    add_token_past_the_embedding(in_vocab=True)
+    edit_json("hf/generation_config.json", **{role: [0, 300] if role == "eos_token_id" else 300})
+    if role == "pad_token_id":
+        assert open_model("hf").tokenizer.pad_id is None
+    else:
+        with pytest.raises(core.UserError, match="301 ids"):
+            open_model("hf")
 
 
 def test_a_folders_conventions_are_read():
