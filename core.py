@@ -36,6 +36,7 @@ import threading
 import time
 import typing
 import zipfile
+import zlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -1947,12 +1948,7 @@ _IF_READ_OTHERWISE = (
     "\nIf the files and flags are the same, an older stockpot misread them (docs/data.md, Upgrading). "
     "To go on from its weights, give --base={} and another --out."
 )
-_UNLESS_STATED = {
-    "lora_rank": 0,
-    "yarn": None,
-    "objective": "cross_entropy",
-    "rows_per_group": 1,
-}  # in a run's identity
+_UNLESS_STATED = {"lora_rank": 0, "yarn": None, "objective": "cross_entropy", "rows_per_group": 1}  # in an identity
 
 
 def _identify_run(run: Run, config: TrainConfig, objective: Objective, has_own_optimizer: bool) -> dict[str, Any]:
@@ -2719,7 +2715,7 @@ def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, 
 # Checkpoint files =====================================================================================================
 FORMAT_KEY, _FORMAT_VERSION = "stockpot_format", 3
 _TINY_TWIN = {
-    "vocab_size": 16, "seq_len": 600, "n_layer": 6, "n_head": 2, "n_kv_head": 1, "n_embd": 16, "d_ff": 32,
+    "vocab_size": 16, "seq_len": 600, "n_layer": 2, "n_head": 2, "n_kv_head": 1, "n_embd": 16, "d_ff": 32,
     "head_dim": 8, "qkv_bias": False, "tie_embeddings": False, "rope_theta": 1e4, "rope_scaling": None, "yarn": None,
     "norm_eps": 1e-6, "dropout": 0.0,
 }  # fmt: skip
@@ -2732,9 +2728,9 @@ def _tiny_twins_logits(build: Callable[[dict[str, Any]], Any], config: Mapping[s
         try:
             twin = build({**config, **_TINY_TWIN}).eval()
             for name, weight in twin.named_parameters():
-                noise = np.random.RandomState(list(name.encode())).standard_normal(weight.shape)  # a frozen stream
-                weight.copy_(torch.as_tensor(noise) / 4 + (weight.ndim == 1))
-            return twin(torch.arange(600)[None] ** 2 % 599 % 16)[0][0, -1, :16].tolist()
+                noise = torch.arange(weight.numel()).double().add(zlib.crc32(name.encode()) % 2**16).square().sin()
+                weight.copy_(noise.view_as(weight) / 3 + (weight.ndim == 1))  # no generator's stream is promised
+            return twin(torch.arange(600)[None] ** 2 % 599 % 16)[0][0, -1, :12].tolist()
         except Exception:  # an edited layer need not run at this size, or on a CPU
             return []
 
@@ -2782,13 +2778,16 @@ def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
     path = Path(path)
     if path.is_dir():
         path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
-    return rebuild(read_checkpoint(path), model_file)
+    saved = read_checkpoint(path)
+    if saved["model"]:
+        return rebuild(saved, model_file)
+    with needs("a checkpoint of LoRA's weights alone", "run this in the repository"):
+        from interop.load import load_model  # the one import from above: it takes interop/ to open the base
+    return load_model(str(path), Settings(tokenizer="", import_module="", trust_remote_code=False, model=model_file))
 
 
 def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
     """From a checkpoint's content. A transformers `model` must come ready, as only interop/ can build one."""
-    if not saved["model"]:
-        raise UserError("the checkpoint holds only LoRA's weights, which needs interop/: run this in the repository.")
     if model_file:
         model = load_user_model(model_file, saved["config"], saved["model"])
     elif saved["architecture"] == Transformer.architecture:

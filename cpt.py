@@ -10,6 +10,7 @@ try:
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from interop.load import check_size, load_base
+    from interop.lora_saves import make_best_whole
     from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
     from loaders.config import read_run_settings
@@ -129,6 +130,7 @@ def main(**overrides: Any) -> None:
                 run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
+        make_best_whole(run)
         print_before_and_after(run, mix, groups)
 
 

@@ -13,6 +13,7 @@ try:
     from core import Count, Positive, Settings, Share, UpToOne, UserError
     from interop.hub import read_json
     from interop.load import load_base
+    from interop.lora_saves import make_best_whole
     from interop.packed_attention import for_tuning
     from loaders.config import read_run_settings
     from loaders.mixing import Mix
@@ -137,7 +138,8 @@ def main(**overrides: Any) -> None:
         return
 
     model = for_tuning(start.model, settings)
-    with core.Run(model, tokenizer, mix, settings, snapshots=settings.rounds or 10, background_saves=True) as run:
+    snapshots = 0 if settings.lora_rank else settings.rounds or 10  # LoRA's take next to no room
+    with core.Run(model, tokenizer, mix, settings, snapshots=snapshots, background_saves=True) as run:
         if run.step == 0:
             run.record(mix.evaluate(run))
         for step in run:
@@ -148,7 +150,9 @@ def main(**overrides: Any) -> None:
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
             if round_ends:
-                run.save(Path(settings.out, f"model_round_{math.ceil(step / settings.steps_per_round):02}.pt"))
+                number = math.ceil(step / settings.steps_per_round)
+                run.checkpointer.save(Path(settings.out, f"model_round_{number:02}.pt"))
+        make_best_whole(run)
         print_before_and_after(run, mix)
 
 

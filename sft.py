@@ -11,7 +11,9 @@ try:
     import core
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
+    from interop.end_of_turn import teach_end_of_turn
     from interop.load import check_size, load_base
+    from interop.lora_saves import make_best_whole
     from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
     from interop.vocabulary import welcome_tokens
@@ -133,11 +135,14 @@ def main(**overrides: Any) -> None:
     if settings.dry_run:
         return
 
+    new_tokens = []
     if takes_up_chatml(base_tokenizer, tokenizer):
-        welcome_tokens(start.model, base_tokenizer, tokenizer)
-    model, chat = for_tuning(start.model, settings), ChatFormat(tokenizer, settings.allow_special)
+        new_tokens = welcome_tokens(start.model, base_tokenizer, tokenizer)
+    model, chat = for_tuning(start.model, settings, new_tokens), ChatFormat(tokenizer, settings.allow_special)
     step_folders = plan_step_folders(settings, budget_steps(settings, mix))
     with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
+        if settings.lora_rank:
+            teach_end_of_turn(run)
         if run.step == 0:
             run.record(mix.evaluate(run) | score_probes(run, probes, settings))
         for _step in run:
@@ -146,6 +151,7 @@ def main(**overrides: Any) -> None:
                 run.record(mix.evaluate(run) | score_probes(run, probes, settings))
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts, 128, encode=chat.question_ids)
+        make_best_whole(run)
         print_before_and_after(run, mix)
 
 

@@ -110,6 +110,8 @@ def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> 
         if core.rank() > 0:
             return {}
         shares = known_shares(probes, probe_scores(run.model, run.tokenizer, probes), settings)
+    digest = core.digest(repr((probes, settings.epsilon)))
+    run.metrics.add({"probes/digest": int(digest[:6], 16)})  # so that scores on other probes are never compared
     by_year = (f"{name.removeprefix('known/')} {share:.0%}" for name, share in shares.items() if "/" in name)
     run.say("probes known by year: " + "  ".join(by_year))
     if settings.cutoff_year:

@@ -20,7 +20,7 @@ from interop.llama_family import stock_weights, to_hf_config
 from interop.tokenizer_files import standalone_definition, tokenizer_config
 
 _EXPORTED = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-_MARK = {"exported_by": "stockpot"}
+EXPORT_MARK = {"exported_by": "stockpot"}
 
 
 def write_hf_folder(
@@ -40,17 +40,17 @@ def write_hf_folder(
         raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
     folder = folder.resolve()
     from_base = [*model.code, *names_from_base(model.base_files)] if isinstance(model, Adapter) else []
-    _refuse_other_files(folder, [*_EXPORTED, *from_base, *(["README.md"] if card else [])])
+    refuse_other_files(folder, [*_EXPORTED, *from_base, *(["README.md"] if card else [])])
     if isinstance(model, Adapter):
         adapted = plan_adapted_export(model, dtype)
         weights = adapted.weights
     else:
         adapted, weights = None, stock_weights(model, tokenizer.size, dtype)
     fill = partial(_write_files, model, adapted, weights, tokenizer, dtype, generation or {}, card)
-    run_write(partial(_replace_folder, folder, fill))
+    run_write(partial(replace_folder, folder, fill))
 
 
-def _replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
+def replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
     unfinished, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("tmp", "old"))
     try:
         for leftover in (unfinished, replaced):
@@ -74,13 +74,21 @@ def _replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _refuse_other_files(folder: Path, ours: list[str]) -> None:
+def refuse_other_files(folder: Path, ours: list[str], marked: str = "config.json") -> None:
     if folder.is_file():
         raise UserError(f"{folder} is a file: give a folder as --out.")
     names = sorted(path.name for path in folder.glob("*") if path.name != ".DS_Store")
-    exported = _MARK.items() <= read_json(folder / "config.json").items()
+    exported = EXPORT_MARK.items() <= read_json(folder / marked).items()
     if others := [name for name in names if not exported or name not in ours]:
         raise UserError(f"{folder} holds other files, such as {others[0]}, and stays as it is: give another --out.")
+
+
+def generation_defaults(tokenizer: core.Tokenizer) -> dict[str, Any]:
+    return {
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": tokenizer.stop_ids if len(tokenizer.stop_ids) > 1 else tokenizer.eos_id,
+        "pad_token_id": tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id,
+    }
 
 
 def _write_files(
@@ -95,15 +103,8 @@ def _write_files(
 ) -> None:
     if any(weight.isinf().any() for weight in weights.values()):
         raise UserError(f"some weights are too large for {dtype}: export with another --dtype.")
-    stops = tokenizer.stop_ids
-    ids = {
-        "bos_token_id": tokenizer.bos_id,
-        "eos_token_id": stops if len(stops) > 1 else tokenizer.eos_id,
-        "pad_token_id": tokenizer.pad_id,
-    }
-    defaults: dict[str, Any] = ids | {
-        "pad_token_id": tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
-    }
+    defaults = generation_defaults(tokenizer)
+    ids = defaults | {"pad_token_id": tokenizer.pad_id}  # in config.json, that row would get no gradient
     if adapted:
         adapted.module.save_pretrained(folder, state_dict=weights, max_shard_size=2**60)
         config, files = dict(adapted.config), {Path(name).name: text for name, text in model.code.items()}
@@ -116,7 +117,7 @@ def _write_files(
         config, files = to_hf_config(model.config) | ids | {"vocab_size": tokenizer.size}, {}
     config.pop("dtype", None)
     documents = {
-        "config.json": config | {"torch_dtype": str(dtype).removeprefix("torch.")} | _MARK,
+        "config.json": config | {"torch_dtype": str(dtype).removeprefix("torch.")} | EXPORT_MARK,
         "generation_config.json": defaults | dict(generation),
         "tokenizer_config.json": tokenizer_config(tokenizer, model.context),
     }

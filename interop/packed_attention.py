@@ -3,6 +3,7 @@
 A dense mask costs as much as the whole row, and rules out FlashAttention. This needs no compiler.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +11,19 @@ import torch
 from torch import Tensor
 
 import core
+from interop.lora_saves import note_base
 
 
-def for_tuning(model: core.LanguageModel, settings: core.Settings) -> core.LanguageModel:
-    """These weights, ready for the recipe's rows."""
+def for_tuning(
+    model: core.LanguageModel, settings: core.Settings, changed_tokens: Sequence[int] = ()
+) -> core.LanguageModel:
+    """These weights, ready for the recipe's rows. `changed_tokens` are those whose rows are no longer the base's."""
     model = model.for_training(settings.seq_len, packed=settings.doc_mask)
-    return _PackedTransformer(model.config, model.state_dict()) if isinstance(model, core.Transformer) else model
+    if isinstance(model, core.Transformer):
+        model = _PackedTransformer(model.config, model.state_dict())
+    if settings.lora_rank:
+        note_base(model, settings.base, changed_tokens)
+    return model
 
 
 class _Documents(NamedTuple):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import core
-from interop.adapter import Adapter
 from interop.export import write_hf_folder
+from interop.load import is_sn38
+from interop.stock import is_stock
 
 _DEFAULT_REP_PENALTY = 1.1  # the recipes'
 
@@ -27,6 +28,12 @@ def _write_step_folder(run: core.Run) -> None:
     settings, out = run.settings, Path(run.settings.out)
     if core.rank() > 0 or run.tokenizer is None:
         return
+    is_asked_for = "export_hf" not in getattr(settings, "left_open", ()) or is_sn38(run.model)
+    if run.model.lora_base and not (run.is_over or is_asked_for):  # a merged model would be most of each save's cost
+        return
+    if not is_stock(run.model):
+        core.warn("the model's code is edited, and other runtimes would compute the stock model: no step folder.")
+        return
     folder = out / f"step-{run.step:06}"
     generation = _generation_settings(run.model, settings.rep_penalty)
     write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=run.checkpointer.write_later)
@@ -35,7 +42,7 @@ def _write_step_folder(run: core.Run) -> None:
 
 def _generation_settings(model: core.LanguageModel, rep_penalty: float) -> dict[str, Any]:
     """SN38's are for SN38 alone: vLLM applies this file to every request, and would end each reply at 100 tokens."""
-    if isinstance(model, Adapter) and model.hf_config["model_type"].startswith("sn38-"):
+    if is_sn38(model):
         return {"do_sample": False, "repetition_penalty": rep_penalty, "max_new_tokens": 100}
     return {} if rep_penalty == _DEFAULT_REP_PENALTY else {"repetition_penalty": rep_penalty}
 

@@ -87,7 +87,7 @@ def _set_vocab_size(config: Any, config_json: dict[str, Any], size: int) -> None
 
 
 @torch.no_grad()
-def welcome_tokens(model: core.LanguageModel, old: core.Tokenizer, new: core.Tokenizer) -> None:
+def welcome_tokens(model: core.LanguageModel, old: core.Tokenizer, new: core.Tokenizer) -> list[int]:
     """Initialises the rows of ChatML's two tokens, even reserved ones: pretraining has learned to suppress those.
 
     The end of a turn starts as EOS, which means the same, so the model can stop from the first step. The start of
@@ -101,3 +101,4 @@ def welcome_tokens(model: core.LanguageModel, old: core.Tokenizer, new: core.Tok
             weight[opening] = average
         if closing not in (old.bos_id, old.eos_id):
             weight[closing] = average if old.eos_id is None else weight[old.eos_id]
+    return [token for token in (opening, closing) if token not in (old.bos_id, old.eos_id)]

@@ -19,12 +19,8 @@ _OF_THE_LAUNCH = ("overwrite", "overwritten_by", "config", "device_name", "world
 # What a repeated run chooses again, if the first one chose it: these suit the machine, or follow from the rest.
 _CHOSEN_AGAIN = ("device", "dtype", "compile", "batch_size", "grad_accum_steps", "warmup_steps", "export_hf")
 _CHANGE_NO_RESULT = ("config", "out", "cache_dir", "overwrite", "dry_run", "device", "compile", "shard", "tracker")
-_NEVER_IMPLIED = (
-    "model",
-    "import_module",
-    "trust_remote_code",
-    "checkpoint_path",
-)  # these run code, or write elsewhere
+# These run code, or write outside the folder.
+_NEVER_IMPLIED = ("model", "import_module", "trust_remote_code", "checkpoint_path")
 
 
 def read_run_settings(recipe: str, flags: Mapping[str, Any]) -> Settings:
@@ -78,8 +74,8 @@ def _of_a_run(stored: Mapping[str, Any], flags: Mapping[str, Any], is_repeat: bo
     values = {name: value for name, value in stored.items() if name not in _OF_THE_LAUNCH}
     chosen = values.pop("left_open", None)
     if not isinstance(chosen, dict):  # format 1 does not tell what was given
-        chosen = {name: values.get(name) for name in (*_CHOSEN_AGAIN, "min_lr", "max_steps" * ("rounds" in values))}
-        chosen |= {"data": values.get("data")} if values.get("demo") else {}
+        derived = ["min_lr", "max_steps"] if values.get("rounds") else ["min_lr"]
+        chosen = {name: values.get(name) for name in (*_CHOSEN_AGAIN, *derived)}
     for name, value in chosen.items():
         if values.get(name) == value and (name in _CHOSEN_AGAIN or not is_repeat):
             values.pop(name, None)
@@ -129,7 +125,7 @@ def _parse_toml(content: bytes) -> dict[str, Any]:
 def _budget_cooldown(settings: Settings) -> None:
     """Makes the cooldown's last step the only budget, so that plans and readers need know nothing of it."""
     source, out = Path(settings.resume_from).resolve(), Path(settings.out).resolve()
-    if settings.resume_from and out in (source, source.parent) and not (source.is_dir() and source != out):
+    if settings.resume_from and out == (source if source.is_dir() else source.parent):
         raise UserError(
             f"a cooldown would write into the run that it branches from, {settings.out}: give another --out."
         )

@@ -193,15 +193,18 @@ class Mix:
 
         return read_from([source.rows for source in self.sources], map(place, numbers))
 
+    def weighted_mean(self, by_source: Mapping[str, float]) -> float:
+        members = [source for source in self.sources if source.name in by_source]
+        weights = [source.weight for source in members]
+        return float(np.average([by_source[s.name] for s in members], weights=weights if any(weights) else None))
+
     def evaluate(self, run: core.Run, groups: Mapping[str, Sequence[str]] | None = None) -> dict[str, float]:
         """`val_loss/NAME` for each source and group, and `val_loss`: that of `best_on`, or the mean by weight."""
         with run.evaluating():  # a sharded run then gathers its weights once
             results = {name: run.evaluate(rows) for name, rows in self.val_sets.items()}
 
         def mean(names: Sequence[str], key: str = "val_loss") -> float:
-            members = [s for s in self.sources if s.name in names and s.name in results]
-            weights = [s.weight for s in members]
-            return float(np.average([results[s.name][key] for s in members], weights=weights if any(weights) else None))
+            return self.weighted_mean({name: results[name][key] for name in names if name in results})
 
         deciding = [self._best_on] if self._best_on else list(results)
         metrics = {

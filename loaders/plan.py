@@ -1,7 +1,7 @@
 """Fits a tuning run to the model, the data and the machine, and prints its plan and its results."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -122,13 +122,24 @@ def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
     return epochs @ tokens / n_rows
 
 
-def print_before_and_after(run: core.Run, mix: Mix, groups: Iterable[str] = ()) -> None:
-    names = [*(f"val_loss/{name}" for name in dict.fromkeys([*mix.val_sets, *groups])), "probes/known", "probes/median"]
-    history = {name: values for name in names if (values := run.history(name))}
+def print_before_and_after(run: core.Run, mix: Mix, groups: Mapping[str, Sequence[str]] | None = None) -> None:
+    """Both are always of the same data, though a resumed run may have been given other."""
+    since = run.state.validated_since
+    losses = {name: values for name in mix.val_sets if (values := run.metrics.history(f"val_loss/{name}", since))}
+    history = {f"val_loss/{name}": values for name, values in losses.items()}
+    for group, names in (groups or {}).items():  # not from the log, where it may have had other members
+        if members := [name for name in names if name in losses]:
+            ends = ({name: losses[name][end] for name in members} for end in (0, -1))
+            history[f"val_loss/{group}"] = list(map(mix.weighted_mean, ends))
+    probed = [row for row in run.metrics.rows if "probes/known" in row]
+    probed = [row for row in probed if row.get("probes/digest") == probed[-1].get("probes/digest")]
+    history |= {name: [float(row[name]) for row in probed] for name in ("probes/known", "probes/median") if probed}
+    if since:
+        core.say(f"The validation data changed, so `before` is step {since}.")
     width = max(map(len, history), default=0)
     core.say(f"{'':<{width}}    before     after")
     for name, values in history.items():
         core.say(f"{name:<{width}} {values[0]:>9.4f} {values[-1]:>9.4f}  ({values[-1] - values[0]:+.4f})")
-    losses = run.history("val_loss")
-    if min(losses[1:], default=losses[-1]) < losses[-1]:
+    deciding = run.metrics.history("val_loss", max(since, 1))
+    if deciding and min(deciding) < deciding[-1]:
         core.say("That is the last step. An earlier one was better: it is best.pt, which tools.export takes.")

@@ -91,7 +91,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if "/preupload/" in path:
             modes = {True: "lfs", False: "regular"}
             is_large = {file["path"]: file["path"].endswith((".safetensors", ".gguf")) for file in first["files"]}
-            return 200, {"files": [{"path": k, "uploadMode": modes[v], "shouldIgnore": False} for k, v in is_large.items()]}
+            return 200, {
+                "files": [{"path": k, "uploadMode": modes[v], "shouldIgnore": False} for k, v in is_large.items()]
+            }
         if path.endswith("/objects/batch"):
             actions = {"actions": {"upload": {"href": f"{here}/lfs/blob"}}}
             return 200, {"objects": [wanted | actions for wanted in first["objects"]]}

@@ -207,7 +207,9 @@ def add_token_past_the_embedding(in_vocab=False):
     definition = json.loads(backend.to_str())
     definition["model"]["vocab"] |= {"<image_soft_token>": 300} if in_vocab else {}
     edit_json("hf/tokenizer.json", **definition)
-    edit_json("hf/tokenizer_config.json", added_tokens_decoder={300: {"content": "<image_soft_token>", "special": True}})
+    edit_json(
+        "hf/tokenizer_config.json", added_tokens_decoder={300: {"content": "<image_soft_token>", "special": True}}
+    )
 
 
 def test_an_added_token_past_the_embedding_is_dropped_as_gemma_3_needs(text, capsys):

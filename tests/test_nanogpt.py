@@ -84,7 +84,9 @@ def reference_logits(weights, ids):
 
     x = weights["wte.weight"][ids] + weights["wpe.weight"][: ids.size(1)]
     for layer in ("h.0", "h.1"):
-        q, k, v = linear(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn").unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = (
+            linear(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn").unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        )
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         x = x + linear(attended, f"{layer}.attn.c_proj")
         x = x + linear(F.gelu(linear(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc")), f"{layer}.mlp.c_proj")

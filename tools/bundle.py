@@ -196,7 +196,7 @@ def _refuse_clashes(modules: list[_Module], meanings: dict[str, set[str]], machi
 
 
 def _bundled(recipe: _Module, file_name: str) -> str:
-    modules = list(_needed_by(recipe, set()))
+    modules = sorted(_needed_by(recipe, set()), key=lambda module: module.path != _own_file("core"))
     parts = modules[:-1]  # core.py first; the recipe is last
     if not parts:
         raise UserError(f"{recipe.path} does not import core: name a recipe, such as sft.py.")

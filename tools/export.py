@@ -2,9 +2,11 @@
 
 python -m tools.export --ckpt=out/best.pt --out=my-model
 python -m tools.export --ckpt=out/sft/best.pt --out=model.gguf --dtype=q8_0
+python -m tools.export --ckpt=out/lora/best.pt --out=my-adapter --adapter
 python -m tools.export --ckpt=out/best.pt --out=my-model --push_to_hub=user/my-model
 """
 
+from json import dumps
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +16,14 @@ import core
 from core import Settings, UserError
 from interop.export import write_hf_folder
 from interop.gguf_file import write_gguf
-from interop.load import load_model
+from interop.hub import looks_like_hub_id
+from interop.load import checkpoint_in, load_model
+from interop.lora_saves import saved_adapters
 from interop.model_card import card_facts, card_for, is_replaceable_card, usage_snippet
+from interop.older_formats import read_any_checkpoint
+from interop.peft_export import PEFT_USAGE, peft_adapter, write_peft_folder
 from interop.publish import check_push, push_export
+from interop.stock import is_stock
 from interop.tokenizer_files import pad_stand_in
 from loaders.templates import named_templates
 
@@ -25,7 +32,9 @@ _Dtype = Literal["auto", "f32", "f16", "bf16", "q8_0", "float32", "float16", "bf
 
 ckpt: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
 out: str = ""  # the folder, or the file NAME.gguf, to write; an earlier export there is replaced
-dtype: _Dtype = "auto"  # of the weights: f32, f16, bf16 or (GGUF only) q8_0; by default bf16, or f16 in GGUF
+dtype: _Dtype = "auto"  # of the weights: f32, f16, bf16 or (GGUF only) q8_0; bf16, f16 in GGUF, f32 in an adapter
+adapter: bool = False  # write a LoRA run's adapter alone, as a PEFT folder, and not the merged model
+base: str = ""  # where the base of a LoRA is now, if it has moved
 push_to_hub: str = ""  # also upload the export to this repository, as in user/name; a new one is private
 tokenizer: str = ""  # needed only if the checkpoint carries none
 import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
@@ -40,15 +49,24 @@ def main(**overrides: Any) -> None:
     out, dtype = Path(settings.out), settings.dtype.replace("float", "f")
     is_gguf = out.suffix.lower() == ".gguf"
     if dtype == "auto":
-        dtype = "f16" if is_gguf else "bf16"
+        dtype = "f16" if is_gguf else "f32" if settings.adapter else "bf16"
+    if settings.adapter and is_gguf:
+        raise UserError("--adapter writes a PEFT folder: give a folder as --out, or leave it out for a merged GGUF.")
     if dtype == "q8_0" and not is_gguf:
         raise UserError("--dtype=q8_0 is for GGUF: give an --out that ends in .gguf.")
     if settings.push_to_hub:
         check_push(settings.push_to_hub)
-    loaded = load_model(settings.ckpt, settings)
+    loaded = load_model(settings.ckpt, settings, moved_base=settings.base)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
+    if not loaded.is_hugging_face and not is_stock(loaded.model, loaded.fingerprint):
+        cause = f"{settings.ckpt} was trained with edited layers"
+        if loaded.fingerprint is None:
+            cause = f"the model's code is edited, and {settings.ckpt} does not tell which code trained it"
+        raise UserError(f"{cause}. Other runtimes would compute the stock model: run this one with sample.py.")
     if is_gguf:
         write_gguf(loaded.model, tokenizer, named_templates(tokenizer.chat_template), out, dtype)
+    elif settings.adapter:
+        _export_adapter(loaded, out, getattr(torch, _TORCH_NAMES[dtype]), settings)
     else:
         _export_folder(loaded, out, getattr(torch, _TORCH_NAMES[dtype]), settings)
     core.say(f"Wrote {out} in {dtype}.")
@@ -65,6 +83,35 @@ def _export_folder(loaded: core.Pretrained, out: Path, dtype: torch.dtype, setti
         core.say(f"Kept {out / 'README.md'}, which is yours: for a new model card, delete it and export again.")
     if tokenizer.pad_id is None and not pad_stand_in(tokenizer):
         core.warn("the tokenizer has no special token to pad with: in transformers, batch prompts of one length.")
+
+
+def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, settings: Settings) -> None:
+    saved = {} if loaded.is_hugging_face else read_any_checkpoint(checkpoint_in(Path(settings.ckpt)))
+    if not saved_adapters(saved):
+        remedy = (
+            "name a best.pt or last.pt of a run with --lora_rank (in format 1, its last.pt), or leave out --adapter"
+        )
+        raise UserError(f"{settings.ckpt} holds no LoRA weights: {remedy}.")
+    base_name = settings.base or saved.get("lora", {}).get("base", "")
+    if not (Path(base_name).exists() or looks_like_hub_id(base_name)) or not base_name:
+        raise UserError(
+            f"the base of {settings.ckpt} {base_name and f'({base_name}) '}is not at hand: name it as --base."
+        )
+    base = load_model(base_name, Settings(**vars(settings) | {"tokenizer": ""}))
+    if not base.is_hugging_face:
+        core.warn(f"peft cannot open the base {base_name}: export that too, with --dtype=f32, and name it as --base.")
+    if Path(base_name).exists():
+        base_name = str(Path(base_name).resolve())
+    config, weights = peft_adapter(saved, loaded.model, base.model, base_name)
+    name, facts = settings.push_to_hub or out.resolve().name, card_facts(settings.ckpt, loaded)
+    facts.metadata["library_name"] = "peft"
+    usage = usage_snippet(name, loaded, settings.import_module, PEFT_USAGE.format(name=dumps(name)))
+    weights = {key: weight.to(dtype) for key, weight in weights.items()}
+    write_peft_folder(config, weights, loaded, out, card_for(out, name, facts, usage))
+    if "trainable_token_indices" in config:
+        core.warn(
+            "the adapter also holds rows of the vocabulary: for a runtime that reads none, export the merged model."
+        )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,99 @@
+"""A LoRA run saves only what it trains, and a note of its base. This makes the note, and the whole weights again."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import core
+from core import UserError
+from interop.vocabulary import grow_vocabulary, vocabulary_weights
+
+IF_BASE_IS_GONE = "restore that base, or name a copy of it to tools.export as --base"
+
+
+def note_base(model: core.LanguageModel, base: str, changed_tokens: Iterable[int]) -> None:
+    """Lets saves leave out the frozen weights. They keep the vocabulary rows that differ from the base's."""
+    tokens = sorted(set(changed_tokens))
+    model.lora_base = {
+        "base": str(Path(base).resolve()) if Path(base).exists() else base,
+        "digest": _digest_of_frozen(model),
+        "tokens": tokens,
+        "rows": {name: _exact(model, weight)[tokens] for name, weight in vocabulary_weights(model).items() if tokens},
+    }
+
+
+@torch.no_grad()
+def set_rows(model: core.LanguageModel, tokens: list[int], rows: Mapping[str, Tensor]) -> None:
+    weights = model.network.state_dict(keep_vars=True)
+    for name, values in rows.items():
+        for weight in (weights[name], _exact(model, weights[name])):
+            weight[tokens] = values.to(weight)
+
+
+def _exact(model: core.LanguageModel, weight: Tensor) -> Tensor:
+    """A GPU holds a frozen weight rounded."""
+    return model._frozen[weight][0] if weight in model._frozen else weight.detach()
+
+
+def _digest_of_frozen(model: core.LanguageModel) -> str:
+    """Of about a thousand values from all over each weight: hashing them all would take a minute at 7B."""
+    weights = (_exact(model, w) for name, w in sorted(model.named_parameters()) if ".lora." not in name)
+    return core.digest(*(w.flatten()[:: w.numel() // 1000 | 1].float().cpu().numpy().tobytes() for w in weights))
+
+
+def saved_adapters(saved: Mapping[str, Any]) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each adapted layer, by its name in the state dict: `down`, (rank, in), and `up`, (out, rank)."""
+    weights = saved["lora"]["weights"] if "lora" in saved else saved.get("resume", {}).get("lora") or {}
+    wrapper = "" if saved.get("architecture") == core.Transformer.architecture else "module."
+    layers = [name.removesuffix(".lora.down.weight") for name in weights if name.endswith(".lora.down.weight")]
+    return {
+        layer.removeprefix(wrapper): (weights[f"{layer}.lora.down.weight"], weights[f"{layer}.lora.up.weight"])
+        for layer in layers
+    }
+
+
+def lora_changes(model: core.LanguageModel, saved: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """What merging adds to each adapted matrix."""
+    scale = saved["run"]["lora_alpha"] / saved["run"]["lora_rank"]
+    for layer, (down, up) in saved_adapters(saved).items():
+        change = scale * up @ down
+        is_linear = isinstance(model.network.get_submodule(layer), nn.Linear)
+        yield f"{layer}.weight", change if is_linear else change.T  # GPT-2's are (in, out)
+
+
+@torch.no_grad()
+def merge_into_base(base: core.LanguageModel, saved: Mapping[str, Any], base_name: str) -> None:
+    """In place. A base that is not the one that the run froze is refused."""
+    lora = saved["lora"]
+    grow_vocabulary(base, saved["config"]["vocab_size"])
+    shapes = {name: weight.shape[1:] for name, weight in vocabulary_weights(base).items()}
+    if all(shapes.get(name) == rows.shape[1:] for name, rows in lora["rows"].items()):
+        set_rows(base, lora["tokens"], lora["rows"])
+    if _digest_of_frozen(base) != lora["digest"]:
+        raise UserError(f"{base_name} has other weights than this LoRA was trained on: {IF_BASE_IS_GONE}.")
+    for name, change in lora_changes(base, saved):
+        base.network.get_parameter(name).add_(change)
+
+
+def make_best_whole(run: core.Run) -> None:
+    """After the last step, adds the merged weights to best.pt, so that the run's result no longer needs its base."""
+    best, checkpointer = run.checkpointer.folder.path / "best.pt", run.checkpointer
+    checkpointer.wait()
+    if not run.model.lora_base or core.rank() > 0 or not best.is_file():
+        return
+    saved = core.read_checkpoint(best, mmap=False)
+    if saved["model"]:
+        return
+    trained = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
+    latest = {name: weight.data for name, weight in trained.items()}
+    with checkpointer.lock:  # or a signal could save best.pt's adapters as last.pt's
+        try:
+            for name, weight in trained.items():
+                weight.data = saved["lora"]["weights"][name].to(weight.device)
+            checkpointer.save(best, whole=True, step=saved["step"], val_loss=saved["val_loss"])
+        finally:
+            for name, weight in trained.items():
+                weight.data = latest[name]

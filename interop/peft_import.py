@@ -1,0 +1,164 @@
+"""Merges a LoRA from a folder that peft wrote into its base, and refuses by name what that would not compute."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import core
+from core import UserError
+from interop.adapter import Adapter
+from interop.hub import locate, read_json, read_tensors, refuse_lfs_pointer
+from interop.vocabulary import grow_vocabulary
+
+PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+PEFT_ROWS = "token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
+# These are computed here, or only choose which weights the file has. Any other option must be off, so that one which
+# a later peft adds is refused too.
+_KNOWN_OPTIONS = (
+    "r lora_alpha use_rslora rank_pattern alpha_pattern trainable_token_indices modules_to_save bias fan_in_fan_out "
+    "target_modules exclude_modules layers_to_transform layers_pattern ensure_weight_tying lora_dropout eva_config "
+    "base_model_name_or_path auto_mapping peft_version inference_mode megatron_core qalora_group_size runtime_config"
+).split()
+_KNOWN_VALUES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "revision": ("main",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # PiSSA and its like also change the base
+}
+_MERGE_FIRST = "merge it with peft's merge_and_unload(), save that, and name its folder"
+_PEFT_KEY = re.compile(rf"(.+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|{PEFT_ROWS}|(?:base_layer\.)?(?:weight|bias))")
+
+
+def read_peft_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / PEFT_CONFIG)
+    options = sorted(config.items(), key=lambda option: option[0] != "peft_type")  # another method has other options
+    for name, value in options:
+        if value and name not in _KNOWN_OPTIONS and value not in _KNOWN_VALUES.get(name, ()):
+            raise UserError(
+                f"{folder / PEFT_CONFIG} has {name}={value}, which stockpot does not compute: {_MERGE_FIRST}."
+            )
+    return config
+
+
+def read_peft_weights(name: str) -> dict[str, dict[str, Tensor]]:
+    """By layer, and then by the rest of the key."""
+    folder = locate(name, ["adapter_model.*"])
+    path = next((path for path in (folder / PEFT_WEIGHTS, folder / "adapter_model.bin") if path.is_file()), None)
+    if path is None:
+        raise UserError(f"{name} has an {PEFT_CONFIG} and no {PEFT_WEIGHTS}: download that too.")
+    refuse_lfs_pointer(path)
+    layers: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in read_tensors(path, torch.float32):
+        if not (match := _PEFT_KEY.fullmatch(key.removeprefix(PEFT_PREFIX))):
+            raise UserError(f"{path} has the weight {key}, which stockpot does not compute: {_MERGE_FIRST}.")
+        layer = match[1].removesuffix(".token_adapter")
+        layers.setdefault(layer, {})[match[2].removeprefix("base_layer.")] = tensor
+    if not layers:
+        raise UserError(f"{path} is empty, so the base would answer: save the adapter again.")
+    return layers
+
+
+@torch.no_grad()
+def merge_peft(model: core.LanguageModel, config: Mapping[str, Any], layers: Mapping[str, dict[str, Tensor]]) -> None:
+    """In place. On the meta device it only gives the model its shape."""
+    if not isinstance(model, core.Transformer | Adapter):
+        raise UserError("a PEFT adapter needs a base that transformers has an architecture for: check its base.")
+    grow_vocabulary(model, max(_n_tokens(model, name, tensors, config) for name, tensors in layers.items()))
+    if model.head.is_meta:
+        return
+    embedding = _embedding_of(model)
+    was_tied = embedding.weight is model.head
+    if was_tied:  # peft changes either table alone, but for single rows
+        _set_head(model, nn.Parameter(model.head.clone()))
+    for name, tensors in layers.items():
+        layer = _layer(model, name)
+        try:
+            _merge_layer(model, layer, name, tensors, config)
+        except (RuntimeError, AttributeError, KeyError):
+            raise UserError(
+                f"the adapter's {name} does not fit this base: check its base_model_name_or_path."
+            ) from None
+        if was_tied and layer is embedding and PEFT_ROWS in tensors:
+            model.head[_token_ids(name, config)] = tensors[PEFT_ROWS]
+    if was_tied and torch.equal(embedding.weight, model.head):
+        _set_head(model, embedding.weight)
+
+
+def _merge_layer(
+    model: core.LanguageModel, layer: Any, name: str, tensors: Mapping[str, Tensor], config: Mapping[str, Any]
+) -> None:
+    is_table = isinstance(layer, nn.Embedding) or layer.weight is model.head
+
+    def target(weight: Tensor, like: Tensor) -> Tensor:
+        part = weight[: len(like)] if is_table else weight  # the vocabulary's padding may have been cut off
+        if part.shape != like.shape:
+            raise RuntimeError
+        return part
+
+    for kind in tensors.keys() & {"weight", "bias"}:  # trained in full
+        target(getattr(layer, kind), tensors[kind]).copy_(tensors[kind])
+    if any(key.startswith("lora_") for key in tensors):
+        keys = ("lora_embedding_{}" if isinstance(layer, nn.Embedding) else "lora_{}.weight").format
+        down, up = tensors[keys("A")], tensors[keys("B")]  # (rank, in), (out, rank)
+        change = _scale(name, len(down), config) * up @ down
+        change = change if isinstance(layer, nn.Linear) else change.T  # embeddings and GPT-2's layers are (in, out)
+        target(layer.weight, change).add_(change)
+    if PEFT_ROWS in tensors:
+        layer.weight[_token_ids(name, config)] = tensors[PEFT_ROWS]
+
+
+def _scale(name: str, lora_rank: int, config: Mapping[str, Any]) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+    return next(alphas, config.get("lora_alpha", 8)) / (math.sqrt(lora_rank) if config.get("use_rslora") else lora_rank)
+
+
+def _token_ids(name: str, config: Mapping[str, Any]) -> list[int]:
+    ids = config["trainable_token_indices"]
+    if isinstance(ids, dict):  # a tied output matrix follows the embedding
+        return next((ids[suffix] for suffix in ids if name.endswith(suffix)), next(iter(ids.values())))
+    return ids
+
+
+def _n_tokens(model: Any, name: str, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> int:
+    """The size of the vocabulary, as far as this layer's weights tell: tokens may have been added to the base."""
+    weight = getattr(_layer(model, name), "weight", None)
+    if weight is not model.head and weight is not _embedding_of(model).weight and PEFT_ROWS not in tensors:
+        return 0
+    sizes = [len(tensors[key]) for key in ("weight", "lora_B.weight") if key in tensors]
+    sizes += [tensors["lora_embedding_A"].size(1)] if "lora_embedding_A" in tensors else []
+    return max([*sizes, max(_token_ids(name, config)) + 1 if PEFT_ROWS in tensors else 0])
+
+
+def _layer(model: Any, name: str) -> Any:
+    """By its name in transformers."""
+    if name == "lm_head" and isinstance(model, core.Transformer):
+        return model.lm_head or model.embed_tokens
+    try:
+        return model.network.get_submodule(name if isinstance(model, Adapter) else name.removeprefix("model."))
+    except AttributeError:
+        remedy = f"check its base_model_name_or_path, or {_MERGE_FIRST}"
+        raise UserError(f"the adapter changes {name}, which its base lacks: {remedy}.") from None
+
+
+def _embedding_of(model: Any) -> Any:
+    return model.module.get_input_embeddings() if isinstance(model, Adapter) else model.embed_tokens
+
+
+def _set_head(model: Any, weight: Tensor) -> None:
+    """Ties the output matrix to the embedding, or gives it a weight of its own."""
+    is_tied = weight is _embedding_of(model).weight
+    if isinstance(model, Adapter):
+        model.module.get_output_embeddings().weight = weight
+        model.module.config.tie_word_embeddings = model.hf_config["tie_word_embeddings"] = is_tied
+        return
+    model.config, model.lm_head = replace(model.config, tie_embeddings=is_tied), None
+    if not is_tied:
+        model.lm_head = nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+        model.lm_head.weight = weight

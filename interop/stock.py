@@ -1,0 +1,19 @@
+"""Tells whether a model computes what Llama and Qwen3 do. Other runtimes take its weights, and know no other code."""
+
+from collections.abc import Sequence
+
+import core
+
+# `Transformer.fingerprint` before any edit, by `qk_norm`. The tests get the same from transformers.
+_STOCK_FINGERPRINTS = {
+    True: [-0.94, 1.884, 1.243, -1.371, -0.516, -0.488, -1.32, 0.981, -0.164, 1.326, 0.132, 1.72],
+    False: [-0.885, 1.134, 0.576, -1.589, -0.955, 0.094, -0.713, 0.913, -1.015, 2.105, 0.461, 1.886],
+}
+
+
+def is_stock(model: core.LanguageModel, trained_with: Sequence[float] | None = None) -> bool:
+    """By the fingerprint of the code that trained it, if that is known, and otherwise by the present code's."""
+    if not isinstance(model, core.Transformer):
+        return True
+    fingerprint = model.fingerprint() if trained_with is None else trained_with
+    return core.same_fingerprint(fingerprint, _STOCK_FINGERPRINTS[model.config.qk_norm])
