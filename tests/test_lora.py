@@ -45,6 +45,11 @@ def _pairs():
     write_jsonl("a.jsonl", [{"prompt": f"the cat {n}", "response": prose(1, n)[:20]} for n in range(60)])
 
 
+def without_chatml_tokens():
+    path = Path("hf/tokenizer.json")
+    path.write_text(path.read_text("utf-8").replace("<|im_", "<|unused_"), "utf-8")
+
+
 def logits_of(name, ids):
     return open_model(name).model(ids)[0]
 
@@ -93,6 +98,7 @@ def test_an_earlier_best_pt_is_made_whole_with_its_own_adapters(monkeypatch):
 )
 def test_peft_gives_an_exported_adapters_logits_and_so_do_we(family, tied, form, capsys):
     base = hf_folder("hf", family, tie_word_embeddings=tied)
+    without_chatml_tokens()
     sft.main(**LORA, format=form)
     for _ in range(2):  # the second replaces the first
         export.main(ckpt="out", out="adapter", adapter=True)
@@ -215,6 +221,7 @@ def like_qwen(base):
     for table in (model.lm_head, model.model.embed_tokens):
         table.weight.data[300:] = table.weight.data[:300].mean(0)
     model.save_pretrained("hf")
+    without_chatml_tokens()
     Path("hf/tokenizer.json").write_text(with_format(open_model("hf").tokenizer, "chat").definition, "utf-8")
     edit_json("hf/tokenizer_config.json", chat_template=CHATML)
     write_jsonl("a.jsonl", [{"prompt": prose(1, n)[:12], "response": "a dog ran over it"} for n in range(60)])
