@@ -33,6 +33,7 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     weights: bool = True,
     moved_base: str = "",  # of an adapter, in place of the one that it names
+    adapted: bool = False,  # take a Hugging Face model through transformers, even if ours could hold it
     precision: torch.dtype | None = None,  # the name for `dtype` in copies of the released sample.py
 ) -> Pretrained:
     """Opens a checkpoint, a run's folder, a Hugging Face or PEFT folder or a Hub id, with its tokenizer.
@@ -41,7 +42,7 @@ def load_model(
     Hugging Face model is built on the meta device, and its weights are neither fetched nor read.
     """
     given = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
-    loaded = _open_model(name, settings, _Request(given, training, precision or dtype, weights, moved_base))
+    loaded = _open_model(name, settings, _Request(given, training, precision or dtype, weights, moved_base, adapted))
     if loaded.fingerprint is None and not is_stock(loaded.model):  # `core.rebuild` compares one that is stored
         core.warn(f"the model's code IS EDITED: if {name} was trained as a stock model, these are not its outputs.")
     if training:
@@ -55,6 +56,7 @@ class _Request(NamedTuple):
     dtype: torch.dtype = torch.float32
     weights: bool = True
     moved_base: str = ""
+    adapted: bool = False
     adapters: tuple[Path, ...] = ()  # those for which this model is wanted as a base
 
 
@@ -79,9 +81,9 @@ def _open_model(name: str, settings: Settings, request: _Request) -> Pretrained:
     saved = read_any_checkpoint(path)
     if not isinstance(saved, dict) or core.FORMAT_KEY not in saved:
         return _from_older(saved, path, request.given, settings, request.training)
-    if not core.check_format(saved, path)["model"]:
-        saved = _with_base_weights(saved, path, settings, request)
-    adapted = saved["architecture"] == Adapter.architecture
+    adapted = core.check_format(saved, path)["architecture"] == Adapter.architecture
+    if not saved["model"]:
+        saved = _with_base_weights(saved, path, settings, request._replace(weights=True, adapted=adapted))
     adapter = adapt_config(saved["config"], saved["model"], settings) if adapted else None
     return core.rebuild(saved, getattr(settings, "model", ""), adapter)
 
@@ -89,7 +91,7 @@ def _open_model(name: str, settings: Settings, request: _Request) -> Pretrained:
 def _with_base_weights(saved: dict[str, Any], path: Path, settings: Settings, request: _Request) -> dict[str, Any]:
     """A checkpoint that holds LoRA's weights alone, made whole."""
     name = request.moved_base or saved["lora"]["base"]
-    base = _open_base(name, path, settings, request._replace(weights=True), IF_BASE_IS_GONE)
+    base = _open_base(name, path, settings, request, IF_BASE_IS_GONE)
     merge_into_base(base.model, saved, name)
     return saved | {"model": base.model.network.state_dict()}
 
@@ -168,7 +170,7 @@ def _hf_model(name: str, folder: Path, settings: Settings, request: _Request) ->
         config = None if brings_code and settings.trust_remote_code else from_hf_config(hf_config)
     if brings_code and config:
         core.warn(f"{name} brings code of its own, which is not run without --trust_remote_code: it loads as stock.")
-    if config and config.yarn and request.training and _began_adapted(settings):
+    if request.adapted or (config and config.yarn and request.training and _began_adapted(settings)):
         config = None
     if not request.weights:
         code = {path.name: path.read_text("utf-8") for path in folder.glob("*.py")}

@@ -1,5 +1,6 @@
 """A training recipe's settings: its defaults, then a file's or those of the run that goes on, then the flags."""
 
+import math
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -74,8 +75,7 @@ def _of_a_run(stored: Mapping[str, Any], flags: Mapping[str, Any], is_repeat: bo
     values = {name: value for name, value in stored.items() if name not in _OF_THE_LAUNCH}
     chosen = values.pop("left_open", None)
     if not isinstance(chosen, dict):  # format 1 does not tell what was given
-        derived = ["min_lr", "max_steps"] if values.get("rounds") else ["min_lr"]
-        chosen = {name: values.get(name) for name in (*_CHOSEN_AGAIN, *derived)}
+        chosen = _likely_chosen(stored)
     for name, value in chosen.items():
         if values.get(name) == value and (name in _CHOSEN_AGAIN or not is_repeat):
             values.pop(name, None)
@@ -84,6 +84,15 @@ def _of_a_run(stored: Mapping[str, Any], flags: Mapping[str, Any], is_repeat: bo
     if any(name in flags for name in _RUN_LENGTHS):  # or the old budget would still end the run
         values = {name: value for name, value in values.items() if name not in _RUN_LENGTHS}
     return values
+
+
+def _likely_chosen(stored: Mapping[str, Any]) -> dict[str, Any]:
+    names = ["device", "dtype", "compile", *(["max_steps"] if stored.get("rounds") else [])]
+    factors = (stored.get(name) or 0 for name in ("batch_size", "grad_accum_steps", "seq_len"))
+    if core.world_size() * math.prod(factors) != stored.get("global_tokens"):  # they would change the step
+        names += ["batch_size", "grad_accum_steps"]
+    usual_min_lr = stored.get("lr", 0) / 10 if stored.get("schedule") == "cosine" else 0
+    return {name: stored.get(name) for name in names} | {"min_lr": usual_min_lr}
 
 
 def _under_flags(recipe: str, values: Mapping[str, Any], flags: Mapping[str, Any], path: Path) -> Settings:
@@ -110,7 +119,11 @@ def _read_config(path: Path) -> dict[str, Any]:
     for name, value in values.items():
         if (isinstance(value, dict) and name not in ("versions", "left_open")) or name == "help":
             raise UserError(f"in {path}, {name} is no plain setting: give each at the top level, as its flag has it.")
-    return {name.replace("-", "_"): value for name, value in values.items()}
+    values = {name.replace("-", "_"): value for name, value in values.items()}
+    for name in ("data", "val_data", "replay_sources"):  # their flags take names with commas
+        if isinstance(values.get(name), list) and all(isinstance(item, str) for item in values[name]):
+            values[name] = ",".join(values[name])
+    return values
 
 
 def _parse_toml(content: bytes) -> dict[str, Any]:
@@ -138,7 +151,8 @@ def _last_step(settings: Settings) -> int:
         with suppress(UserError):  # `core.Run` says what is wrong with a save
             saved = core.read_checkpoint(path)
             earlier = loads(saved.get("resume", {}).get("settings", "{}"))
-            if earlier.get("cooldown_steps") == settings.cooldown_steps:  # under way already
+            is_this_one = path.parent == Path(settings.out) or saved["step"] < (earlier.get("max_steps") or 0)
+            if earlier.get("cooldown_steps") == settings.cooldown_steps and is_this_one:
                 return earlier["max_steps"]
             _warn_if_decayed(saved.get("resume", {}).get("state", {}), earlier, path)
             return saved["step"] + settings.cooldown_steps

@@ -39,6 +39,7 @@ TEXTS = [
     "مَرْحَبًا بالعالم، هذا كتابٌ جديد ١٢٣",
     "नमस्ते दुनिया, किताबें पढ़िए। हिन्दी में १२३ शब्द",
 ]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 300.0}
 EXACT = ["-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
 
 
@@ -136,6 +137,7 @@ def test_llama_cpp_gives_the_same_ids_on_english_code_arabic_and_hindi(name):
         ("mistral", {"sliding_window": None, "rms_norm_eps": 0.1}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"head_dim": 16}),
+        ("qwen3", {"head_dim": 16, "max_position_embeddings": 512, "rope_parameters": YARN}),
     ],
 )
 def test_llama_cpp_gives_the_logits_of_transformers(family, options):

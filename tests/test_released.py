@@ -1,6 +1,7 @@
 """The released commit, out of git history, beside today's code: its losses, its recipes and its stored runs."""
 
 import ast
+import importlib
 import io
 import shutil
 import subprocess
@@ -10,11 +11,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import core
-from tests.helpers import CPU, ROOT, TINY, assert_same_weights, column, prose, read_log, sampled, untimed, write_jsonl
+import cpt
+from tests.helpers import (
+    CPU,
+    ROOT,
+    TINY,
+    assert_same_logits,
+    column,
+    hf_folder,
+    open_model,
+    prose,
+    read_log,
+    sampled,
+    some_ids,
+    untimed,
+    write_jsonl,
+)
 from tests.processes import Job, imports_from
-from tools import bundle
+from tools import bundle, export
 
 RELEASED = "f9b6cbf"
 RECIPES = ["pretrain", "cpt", "sft", "finetune_mix"]
@@ -70,7 +87,8 @@ def test_its_losses_are_ours_and_those_of_its_recipe_on_our_code_bit_for_bit(rel
     assert core.read_checkpoint(Path("old/last.pt"))[core.FORMAT_KEY] == 1  # so it was the release that ran
     for out in ("new", "resumed"):
         assert untimed(read_log(out)) == untimed(read_log("old"))
-        assert_same_weights("old/last.pt", f"{out}/last.pt")
+        weights = (core.load_checkpoint(f"{folder}/last.pt").model.state_dict() for folder in ("old", out))
+        torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 def test_its_run_resumes_under_its_own_defaults_and_its_recipe_runs_beside_core_alone(released):
@@ -89,6 +107,27 @@ def test_its_run_resumes_under_its_own_defaults_and_its_recipe_runs_beside_core_
     for out in ("resumed", "mixed"):
         for name in ("train_loss", "lr", "tokens"):
             assert column(read_log(out), name) == pytest.approx(column(read_log("old"), name), abs=1e-4)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_its_runs_go_on_with_out_alone(released, flags_of, recipe):
+    flags, old = flags_of[recipe], imports_from(released / "all", alone=True)
+    for out, steps in (("old", 6), ("resumed", 3)):
+        Job(recipe, 1, old, out=out, **flags | {"max_steps": steps}).wait()
+    importlib.import_module(recipe).main(out="resumed", max_steps=6)
+    assert untimed(read_log("resumed")) == untimed(read_log("old"))
+
+
+def test_its_lora_run_on_a_base_with_yarn_goes_on_and_gives_an_adapter(released, text):
+    hf_folder("hf", "llama", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4})
+    flags = CPU | {"base": "hf", "data": text, "out": "out", "seq_len": 32, "global_tokens": 64, "eval_tokens": 64}
+    flags |= {"lora_rank": 2, "lr": 0.01}
+    Job("cpt", 1, imports_from(released / "all", alone=True), max_steps=2, **flags).wait()
+    export.main(ckpt="out/last.pt", base="hf", out="adapter", adapter=True)
+    ids = some_ids(1, 9)
+    assert_same_logits(*(open_model(name).model(ids)[0] for name in ("adapter", "out/last.pt")))
+    cpt.main(max_steps=3, **flags)
+    assert_same_logits(*(open_model(name).model(ids)[0] for name in ("out/best.pt", "out/last.pt")))
 
 
 @pytest.mark.parametrize("alone", [False, True])

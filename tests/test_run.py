@@ -189,6 +189,22 @@ def test_one_stalled_step_does_not_end_a_timed_run(tokens, clock, monkeypatch):
     assert 50 < len(train(tokens, time_limit_min=2)) < 60
 
 
+@pytest.mark.parametrize("stalled", [1, 2, 4, 7])
+def test_after_a_stalled_evaluation_a_timed_run_uses_its_time_and_decays(tokens, clock, monkeypatch, stalled):
+    plain, calls = core.Run.func.evaluate, []
+
+    def stalling(*arguments):
+        calls.append(clock[0])
+        clock[0] += 100 * (len(calls) == stalled)
+        return plain(*arguments)
+
+    monkeypatch.setattr(core.Run.func, "evaluate", stalling)
+    log = train(tokens, time_limit_min=5, eval_every=30, lr=0.01)
+    assert 275 < clock[0] <= max(300, calls[stalled - 1] + 100 + 40)  # ten steps more, if the stall crossed the limit
+    assert column(log, "lr")[-1] < 0.001
+    assert log[-1]["val_loss"]
+
+
 def test_the_default_warm_up_fits_a_short_time_limit(tokens, clock):
     assert max(column(train(tokens, time_limit_min=1.5, optimizer="adamw", lr=0.01), "lr")) == 0.01
 

@@ -14,6 +14,7 @@ import torch
 
 import core
 from core import Settings, UserError
+from interop.adapter import Adapter
 from interop.export import write_hf_folder
 from interop.gguf_file import write_gguf
 from interop.hub import looks_like_hub_id
@@ -97,7 +98,7 @@ def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, sett
         raise UserError(
             f"the base of {settings.ckpt} {base_name and f'({base_name}) '}is not at hand: name it as --base."
         )
-    base = load_model(base_name, Settings(**vars(settings) | {"tokenizer": ""}))
+    base = load_model(base_name, settings, adapted=isinstance(loaded.model, Adapter))
     if not base.is_hugging_face:
         core.warn(f"peft cannot open the base {base_name}: export that too, with --dtype=f32, and name it as --base.")
     if Path(base_name).exists():
