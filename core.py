@@ -1852,8 +1852,8 @@ class Checkpointer:
         if self._writer.latest.done():
             self.wait()  # a write that failed stops the run at once
         if self.config.keep_every and self.state.step % self.config.keep_every == 0:
-            extras = {"resume": self._resume_state(self.state)} if self.config.keep_optimizer else {}
-            self.save(self.folder.path / f"step_{self.state.step}.pt", None, wait=False, **extras)
+            extras: Any = {"resume": self._resume_state(self.state)} if self.config.keep_optimizer else {}
+            self.save(self.folder.path / f"step_{self.state.step}.pt", wait=False, **extras)
 
     def note_validation_sets(self) -> None:
         validated_on = digest(*sorted(self.validation_sets), self.config.best_on)

@@ -85,7 +85,7 @@ def merge_peft(model: core.LanguageModel, config: Mapping[str, Any], layers: Map
                 f"the adapter's {name} does not fit this base: check its base_model_name_or_path."
             ) from None
         if was_tied and layer is embedding and PEFT_ROWS in tensors:
-            model.head[_token_ids(name, config)] = tensors[PEFT_ROWS]
+            model.head[_trained_token_ids(name, config)] = tensors[PEFT_ROWS]
     if was_tied and torch.equal(embedding.weight, model.head):
         _set_head(model, embedding.weight)
 
@@ -110,7 +110,7 @@ def _merge_layer(
         change = change if isinstance(layer, nn.Linear) else change.T  # embeddings and GPT-2's layers are (in, out)
         target(layer.weight, change).add_(change)
     if PEFT_ROWS in tensors:
-        layer.weight[_token_ids(name, config)] = tensors[PEFT_ROWS]
+        layer.weight[_trained_token_ids(name, config)] = tensors[PEFT_ROWS]
 
 
 def _scale(name: str, lora_rank: int, config: Mapping[str, Any]) -> float:
@@ -119,7 +119,7 @@ def _scale(name: str, lora_rank: int, config: Mapping[str, Any]) -> float:
     return next(alphas, config.get("lora_alpha", 8)) / (math.sqrt(lora_rank) if config.get("use_rslora") else lora_rank)
 
 
-def _token_ids(name: str, config: Mapping[str, Any]) -> list[int]:
+def _trained_token_ids(name: str, config: Mapping[str, Any]) -> list[int]:
     ids = config["trainable_token_indices"]
     if isinstance(ids, dict):  # a tied output matrix follows the embedding
         return next((ids[suffix] for suffix in ids if name.endswith(suffix)), next(iter(ids.values())))
@@ -133,7 +133,7 @@ def _n_tokens(model: Any, name: str, tensors: Mapping[str, Tensor], config: Mapp
         return 0
     sizes = [len(tensors[key]) for key in ("weight", "lora_B.weight") if key in tensors]
     sizes += [tensors["lora_embedding_A"].size(1)] if "lora_embedding_A" in tensors else []
-    return max([*sizes, max(_token_ids(name, config)) + 1 if PEFT_ROWS in tensors else 0])
+    return max([*sizes, max(_trained_token_ids(name, config)) + 1 if PEFT_ROWS in tensors else 0])
 
 
 def _layer(model: Any, name: str) -> Any:
