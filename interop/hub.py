@@ -24,6 +24,15 @@ def looks_like_hub_id(name: str) -> bool:
     return bool(well_formed) and not is_file_name and not Path(name.partition("/")[0]).exists()
 
 
+def is_cached_hub_id(name: str, kind: str) -> bool:
+    """Whether that "model" or "dataset" was fetched here. By its looks alone, data/books too would be on the Hub."""
+    if not looks_like_hub_id(name):
+        return False
+    from huggingface_hub import constants  # tokenizers depends on it
+
+    return Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}").is_dir()
+
+
 def locate(name: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
     """The path itself, or a folder with those files of a Hub model. A cached copy serves when there is no network."""
     if (path := Path(name)).exists():

@@ -28,8 +28,7 @@ def find_tokenizer(path: Path) -> core.Tokenizer | None:
     if file:
         refuse_lfs_pointer(file)
         if file.suffix.lower() in (".pkl", ".pickle"):
-            with parsing(file):
-                return convert_characters(file)
+            return convert_characters(file)
         is_json = file.read_bytes().lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
         with parsing(f"{file} or a config beside it"):
             tokenizer = core.Tokenizer.from_file(file) if is_json else convert_sentencepiece(file)
@@ -76,7 +75,7 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
     """Applies what the files beside a tokenizer say about it."""
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     if _PAD_STAND_IN in config and config[_PAD_STAND_IN] == config.get("pad_token"):
-        config["pad_token"] = None  # so it is never masked as padding
+        config["pad_token"] = None  # or it would be masked in training, and its embedding would get no gradient
     model_config = read_json(folder / "config.json") | read_json(folder / "generation_config.json")
     backend = tokenizer.backend
     added = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))

@@ -89,11 +89,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 (hub.root / name / ".private").touch()
             return 200, {"url": f"{here}/{name}"}
         if "/preupload/" in path:
-            modes = {True: "lfs", False: "regular"}
-            is_large = {file["path"]: file["path"].endswith((".safetensors", ".gguf")) for file in first["files"]}
-            return 200, {
-                "files": [{"path": k, "uploadMode": modes[v], "shouldIgnore": False} for k, v in is_large.items()]
-            }
+            for file in first["files"]:
+                is_large = file["path"].endswith((".safetensors", ".gguf"))
+                file |= {"uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False}
+            return 200, first
         if path.endswith("/objects/batch"):
             actions = {"actions": {"upload": {"href": f"{here}/lfs/blob"}}}
             return 200, {"objects": [wanted | actions for wanted in first["objects"]]}
@@ -143,7 +142,7 @@ def mock_hub(repositories, should_drop=lambda _: False, failure=lambda _: 0, on_
             should_drop,
         )
         hub.failure, hub.on_send, hub.blobs, hub.root = failure, on_send, {}, Path("hub").resolve()
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield os.environ | {
                 "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
