@@ -115,7 +115,7 @@ def main(**overrides: Any) -> None:
     earlier = _earlier_run(settings, data_tokens)
     preset = _choose_preset(settings, data_tokens, earlier)
     start = _load_base(settings) if settings.base else None
-    corpus = _load_corpus(settings, preset, start)
+    corpus = _load_corpus(settings, preset, start, earlier)
     # The settings that are still None. A resumed run keeps these choices.
     _fill_in_shape(settings, preset, start, corpus.tokenizer)
     optimizer_config = _fill_in_training(settings, preset, start, corpus.n_tokens, earlier)
@@ -500,10 +500,11 @@ def _locate_data(settings: Settings) -> float:
     return sum(path.stat().st_size // (2 if _is_token_file(path) else 4) for path in files)
 
 
-def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None) -> _Corpus:
+def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None, earlier: Any) -> _Corpus:
     files = [] if settings.subset else find_token_files(settings.data)
     train_files, val_files = _split_token_files(files, settings) if files else ([], [])
-    tokenizer = _choose_tokenizer(settings.tokenizer, train_files + val_files)
+    began_without = earlier and not earlier["tokenizer"] and not settings.tokenizer  # and so resumes only without
+    tokenizer = None if began_without else _choose_tokenizer(settings.tokenizer, train_files + val_files)
     if start:
         start = start.with_tokenizer(tokenizer)
         tokenizer = start.tokenizer if files else start.required_tokenizer(settings.base)
@@ -540,8 +541,15 @@ def _load_tokenizer(name: str) -> core.Tokenizer:
 
 
 def _tokenizer_in(folders: Iterable[Path]) -> Path | None:
-    beside = (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model"))
-    return next((file for file in beside if file.is_file()), None)
+    beside = (folder / name for folder in folders for name in ("tokenizer.json", "tokenizer.model", "meta.pkl"))
+    return next(filter(_is_tokenizer_file, beside), None)
+
+
+def _is_tokenizer_file(path: Path) -> bool:
+    """nanoGPT keeps its characters in meta.pkl, but its forks keep anything there, and reading it needs interop/."""
+    with suppress(UserError):
+        return path.is_file() and (path.suffix != ".pkl" or bool(_load_tokenizer(str(path))))
+    return False
 
 
 def refuse_mixed_tokenizers(files: list[Path]) -> None:
@@ -572,6 +580,8 @@ def tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
         return _load_tokenizer(str(path))
     if path:
         core.warn(f"training without {path}, and so without samples: pip install 'tokenizers<1' to use it.")
+    elif files and (meta := files[0].with_name("meta.pkl")).is_file():
+        core.warn(f"{meta} is left unread: it is no vocabulary of characters, or interop/ or tokenizers is missing.")
     return None
 
 

@@ -27,6 +27,7 @@ from tests.helpers import (
     read_log,
     sampled,
     small_tokenizer,
+    train,
     write_jsonl,
 )
 from tools import evaluate, export
@@ -84,9 +85,8 @@ def reference_logits(weights, ids):
 
     x = weights["wte.weight"][ids] + weights["wpe.weight"][: ids.size(1)]
     for layer in ("h.0", "h.1"):
-        q, k, v = (
-            linear(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn").unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        )
+        qkv = linear(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
+        q, k, v = qkv.unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         x = x + linear(attended, f"{layer}.attn.c_proj")
         x = x + linear(F.gelu(linear(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc")), f"{layer}.mlp.c_proj")
@@ -120,12 +120,32 @@ def test_it_is_evaluated_and_trained_on_its_own_token_files(capsys):
     expected = F.cross_entropy(reference_logits(weights, ids[:-1].view(4, 64)).flatten(0, 1), ids[1:]).item()
     evaluate.main(ckpt="nano/out", data=META.parent, device="cpu")
     assert f"{expected:.4f}" in capsys.readouterr().out
-    pretrain.main(base="nano/out", data=META.parent, max_steps=3, lr=1e-2, global_tokens=256, **CPU)
+    pretrain.main(base="nano/out", data=META.parent, max_steps=3, lr=1e-2, global_tokens=256, sample_every=0, **CPU)
     assert column(read_log(), "val_loss")[-1] < expected
     shutil.rmtree("nano")
     assert sampled(capsys, prompt="the", max_new_tokens=1)[0]["prompt_ids"] == ids_of("the")
 
 
+def test_a_new_model_takes_the_characters_beside_its_token_files(capsys):
+    write_nanogpt()
+    train(META.parent, max_steps=1)
+    assert sampled(capsys, prompt="the", max_new_tokens=1)[0]["prompt_ids"] == ids_of("the")
+    shutil.copytree(META.parent, "nano/data/other")
+    write_meta("nano/data/other/meta.pkl", CHARS[::-1])
+    with pytest.raises(core.UserError, match="different tokenizers"):
+        train("nano/data", out="mixed")
+
+
+def test_a_meta_with_no_characters_stops_no_run_and_a_run_begun_without_them_resumes(capsys):
+    write_nanogpt()
+    META.write_bytes(pickle.dumps({"vocab_size": 64, "encoder": Payload()}))
+    train(META.parent, max_steps=1)
+    assert "meta.pkl is left unread" in capsys.readouterr().err and not Path("ran").exists()
+    write_meta(META)
+    assert column(train(META.parent, max_steps=2), "iter")[-1] == 2
+
+
+@pytest.mark.soak
 def test_it_is_tuned_on_text_and_on_chats_which_bring_a_stop_token():
     write_nanogpt()
     flags = CPU | {"base": "nano/out", "max_steps": 1, "global_tokens": 64}
