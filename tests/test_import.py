@@ -14,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import core
 import pretrain
@@ -207,9 +207,8 @@ def add_token_past_the_embedding(in_vocab=False):
     definition = json.loads(backend.to_str())
     definition["model"]["vocab"] |= {"<image_soft_token>": 300} if in_vocab else {}
     edit_json("hf/tokenizer.json", **definition)
-    edit_json(
-        "hf/tokenizer_config.json", added_tokens_decoder={300: {"content": "<image_soft_token>", "special": True}}
-    )
+    added, named = {300: {"content": "<image_soft_token>", "special": True}}, {"image_token": "<image_soft_token>"}
+    edit_json("hf/tokenizer_config.json", added_tokens_decoder=added, extra_special_tokens=named, **named)
 
 
 def test_an_added_token_past_the_embedding_is_dropped_as_gemma_3_needs(text, capsys):
@@ -226,11 +225,24 @@ def test_an_added_token_past_the_embedding_is_dropped_as_gemma_3_needs(text, cap
     (got,) = sampled(capsys, ckpt="hf", prompt=prompt, raw=True, allow_special=True, max_new_tokens=1)
     assert got["prompt_ids"] == expected
     pairs = write_jsonl("pairs.jsonl", [{"prompt": "a " * n, "response": prompt} for n in range(1, 6)])
-    sft.main(base="hf", tokenizer="hf", data=pairs, allow_special=True, max_steps=1, **CPU)
+    sft.main(base="hf", tokenizer="hf", data=pairs, allow_special=True, max_steps=1, sample_every=0, **CPU)
     evaluate.main(ckpt="out/sft", tokenizer="hf", data=pairs, device="cpu")
     export.main(ckpt="out/sft", tokenizer="hf", out="exported")
     tokenizer = AutoTokenizer.from_pretrained("exported")
     assert (len(tokenizer), tokenizer(prompt).input_ids) == (300, expected)
+
+
+def test_chatml_takes_the_id_of_the_token_that_was_dropped():
+    hf_folder("hf", "gemma3_text", head_dim=8)
+    Path("hf/tokenizer.json").write_bytes(Path("hf/tokenizer.json").read_bytes().replace(b"<|im_", b"<|unused_"))
+    add_token_past_the_embedding()
+    pairs = write_jsonl("pairs.jsonl", [{"prompt": "a " * n, "response": "the cat"} for n in range(1, 6)])
+    sft.main(base="hf", data=pairs, format="chat", max_steps=1, sample_every=0, **CPU)
+    export.main(ckpt="out/sft", out="exported", dtype="f32")
+    tokenizer, ids = AutoTokenizer.from_pretrained("exported"), torch.tensor([[300, 5, 6, 301]])
+    assert (len(tokenizer), tokenizer.decode([300, 301])) == (302, "<|im_start|><|im_end|>")
+    theirs = AutoModelForCausalLM.from_pretrained("exported")(ids).logits
+    assert_same_logits(open_model("out/sft").model(ids)[0], theirs)
 
 
 @pytest.mark.parametrize("role", ["pad_token_id", "bos_token_id", "eos_token_id"])
