@@ -160,7 +160,7 @@ def test_it_is_tuned_on_text_and_on_chats_which_bring_a_stop_token():
 def test_an_unknown_character_is_never_dropped():
     write_meta("meta.pkl")
     with pytest.raises(Exception, match="not trained on"):
-        load_tokenizer("meta.pkl").encode(["the Z"])
+        load_tokenizer("meta.pkl").backend.encode("the Z")
 
 
 def test_where_the_vocabulary_is_looked_for(capsys):
