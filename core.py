@@ -2761,7 +2761,7 @@ class Pretrained(NamedTuple):
 
     def with_tokenizer(self, given: Tokenizer | None) -> Pretrained:
         """Takes a tokenizer if the model has none. One that does not fit is refused."""
-        if given and self.tokenizer and given.vocabulary_digest != self.tokenizer.vocabulary_digest:
+        if given and self.tokenizer and not self.tokenizer.fits(given):
             remedy = "leave out --tokenizer, and make any token files with the model's own"
             raise UserError(f"the model was trained with another tokenizer, which it carries: {remedy}.")
         tokenizer = self.tokenizer or given
@@ -2893,7 +2893,7 @@ class Tokenizer:
         """Reads a tokenizer.json. Its special tokens are told by what it adds to a text, and by their usual names."""
         try:
             bare = cls(path.read_text(encoding="utf-8-sig"))
-            marked = bare.backend.encode("a")
+            marked = bare.backend.encode(bare.letter)
         except UserError:
             raise
         except Exception as error:  # tokenizers raises plain Exception
@@ -2928,6 +2928,16 @@ class Tokenizer:
     def vocabulary_digest(self) -> str:
         return digest(repr(sorted(self.backend.get_vocab().items())))
 
+    def fits(self, other: Tokenizer) -> bool:
+        """Whether text gets the same ids. `other` may still have a token that the model has no row for, as Gemma's."""
+        kept = {t: n for t, n in other.backend.get_vocab().items() if n < self.size or n not in other.special_tokens}
+        return kept == self.backend.get_vocab()
+
+    @property
+    def letter(self) -> str:
+        """A text to try it on. A vocabulary of characters may lack "a"."""
+        return self.backend.id_to_token(0) if self.backend.token_to_id("a") is None else "a"
+
     @property
     def role_tokens(self) -> dict[str, str | None]:
         """BOS, EOS and pad as text, under the names that chat templates and tokenizer_config.json use."""
@@ -2958,7 +2968,20 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with no special tokens."""
-        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        with self.naming_unknown(texts):
+            return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @contextmanager
+    def naming_unknown(self, texts: Sequence[str]) -> Iterator[None]:
+        """Wraps the encoding of these texts, which a vocabulary of characters may not cover."""
+        try:
+            yield
+        except Exception as error:  # tokenizers raises plain Exception
+            if not str(error).startswith("Unk token"):
+                raise
+            unknown = some_names(map(repr, sorted(set().union(*texts) - self.backend.get_vocab().keys())))
+            lacked = unknown or "some that the chat format adds"
+            raise UserError(f"the model knows only the characters of its training text: take out {lacked}.") from None
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids that begin a training document with this text. With neither text nor BOS, the EOS before it."""
@@ -2967,7 +2990,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, continues: bool = False) -> str:
         """The text of ids. If they continue a text, a leading space is kept that SentencePiece would drop."""
-        before = self.encode(["a"])[0] if continues else []
+        before = self.encode([self.letter])[0] if continues else []
         return self.backend.decode([*before, *ids])[len(self.backend.decode(before)) :]
 
 

@@ -59,7 +59,8 @@ def text_metrics(texts: Sequence[str], reading: Reading, candidate: Candidate) -
     if not reading.allow_special and (n_spelling := sum(bool(special.search(text)) for text in texts)):
         core.warn(f"{n_spelling:,} texts spell special tokens, which stay text; --allow_special makes them ids.")
     for text in texts:
-        ids = np.fromiter(chain(tokenizer.encode_prompt("")[-1:], *encode_in_pieces(backend, text)), np.int32)
+        with tokenizer.naming_unknown([text]):
+            ids = np.fromiter(chain(tokenizer.encode_prompt("")[-1:], *encode_in_pieces(backend, text)), np.int32)
         rows += [Scored(ids[start : start + size + 1], size) for start in range(0, len(ids) - 1, size)]
     logs = np.concatenate(candidate.score(rows))
     return _loss_metrics(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
@@ -70,7 +71,7 @@ def token_metrics(
 ) -> Metrics:
     """Scores the windows that `pretrain.py` cuts, a few at a time, as a file may hold billions of tokens."""
     model, tokenizer = candidate.loaded.model, candidate.loaded.tokenizer or made_with
-    if made_with and tokenizer and made_with.vocabulary_digest != tokenizer.vocabulary_digest:
+    if made_with and tokenizer and not tokenizer.fits(made_with):
         raise UserError(f"{spans[0].path} was not made with the tokenizer of {candidate.name}: give the text instead.")
     windows = core.Windows.for_model(spans, model, tokenizer, seq_len=candidate.seq_len)
     numbers = range(min(len(windows), limit or len(windows)))

@@ -160,5 +160,5 @@ def _set_head(model: Any, weight: Tensor) -> None:
         return
     model.config, model.lm_head = replace(model.config, tie_embeddings=is_tied), None
     if not is_tied:
-        model.lm_head = nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+        model.lm_head = nn.Linear(weight.size(1), len(weight), bias=False, device="meta")
         model.lm_head.weight = weight

@@ -74,7 +74,8 @@ class ChatFormat:
     def __init__(self, tokenizer: core.Tokenizer, allow_special: bool = False, date: str = "") -> None:
         """`date` is the day that a template is told; by default today."""
         self.tokenizer, self._special = tokenizer, re.compile("(?!)") if allow_special else special_pattern(tokenizer)
-        self._adds_space = tokenizer.decode(tokenizer.encode(["a"])[0], continues=True) != "a"  # as SentencePiece does
+        letter = tokenizer.letter
+        self._adds_space = tokenizer.decode(tokenizer.encode([letter])[0], continues=True) != letter  # SentencePiece
         self._layout, backend = None, text_backend(tokenizer, allow_special)
         if tokenizer.chat_template is not None:
             render = compile_template(tokenizer.chat_template, date, **tokenizer.role_tokens)

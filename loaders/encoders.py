@@ -23,7 +23,7 @@ class WordCache:
     tenth of the time. Under any other tokenizer, a whole text is one word."""
 
     def __init__(self, backend: Any, tokenizer: core.Tokenizer) -> None:
-        self._backend, self._splits = backend, _splits_before_words(tokenizer)
+        self._backend, self._tokenizer, self._splits = backend, tokenizer, _splits_before_words(tokenizer)
         self._ids: dict[str, list[int]] = {}
         self._n_chars = 0
         self._cut_short_word = lru_cache(2**14)(self._cut_word)
@@ -37,7 +37,8 @@ class WordCache:
         if self._n_chars > _MOST_CACHED_CHARS:
             self._ids, self._n_chars = {}, 0
         if new := list(set(words).difference(self._ids)):
-            encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
+            with self._tokenizer.naming_unknown(new):
+                encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
             self._ids.update(zip(new, (encoding.ids for encoding in encodings), strict=True))
             self._n_chars += sum(map(len, new))
         return list(map(self._ids.__getitem__, words))

@@ -98,6 +98,10 @@ class Encoder:
         self.dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
 
     def encode(self, batch: Sequence[Pending]) -> EncodedBatch:
+        with self._tokenizer.naming_unknown([item.text for item in batch]):
+            return self._encode(batch)
+
+    def _encode(self, batch: Sequence[Pending]) -> EncodedBatch:
         account, documents, hashes, text_files = Account(), list[_Document](), [], []
         short = [item.text for item in batch if isinstance(item.example, str) and len(item.text) <= 4 * PIECE_CHARS]
         encodings = iter(self._backend.encode_batch_fast(short, add_special_tokens=False))

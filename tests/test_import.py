@@ -222,6 +222,7 @@ def test_an_added_token_past_the_embedding_is_dropped_as_gemma_3_needs(text, cap
     )
     open_model("hf", tokenizer="hf")
     assert capsys.readouterr().err.count("no embedding for <image_soft_token>") == 1
+    pretrain.main(base="hf", tokenizer="hf", data=text, dry_run=True, **CPU)
     (got,) = sampled(capsys, ckpt="hf", prompt=prompt, raw=True, allow_special=True, max_new_tokens=1)
     assert got["prompt_ids"] == expected
     pairs = write_jsonl("pairs.jsonl", [{"prompt": "a " * n, "response": prompt} for n in range(1, 6)])

@@ -163,6 +163,26 @@ def test_an_unknown_character_is_never_dropped():
         load_tokenizer("meta.pkl").backend.encode("the Z")
 
 
+def test_an_unknown_character_is_named(capsys):
+    write_nanogpt()
+    Path("other.txt").write_text(TEXT * 3 + "Z", encoding="utf-8")
+    for use in (
+        lambda: sampled(capsys, ckpt="nano/out", prompt="the Z"),
+        lambda: sampled(capsys, ckpt="nano/out", prompt="the Z", chat=True),
+        lambda: evaluate.main(ckpt="nano/out", data="other.txt", device="cpu"),
+        lambda: pretrain.main(base="nano/out", data="other.txt", max_steps=1, **CPU),
+    ):
+        with pytest.raises(core.UserError, match="take out 'Z'"):
+            use()
+
+
+def test_a_vocabulary_needs_no_latin_letter(capsys):
+    write_nanogpt()
+    write_meta(META, [chr(0x905 + n) for n in range(len(CHARS))])
+    export.main(ckpt="nano/out", out="exported")
+    assert sampled(capsys, ckpt="exported", prompt="आ", max_new_tokens=2)[0]["prompt_ids"] == [1]
+
+
 def test_where_the_vocabulary_is_looked_for(capsys):
     write_nanogpt()
     os.renames("nano/out", "elsewhere/out")
