@@ -19,7 +19,7 @@ import core
 from core import Settings, UserError
 from interop.base_files import read_base_files
 from interop.masked_attention import MaskedAttention
-from interop.unpacking import run_unpacked
+from interop.unpacking import keep_from_compiler, run_unpacked
 
 _ISOLATIONS = ("positions", "mask", "intercept", "unpack")  # ways to keep packed documents apart, the cheapest first
 
@@ -188,6 +188,7 @@ class Adapter(core.LanguageModel):
         if math.isinf(leak := leaks[self._isolation]):
             raise UserError("this model cannot keep documents apart: give --doc_mask=false.")
         if self._isolation == "unpack":
+            keep_from_compiler(self.blocks)
             why = "takes no positions" if math.isinf(leaks["positions"]) else "carries state past any attention mask"
             core.say(f"packing   each document runs in its own row, grouped by length, because this model {why}")
         if leak >= 1e-4:

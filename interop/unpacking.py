@@ -3,11 +3,12 @@
 No mask stops a convolution or linear attention. Padding on the right needs no mask, because the model is causal.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import core
 
@@ -21,6 +22,13 @@ def run_unpacked(forward: Callable[[Tensor], Tensor], ids: Tensor, positions: Te
     # Unread outputs stay in the graph, so the backward pass too visits every call.
     outputs = torch.cat([forward(torch.from_numpy(batch).to(ids.device)).flatten(0, 1) for batch in batches])  # (N, C)
     return outputs.index_select(0, torch.from_numpy(source).to(ids.device)).unflatten(0, ids.shape)
+
+
+def keep_from_compiler(blocks: Iterable[nn.Module]) -> None:
+    """Each call has a new shape, and the compiler would start again for one after another, for minutes each."""
+    eagerly = torch.compiler.disable(lambda forward, *args, **kwargs: forward(*args, **kwargs))
+    for block in blocks:
+        block.forward = partial(eagerly, block.forward)  # unlike a closure, this follows the block into a deep copy
 
 
 def _unpack_documents(ids: np.ndarray, positions: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:

@@ -62,12 +62,13 @@ def test_a_packed_step_has_the_gradient_of_the_models_own_forward_on_each_docume
     torch.testing.assert_close(got, gradients(reference), atol=1e-5, rtol=1e-4)
 
 
-def test_a_leak_through_a_gate_that_is_still_zero_is_measured_and_reported(capsys):
+def test_a_leak_through_a_gate_that_is_still_zero_is_measured_and_avoided(capsys):
     reference = hf_folder("hf", CHRONO)
     reference.model.gate.data.zero_()
     reference.save_pretrained("hf")
     model = open_model("hf").model.for_training(20, packed=True)
-    assert "LEAK into each other in this model, even with attention masked" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "each document runs in its own row" in printed.out and "LEAK" not in printed.err
     torch.testing.assert_close(model.network.state_dict(), reference.state_dict(), atol=0, rtol=0)
 
 
