@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +29,16 @@ def plan_adapted_export(model: Adapter, dtype: torch.dtype) -> AdaptedExport:
     if "text_config" in model.hf_config and not model.code and not (has_vision and has_processor):
         if _can_stand_alone(model.module, has_vision):
             export = _text_model_alone(model, export)
-        if has_vision:
-            outcome = "cannot read images" if export.module is model.module else "holds its text model alone"
-            core.warn(f"the model came without its preprocessor_config.json, so the export {outcome}.")
+        cause = "came without its preprocessor_config.json" if has_vision else "was loaded without its vision weights"
+        _warn_once(f"the model {cause}, so the export, a {type(export.module).__name__}, reads only text.")
     config = _portable_config(export.config, export.weights) | {"architectures": [type(export.module).__name__]}
     return export._replace(config=config)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    """A run exports at every save."""
+    core.warn(text)
 
 
 def _can_stand_alone(module: Any, has_vision: bool) -> bool:

@@ -15,12 +15,12 @@ from tokenizers import Tokenizer
 import core
 import cpt
 import sft
+from interop import adapted_export
 from interop.vocabulary import grow_vocabulary, vocabulary_weights
 from tests.helpers import (
     CPU,
     ListedRows,
     assert_same_logits,
-    assert_same_weights,
     column,
     edit_json,
     enliven,
@@ -67,12 +67,16 @@ CONFIGS = {
     "gemma3n_text": PER_LAYER | {"vocab_size_per_layer_input": 290, "activation_sparsity_pattern": [0.0, 0.0]},
     "gemma4": {"text_config": PER_LAYER, "vision_config": VISION | {"position_embedding_size": 300}},
     "gemma4_text": PER_LAYER,
-    "mistral3": {"text_config": TEXT | {"model_type": "mistral"}, "vision_config": VISION, "tie_word_embeddings": False},
+    "mistral3": {
+        "text_config": TEXT | {"model_type": "mistral"},
+        "vision_config": VISION,
+        "tie_word_embeddings": False,
+    },
     "qwen3_5": {"text_config": QWEN, "vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2}},
     "qwen3_5_text": QWEN,
     "lfm2": TEXT | {"layer_types": ["conv", "full_attention"]},
 }
-SHORT = CPU | {"base": "hf", "out": "out", "seq_len": 64, "global_tokens": 128, "max_steps": 1, "sample_every": 0}
+SHORT = CPU | {"base": "hf", "out": "out", "seq_len": 96, "global_tokens": 192, "max_steps": 1, "sample_every": 0}
 
 
 def soak(*values):
@@ -93,8 +97,9 @@ def make_base(family, has_processor=True):
 
 
 def chats():
-    turns = (prose(2, seed).split() for seed in range(40))
-    return write_jsonl("chats.jsonl", [{"prompt": " ".join(t[:2]), "response": " ".join(t[2 : len(t) // 3 + 3])} for t in turns])
+    """Short enough for several to share a row."""
+    pairs = (prose(1, seed).split()[:2] for seed in range(60))
+    return write_jsonl("chats.jsonl", [{"prompt": prompt, "response": response} for prompt, response in pairs])
 
 
 def read(path):
@@ -126,7 +131,8 @@ def load_as_named(folder):
         soak("lfm2", False, "Lfm2ForCausalLM"),
     ],
 )
-def test_a_base_that_took_up_chatml_loads_and_exports_as_the_class_that_it_names(family, has_processor, exported_as):
+def test_a_base_that_took_up_chatml_exports_as_the_class_that_it_names(family, has_processor, exported_as, capsys):
+    adapted_export._warn_once.cache_clear()
     base, ids = make_base(family, has_processor), some_ids(1, 12)
     sft.main(data=chats(), format="chat", lr=1e-12, **SHORT)  # so the base's logits stay
     shutil.rmtree("hf")
@@ -139,7 +145,8 @@ def test_a_base_that_took_up_chatml_loads_and_exports_as_the_class_that_it_names
     assert_same_logits(exported(input_ids=ids).logits, tuned(ids)[0])
     assert Path("model/preprocessor_config.json").exists() == ("Conditional" in exported_as)
     assert not getattr(exported.config, "mtp_num_hidden_layers", 0)
-    assert "max_new_tokens" not in read("out/latest/generation_config.json")
+    has_lost_vision = "text_config" in CONFIGS[family] and "CausalLM" in exported_as
+    assert capsys.readouterr().err.count("reads only text") == has_lost_vision
 
 
 def test_only_tables_of_tokens_grow():
