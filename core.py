@@ -1752,7 +1752,7 @@ class Checkpointer:
             if progress["dtype"] != self.config.dtype:
                 del progress["state"]["loss_scale"]
             self.metrics.rows, self.metrics.tracker_id = loads(progress["log"]), progress.get("tracker_id", "")
-            self.state.lr = self.metrics.history("lr")[-1]  # these two are missing from format 1
+            self.state.lr = (self.metrics.history("lr") or [0.0])[-1]  # these two are missing before format 3
             self.state.has_ended = self.metrics.history("val_loss", since=progress["state"]["step"]) != []
             vars(self.state).update(progress["state"])
             self.model._is_primed = progress.get("primed", False)

@@ -45,7 +45,7 @@ def held_until_step_7(monkeypatch):
 
     monkeypatch.setattr(core.Run, "train_step", train_step)
     monkeypatch.setattr(core, "write_atomically", partial(held, write))
-    monkeypatch.setattr(export, "_replace_folder", partial(held, export._replace_folder))
+    monkeypatch.setattr(export, "replace_folder", partial(held, export.replace_folder))
     return names
 
 

@@ -109,6 +109,7 @@ def essence(path):
     if resume := saved.get("resume"):
         resume["state"] = {name: value for name, value in resume["state"].items() if not name.endswith("_s")}
         resume["log"] = untimed(json.loads(resume["log"]))
+        del resume["settings"]  # they name the folders; settings.json is compared
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.numpy().tobytes(), saved)
 
 

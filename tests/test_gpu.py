@@ -68,7 +68,7 @@ def test_packed_documents_follow_the_cpu(text, compile, capsys):
 @needs_cuda
 def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask():
     dense = lively_model(n_embd=128).cuda()
-    varlen = for_tuning(dense, core.Settings(seq_len=128, doc_mask=True))
+    varlen = for_tuning(dense, core.Settings(seq_len=128, doc_mask=True, lora_rank=0))
     rows = [row._replace(positions=np.arange(128) % 50) for row in rows_with_targets([128, 90])]
     gradients = []
     for model in (dense, varlen):

@@ -182,6 +182,7 @@ def watching_attention(monkeypatch):
 
 
 def test_only_our_unmasked_training_may_use_cudnn(text, base, monkeypatch, capsys):
+    monkeypatch.setattr(core.Transformer, "fingerprint", lambda _: [])  # it attends too, but always on the CPU
     with watching_attention(monkeypatch) as allowed:
         train(text, max_steps=1, sample_every=1, activation_checkpointing=True)
     assert allowed[:4] == [True] * 4  # two layers, each computed twice; the rest evaluates and samples
@@ -217,7 +218,7 @@ def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask(length
         rows.append(core.Row(row.inputs, np.where(np.arange(128) < sum(own), row.targets, core.IGNORE), positions))
         n_documents += len(own)
     dense, batch = lively_model(), core.Batch.of(rows)
-    model = packed_attention.for_tuning(dense, core.Settings(seq_len=128, doc_mask=True))
+    model = packed_attention.for_tuning(dense, core.Settings(seq_len=128, doc_mask=True, lora_rank=0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packed_attention, "_has_varlen_kernel", lambda *_: True)
         patch.setattr(varlen, "varlen_attn", kernel := Mock(side_effect=one_document_at_a_time))
@@ -229,7 +230,9 @@ def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask(length
 
 def test_a_layer_with_torchs_own_variable_length_kernel_compiles_once(graphs, monkeypatch):
     monkeypatch.setattr(packed_attention, "_has_varlen_kernel", lambda *_: True)
-    model = packed_attention.for_tuning(lively_model(), core.Settings(seq_len=128, doc_mask=True)).to("meta")
+    model = packed_attention.for_tuning(lively_model(), core.Settings(seq_len=128, doc_mask=True, lora_rank=0)).to(
+        "meta"
+    )
     monkeypatch.setattr(core, "_matmul_dtype", lambda x: x.dtype)  # autocast does not know the meta device
     for layer in model.layers:
         layer.forward = torch.compile(layer.forward)

@@ -90,7 +90,7 @@ def test_an_added_layer_trains_and_is_not_exported(text, monkeypatch):
     assert torch.equal(core.get_model(TINY | {"vocab_size": 9}).layers[0].extra.weight, torch.eye(32))
     train(text, max_steps=5)
     for out in ("folder", "m.gguf"):
-        with pytest.raises(core.UserError, match=r"no stock model has the weight layers\.0\.extra"):
+        with pytest.raises(core.UserError, match="was trained with edited layers"):
             export.main(out=out)
 
 

@@ -143,7 +143,7 @@ def test_preemption_notes_a_signal_and_rescues_the_run_if_the_step_does_not_end(
     preemption = core.Preemption(checkpointer, clock=lambda: 0.0)
     with pytest.raises(core.UserError, match="Stopped and saved at step 7"), preemption.signals_caught():
         signal.raise_signal(signal.SIGTERM)
-        assert preemption.control_flags() == {"interrupted": False, "terminated": True}
+        assert [name for name, is_set in preemption.control_flags().items() if is_set] == ["SIGTERM"]
         for _ in range(3000):
             threading.Event().wait(0.01)
     assert checkpointer.emergency_save.call_count == 1

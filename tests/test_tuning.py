@@ -95,7 +95,9 @@ def test_an_older_command_line_works_and_its_folders_are_submissions(corpus, fam
     model = AutoModelForCausalLM.from_pretrained("run/latest", dtype="auto")
     assert (model.dtype, model.config.model_type) == (torch.bfloat16, family)
     generation = json.loads(Path("run/latest/generation_config.json").read_text())
-    assert {"do_sample": False, "repetition_penalty": 1.2, "max_new_tokens": 100}.items() <= generation.items()
+    sn38 = {"do_sample": False, "max_new_tokens": 100} if family.startswith("sn38-") else {}
+    assert ({"repetition_penalty": 1.2} | sn38).items() <= generation.items()
+    assert ("max_new_tokens" in generation) == bool(sn38)
     assert len(column(read_log("run"), "probes/median")) == 4
     assert "gates: up to 2022 (at least 70%) 0% known, FAIL" in capsys.readouterr().out
 
