@@ -3457,7 +3457,7 @@ def expected_flops(device: torch.device, width: int) -> float:
 
 
 # Ranks: what the processes of one run tell each other =================================================================
-_timeout = timedelta(minutes=timeout_min)  # as `read_settings` last read it
+_timeout = timedelta(hours=2)  # `read_settings` sets it to `timeout_min`
 
 
 def rank() -> int:

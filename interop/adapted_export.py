@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ def plan_adapted_export(model: Adapter, dtype: torch.dtype) -> AdaptedExport:
     return export._replace(config=config)
 
 
-@cache
+@lru_cache
 def _warn_once(text: str) -> None:
     """A run exports at every save."""
     core.warn(text)

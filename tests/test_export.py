@@ -10,7 +10,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import core
 from interop.export import write_hf_folder
 from loaders.bpe import train_bpe
-from tests.helpers import SCRIPTS, assert_same_logits, edit_json, hf_folder, open_model, sampled, some_ids, train
+from tests.helpers import (
+    BYTES,
+    SCRIPTS,
+    assert_same_logits,
+    edit_json,
+    hf_folder,
+    lively_model,
+    open_model,
+    sampled,
+    some_ids,
+    train,
+)
 from tests.test_import import LLAMA3, OLDER, SAMPLES, assert_reference_logits
 from tools import export
 
@@ -102,3 +113,10 @@ def test_a_failed_export_leaves_the_earlier_one_and_no_litter():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert Path("exported/model.safetensors").read_bytes() == before
     assert sorted(path.name for path in Path().iterdir()) == ["exported", "hf"]
+
+
+def test_a_weight_that_no_stock_model_has_is_never_left_out():
+    model = lively_model(vocab_size=259)
+    model.layers[0].gate = torch.nn.Parameter(torch.ones(1))
+    with pytest.raises(core.UserError, match=r"no stock model has the weight layers\.0\.gate"):
+        write_hf_folder(model, BYTES, Path("folder"))
