@@ -17,7 +17,14 @@ from interop.long_context import stretch_rope
 from interop.lora_saves import IF_BASE_IS_GONE, merge_into_base
 from interop.nanogpt import convert_nanogpt, is_nanogpt
 from interop.older_formats import convert_older, read_any_checkpoint
-from interop.peft_import import PEFT_CONFIG, PEFT_WEIGHTS, merge_peft, read_peft_config, read_peft_weights
+from interop.peft_import import (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    merge_peft,
+    peft_tokenizer,
+    read_peft_config,
+    read_peft_weights,
+)
 from interop.stock import is_stock
 from interop.tokenizer_files import attach_tokenizer, find_tokenizer, load_tokenizer
 
@@ -120,10 +127,7 @@ def _from_peft_folder(name: str, folder: Path, settings: Settings, request: _Req
         base = _open_base(base_name, folder, settings, request, remedy)
     with parsing(folder / PEFT_CONFIG):
         merge_peft(base.model, config, layers)
-    tokenizer = find_tokenizer(folder)
-    if tokenizer and base.tokenizer and not (folder / "generation_config.json").is_file():  # peft saves none
-        tokenizer = replace(tokenizer, extra_stop_ids=tuple(set(base.tokenizer.stop_ids) - {tokenizer.eos_id}))
-    return base._replace(tokenizer=tokenizer or base.tokenizer, optimizer=None)
+    return base._replace(tokenizer=peft_tokenizer(folder, base.tokenizer), optimizer=None)
 
 
 def _has_own_weights(name: str, folder: Path) -> bool:

@@ -63,15 +63,20 @@ def card_facts(name: str, loaded: core.Pretrained) -> CardFacts:
     return CardFacts(metadata, table)
 
 
-def usage_snippet(name: str, loaded: core.Pretrained, import_module: str = "", load_model: str = "") -> str:
-    """Python that generates from the folder or Hub id `name`. `load_model` replaces the lines that set `model`."""
+def usage_snippet(name: str, loaded: core.Pretrained, import_module: str = "", is_adapter: bool = False) -> str:
+    """Python that generates from the folder or Hub id `name`."""
     model, tokenizer = loaded.model, loaded.required_tokenizer(name)
     arguments = dumps(name, ensure_ascii=False) + (", trust_remote_code=True" if getattr(model, "code", None) else "")
-    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+    imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    loading = f"model = AutoModelForCausalLM.from_pretrained({arguments})"
+    if is_adapter:  # peft would keep the base's stop tokens
+        imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer, GenerationConfig"
+        loading = loading.replace("AutoModel", "AutoPeftModel", 1)
+        loading += f"\nmodel.generation_config = GenerationConfig.from_pretrained({arguments})"
+    lines = [imports, ""]
     if package := import_module or ("sn38.architectures" if _model_type(model).startswith("sn38-") else ""):
         lines[1:] = [f"import {package}", "", f'getattr({package}, "register_all", lambda: None)()']
-    lines.append(f"tokenizer = AutoTokenizer.from_pretrained({arguments})")
-    lines.append(load_model or f"model = AutoModelForCausalLM.from_pretrained({arguments})")
+    lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})", loading]
     prompt = dumps(tokenizer.decode([0]) if is_character_vocabulary(tokenizer) else "Hello")
     if tokenizer.chat_template:
         options = 'add_generation_prompt=True, return_dict=True, return_tensors="pt"'

@@ -18,11 +18,6 @@ from interop.peft_import import PEFT_CONFIG, PEFT_PREFIX, PEFT_ROWS, PEFT_WEIGHT
 from interop.tokenizer_files import standalone_definition, tokenizer_config
 from interop.vocabulary import vocabulary_weights
 
-PEFT_USAGE = """from peft import AutoPeftModelForCausalLM
-from transformers import GenerationConfig
-
-model = AutoPeftModelForCausalLM.from_pretrained({name})
-model.get_base_model().generation_config = GenerationConfig.from_pretrained({name})  # has the stop tokens"""
 _ROPE_KEYS = ("rope_theta", "yarn")
 
 

@@ -14,6 +14,7 @@ import core
 from core import UserError
 from interop.adapter import Adapter
 from interop.hub import locate, read_json, read_tensors, refuse_lfs_pointer
+from interop.tokenizer_files import find_tokenizer
 from interop.vocabulary import grow_vocabulary
 
 PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
@@ -31,6 +32,7 @@ _KNOWN_VALUES: dict[str, tuple[Any, ...]] = {
     "revision": ("main",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # PiSSA and its like also change the base
 }
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _MERGE_FIRST = "merge it with peft's merge_and_unload(), save that, and name its folder"
 _PEFT_KEY = re.compile(rf"(.+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|{PEFT_ROWS}|(?:base_layer\.)?(?:weight|bias))")
 
@@ -62,6 +64,17 @@ def read_peft_weights(name: str) -> dict[str, dict[str, Tensor]]:
     if not layers:
         raise UserError(f"{path} is empty, so the base would answer: save the adapter again.")
     return layers
+
+
+def peft_tokenizer(folder: Path, of_base: core.Tokenizer | None) -> core.Tokenizer | None:
+    """peft saves no generation config. So the base's stop tokens count too, and the template's end of a turn."""
+    tokenizer = find_tokenizer(folder) or of_base
+    if tokenizer is None:
+        return None
+    template = tokenizer.chat_template or ""
+    ends = [number for number, token in tokenizer.special_tokens.items() if token in _TURN_ENDS and token in template]
+    stops = dict.fromkeys([*tokenizer.stop_ids, *(of_base.stop_ids if of_base else []), *ends])
+    return replace(tokenizer, extra_stop_ids=tuple(number for number in stops if number != tokenizer.eos_id))
 
 
 @torch.no_grad()

@@ -113,7 +113,10 @@ def test_peft_gives_an_exported_adapters_logits_and_so_do_we(family, tied, form,
     assert_same_logits(logits_of("adapter", ids), expected)
     greedy = {"prompt": "the", "temperature": 0, "max_new_tokens": 5}
     assert sampled(capsys, ckpt="adapter", **greedy) == sampled(capsys, ckpt="out", **greedy)
-    assert open_model("adapter").tokenizer.stop_ids == open_model("out").tokenizer.stop_ids
+    stop_ids = open_model("out").tokenizer.stop_ids
+    assert snippet["model"].get_base_model().generation_config.eos_token_id == (stop_ids if form == "chat" else 0)
+    Path("adapter/generation_config.json").unlink()  # as when peft saves it again
+    assert open_model("adapter").tokenizer.stop_ids == stop_ids
 
 
 def test_what_an_adapter_cannot_hold_is_refused():

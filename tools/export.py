@@ -6,7 +6,6 @@ python -m tools.export --ckpt=out/lora/best.pt --out=my-adapter --adapter
 python -m tools.export --ckpt=out/best.pt --out=my-model --push_to_hub=user/my-model
 """
 
-from json import dumps
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +21,7 @@ from interop.load import checkpoint_in, load_model
 from interop.lora_saves import saved_adapters
 from interop.model_card import card_facts, card_for, is_replaceable_card, usage_snippet
 from interop.older_formats import read_any_checkpoint
-from interop.peft_export import PEFT_USAGE, peft_adapter, write_peft_folder
+from interop.peft_export import peft_adapter, write_peft_folder
 from interop.publish import check_push, push_export
 from interop.stock import is_stock
 from interop.tokenizer_files import pad_stand_in
@@ -106,7 +105,7 @@ def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, sett
     config, weights = peft_adapter(saved, loaded.model, base.model, base_name)
     name, facts = settings.push_to_hub or out.resolve().name, card_facts(settings.ckpt, loaded)
     facts.metadata["library_name"] = "peft"
-    usage = usage_snippet(name, loaded, settings.import_module, PEFT_USAGE.format(name=dumps(name)))
+    usage = usage_snippet(name, loaded, settings.import_module, is_adapter=True)
     weights = {key: weight.to(dtype) for key, weight in weights.items()}
     write_peft_folder(config, weights, loaded, out, card_for(out, name, facts, usage))
     if "trainable_token_indices" in config:
