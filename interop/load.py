@@ -14,7 +14,7 @@ from interop.files import parsing
 from interop.hub import SMALL_FILES, locate, looks_like_hub_id, read_json, refuse_lfs_pointer, weight_files
 from interop.llama_family import from_hf_config, load_llama
 from interop.long_context import stretch_rope
-from interop.lora_saves import IF_BASE_IS_GONE, merge_into_base
+from interop.lora_saves import IF_BASE_IS_GONE, base_of, merge_into_base
 from interop.nanogpt import convert_nanogpt, is_nanogpt
 from interop.older_formats import convert_older, read_any_checkpoint
 from interop.peft_import import (
@@ -97,7 +97,7 @@ def _open_model(name: str, settings: Settings, request: _Request) -> Pretrained:
 
 def _with_base_weights(saved: dict[str, Any], path: Path, settings: Settings, request: _Request) -> dict[str, Any]:
     """A checkpoint that holds LoRA's weights alone, made whole."""
-    name = request.moved_base or saved["lora"]["base"]
+    name = request.moved_base or base_of(saved)
     base = _open_base(name, path, settings, request, IF_BASE_IS_GONE)
     merge_into_base(base.model, saved, name)
     return saved | {"model": base.model.network.state_dict()}

@@ -18,11 +18,19 @@ def note_base(model: core.LanguageModel, base: str, changed_tokens: Iterable[int
     """Lets saves leave out the frozen weights. They keep the vocabulary rows that differ from the base's."""
     tokens = sorted(set(changed_tokens))
     model.lora_base = {
-        "base": str(Path(base).resolve()) if Path(base).exists() else base,
+        "base": base,
+        "base_path": str(Path(base).resolve()) if Path(base).exists() else None,  # None for a Hub id
         "digest": _digest_of_frozen(model),
         "tokens": tokens,
         "rows": {name: _exact(model, weight)[tokens] for name, weight in vocabulary_weights(model).items() if tokens},
     }
+
+
+def base_of(saved: Mapping[str, Any]) -> str:
+    """Its Hub id or its path, or nothing if the save does not tell. A project may have moved, with its base in it."""
+    given, path = (saved.get("lora", {}).get(key) or "" for key in ("base", "base_path"))
+    has_moved = not Path(path).exists() and Path(given).exists()
+    return given if has_moved or not path else path
 
 
 @torch.no_grad()

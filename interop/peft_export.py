@@ -22,9 +22,10 @@ _ROPE_KEYS = ("rope_theta", "yarn")
 
 
 def peft_adapter(
-    saved: Mapping[str, Any], tuned: core.LanguageModel, base: core.LanguageModel, base_name: str
+    saved: Mapping[str, Any], loaded: core.Pretrained, base: core.LanguageModel, base_name: str
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """adapter_config.json and the weights. Vocabulary rows that differ from the base's become trainable tokens."""
+    tuned, n_tokens = loaded.model, loaded.required_tokenizer("the checkpoint").size
     if any(tuned.describe().get(key) != base.describe().get(key) for key in _ROPE_KEYS):
         raise UserError("the run changed its base's RoPE, which an adapter cannot hold: leave out --adapter.")
     adapters = saved_adapters(saved)
@@ -38,7 +39,7 @@ def peft_adapter(
         old = base.network.get_parameter(name)
         changed = (weight[: len(old)] != old).reshape(len(old), -1).any(1).nonzero()[:, 0].tolist()
         layer = _hf_name(tuned, name.rpartition(".")[0])
-        if ids := [*changed, *range(len(old), len(weight))]:
+        if ids := [*changed, *range(len(old), min(len(weight), n_tokens))]:
             if weight.ndim == 1:  # peft trains rows of matrices only
                 weights[f"{layer}.bias"] = weight.detach()
             else:

@@ -17,3 +17,12 @@ def is_stock(model: core.LanguageModel, trained_with: Sequence[float] | None = N
         return True
     fingerprint = model.fingerprint() if trained_with is None else trained_with
     return core.same_fingerprint(fingerprint, _STOCK_FINGERPRINTS[model.config.qk_norm])
+
+
+def refuse_edited(loaded: core.Pretrained, name: str) -> None:
+    if loaded.is_hugging_face or is_stock(loaded.model, loaded.fingerprint):
+        return
+    cause = f"{name} was trained with edited layers"
+    if loaded.fingerprint is None:
+        cause = f"the model's code is edited, and {name} does not tell which code trained it"
+    raise core.UserError(f"{cause}. Other runtimes would compute the stock model: run this one with sample.py.")

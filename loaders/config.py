@@ -114,8 +114,8 @@ def _read_config(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         kind = "JSON" if path.suffix.lower() == ".json" else "TOML"
         raise UserError(f"{path} is not valid {kind} ({core.first_line(error)}): mend it.") from None
-    if not isinstance(values, dict):
-        raise UserError(f'{path} holds no settings: write them as {{"lr": 0.001}}.')
+    if not isinstance(values, dict) or not values:
+        raise UserError(f'{path} holds no settings: write them as lr = 0.001, or in JSON as {{"lr": 0.001}}.')
     for name, value in values.items():
         if (isinstance(value, dict) and name not in ("versions", "left_open")) or name == "help":
             raise UserError(f"in {path}, {name} is no plain setting: give each at the top level, as its flag has it.")

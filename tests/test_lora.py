@@ -29,7 +29,9 @@ from tests.helpers import (
     prose,
     read_log,
     sampled,
+    small_tokenizer,
     some_ids,
+    train,
     untimed,
     write_jsonl,
 )
@@ -77,6 +79,14 @@ def test_periodic_saves_hold_only_what_is_trained_and_the_last_best_pt_stands_al
             export.main(ckpt=ckpt, base="merged", out="wrong", adapter=adapter)
 
 
+def test_a_project_may_move_with_its_base_in_it(monkeypatch):
+    hf_folder("here/hf", "llama")
+    monkeypatch.chdir("here")
+    cpt.main(**LORA | {"data": "../a.jsonl", "max_steps": 1})
+    Path.cwd().rename("../there")
+    assert_same_logits(*(logits_of(f"out/{name}.pt", some_ids(1, 9)) for name in ("last", "best")))
+
+
 def test_an_earlier_best_pt_is_made_whole_with_its_own_adapters(monkeypatch):
     hf_folder("hf", "gpt2")
     losses = iter([5.0, 1.0, 2.0])
@@ -117,6 +127,18 @@ def test_peft_gives_an_exported_adapters_logits_and_so_do_we(family, tied, form,
     assert snippet["model"].get_base_model().generation_config.eos_token_id == (stop_ids if form == "chat" else 0)
     Path("adapter/generation_config.json").unlink()  # as when peft saves it again
     assert open_model("adapter").tokenizer.stop_ids == stop_ids
+
+
+def test_an_adapter_of_our_own_checkpoint_loads_over_its_export(text, capsys):
+    small_tokenizer(".")
+    train(text, out="ours", max_steps=2, vocab_size=320, tokenizer="tokenizer.json")
+    cpt.main(**LORA | {"base": "ours"})
+    export.main(ckpt="out", out="adapter", adapter=True)
+    assert "peft cannot open the base" in capsys.readouterr().err
+    export.main(ckpt="ours", out="hf", dtype="f32")  # without the 20 rows of padding
+    export.main(ckpt="out", out="adapter", adapter=True, base="hf")
+    model, ids = peft.AutoPeftModelForCausalLM.from_pretrained("adapter"), some_ids(1, 9)
+    assert_same_logits(model(ids).logits, logits_of("out", ids)[..., :300])
 
 
 def test_what_an_adapter_cannot_hold_is_refused():

@@ -70,6 +70,7 @@ def test_flags_override_a_file(tokens, name, content, encoding):
         ("a.toml", "data = books/", r"not valid TOML \(.*line 1"),
         ("a.yaml", "lr: 1", "not valid TOML"),
         ("a.json", "[1]", "holds no settings"),
+        ("a.toml", "\n", "holds no settings"),
         ("b.json", None, "there is no file --config=b.json"),
     ],
 )

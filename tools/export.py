@@ -18,12 +18,13 @@ from interop.export import write_hf_folder
 from interop.gguf_file import write_gguf
 from interop.hub import looks_like_hub_id
 from interop.load import checkpoint_in, load_model
-from interop.lora_saves import saved_adapters
+from interop.lora_saves import base_of, saved_adapters
 from interop.model_card import card_facts, card_for, is_replaceable_card, usage_snippet
 from interop.older_formats import read_any_checkpoint
 from interop.peft_export import peft_adapter, write_peft_folder
+from interop.peft_import import PEFT_CONFIG
 from interop.publish import check_push, push_export
-from interop.stock import is_stock
+from interop.stock import refuse_edited
 from interop.tokenizer_files import pad_stand_in
 from loaders.templates import named_templates
 
@@ -58,11 +59,7 @@ def main(**overrides: Any) -> None:
         check_push(settings.push_to_hub)
     loaded = load_model(settings.ckpt, settings, moved_base=settings.base)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
-    if not loaded.is_hugging_face and not is_stock(loaded.model, loaded.fingerprint):
-        cause = f"{settings.ckpt} was trained with edited layers"
-        if loaded.fingerprint is None:
-            cause = f"the model's code is edited, and {settings.ckpt} does not tell which code trained it"
-        raise UserError(f"{cause}. Other runtimes would compute the stock model: run this one with sample.py.")
+    refuse_edited(loaded, settings.ckpt)
     if is_gguf:
         write_gguf(loaded.model, tokenizer, named_templates(tokenizer.chat_template), out, dtype)
     elif settings.adapter:
@@ -88,30 +85,25 @@ def _export_folder(loaded: core.Pretrained, out: Path, dtype: torch.dtype, setti
 def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, settings: Settings) -> None:
     saved = {} if loaded.is_hugging_face else read_any_checkpoint(checkpoint_in(Path(settings.ckpt)))
     if not saved_adapters(saved):
-        remedy = (
-            "name a best.pt or last.pt of a run with --lora_rank (in format 1, its last.pt), or leave out --adapter"
-        )
+        remedy = "name a save of a run with --lora_rank (in format 1, its last.pt), or leave out --adapter"
         raise UserError(f"{settings.ckpt} holds no LoRA weights: {remedy}.")
-    base_name = settings.base or saved.get("lora", {}).get("base", "")
-    if not (Path(base_name).exists() or looks_like_hub_id(base_name)) or not base_name:
+    base_name = settings.base or base_of(saved)
+    if not base_name or not (Path(base_name).exists() or looks_like_hub_id(base_name)):
         raise UserError(
-            f"the base of {settings.ckpt} {base_name and f'({base_name}) '}is not at hand: name it as --base."
+            f"an adapter is checked against its base, and that of {settings.ckpt} is not here: give --base."
         )
     base = load_model(base_name, settings, adapted=isinstance(loaded.model, Adapter))
-    if not base.is_hugging_face:
+    if not base.is_hugging_face or Path(base_name, PEFT_CONFIG).is_file():
         core.warn(f"peft cannot open the base {base_name}: export that too, with --dtype=f32, and name it as --base.")
     if Path(base_name).exists():
         base_name = str(Path(base_name).resolve())
-    config, weights = peft_adapter(saved, loaded.model, base.model, base_name)
+    config, weights = peft_adapter(saved, loaded, base.model, base_name)
+    if "trainable_token_indices" in config:
+        core.warn("the adapter also holds vocabulary rows: for a runtime that reads none, export the merged model.")
     name, facts = settings.push_to_hub or out.resolve().name, card_facts(settings.ckpt, loaded)
     facts.metadata["library_name"] = "peft"
-    usage = usage_snippet(name, loaded, settings.import_module, is_adapter=True)
-    weights = {key: weight.to(dtype) for key, weight in weights.items()}
-    write_peft_folder(config, weights, loaded, out, card_for(out, name, facts, usage))
-    if "trainable_token_indices" in config:
-        core.warn(
-            "the adapter also holds rows of the vocabulary: for a runtime that reads none, export the merged model."
-        )
+    card = card_for(out, name, facts, usage_snippet(name, loaded, settings.import_module, is_adapter=True))
+    write_peft_folder(config, {key: weight.to(dtype) for key, weight in weights.items()}, loaded, out, card)
 
 
 if __name__ == "__main__":
