@@ -860,10 +860,11 @@ class Schedule:
     def note_step(self, lr: float) -> None:
         """If a stall has taken the time that was meant for the decay, the run cools down in a little overtime."""
         state, decay_steps = self.state, self.config.decay_fraction * self.state.step
-        is_undecayed = lr - self.min_lr > (self.config.lr - self.min_lr) * max(0.1, 4 / decay_steps)
-        state.lr = lr
+        usual_end = min(max(0.1, 4 / decay_steps), 0.5)  # a short run ends a few coarse steps above the floor
+        state.lr, is_undecayed = lr, lr - self.min_lr > usual_end * (self.config.lr - self.min_lr)
         if self.time_progress >= 1 and is_undecayed and self.config.schedule != "constant" and not state.overtime_end:
-            state.overtime_end = state.step + min(max(10, state.step // 20), 100)
+            in_a_tenth = self.plan.limit_s / 10 / max(state.step_s, 1e-9)  # of the limit
+            state.overtime_end = state.step + int(min(max(10, state.step // 20), 100, in_a_tenth))
 
     def note_val_loss(self, val_loss: float) -> None:
         if val_loss < self.state.best_loss:
@@ -1289,7 +1290,8 @@ def _publish_settings(run: Run) -> dict[str, Any]:
     derived |= {"prime": run.model._is_primed} if run.step else {}
     published = {name: value for name, value in derived.items() if name in vars(run.settings)}
     vars(run.settings).update(published)
-    _on_rank_0(partial(folder.write_settings, vars(run.settings), run.device))
+    if not (run._is_finished and _from_rank_0((folder.path / "settings.json").exists())):  # that is the run's record
+        _on_rank_0(partial(folder.write_settings, vars(run.settings), run.device))
     run.checkpointer.kept["settings"] = dumps(vars(run.settings))
     return published
 
@@ -2002,6 +2004,9 @@ class RunFolder:
             with suppress(OSError, ValueError):  # format 1 kept them only in the file
                 beside = self.resumed_from.with_name("settings.json")
                 self.earlier_settings = loads(saved["resume"].get("settings") or beside.read_bytes())
+            cooldown, last_step = self.config.cooldown_steps, self.config.max_steps
+            if cooldown and saved["step"] + cooldown != last_step and not self.earlier_settings.get("cooldown_steps"):
+                raise UserError(f"{self.resumed_from} has just been saved again: retry, or branch from a snapshot.")
         self._check()
         self._take_lock()  # not sooner: a run that is refused leaves nothing behind
         return saved

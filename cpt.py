@@ -10,7 +10,7 @@ try:
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from interop.load import check_size, load_base
-    from interop.lora_saves import make_best_whole
+    from interop.lora_run import link_base, make_best_whole
     from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
     from loaders.config import read_run_settings
@@ -122,6 +122,7 @@ def main(**overrides: Any) -> None:
     model = for_tuning(start.model, settings)
     step_folders = plan_step_folders(settings, budget_steps(settings, mix))
     with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
+        link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         if run.step == 0:
             run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
         for _step in run:

@@ -13,7 +13,7 @@ try:
     from core import Count, Positive, Settings, Share, UpToOne, UserError
     from interop.hub import read_json
     from interop.load import load_base
-    from interop.lora_saves import make_best_whole
+    from interop.lora_run import link_base, make_best_whole
     from interop.packed_attention import for_tuning
     from loaders.config import read_run_settings
     from loaders.mixing import Mix
@@ -140,6 +140,7 @@ def main(**overrides: Any) -> None:
     model = for_tuning(start.model, settings)
     snapshots = 0 if settings.lora_rank else settings.rounds or 10  # LoRA's take next to no room
     with core.Run(model, tokenizer, mix, settings, snapshots=snapshots, background_saves=True) as run:
+        link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         if run.step == 0:
             run.record(mix.evaluate(run))
         for step in run:

@@ -13,7 +13,7 @@ try:
     from evals.probes import read_probes, score_probes
     from interop.end_of_turn import teach_end_of_turn
     from interop.load import check_size, load_base
-    from interop.lora_saves import make_best_whole
+    from interop.lora_run import link_base, make_best_whole
     from interop.packed_attention import for_tuning
     from interop.step_folders import plan_step_folders
     from interop.vocabulary import welcome_tokens
@@ -141,8 +141,8 @@ def main(**overrides: Any) -> None:
     model, chat = for_tuning(start.model, settings, new_tokens), ChatFormat(tokenizer, settings.allow_special)
     step_folders = plan_step_folders(settings, budget_steps(settings, mix))
     with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
-        if settings.lora_rank:
-            teach_end_of_turn(run)
+        link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
+        teach_end_of_turn(run)
         if run.step == 0:
             run.record(mix.evaluate(run) | score_probes(run, probes, settings))
         for _step in run:

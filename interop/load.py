@@ -97,7 +97,7 @@ def _open_model(name: str, settings: Settings, request: _Request) -> Pretrained:
 
 def _with_base_weights(saved: dict[str, Any], path: Path, settings: Settings, request: _Request) -> dict[str, Any]:
     """A checkpoint that holds LoRA's weights alone, made whole."""
-    name = request.moved_base or base_of(saved)
+    name = request.moved_base or base_of(saved, path)
     base = _open_base(name, path, settings, request, IF_BASE_IS_GONE)
     merge_into_base(base.model, saved, name)
     return saved | {"model": base.model.network.state_dict()}

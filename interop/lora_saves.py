@@ -26,8 +26,15 @@ def note_base(model: core.LanguageModel, base: str, changed_tokens: Iterable[int
     }
 
 
-def base_of(saved: Mapping[str, Any]) -> str:
+def linked_base(folder: Path, identity: Mapping[str, Any]) -> Path:
+    """Where an unfinished run keeps links to its base's files."""
+    return folder / f"lora_base_{identity['base']}"
+
+
+def base_of(saved: Mapping[str, Any], checkpoint: Path) -> str:
     """Its Hub id or its path, or nothing if the save does not tell. A project may have moved, with its base in it."""
+    if (linked := linked_base(checkpoint.parent, saved["run"])).is_dir():
+        return str(linked)
     given, path = (saved.get("lora", {}).get(key) or "" for key in ("base", "base_path"))
     has_moved = not Path(path).exists() and Path(given).exists()
     return given if has_moved or not path else path
@@ -84,24 +91,3 @@ def merge_into_base(base: core.LanguageModel, saved: Mapping[str, Any], base_nam
         raise UserError(f"{base_name} has other weights than this LoRA was trained on: {IF_BASE_IS_GONE}.")
     for name, change in lora_changes(base, saved):
         base.network.get_parameter(name).add_(change)
-
-
-def make_best_whole(run: core.Run) -> None:
-    """After the last step, adds the merged weights to best.pt, so that the run's result no longer needs its base."""
-    best, checkpointer = run.checkpointer.folder.path / "best.pt", run.checkpointer
-    checkpointer.wait()
-    if not run.model.lora_base or core.rank() > 0 or not best.is_file():
-        return
-    saved = core.read_checkpoint(best, mmap=False)
-    if saved["model"]:
-        return
-    trained = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
-    latest = {name: weight.data for name, weight in trained.items()}
-    with checkpointer.lock:  # or a signal could save best.pt's adapters as last.pt's
-        try:
-            for name, weight in trained.items():
-                weight.data = saved["lora"]["weights"][name].to(weight.device)
-            checkpointer.save(best, whole=True, step=saved["step"], val_loss=saved["val_loss"])
-        finally:
-            for name, weight in trained.items():
-                weight.data = latest[name]

@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from json import dumps, loads
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,12 @@ def read_run_settings(recipe: str, flags: Mapping[str, Any]) -> Settings:
 
 def _with_file(recipe: str, flags: Mapping[str, Any], path: Path) -> Settings:
     """A run's settings.json repeats that run. With a flag that changes it, the defaults follow, as they first did."""
-    values = loads(core.text_of_rank_0(dumps(_read_config(path), default=str) if core.rank() == 0 else ""))
+    values = _read_on_rank_0(partial(_read_config, path))
     if "versions" in values:
+        if "left_open" not in values:
+            core.warn(f"{path} is from an older release: defaults that it does not list may have changed since.")
+        if values.pop("checkpoint_path", ""):
+            core.warn(f"the checkpoint_path in {path} is left out, since it holds that run's model.")
         values = _of_a_run(values, flags, is_repeat=all(name in _CHANGE_NO_RESULT for name in flags))
     return _under_flags(recipe, values, flags, path)
 
@@ -53,21 +57,39 @@ def _with_stored(recipe: str, flags: Mapping[str, Any], settings: Settings) -> S
         source = Path(settings.resume_from)
         source = source if source.is_dir() else source.parent
         folders = [*folders, source] if core.saves_in(folders[0]) and not settings.overwrite else [source]
-    paths = [folder / "settings.json" for folder in folders if core.rank() == 0]
-    found = [(str(path), _read_config(path)) for path in paths if path.is_file()]
-    path, stored = loads(core.text_of_rank_0(dumps(found[0] if found else ("", {}))))
-    if "versions" not in stored:
-        return settings
+    path, stored = _read_on_rank_0(partial(_first_stored, folders))
+    found_its_data = "data" in stored.get("left_open", ["data"]) and not stored.get("sources")
+    if "versions" not in stored or (found_its_data and not {"out", "resume_from"} & flags.keys()):
+        return settings  # it may be the whole command again, with constants that were edited since
     values = _of_a_run(stored, flags, is_repeat=False)
     if settings.overwrite and not any(values.get(name) for name in _DATA_SETTINGS):
         return settings  # that run found its data by itself, so this may be a whole command
     if unsaid := [f"--{name}={values[name]}" for name in _NEVER_IMPLIED if values.get(name) and name not in flags]:
         raise UserError(f"the run in {Path(path).parent} was given {' '.join(unsaid)}: if you trust it, give it again.")
     values["out"] = settings.out
-    if not settings.overwrite:
-        values.pop("resume_from", None)  # it has saves of its own by now, and the old folder may be gone
-    core.say(f"settings  from {path}")
+    if not Path(values.get("resume_from", "")).exists():
+        values.pop("resume_from")  # it has saves of its own by now
+    has_moved = Path(stored.get("out", "")).resolve() != Path(path).parent.resolve()
+    core.say(f"settings  from {path}" + (", whose paths start where the run was launched" if has_moved else ""))
     return _under_flags(recipe, values, flags, Path(path))
+
+
+def _first_stored(folders: Sequence[Path]) -> tuple[str, dict[str, Any]]:
+    paths = [folder / "settings.json" for folder in folders if (folder / "settings.json").is_file()]
+    return (str(paths[0]), _read_config(paths[0])) if paths else ("", {})
+
+
+def _read_on_rank_0(read: Callable[[], Any]) -> Any:
+    """Nodes need share no folder. A refusal ends all ranks: srun would leave the others waiting."""
+    answer = {}
+    try:
+        answer = {"result": read()} if core.rank() == 0 else {}
+    except UserError as error:
+        answer = {"refusal": str(error)}
+    answer = loads(core.text_of_rank_0(dumps(answer, default=str)))
+    if "refusal" in answer:
+        raise UserError(answer["refusal"])
+    return answer["result"]
 
 
 def _of_a_run(stored: Mapping[str, Any], flags: Mapping[str, Any], is_repeat: bool) -> dict[str, Any]:
@@ -137,25 +159,33 @@ def _parse_toml(content: bytes) -> dict[str, Any]:
 
 def _budget_cooldown(settings: Settings) -> None:
     """Makes the cooldown's last step the only budget, so that plans and readers need know nothing of it."""
-    source, out = Path(settings.resume_from).resolve(), Path(settings.out).resolve()
-    if settings.resume_from and out == (source if source.is_dir() else source.parent):
-        raise UserError(
-            f"a cooldown would write into the run that it branches from, {settings.out}: give another --out."
-        )
-    last_step = int(core.text_of_rank_0(str(_last_step(settings)) if core.rank() == 0 else ""))
-    vars(settings).update({name: None for name in (*_BUDGETS, "rounds") if name in vars(settings)}, max_steps=last_step)
+    last_step = _read_on_rank_0(partial(_last_step, settings))
+    budgets = {name: value for name in (*_BUDGETS, "rounds") if (value := getattr(settings, name, None))}
+    if others := [f"{name}={value}" for name, value in budgets.items() if (name, value) != ("max_steps", last_step)]:
+        core.say(f"cooldown  until step {last_step}, in place of {', '.join(others)}")
+    vars(settings).update(dict.fromkeys(budgets), max_steps=last_step, patience=0)
 
 
 def _last_step(settings: Settings) -> int:
+    out = Path("out/demo" if settings.out == "out" and getattr(settings, "demo", False) else settings.out)
     for path in core.named_saves(settings):
-        with suppress(UserError):  # `core.Run` says what is wrong with a save
+        try:
             saved = core.read_checkpoint(path)
-            earlier = loads(saved.get("resume", {}).get("settings", "{}"))
-            is_this_one = path.parent == Path(settings.out) or saved["step"] < (earlier.get("max_steps") or 0)
-            if earlier.get("cooldown_steps") == settings.cooldown_steps and is_this_one:
-                return earlier["max_steps"]
-            _warn_if_decayed(saved.get("resume", {}).get("state", {}), earlier, path)
-            return saved["step"] + settings.cooldown_steps
+        except UserError:  # `core.Run` says what is wrong with a save
+            continue
+        earlier, is_in_out = (
+            loads(saved.get("resume", {}).get("settings", "{}")),
+            path.parent.resolve() == out.resolve(),
+        )
+        is_alike = earlier.get("cooldown_steps") == settings.cooldown_steps
+        if is_alike and (is_in_out or saved["step"] < earlier["max_steps"]):  # this cooldown, under way
+            return earlier["max_steps"]
+        if is_in_out:
+            raise UserError(
+                f"a cooldown would write over the run in {out}: give that as --resume_from, and a new --out."
+            )
+        _warn_if_decayed(saved.get("resume", {}).get("state", {}), earlier, path)
+        return saved["step"] + settings.cooldown_steps
     raise UserError("--cooldown_steps goes on from a saved run: name its folder, or a snapshot, as --resume_from.")
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import peft
@@ -35,7 +36,7 @@ from tests.helpers import (
     untimed,
     write_jsonl,
 )
-from tests.processes import Job
+from tests.processes import Job, at, signalled
 from tools import export
 
 LORA = CPU | {"base": "hf", "data": "a.jsonl", "out": "out", "seq_len": 64, "global_tokens": 128, "lora_rank": 2}
@@ -77,6 +78,18 @@ def test_periodic_saves_hold_only_what_is_trained_and_the_last_best_pt_stands_al
     for adapter, ckpt in ((False, "out/last.pt"), (True, "out/best.pt")):
         with pytest.raises(core.UserError, match="merged has other weights than this LoRA was trained on"):
             export.main(ckpt=ckpt, base="merged", out="wrong", adapter=adapter)
+
+
+def test_an_unfinished_run_outlives_the_base_that_its_own_run_replaces(base):
+    flags = LORA | {"base": shutil.copytree(base.parent, "pre")}
+    cpt.main(**flags | {"out": "whole"})
+    Job("cpt", 1, at("stepping", 2, signalled(signal.SIGTERM)), **flags).wait(143)
+    expected = logits_of("out/last.pt", ids := some_ids(1, 9))
+    shutil.rmtree("pre")
+    assert_same_logits(logits_of("out/last.pt", ids), expected)
+    cpt.main(**flags | {"base": next(Path("out").glob("lora_base_*"))})
+    assert_same_logits(logits_of("out/last.pt", ids), logits_of("whole/best.pt", ids))
+    assert not list(Path("whole").glob("*lora_base*"))
 
 
 def test_a_project_may_move_with_its_base_in_it(monkeypatch):
@@ -209,6 +222,8 @@ def test_an_adapter_beside_its_base_is_applied_and_serves_as_a_base(capsys):
     cpt.main(**LORA, dry_run=True)
     cpt.main(**LORA | {"lr": 1e-9, "max_steps": 1})
     assert_same_logits(logits_of("out/last.pt", ids), model(ids).logits)
+    with pytest.raises(core.UserError, match="is an adapter itself, which peft would leave out"):
+        export.main(ckpt="out", out="second", adapter=True)
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,27 @@ def test_out_alone_runs_no_code_that_the_folder_names_and_never_the_demo(tokens)
         pretrain.main(out="run", max_steps=3)
 
 
+def test_a_command_that_trains_nothing_leaves_the_record_of_the_run(tokens):
+    train(tokens, max_steps=2, lr=0.001)
+    record = Path("out/settings.json").read_bytes()
+    pretrain.main(config="out/settings.json", lr=0.01)
+    assert Path("out/settings.json").read_bytes() == record
+
+
+def test_edited_constants_still_apply_to_a_run_that_finds_its_own_data(tokens, monkeypatch):
+    tokens.rename("data")
+    for steps in (2, 3):
+        monkeypatch.setattr(pretrain, "max_steps", steps)
+        pretrain.main(vocab_size=64, **TINY)
+        assert len(read_log()) == steps
+
+
+def test_a_mistake_in_the_file_ends_every_rank():
+    job = Job("pretrain", 2, config="nope.toml")
+    job.wait(1)
+    assert "Traceback" not in job.printed[1]
+
+
 def test_only_rank_0_needs_the_folder(tokens):
     train(tokens, max_steps=2, out="a/out", **TRUNK)
     Path("b").mkdir()
@@ -155,7 +176,8 @@ def test_a_cooldown_starts_where_the_rate_stands_and_resumes(tokens, monkeypatch
 def test_a_cooldown_that_cannot_be_is_refused(tokens, capsys):
     train(tokens, max_steps=20, keep_every=10)
     for flags, message in [
-        ({"resume_from": "out"}, "would write into the run that it branches from"),
+        ({"resume_from": "out"}, "would write over the run in out"),
+        ({"out": "out"}, "would write over the run in out"),
         ({"resume_from": "out/step_10.pt", "out": "b"}, "holds only weights: .* --keep_optimizer"),
         ({"data": tokens, "out": "b"}, "goes on from a saved run"),
     ]:
@@ -163,6 +185,28 @@ def test_a_cooldown_that_cannot_be_is_refused(tokens, capsys):
             pretrain.main(cooldown_steps=2, **flags)
     pretrain.main(cooldown_steps=2, resume_from="out", out="b")
     assert "near its floor already" in capsys.readouterr().err
+
+
+def test_a_cooldown_ends_a_run_that_ran_out_of_patience_and_can_be_repeated_after_a_resume(tokens, monkeypatch):
+    monkeypatch.setattr(core.Run, "evaluate", lambda run, _: {"val_loss": float(run.step)})
+    assert len(train(tokens, out="trunk", max_steps=9, eval_every=1, patience=2, **TRUNK)) == 3
+    pretrain.main(resume_from="trunk", cooldown_steps=4, out="first", keep_every=5, keep_optimizer=True)
+    shutil.copy("first/step_5.pt", "first/last.pt")
+    pretrain.main(out="first")
+    pretrain.main(config="first/settings.json", out="again")
+    assert load("again/last.pt")["step"] == 7
+    assert_same_weights("first/last.pt", "again/last.pt")
+
+
+def test_a_trunk_that_saves_while_the_cooldown_starts_is_noticed(tokens, monkeypatch):
+    train(tokens, out="trunk", max_steps=4, keep_every=2, keep_optimizer=True, **TRUNK)
+    Path("live").mkdir()
+    shutil.copy("trunk/step_2.pt", "live/last.pt")
+    plain = pretrain._cut_rows
+    monkeypatch.setattr(pretrain, "_cut_rows", lambda *a: shutil.copy("trunk/last.pt", "live") and plain(*a))
+    with pytest.raises(core.UserError, match="has just been saved again: retry"):
+        train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)
+    assert len(train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)) == 6
 
 
 # The ending -----------------------------------------------------------------------------------------------------------

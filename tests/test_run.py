@@ -205,6 +205,17 @@ def test_after_a_stalled_evaluation_a_timed_run_uses_its_time_and_decays(tokens,
     assert log[-1]["val_loss"]
 
 
+def test_a_stall_longer_than_the_limit_still_ends_in_a_decay(tokens, clock, monkeypatch):
+    plain, stalls = core.Run.func.evaluate, iter([200])
+    monkeypatch.setattr(core.Run.func, "evaluate", lambda *a: clock.append(clock.pop() + next(stalls, 0)) or plain(*a))
+    assert column(train(tokens, time_limit_min=3, lr=0.01), "lr")[-1] < 0.001
+
+
+def test_steps_that_are_slow_bring_no_overtime(tokens, clock):
+    train(tokens, time_limit_min=0.15, lr=0.01)
+    assert load()["step"] <= 2
+
+
 def test_the_default_warm_up_fits_a_short_time_limit(tokens, clock):
     assert max(column(train(tokens, time_limit_min=1.5, optimizer="adamw", lr=0.01), "lr")) == 0.01
 

@@ -16,7 +16,7 @@ from core import Settings, UserError
 from interop.adapter import Adapter
 from interop.export import write_hf_folder
 from interop.gguf_file import write_gguf
-from interop.hub import looks_like_hub_id
+from interop.hub import locate, looks_like_hub_id
 from interop.load import checkpoint_in, load_model
 from interop.lora_saves import base_of, saved_adapters
 from interop.model_card import card_facts, card_for, is_replaceable_card, usage_snippet
@@ -83,18 +83,22 @@ def _export_folder(loaded: core.Pretrained, out: Path, dtype: torch.dtype, setti
 
 
 def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, settings: Settings) -> None:
-    saved = {} if loaded.is_hugging_face else read_any_checkpoint(checkpoint_in(Path(settings.ckpt)))
+    path = checkpoint_in(Path(settings.ckpt))
+    saved = {} if loaded.is_hugging_face else read_any_checkpoint(path)
     if not saved_adapters(saved):
         remedy = "name a save of a run with --lora_rank (in format 1, its last.pt), or leave out --adapter"
         raise UserError(f"{settings.ckpt} holds no LoRA weights: {remedy}.")
-    base_name = settings.base or base_of(saved)
+    base_name = settings.base or base_of(saved, path)
     if not base_name or not (Path(base_name).exists() or looks_like_hub_id(base_name)):
         raise UserError(
             f"an adapter is checked against its base, and that of {settings.ckpt} is not here: give --base."
         )
     base = load_model(base_name, settings, adapted=isinstance(loaded.model, Adapter))
-    if not base.is_hugging_face or Path(base_name, PEFT_CONFIG).is_file():
-        core.warn(f"peft cannot open the base {base_name}: export that too, with --dtype=f32, and name it as --base.")
+    remedy = "export that too, with --dtype=f32, and name it as --base"
+    if (locate(base_name) / PEFT_CONFIG).is_file():
+        raise UserError(f"the base {base_name} is an adapter itself, which peft would leave out: {remedy}.")
+    if not base.is_hugging_face:
+        core.warn(f"peft cannot open the base {base_name}: {remedy}.")
     if Path(base_name).exists():
         base_name = str(Path(base_name).resolve())
     config, weights = peft_adapter(saved, loaded, base.model, base_name)
