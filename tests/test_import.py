@@ -14,7 +14,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import core
 import pretrain
@@ -212,6 +211,8 @@ def add_token_past_the_embedding(in_vocab=False):
 
 
 def test_an_added_token_past_the_embedding_is_dropped_as_gemma_3_needs(text, capsys):
+    from transformers import AutoTokenizer  # `make test-oldest` imports this file, and has none
+
     hf_folder("hf", "gemma3_text", head_dim=8)
     prompt = "the <image_soft_token>"
     expected = tokenizers.Tokenizer.from_file("hf/tokenizer.json").encode(prompt).ids
@@ -234,6 +235,8 @@ def test_an_added_token_past_the_embedding_is_dropped_as_gemma_3_needs(text, cap
 
 
 def test_chatml_takes_the_id_of_the_token_that_was_dropped():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     hf_folder("hf", "gemma3_text", head_dim=8)
     Path("hf/tokenizer.json").write_bytes(Path("hf/tokenizer.json").read_bytes().replace(b"<|im_", b"<|unused_"))
     add_token_past_the_embedding()
