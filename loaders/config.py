@@ -19,6 +19,8 @@ _DATA_SETTINGS = ("data", "sources", "demo")
 _OF_THE_LAUNCH = ("overwrite", "overwritten_by", "config", "device_name", "world_size", "versions")
 # What a repeated run chooses again, if the first one chose it: these suit the machine, or follow from the rest.
 _CHOSEN_AGAIN = ("device", "dtype", "compile", "batch_size", "grad_accum_steps", "warmup_steps", "export_hf")
+# What a run that goes on does not choose again, though another machine would give other defaults
+_KEPT_ON_ANY_MACHINE = ("seq_len", "global_tokens", "eval_tokens")
 _CHANGE_NO_RESULT = ("config", "out", "cache_dir", "overwrite", "dry_run", "device", "compile", "shard", "tracker")
 # These run code, or write outside the folder.
 _NEVER_IMPLIED = ("model", "import_module", "trust_remote_code", "checkpoint_path")
@@ -67,6 +69,8 @@ def _with_stored(recipe: str, flags: Mapping[str, Any], settings: Settings) -> S
     if unsaid := [f"--{name}={values[name]}" for name in _NEVER_IMPLIED if values.get(name) and name not in flags]:
         raise UserError(f"the run in {Path(path).parent} was given {' '.join(unsaid)}: if you trust it, give it again.")
     values["out"] = settings.out
+    if not settings.overwrite:
+        values |= {name: stored[name] for name in _KEPT_ON_ANY_MACHINE if name in stored}
     if not Path(values.get("resume_from", "")).exists():
         values.pop("resume_from")  # it has saves of its own by now
     has_moved = Path(stored.get("out", "")).resolve() != Path(path).parent.resolve()
@@ -173,10 +177,8 @@ def _last_step(settings: Settings) -> int:
             saved = core.read_checkpoint(path)
         except UserError:  # `core.Run` says what is wrong with a save
             continue
-        earlier, is_in_out = (
-            loads(saved.get("resume", {}).get("settings", "{}")),
-            path.parent.resolve() == out.resolve(),
-        )
+        earlier = loads(saved.get("resume", {}).get("settings", "{}"))
+        is_in_out = path.parent.resolve() == out.resolve()
         is_alike = earlier.get("cooldown_steps") == settings.cooldown_steps
         if is_alike and (is_in_out or saved["step"] < earlier["max_steps"]):  # this cooldown, under way
             return earlier["max_steps"]

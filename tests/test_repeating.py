@@ -10,12 +10,14 @@ import pytest
 import core
 import cpt
 import pretrain
+from loaders import plan
 from tests.helpers import (
     CPU,
     TINY,
     assert_same_weights,
     column,
     edit_json,
+    hf_folder,
     load,
     prose,
     read_log,
@@ -99,6 +101,14 @@ def test_a_resumed_run_says_that_a_flag_was_left_out(base, text, capsys):
     assert "changed" not in capsys.readouterr().out
     cpt.main(max_steps=3, **flags)
     assert "lr (was 8e-06, now 0.0001)" in capsys.readouterr().out
+
+
+def test_out_alone_keeps_what_another_machine_would_choose_otherwise(text, monkeypatch, capsys):
+    hf_folder("hf", "llama", max_position_embeddings=1024)
+    cpt.main(base="hf", data=text, out="out", max_steps=1, export_hf=False, **CPU)
+    monkeypatch.setattr(plan, "_machine", lambda _: "cuda")
+    cpt.main(out="out", max_steps=2)
+    assert "changed   max_steps (was 1, now 2)\n" in capsys.readouterr().out
 
 
 def test_out_alone_runs_no_code_that_the_folder_names_and_never_the_demo(tokens):
