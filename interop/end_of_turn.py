@@ -28,8 +28,9 @@ def teach_end_of_turn(run: core.Run) -> None:
     if core.rank() == 0:
         found = _stored_rows(run) if run.step else _fitted_row(run, run.tokenizer, note["tokens"])
     tokens, rows = core.all_gather_object(found)[0] or ([], {})
-    set_rows(model, tokens, rows)
-    note_base(model, run.settings.base, [*note["tokens"], *tokens])
+    if tokens:
+        set_rows(model, tokens, rows)
+        note_base(model, run.settings.base, [*note["tokens"], *tokens])
 
 
 def _stored_rows(run: core.Run) -> tuple[list[int], dict[str, Tensor]]:

@@ -74,11 +74,15 @@ def replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
+def is_export(folder: Path, marked: str = "config.json") -> bool:
+    return EXPORT_MARK.items() <= read_json(folder / marked).items()
+
+
 def refuse_other_files(folder: Path, ours: list[str], marked: str = "config.json") -> None:
     if folder.is_file():
         raise UserError(f"{folder} is a file: give a folder as --out.")
     names = sorted(path.name for path in folder.glob("*") if path.name != ".DS_Store")
-    exported = EXPORT_MARK.items() <= read_json(folder / marked).items()
+    exported = is_export(folder, marked)
     if others := [name for name in names if not exported or name not in ours]:
         raise UserError(f"{folder} holds other files, such as {others[0]}, and stays as it is: give another --out.")
 
@@ -107,24 +111,39 @@ def _write_files(
     ids = defaults | {"pad_token_id": tokenizer.pad_id}  # in config.json, that row would get no gradient
     if adapted:
         adapted.module.save_pretrained(folder, state_dict=weights, max_shard_size=2**60)
-        config, files = dict(adapted.config), {Path(name).name: text for name, text in model.code.items()}
+        config = dict(adapted.config)
+        write_texts({Path(name).name: text for name, text in model.code.items()}, folder)
         if model.vocab_size > tokenizer.size:
             defaults["suppress_tokens"] = list(range(tokenizer.size, model.vocab_size))
     else:
-        with core.needs("exporting", "pip install safetensors"):
-            from safetensors.torch import save_file
-        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-        config, files = to_hf_config(model.config) | ids | {"vocab_size": tokenizer.size}, {}
+        write_safetensors(weights, folder / "model.safetensors")
+        config = to_hf_config(model.config) | ids | {"vocab_size": tokenizer.size}
     config.pop("dtype", None)
     documents = {
         "config.json": config | {"torch_dtype": str(dtype).removeprefix("torch.")} | EXPORT_MARK,
         "generation_config.json": defaults | dict(generation),
-        "tokenizer_config.json": tokenizer_config(tokenizer, model.context),
     }
-    files |= {name: dumps(content, indent=2) + "\n" for name, content in documents.items()}
-    if card:
-        files["README.md"] = card
-    for name, text in (files | {"tokenizer.json": standalone_definition(tokenizer)}).items():
-        (folder / name).write_text(text, encoding="utf-8")
+    write_texts(export_texts(documents, tokenizer, model.context, card), folder)
     if adapted:
         write_base_files(adapted.base_files, tokenizer, folder)
+
+
+def export_texts(documents: Mapping[str, Any], tokenizer: core.Tokenizer, context: int, card: str) -> dict[str, str]:
+    """By name: those JSON documents, the tokenizer's files, and any model card."""
+    documents = {**documents, "tokenizer_config.json": tokenizer_config(tokenizer, context)}
+    files = {name: dumps(content, indent=2) + "\n" for name, content in documents.items()}
+    files["tokenizer.json"] = standalone_definition(tokenizer)
+    if card:
+        files["README.md"] = card
+    return files
+
+
+def write_texts(files: Mapping[str, str], folder: Path) -> None:
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def write_safetensors(weights: dict[str, torch.Tensor], path: Path) -> None:
+    with core.needs("exporting", "pip install safetensors"):
+        from safetensors.torch import save_file
+    save_file(weights, path, metadata={"format": "pt"})

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import core
-from interop.export import EXPORT_MARK
-from interop.hub import read_json
+from interop.export import is_export
 from interop.load import checkpoint_in
 from interop.lora_saves import linked_base
 
@@ -19,13 +18,12 @@ def link_base(run: core.Run) -> None:
         return
     base, folder = checkpoint_in(Path(run.settings.base)), run.checkpointer.folder
     linked, unfinished = linked_base(folder.path, folder.identity), folder.path / ".lora_base.tmp"
-    is_export = EXPORT_MARK.items() <= read_json(base / "config.json").items()
     is_checkpoint = base.is_file() and (base.parent / "settings.json").is_file() and base.name in ("best.pt", "last.pt")
-    if linked.exists() or not (is_export or is_checkpoint):
+    if linked.exists() or not (is_checkpoint or is_export(base)):
         return
     with suppress(OSError):  # another disk, or one without links
         unfinished.mkdir(exist_ok=True)
-        for file in base.iterdir() if is_export else [base]:
+        for file in [base] if is_checkpoint else base.iterdir():
             os.link(file.resolve(), unfinished / file.name)
         unfinished.rename(linked)
     shutil.rmtree(unfinished, ignore_errors=True)

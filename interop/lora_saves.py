@@ -17,12 +17,13 @@ IF_BASE_IS_GONE = "restore that base, or name a copy of it to tools.export as --
 def note_base(model: core.LanguageModel, base: str, changed_tokens: Iterable[int]) -> None:
     """Lets saves leave out the frozen weights. They keep the vocabulary rows that differ from the base's."""
     tokens = sorted(set(changed_tokens))
+    tables = vocabulary_weights(model) if tokens else {}
     model.lora_base = {
         "base": base,
         "base_path": str(Path(base).resolve()) if Path(base).exists() else None,  # None for a Hub id
         "digest": _digest_of_frozen(model),
         "tokens": tokens,
-        "rows": {name: _exact(model, weight)[tokens] for name, weight in vocabulary_weights(model).items() if tokens},
+        "rows": {name: _exact(model, weight)[tokens] for name, weight in tables.items()},
     }
 
 

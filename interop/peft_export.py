@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from json import dumps
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,17 @@ from torch import Tensor, nn
 import core
 from core import UserError
 from interop.adapter import Adapter
-from interop.export import EXPORT_MARK, generation_defaults, refuse_other_files, replace_folder
+from interop.export import (
+    EXPORT_MARK,
+    export_texts,
+    generation_defaults,
+    refuse_other_files,
+    replace_folder,
+    write_safetensors,
+    write_texts,
+)
 from interop.lora_saves import IF_BASE_IS_GONE, lora_changes, saved_adapters
 from interop.peft_import import PEFT_CONFIG, PEFT_PREFIX, PEFT_ROWS, PEFT_WEIGHTS
-from interop.tokenizer_files import standalone_definition, tokenizer_config
 from interop.vocabulary import vocabulary_weights
 
 _ROPE_KEYS = ("rope_theta", "yarn")
@@ -86,17 +92,12 @@ def write_peft_folder(
     documents = {
         PEFT_CONFIG: config,
         "generation_config.json": generation_defaults(tokenizer) | EXPORT_MARK,  # peft warns of a key that it lacks
-        "tokenizer_config.json": tokenizer_config(tokenizer, loaded.model.context),
     }
-    files = {name: dumps(content, indent=2) + "\n" for name, content in documents.items()}
-    files |= {"tokenizer.json": standalone_definition(tokenizer), "README.md": card}
+    files = export_texts(documents, tokenizer, loaded.model.context, card)
     refuse_other_files(folder.resolve(), [*files, PEFT_WEIGHTS], marked="generation_config.json")
     replace_folder(folder.resolve(), partial(_write_peft_files, files, weights))
 
 
 def _write_peft_files(files: Mapping[str, str], weights: dict[str, Tensor], folder: Path) -> None:
-    with core.needs("exporting", "pip install safetensors"):
-        from safetensors.torch import save_file
-    save_file(weights, folder / PEFT_WEIGHTS, metadata={"format": "pt"})
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+    write_safetensors(weights, folder / PEFT_WEIGHTS)
+    write_texts(files, folder)
