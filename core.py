@@ -261,11 +261,11 @@ class _Linear(nn.Linear):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. For one token a CPU's BLAS may use one thread, so the matrix is cut into a batch, which uses all."""
-    if not (x.is_cpu and x.numel() == x.size(-1) and x.dtype == torch.float32):
+    """`F.linear`. In decoding, a CPU's BLAS is faster with the matrix on the left, and cut up for its threads."""
+    if not (x.is_cpu and x.numel() == len(x) * x.size(-1) and len(x) <= 64 and x.dtype == torch.float32):
         return F.linear(x, weight, bias)
-    parts = weight.view(math.gcd(len(weight), 64), -1, x.size(-1))  # (parts, out / parts, in)
-    y = torch.bmm(x.view(1, -1).expand(len(parts), 1, -1), parts.mT).view(*x.shape[:-1], -1)
+    parts = weight.view(math.gcd(len(weight), 16), -1, x.size(-1))  # (parts, out / parts, in)
+    y = (parts @ x.reshape(1, len(x), -1).mT).view(-1, len(x)).T.contiguous().view(*x.shape[:-1], -1)
     return y if bias is None else y + bias.to(y.dtype)
 
 
@@ -323,8 +323,7 @@ def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = tor
     cos, sin = angles.cos(), angles.sin()
     if config.yarn:  # sharpens attention, which more keys would flatten
         cos, sin = (x * (1 + 0.1 * math.log(config.yarn[0])) for x in (cos, sin))
-    cos, sin = cos.to(dtype), sin.to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 
 def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -986,6 +985,7 @@ class Run:
     ) -> None:
         self.model, self.tokenizer, self.rows, self.settings = model, tokenizer, rows, settings
         self._own_optimizer, self._on_start, self._on_save = optimizer, on_start, on_save
+        self._best_by, self._best_sign = "val_loss", 1  # times its sign, the metric that picks best.pt is a loss
         with _explain_failures():
             self.config, identity = _configure(self, objective, has_own_optimizer=optimizer is not None)
         self.device = torch.device(self.config.device)
@@ -1054,7 +1054,7 @@ class Run:
             self._after_step()
         took, folder = timedelta(seconds=round(self.timer.elapsed_s)), self.checkpointer.folder
         finished = f"Finished at step {self.step} after {took}: {self.schedule.end_reason()}."
-        best = f" Best val_loss {folder.best_loss:.4f}, in {folder.path / 'best.pt'}."
+        best = f" Best {self._best_by} {self._best_sign * folder.best_loss:.4f}, in {folder.path / 'best.pt'}."
         self.say(finished + best if folder.best_loss < math.inf else finished)
 
     def _after_step(self) -> None:
@@ -1112,15 +1112,16 @@ class Run:
         with self.evaluating():
             return _validate(self, micro_batches(rows, range(n_rows), self.plan, self.device))
 
-    def record(self, metrics: Mapping[str, float]) -> None:
-        """Logs the metrics. A `val_loss` among them counts toward patience, and the lowest is kept as best.pt."""
+    def record(self, metrics: Mapping[str, float], best_by: str = "val_loss") -> None:
+        """Logs the metrics. `best_by` decides patience and best.pt: a "...loss" by its lowest, others by highest."""
         self.metrics.add(metrics)
         self.say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-        if "val_loss" in metrics:
+        if best_by in metrics:
+            self._best_by, self._best_sign = best_by, 1 if best_by.endswith("loss") else -1
             self.checkpointer.note_validation_sets()
-        if "val_loss" in metrics and self.step > 0:  # best.pt is never the untrained model
-            self.checkpointer.save_if_best(metrics["val_loss"])
-            self.schedule.note_val_loss(metrics["val_loss"])
+        if best_by in metrics and self.step > 0:  # best.pt is never the untrained model
+            self.checkpointer.save_if_best(self._best_sign * metrics[best_by], metrics.get("val_loss", math.nan))
+            self.schedule.note_val_loss(self._best_sign * metrics[best_by])
 
     def show_samples(
         self, prompts: Sequence[str], max_new_tokens: int = 64, encode: Callable[[str], list[int]] | None = None
@@ -1734,12 +1735,12 @@ class Checkpointer:
     ) -> None:  # fmt: skip
         self.folder, self.parallel, self.tokenizer, self.metrics = folder, parallel, tokenizer, metrics
         self.config, self.model, self.timer, self.state = folder.config, parallel.plain, metrics.timer, metrics.state
-        self.kept, self._in_background = kept, in_background  # `kept` are plain values for last.pt
+        self.kept, self.in_background = kept, in_background  # `kept` are plain values for last.pt
         self.validation_sets: set[str] = set()
         self.unsaved: TrainState | None = None  # for an emergency save: set if there is progress and the weights fit it
         self.lock = threading.RLock()  # held while the weights change or last.pt is written
         self.host = torch.device("cpu") if rank() == 0 else None  # where whole weights are gathered to be written
-        self._writer, self._save_s, self._is_time = _Writer(), 0.0, False
+        self.writer, self._save_s, self._is_time = _Writer(), 0.0, False
         self._fingerprint = self.model.fingerprint()
 
     def open(self) -> dict[str, Any]:
@@ -1781,7 +1782,7 @@ class Checkpointer:
         if self.state.step:
             optimizer.load_state_dict(saved["resume"]["optimizer"] if saved else {}, self.parallel.device)
         copies = 3 * weight_bytes + optimizer.n_bytes  # best.pt, a snapshot and last.pt may wait in the host's memory
-        self._in_background &= copies < bytes_available(torch.device("cpu")) / 4
+        self.in_background &= copies < bytes_available(torch.device("cpu")) / 4
         if schedule.end_reason() is None:
             sizes = (whole_bytes, weight_bytes, optimizer.n_bytes)
             _on_rank_0(partial(self.folder.check_room, *sizes, schedule.plan.steps))
@@ -1835,7 +1836,7 @@ class Checkpointer:
             "optimizer": self.optimizer.name if isinstance(self.optimizer, MuonAdamW) else None,
             "run": self.folder.identity,
         } | extras
-        wait = wait or not self._in_background
+        wait = wait or not self.in_background
         if not wait:  # the next step changes the tensors. The cache keeps tied weights one.
             on_host = partial(Tensor.to, device="cpu", copy=self.parallel.device.type == "cpu")
             saved = tree_map_only(Tensor, lru_cache(None)(on_host), saved)
@@ -1844,14 +1845,10 @@ class Checkpointer:
             with write_atomically(path, keep_old_as=keep_old_as) as file:
                 torch.save(saved, file)
 
-        self._writer.write(self.state.step, write, wait=wait)
-
-    def write_later(self, write: Callable[[], object]) -> None:
-        """Calls `write` in turn with the run's own files: with background saves, while training goes on."""
-        self._writer.write(self.state.step, write, wait=not self._in_background)
+        self.writer.write(self.state.step, write, wait=wait)
 
     def save_snapshot_if_due(self) -> None:
-        if self._writer.latest.done():
+        if self.writer.latest.done():
             self.wait()  # a write that failed stops the run at once
         if self.config.keep_every and self.state.step % self.config.keep_every == 0:
             extras: Any = {"resume": self._resume_state(self.state)} if self.config.keep_optimizer else {}
@@ -1865,10 +1862,10 @@ class Checkpointer:
             self.state.validated_since = self.state.step
         self.state.validated_on = validated_on
 
-    def save_if_best(self, val_loss: float) -> None:
-        if val_loss < self.folder.best_loss:
-            self.save(self.folder.path / "best.pt", wait=False, val_loss=val_loss)
-            self.folder.best_loss = val_loss
+    def save_if_best(self, deciding_loss: float, val_loss: float) -> None:
+        if deciding_loss < self.folder.best_loss:
+            self.save(self.folder.path / "best.pt", wait=False, val_loss=val_loss, deciding_loss=deciding_loss)
+            self.folder.best_loss = deciding_loss
 
     def save_last(self, state: TrainState | None = None, *, wait: bool = True) -> None:
         """Until the run is finished, the save before this one stays, as previous.pt, in case last.pt is damaged."""
@@ -1900,12 +1897,12 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Until the disk has all that was written in the background. Raises the error of a write that failed."""
-        self._writer.latest.result()
+        self.writer.latest.result()
 
     def drain(self) -> None:
         """Likewise, but forgets a write that failed: the steps since then are still worth saving."""
-        self._writer.shutdown()
-        self._writer = _Writer()
+        self.writer.shutdown()
+        self.writer = _Writer()
 
     def finish(self, is_finished: bool) -> None:
         if self.unsaved:  # the recipe broke out of its loop
@@ -1916,7 +1913,7 @@ class Checkpointer:
             discard(self.folder.path / "previous.pt")
 
     def close(self) -> None:
-        self._writer.shutdown()
+        self.writer.shutdown()
         self.folder.close()
 
 
@@ -2114,7 +2111,8 @@ class RunFolder:
 
     def _loss_of(self, best: Path) -> float:
         try:
-            return self._read_own(best)["val_loss"] if best.is_file() else math.inf
+            saved = self._read_own(best) if best.is_file() else {"val_loss": math.inf}
+            return saved.get("deciding_loss", saved["val_loss"])
         except _DamagedFile:
             warn(f"{best} is damaged: the next evaluation writes a new one.")
             return math.inf
@@ -2645,14 +2643,10 @@ def add_lora(model: LanguageModel, lora_rank: int, alpha: float, frozen_dtype: t
         weight.requires_grad_(False).data = weight.data.to(frozen_dtype if weight.ndim > 1 else weight.dtype)
     for linear in linears:
         linear.lora = _LoRA(linear.weight, not isinstance(linear, nn.Linear), lora_rank, alpha)  # GPT-2's are (in, out)
-        linear.register_forward_hook(_with_lora)
+        linear.register_forward_hook(lambda layer, inputs, output: output + layer.lora(inputs[0]))
         model._frozen[linear.weight] = model._frozen[linear.weight][0], linear.lora
     for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
         table.register_forward_hook(lambda _table, _inputs, output: output.float())  # the residual stream's dtype
-
-
-def _with_lora(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    return output + linear.lora(inputs[0])
 
 
 # Other models: one of your own ========================================================================================
@@ -3008,6 +3002,14 @@ class Sampler:
     top_k: int = 50  # 0 keeps all
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    min_p: float = 0.0  # keeps the tokens that are at least this share as likely as the likeliest
+
+    def _probs(self, logits: Tensor) -> Tensor:
+        """Not normalised. For `top_p`, the logits must come sorted, the highest first."""
+        probs = ((logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)).softmax(-1)
+        if self.top_p < 1:
+            probs = probs * (probs.cumsum(-1) - probs <= self.top_p)
+        return probs * (probs >= self.min_p * probs.amax(-1, keepdim=True))
 
     def _choose(self, logits: Tensor, history: Sequence[Sequence[int]], generator: torch.Generator) -> Tensor:
         if self.repetition_penalty != 1:
@@ -3017,9 +3019,7 @@ class Sampler:
         if self.temperature == 0:
             return logits.argmax(-1)
         logits, likeliest = logits.topk(min(self.top_k or logits.size(1), logits.size(1)))
-        probs = ((logits - logits[:, :1]) / max(self.temperature, 1e-30)).softmax(-1)
-        probs[probs.cumsum(-1) - probs > self.top_p] = 0
-        return likeliest.gather(1, torch.multinomial(probs, 1, generator=generator))[:, 0]
+        return likeliest.gather(1, torch.multinomial(self._probs(logits), 1, generator=generator))[:, 0]
 
 
 @torch.no_grad()
@@ -3115,15 +3115,15 @@ def _decode(model: Transformer, ids: Tensor, positions: Tensor, caches: Sequence
     return _linear(model._run_layers(ids, positions, mask.to(caches[0].keys.dtype), caches)[:, 0], model.head)
 
 
-def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device, pool: Any = None) -> Callable[[], Tensor]:
     """Records the step's kernels, which then take one launch, and read and write the same memory each time."""
-    if device.type != "cuda" or torch.is_autocast_enabled():  # its copies of the weights would be freed under a graph
-        return step
+    if device.type != "cuda" or (torch.is_autocast_enabled() and torch.is_autocast_cache_enabled()):
+        return step  # autocast's cached copies of the weights would be freed under a graph
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         step()  # libraries set themselves up in a first call, which cannot be recorded
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # other threads may go on
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # other threads may go on
             output = step()
 
     def replay() -> Tensor:

@@ -9,6 +9,7 @@ try:
     import core
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
+    from evals.training import EvalTasks
     from interop.load import check_size, load_base
     from interop.lora_run import link_base, make_best_whole
     from interop.packed_attention import for_tuning
@@ -34,7 +35,8 @@ mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: 
 replay_sources: str = ""  # sources of old text, with commas: validation is also grouped into new and replay
 val_data: str = ""  # validation text; by default each source's own validation files, or documents held out of it
 val_docs: Count = 64  # validation documents for each source
-best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
+best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
 val_split: str = ""  # the split to validate on
@@ -106,6 +108,7 @@ def main(**overrides: Any) -> None:
     if "mode" in overrides or "corpus" in overrides:  # another trainer's command line
         keep_cpt_meanings(settings, sources)
     groups = _replay_groups(settings, sources)
+    tasks = EvalTasks(settings, [source.name for source in sources])
 
     start, tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
@@ -121,14 +124,18 @@ def main(**overrides: Any) -> None:
 
     model = for_tuning(start.model, settings)
     step_folders = plan_step_folders(settings, budget_steps(settings, mix))
+
+    def evaluate(run: core.Run) -> None:
+        run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings) | tasks.score(run), tasks.best_by)
+
     with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         if run.step == 0:
-            run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
+            evaluate(run)
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):
-                run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings))
+                evaluate(run)
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
         make_best_whole(run)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 try:
     import core
     from core import Count, Positive, Settings, Share, UpToOne, UserError
+    from evals.training import EvalTasks
     from interop.hub import read_json
     from interop.load import load_base
     from interop.lora_run import link_base, make_best_whole
@@ -57,7 +58,8 @@ max_chars: int = 6000  # cut a row's text at this length; 0 for no limit
 train_on_prompt: bool = True  # for pairs and chats that have no template; false trains on their responses alone
 val_data: str = ""  # validation data; by default each source's val_split, or documents held out of it
 val_docs: Count = 256  # validation documents for each source
-best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
+best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
 val_split: str = ""  # the split to validate on
@@ -120,6 +122,7 @@ def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = read_run_settings(__name__, overrides)
     sources = weighted(_chosen_sources(settings), settings.mix)
+    tasks = EvalTasks(settings, [source.name for source in sources])
     start, tokenizer = load_base(settings)
     fit_model(settings, start, gpu_seq_len=1024, lr=5e-5)
     reading = Reading(
@@ -139,15 +142,19 @@ def main(**overrides: Any) -> None:
 
     model = for_tuning(start.model, settings)
     snapshots = 0 if settings.lora_rank else settings.rounds or 10  # LoRA's take next to no room
+
+    def evaluate(run: core.Run) -> None:
+        run.record(mix.evaluate(run) | tasks.score(run), tasks.best_by)
+
     with core.Run(model, tokenizer, mix, settings, snapshots=snapshots, background_saves=True) as run:
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         if run.step == 0:
-            run.record(mix.evaluate(run))
+            evaluate(run)
         for step in run:
             run.train_step()
             round_ends = step % settings.steps_per_round == 0 or run.is_over
             if round_ends or run.due(settings.eval_every):
-                run.record(mix.evaluate(run))
+                evaluate(run)
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
             if round_ends:

@@ -36,6 +36,8 @@ except ModuleNotFoundError as error:
 config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 data: str = ""  # token files or text: a file, folder, glob or Hub id; else looks in data/, here and /kaggle/input
 val_data: str = ""  # validation files; by default those beside the data, or else a part held out of it
+eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
+best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the validation loss does
 tokenizer: str = ""  # a file, folder or Hub id; by default the base's, that beside the token files, or a new one
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
 subset: str = ""  # of a Hub dataset, as in sample-10BT
@@ -116,6 +118,7 @@ def main(**overrides: Any) -> None:
     preset = _choose_preset(settings, data_tokens, earlier)
     start = _load_base(settings) if settings.base else None
     corpus = _load_corpus(settings, preset, start, earlier)
+    score_tasks, best_by = _read_eval_tasks(settings, corpus.tokenizer)
     # The settings that are still None. A resumed run keeps these choices.
     _fill_in_shape(settings, preset, start, corpus.tokenizer)
     optimizer_config = _fill_in_training(settings, preset, start, corpus.n_tokens, earlier)
@@ -136,7 +139,7 @@ def main(**overrides: Any) -> None:
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):
-                run.record(run.evaluate(val_rows))
+                run.record(run.evaluate(val_rows) | score_tasks(run), best_by)
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
         if settings.checkpoint_path:
@@ -267,6 +270,18 @@ def _read_settings(flags: Mapping[str, Any]) -> Settings:
             ) from None
         return settings
     return read_run_settings(__name__, flags)
+
+
+def _read_eval_tasks(settings: Settings, tokenizer: core.Tokenizer | None) -> tuple[Callable[[core.Run], Any], str]:
+    """A function that scores them, and the metric that picks best.pt."""
+    if not (settings.eval_tasks or settings.best_on):
+        return lambda run: {}, "val_loss"
+    if tokenizer is None:
+        raise UserError("--eval_tasks are text, and these token files have no tokenizer: give it as --tokenizer.")
+    with core.needs("--eval_tasks", "run this in the repository, or bundle it"):
+        from evals.training import EvalTasks
+    tasks = EvalTasks(settings)
+    return tasks.score, tasks.best_by
 
 
 def _earlier_run(settings: Settings, data_tokens: float) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ try:
     import core
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
+    from evals.training import EvalTasks
     from interop.end_of_turn import teach_end_of_turn
     from interop.load import check_size, load_base
     from interop.lora_run import link_base, make_best_whole
@@ -46,7 +47,8 @@ template_date: str = ""  # for a chat template that writes the date; by default 
 train_on_prompt: bool = False  # put the loss on every token
 val_data: str = ""  # validation examples; by default each source's own validation files, or a slice held out of it
 val_docs: Count = 256  # validation examples for each source
-best_on: str = ""  # the source whose loss picks best.pt; by default the mean by the mix's weights
+eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
+best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
 val_split: str = ""  # the split to validate on
@@ -116,6 +118,7 @@ def main(**overrides: Any) -> None:
     settings = read_run_settings(__name__, respell(overrides, "sft"))
     sources = with_flags(weighted(listed_sources(settings.data, streaming=False), settings.mix), settings)
     probes = read_probes(settings.probes)
+    tasks = EvalTasks(settings, [source.name for source in sources])
     start, base_tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
     max_tokens = settings.seq_len or min(start.model.context, 2048)
@@ -140,15 +143,19 @@ def main(**overrides: Any) -> None:
         new_tokens = welcome_tokens(start.model, base_tokenizer, tokenizer)
     model, chat = for_tuning(start.model, settings, new_tokens), ChatFormat(tokenizer, settings.allow_special)
     step_folders = plan_step_folders(settings, budget_steps(settings, mix))
+
+    def evaluate(run: core.Run) -> None:
+        run.record(mix.evaluate(run) | score_probes(run, probes, settings) | tasks.score(run), tasks.best_by)
+
     with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         teach_end_of_turn(run)
         if run.step == 0:
-            run.record(mix.evaluate(run) | score_probes(run, probes, settings))
+            evaluate(run)
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):
-                run.record(mix.evaluate(run) | score_probes(run, probes, settings))
+                evaluate(run)
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts, 128, encode=chat.question_ids)
         make_best_whole(run)

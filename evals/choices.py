@@ -1,8 +1,8 @@
-"""Reads multiple-choice questions, with the prompts that PIQA's and HellaSwag's published scores use."""
+"""Reads multiple-choice questions, worded as the published scores of PIQA, HellaSwag, ARC and WinoGrande assume."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,23 +17,24 @@ class Question(NamedTuple):
     context: str
     choices: list[str]
     answer: int
+    ending: str = ""  # if there is one, it is scored after each choice, in place of the choices themselves
 
 
 class _Labelled(NamedTuple):
     place: str
-    context: str
-    choices: list[str]
+    question: Question  # its answer is yet to be decided
     label: Any
     meanings: dict[str, int]  # the choice that the label names, by each way of reading it
 
 
 def is_multiple_choice(columns: Mapping[str, Any]) -> bool:
-    return bool(columns.keys() & {"sol1", "endings", "choices"})
+    has_blank = {"sentence", "option1", "option2"} <= columns.keys()
+    return has_blank or bool(columns.keys() & {"sol1", "endings", "choices", "context_options"})
 
 
 def read_questions(records: Iterable[Record], keeps: Callable[[Record], bool] = lambda record: True) -> list[Question]:
-    """Rows with no `label` column take their labels from a file beside theirs, one per line, as in PIQA."""
-    labels_beside = cache(_labels_beside)
+    """Rows with no column of labels take their labels from a file beside theirs, one per line, as in PIQA."""
+    labels_beside = lru_cache(None)(_labels_beside)
     seen: dict[str, int] = {}  # the number of the last row read, for each file with its labels beside it
     rows: list[_Labelled] = []
     for record in records:
@@ -41,23 +42,40 @@ def read_questions(records: Iterable[Record], keeps: Callable[[Record], bool] = 
         try:
             if record.fault:
                 raise BadRow(record.fault)
-            label = record.columns.get("label")
-            if "label" not in record.columns and number < len(labels := labels_beside(record.origin)):
+            label_column = _label_column(record.columns)
+            label = record.columns.get(label_column)
+            if not label_column and number < len(labels := labels_beside(record.origin)):
                 label = labels[number]
             if keeps(record):
-                context, choices = _context_and_choices(record.columns)
-                rows.append(
-                    _Labelled(f"{record.origin}, {record.place}", context, choices, label, _meanings(label, choices))
-                )
+                question, label = _question_of(record.columns), _by_own_names(label, record.columns)
+                meanings = _meanings(label, question.choices)
+                rows.append(_Labelled(f"{record.origin}, {record.place}", question, label, meanings))
         except BadRow as error:
             raise UserError(f"{record.origin}, {record.place}: {error}: mend the file.") from None
-        if "label" in record.columns:
+        if label_column:
             del seen[record.origin]
     for origin, last in seen.items():
         if (n_labels := len(labels_beside(origin))) != last + 1:
             raise UserError(f"{origin} has {last + 1} questions and {n_labels} labels: fetch both files again.")
     kind = _kind_of_labels(rows)
-    return [Question(row.context, row.choices, row.meanings.get(kind, min(row.meanings.values()))) for row in rows]
+    return [row.question._replace(answer=row.meanings.get(kind, min(row.meanings.values()))) for row in rows]
+
+
+def _label_column(columns: Mapping[str, Any]) -> str:
+    names = ("answer", "label") if "option1" in columns else ("label", "gold", "answerkey")
+    return next((name for name in names if name in columns), "")
+
+
+def _by_own_names(label: Any, columns: Mapping[str, Any]) -> Any:
+    """The index from 0, where a row names its choices itself: ARC's are A to E or 1 to 5, WinoGrande's 1 and 2."""
+    choices = decoded(columns.get("choices"))
+    names = ["1", "2"] if "option1" in columns else choices.get("label") if isinstance(choices, dict) else None
+    text = "" if label is None else str(label).strip().removesuffix(".0")
+    if not isinstance(names, list) or not text:
+        return label
+    if text not in map(str, names):
+        raise BadRow(f"the label {text[:40]!r} is none of {names}")
+    return list(map(str, names)).index(text)
 
 
 def _labels_beside(origin: str) -> list[str]:
@@ -68,30 +86,47 @@ def _labels_beside(origin: str) -> list[str]:
     return []
 
 
-def _context_and_choices(columns: Mapping[str, Any]) -> tuple[str, list[str]]:
+def _question_of(columns: Mapping[str, Any]) -> Question:
     def text(name: str) -> str:
         return cell_text(column(columns, name), name)
 
     def texts(name: str) -> list[str]:
-        if not isinstance(items := decoded(column(columns, name)), list) or len(items) < 2:
+        items = decoded(column(columns, name))
+        if isinstance(items, dict):  # ARC on the Hub
+            items = items.get("text")
+        if not isinstance(items, list) or len(items) < 2:
             raise BadRow(f"{name!r} is not a JSON list of two or more texts")
         return [cell_text(item, name) for item in items]
 
+    context = ending = ""
     if "sol1" in columns:
         context, choices = f"Question: {text('goal')}\nAnswer:", [text("sol1"), text("sol2")]
     elif "endings" in columns:
         context = f"{text('ctx_a')} {text('ctx_b').capitalize()}" if "ctx_a" in columns else text("ctx")
         topic = f"{text('activity_label')}: " if "activity_label" in columns else ""
         context, choices = _without_markup(topic + context), list(map(_without_markup, texts("endings")))
+    elif "context_options" in columns:
+        choices, ending = texts("context_options"), text("continuation")
+    elif "choices" not in columns:
+        before, blank, after = text("sentence").partition("_")
+        if not blank:
+            raise BadRow("the sentence has no _ for the options to fill")
+        choices, ending = [before + text("option1"), before + text("option2")], after.strip()
     elif "context" in columns:
         context, choices = text("context"), texts("choices")
+    elif "query" in columns:
+        context, choices = text("query").rstrip(), texts("choices")
+        if context.startswith("Question:") and not context.endswith("Answer:"):
+            context += "\nAnswer:"
+    elif "question" in columns and _label_column(columns):
+        context, choices = f"Question: {text('question')}\nAnswer:", texts("choices")
     else:
         raise BadRow(
             f"multiple choice needs context, choices and label (or, as pairs, --response_field), not {[*columns]}"
         )
     if not all(map(str.strip, choices)):
         raise BadRow("a choice is empty")
-    return context, choices
+    return Question(context, choices, 0, ending)
 
 
 def _without_markup(text: str) -> str:

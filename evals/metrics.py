@@ -1,16 +1,15 @@
-"""Computes a model's metrics on each kind of task."""
+"""A model's loss on text, tokens and responses, and its scores on probes."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from tqdm.auto import tqdm
 
 import core
 from core import Settings, UserError
-from evals.choices import Question
+from evals.candidate import Advance, Candidate, Metrics
+from evals.options import TaskOptions
 from evals.probes import Probe, known_shares, probe_scores
 from evals.scoring import Scored, log_probabilities
 from loaders.account import Account
@@ -20,28 +19,6 @@ from loaders.encoders import encode_in_pieces
 from loaders.examples import Reading, fitted_ids
 from loaders.formats import with_format
 from loaders.shapes import Conversation, TokenIds
-
-Metrics = dict[str, float]
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A model that is being evaluated."""
-
-    name: str
-    loaded: core.Pretrained
-    seq_len: int
-
-    @property
-    def tokenizer(self) -> core.Tokenizer:
-        return self.loaded.required_tokenizer(self.name)
-
-    def progress(self, n_rows: int) -> tqdm:
-        return tqdm(total=n_rows, desc=core.printable(self.name), unit=" rows", leave=False, disable=None)
-
-    def score(self, rows: Sequence[Scored]) -> list[np.ndarray]:
-        with self.progress(len(rows)) as bar:
-            return log_probabilities(self.loaded.model, rows, bar.update)
 
 
 def _loss_metrics(total: float, n_tokens: int, n_bytes: int) -> Metrics:
@@ -62,7 +39,7 @@ def text_metrics(texts: Sequence[str], reading: Reading, candidate: Candidate) -
         with tokenizer.naming_unknown([text]):
             ids = np.fromiter(chain(tokenizer.encode_prompt("")[-1:], *encode_in_pieces(backend, text)), np.int32)
         rows += [Scored(ids[start : start + size + 1], size) for start in range(0, len(ids) - 1, size)]
-    logs = np.concatenate(candidate.score(rows))
+    logs = np.concatenate([score.log_probs for score in candidate.score(rows)])
     return _loss_metrics(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
 
 
@@ -118,39 +95,13 @@ def response_metrics(examples: Sequence[Conversation | TokenIds], reading: Readi
     if not any(any(example.is_target[1:]) for example in encoded):
         raise UserError(f"no response fits in {candidate.seq_len} tokens: raise --seq_len.")
     scores = candidate.score([Scored(example.ids, len(example.ids)) for example in encoded])
-    logs = np.concatenate([row[example.is_target[1:]] for row, example in zip(scores, encoded, strict=True)])
+    logs = np.concatenate([s.log_probs[example.is_target[1:]] for s, example in zip(scores, encoded, strict=True)])
     return {"response_loss": -float(logs.mean()), "tokens": len(logs), "examples": len(examples)}
 
 
-def _continuation(context: str, choice: str, candidate: Candidate) -> Scored:
-    """Tokenizes context and choice as one text, with a space between them unless either has one there."""
-    needs_space = context and not context[-1].isspace() and not choice[0].isspace()
-    text = f"{context} {choice}" if needs_space else context + choice
-    before, whole = candidate.tokenizer.encode([context.rstrip(), text])
-    n_given = core.shared_length(before, whole)
-    start = candidate.tokenizer.start_ids if n_given else candidate.tokenizer.encode_prompt("")
-    return Scored(start + whole, len(whole) - n_given)
+def probe_metrics(probes: Sequence[Probe], options: TaskOptions, candidate: Candidate) -> Metrics:
+    def score(share: range, _advance: Advance) -> list[float]:
+        return probe_scores(candidate.loaded.model, candidate.tokenizer, [probes[n] for n in share]).tolist()
 
-
-def accuracy_metrics(questions: Sequence[Question], candidate: Candidate) -> Metrics:
-    """`accuracy` picks the choice with the highest log-probability, and `accuracy_norm` the highest per character."""
-    rows = [_continuation(q.context, choice, candidate) for q in questions for choice in q.choices]
-    max_len = candidate.seq_len + 1
-    if n_cut := sum(len(row.ids) > max_len for row in rows):
-        core.warn(f"{n_cut:,} of {len(rows):,} choices, with their contexts, are cut to the last {max_len} tokens.")
-    scores = iter(candidate.score([row._replace(ids=row.ids[-max_len:]) for row in rows]))
-    right: dict[str, int] = {"accuracy": 0, "accuracy_norm": 0}
-    for question in questions:
-        totals = np.array([next(scores).sum() for _ in question.choices])
-        right["accuracy"] += int(totals.argmax() == question.answer)
-        right["accuracy_norm"] += int((totals / [len(c) for c in question.choices]).argmax() == question.answer)
-    metrics: Metrics = {}
-    for name, count in right.items():
-        metrics[name] = share = count / len(questions)
-        metrics[f"{name}_stderr"] = math.sqrt(share * (1 - share) / max(1, len(questions) - 1))
-    return metrics | {"questions": len(questions)}
-
-
-def probe_metrics(probes: Sequence[Probe], settings: Settings, candidate: Candidate) -> Metrics:
-    scores = probe_scores(candidate.loaded.model, candidate.tokenizer, probes)
-    return known_shares(probes, scores, settings) | {"probes": len(probes)}
+    scores = np.array(candidate.for_each(len(probes), score))
+    return known_shares(probes, scores, Settings(**vars(options))) | {"probes": len(probes)}

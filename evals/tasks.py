@@ -1,152 +1,183 @@
-"""Reads an evaluation task and detects its kind: text, tokens, pairs and chats, multiple choice or probes."""
+"""Reads an evaluation task and detects its kind: choices, a last word, questions to answer, probes, or a loss."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import core
-from core import Settings, UserError
+from core import UserError
+from evals.candidate import Candidate, Metrics
 from evals.choices import is_multiple_choice, read_questions
-from evals.metrics import (
-    Candidate,
-    Metrics,
-    accuracy_metrics,
-    probe_metrics,
-    response_metrics,
-    text_metrics,
-    token_metrics,
-)
+from evals.generation import GenerationTask
+from evals.likelihood import Passage, accuracy_metrics, is_passage, last_word_metrics, passage_of
+from evals.loss_tasks import MAX_TASK_CHARS, loss_task
+from evals.metrics import probe_metrics, token_metrics
+from evals.options import TaskOptions
 from evals.probes import Probe, is_probe, probes_of
+from evals.rewards import OwnReward, Reward, exact_match_reward
+from evals.shots import choose_shots, shots_source
 from loaders.account import Account
 from loaders.cells import BadRow, EmptyRow
 from loaders.examples import Reading
+from loaders.prompts import Prompt, prompt_of, prompt_records
 from loaders.readers import Record
-from loaders.shapes import Cells, Example, recognise, text_of
 from loaders.source import Source
+from loaders.sources import held_out_part, held_out_split
 
-_LONGEST_DOCUMENT = 2**20  # characters of plain text; tokenizing more at once takes much memory
-_MAX_CHARS = 2**28  # a dataset is held in memory
+_SPARE_SHOTS = 8  # for the questions that are among the first examples themselves
 
 
 class Task(NamedTuple):
     name: str
     kind: str
     metrics: Callable[[Candidate], Metrics]
+    fingerprint: str = ""  # changes with its rows and options
 
 
-def read_task(source: Source, settings: Settings, cache: Path) -> Task:
+def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
     """Reads a whole source, so that bad data is reported before any model is loaded. The first row decides its kind."""
-    source = _held_out_part(source)
-    source.say_files("scored")
-    fields, account = (settings.prompt_field, settings.response_field), Account()
-    task = _task_of(
-        source,
-        source.records(cache, Reading(False, *fields).options(source, account), interleaved=False),
-        settings,
-        account,
-    )
-    account.warn(source.path)
-    return task
+    reader = _TaskReader(source, options, cache)
+    reader.scored.say_files("scored")
+    kind, metrics = reader.read()
+    reader.account.warn(source.path)
+    return Task(source.name, kind, metrics, reader.content.hexdigest())
 
 
-def _task_of(source: Source, records: Iterator[Record], settings: Settings, account: Account) -> Task:
-    first = next(records, None)
-    if first is None:
-        raise UserError(f"{source.path} is empty: check the data.")
-    records, limit = chain([first], records), settings.limit or None
-    if is_multiple_choice(first.columns) and not (source.template or settings.response_field):
-        if not (questions := read_questions(records, source.keeps)[:limit]):
-            raise UserError(f"no question in {source.path} passes `where`: correct it.")
-        return Task(source.name, "choices", partial(accuracy_metrics, questions))
-    if is_probe(first.columns):
-        if source.where:
-            raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
-        return probe_task(source.name, probes_of(islice(records, limit), source.path), settings)
-    fields = settings.prompt_field, settings.response_field
-    as_responses = _has_responses(first, *fields) and not source.template
-    reading = Reading(as_responses, *fields, skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special)
-    examples = _examples(_first(records, limit), source, reading, account)
-    texts = [example for example in examples if isinstance(example, str)]
-    conversations = [example for example in examples if not isinstance(example, str)]
-    if bool(texts) == bool(conversations):  # both or neither
-        held = "both documents and responses" if texts else "only empty rows"
-        raise UserError(f"{source.path} holds {held}: give one kind of data at a time.")
-    if texts:
-        return Task(source.name, "text", partial(text_metrics, texts, reading))
-    return Task(source.name, "responses", partial(response_metrics, conversations, reading))
+class _TaskReader:
+    def __init__(self, source: Source, options: TaskOptions, cache: Path) -> None:
+        self.scored, self._whole, self._options, self._cache = held_out_part(source), source, options, cache
+        self.account, self._limit = Account(), options.limit or None
+        self.content = hashlib.sha256(repr((replace(options, reward=""), source.template, source.where)).encode())
+        self._reading = Reading(
+            prompt_field=options.prompt_field, response_field=options.response_field,
+            skip_bad_rows=options.skip_bad_rows, allow_special=options.allow_special,
+        )  # fmt: skip
+
+    def _records(self, source: Source, *, as_prompts: bool = False) -> Iterator[Record]:
+        if as_prompts:
+            records = prompt_records(source, self._reading, self._cache, self.account)
+        else:
+            records = source.records(self._cache, self._reading.options(source, self.account), interleaved=False)
+        for record in records:
+            self.content.update(ascii(record.columns).encode())
+            yield record
+
+    def read(self) -> tuple[str, Callable[[Candidate], Metrics]]:
+        source, options, records = self.scored, self._options, self._records(self.scored)
+        first = next(records, None)
+        if first is None:
+            raise UserError(f"{source.path} is empty: check the data.")
+        records, has_own_wording = chain([first], records), bool(source.template or options.response_field)
+        if is_multiple_choice(first.columns) and not has_own_wording:
+            return "choices", partial(
+                accuracy_metrics, *self._with_shots(self._questions, key=lambda q: q._replace(answer=0))
+            )
+        if is_passage(first.columns) and not has_own_wording:
+            return "last word", partial(last_word_metrics, *self._with_shots(self._passages))
+        if is_probe(first.columns):
+            if source.where:
+                raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
+            return "probes", partial(probe_metrics, probes_of(islice(records, self._limit), source.path), options)
+        if options.reward or (options.generate and not _is_document(first, self._reading, source)):
+            return "generation", self._generation_task()
+        kind, metrics = loss_task(source, records, first, self._limit, self._reading, self.account)
+        if "lambada" in source.path.lower() and kind == "text" and not (first.is_plain_text or has_own_wording):
+            core.say(f"{source.path} is taken as LAMBADA, by its name: each text's last word is scored too.")
+            of_last_word = partial(last_word_metrics, *self._with_shots(self._passages))
+            return "last word", lambda candidate: metrics(candidate) | of_last_word(candidate)
+        if options.shots:
+            remedy = "" if kind == "text" else ": add --generate"
+            core.warn(f"{source.path} is scored by its loss, which takes no shots{remedy}.")
+        return kind, metrics
+
+    def _with_shots(
+        self, read: Callable[[Source, int | None], list[Any]], key: Callable[[Any], object] = lambda item: item
+    ) -> tuple[list[Any], list[list[Any]]]:
+        """The questions that `read` finds, and the shots of each."""
+        questions, n_shots = read(self.scored, self._limit), self._options.shots
+        if not questions:
+            cause = "passes `where`: correct it" if self.scored.where else "is left: check the data"
+            raise UserError(f"no question in {self.scored.path} {cause}.")
+        if not n_shots:
+            return questions, [[] for _ in questions]
+        source = shots_source(self._whole, self.scored)
+        origin = "scored questions, but never the one that is asked" if source is self.scored else "training examples"
+        core.say(f"shots     {source.name}: the first {n_shots} {origin}")
+        account, self.account = self.account, Account()  # or its rows would be counted twice
+        pool = read(source, n_shots + _SPARE_SHOTS)
+        self.account = account
+        return questions, choose_shots(source.path, questions, pool, n_shots, key)
+
+    def _questions(self, source: Source, limit: int | None) -> list[Any]:
+        return read_questions(self._records(source), source.keeps)[:limit]  # all labels decide how they are read
+
+    def _each_row(self, records: Iterable[Record], parse: Callable[[Record], Any], limit: int | None) -> list[Any]:
+        rows, n_chars = [], 0
+        for record in records:
+            try:
+                rows.append(parse(record))
+            except (BadRow, EmptyRow) as error:
+                self._reading.drop(record, error, self.account)
+            if (n_chars := n_chars + len(str(record.columns))) > MAX_TASK_CHARS:
+                raise UserError(f"{record.origin} has over {MAX_TASK_CHARS:,} characters: score a part, with --limit.")
+            if len(rows) == limit:
+                break
+        return rows
+
+    def _passages(self, source: Source, limit: int | None) -> list[Passage]:
+        def parse(record: Record) -> Passage:
+            if record.fault:
+                raise BadRow(record.fault)
+            if not source.keeps(record):
+                raise EmptyRow("filtered out by `where`")
+            return passage_of(record.columns)
+
+        return self._each_row(self._records(source), parse, limit)
+
+    def _prompts(self, source: Source, limit: int | None) -> list[Prompt]:
+        def parse(record: Record) -> Prompt:
+            prompt = prompt_of(record, source, self._reading, self.account)
+            if not prompt.answer.strip() and (self._options.shots or not self._options.reward):
+                remedy = "give --response_field" + ("" if self._options.reward else ", or a --reward of your own")
+                raise BadRow(f"no answer as text in {list(record.columns)}: {remedy}")
+            return prompt
+
+        return self._each_row(self._records(source, as_prompts=True), parse, limit)
+
+    def _generation_task(self) -> GenerationTask:
+        options = self._options
+        if options.num_samples > 1 and options.temperature == 0:
+            raise UserError("at --temperature=0 all samples are the same: raise it, or leave out --num_samples.")
+        prompts, shots = self._with_shots(self._prompts, key=lambda prompt: prompt.messages)
+        if options.raw and any(prompt.text is None for prompt in prompts):
+            raise UserError(f"{self.scored.path} holds conversations, which need a chat format: leave out --raw.")
+        reward: Reward = exact_match_reward
+        if options.reward:
+            reward = own = OwnReward(options.reward)
+            own.check(prompts)
+            self.content.update(own.source)
+            self.account.names.pop("unread columns", None)  # the function gets them all
+        return GenerationTask(prompts, shots, reward, options, is_templated=bool(self.scored.template))
 
 
-def _held_out_part(source: Source) -> Source:
-    """The split that the user named; else the validation or test split, if the dataset has splits."""
-    if split := source.val_split or source.split:
-        return replace(source, split=split, val_split="")
-    if source.is_on_hub:
-        return replace(source, split="validation")
-    if not source.needs_datasets:
-        return replace(source, split=_held_out_split(source.splits))
-    splits = core.splits_of(core.list_files(source.path))
-    if (split := _held_out_split(splits)) == "all":
-        return source
-    return replace(source, split=core.files_of_split(splits, split)[0].parent.name)
-
-
-def _held_out_split(splits: Mapping[Path, str | None]) -> str:
-    found = set(splits.values())
-    return next((split for split in ("val", "test") if split in found and len(found) > 1), "all")
-
-
-def _has_responses(record: Record, prompt_field: str, response_field: str) -> bool:
-    """Whether it is a pair or a chat. Alpaca's rows count as pairs, although they also have a `text` column."""
-    with suppress(EmptyRow):
-        try:
-            recognise(Cells(record.columns), prompt_field, response_field, prefer_text=False)
-        except BadRow:
+def _is_document(record: Record, reading: Reading, source: Source) -> bool:
+    """Whether it is text to take the loss on, and no question with an answer."""
+    with suppress(BadRow, EmptyRow):
+        if prompt_of(record, source, reading, Account()).answer:
             return False
-    return True
-
-
-def _first(records: Iterable[Record], limit: int | None) -> Iterator[Record]:
-    """The first `limit` rows of a table, or lines of plain text."""
-    for record in records:
-        if limit and record.is_plain_text:
-            lines = re.findall(".+\n?|\n", record.columns["text"])[:limit]
-            record = record._replace(columns={"text": "".join(lines)})
-            limit -= len(lines)
-        elif limit:
-            limit -= 1
-        yield record
-        if limit == 0:
-            return
-
-
-def _examples(records: Iterable[Record], source: Source, reading: Reading, account: Account) -> list[Example]:
-    """A file of plain text is one document here: the pieces that were cut for training are joined again."""
-    examples: list[Example] = []
-    open_file, n_chars = None, 0
-    for record in records:
-        try:
-            example = reading.example(record, source, account)
-        except (BadRow, EmptyRow) as error:
-            reading.drop(record, error, account)
-            continue
-        n_chars += len(text_of(example))
-        if n_chars > _MAX_CHARS:
-            raise UserError(f"{source.path} has over {_MAX_CHARS:,} characters: score a part of it, with --limit.")
-        if record.origin == open_file and len(examples[-1]) < _LONGEST_DOCUMENT:
-            example = f"{examples.pop()}{example}"
-        examples.append(example)
-        open_file = record.origin if record.is_plain_text else None
-    return examples
+    with suppress(BadRow, EmptyRow, UserError):
+        return isinstance(reading.example(record, source, Account()), str)
+    return False
 
 
 def scored_token_files(source: Source, files: Sequence[Path]) -> list[Path]:
     splits = core.splits_of(files)
-    split = source.val_split or source.split or _held_out_split(splits)
+    split = source.val_split or source.split or held_out_split(splits)
     if not (scored := core.files_of_split(splits, split)):
         raise UserError(f"{source.path} has no file named for the split {split!r}: check the name.")
     core.say_splits({"scored": scored}, [path for path in files if path not in scored])
@@ -159,5 +190,5 @@ def token_task(source: Source, spans: Sequence[core.Span], made_with: core.Token
     return Task(source.name, "tokens", partial(token_metrics, spans, made_with, limit))
 
 
-def probe_task(name: str, probes: Sequence[Probe], settings: Settings) -> Task:
-    return Task(name, "probes", partial(probe_metrics, probes, settings))
+def probe_task(name: str, probes: Sequence[Probe], options: TaskOptions) -> Task:
+    return Task(name, "probes", partial(probe_metrics, probes, options))

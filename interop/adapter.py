@@ -52,6 +52,7 @@ class Adapter(core.LanguageModel):
         text_config = module.config.get_text_config()
         self.vocab_size = len(module.get_input_embeddings().weight)
         self.context = getattr(text_config, "max_position_embeddings", None) or 2048
+        self.cache_keyword = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
         self._soft_cap = getattr(text_config, "final_logit_softcapping", None)
         if self._soft_cap:
             self.criterion = CappedCrossEntropy(self._soft_cap)
@@ -63,6 +64,10 @@ class Adapter(core.LanguageModel):
     @property
     def network(self) -> nn.Module:
         return self.module
+
+    @property
+    def _body(self) -> nn.Module:
+        return getattr(self.module, "model", self.module.base_model)
 
     @property
     def head(self) -> Any:
@@ -91,7 +96,12 @@ class Adapter(core.LanguageModel):
         return getattr(module(**inputs), output)
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        return self._call(getattr(self.module, "model", self.module.base_model), "last_hidden_state", ids, positions)
+        return self._call(self._body, "last_hidden_state", ids, positions)
+
+    def run_body(self, inputs: Mapping[str, Any]) -> Tensor:
+        """The last hidden states, for a caller that makes the mask and the cache itself."""
+        self._visible = None
+        return self._body(**inputs).last_hidden_state
 
     def forward(self, idx: Tensor, *, positions: Tensor | None = None) -> tuple[Tensor, None]:
         return self._call(self.module, "logits", idx, positions), None
@@ -115,8 +125,8 @@ class Adapter(core.LanguageModel):
         if length != cache.length:  # theirs cannot be rewound
             length, past = 0, None
         self._visible = None
-        name = "cache" if "cache" in inspect.signature(self.module.forward).parameters else "past_key_values"
-        output = self.module(input_ids=ids[:, length:] if takes == "new" else ids, use_cache=True, **{name: past})
+        inputs = {"input_ids": ids[:, length:] if takes == "new" else ids, self.cache_keyword: past}
+        output = self.module(use_cache=True, **inputs)
         cache.length = ids.size(1)
         cache._foreign = cache.length, output["cache" if "cache" in output else "past_key_values"]
         return output.logits[:, -1]
@@ -139,7 +149,7 @@ class Adapter(core.LanguageModel):
             return _relative_error(self._cached_logits(takes, ids, cache), expected)
 
         errors = {takes: _or_infinity(partial(error, takes)) for takes in ("new", "all")}
-        best = min(errors, key=errors.__getitem__)
+        best = "all" if errors["all"] < errors["new"] - 1e-3 else "new"  # under a short window both may pass
         return best if errors[best] < (1e-3 if expected.dtype == torch.float32 else 0.1) else None
 
     @contextmanager

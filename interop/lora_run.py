@@ -51,7 +51,8 @@ def _save_whole(run: core.Run, saved: dict[str, Any], path: Path) -> None:
         try:
             for name, weight in trained.items():
                 weight.data = saved["lora"]["weights"][name].to(weight.device)
-            checkpointer.save(path, whole=True, step=saved["step"], val_loss=saved["val_loss"])
+            kept = {key: saved[key] for key in ("step", "val_loss", "deciding_loss") if key in saved}
+            checkpointer.save(path, whole=True, **kept)
         finally:
             for name, weight in trained.items():
                 weight.data = latest[name]

@@ -36,8 +36,10 @@ def _write_step_folder(run: core.Run) -> None:
         return
     folder = out / f"step-{run.step:06}"
     generation = _generation_settings(run.model, settings.rep_penalty)
-    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=run.checkpointer.write_later)
-    run.checkpointer.write_later(partial(_make_latest, folder, settings.keep_last))
+    # In turn with the run's own files: with background saves, while training goes on
+    write_later = partial(run.checkpointer.writer.write, run.step, wait=not run.checkpointer.in_background)
+    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=write_later)
+    write_later(partial(_make_latest, folder, settings.keep_last))
 
 
 def _generation_settings(model: core.LanguageModel, rep_penalty: float) -> dict[str, Any]:

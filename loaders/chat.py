@@ -83,13 +83,16 @@ class ChatFormat:
             backend = _template_backend(tokenizer)
         self._words = WordCache(backend, tokenizer)
 
-    def prompt_ids(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
+    def prompt_ids(
+        self, messages: Sequence[Message], limit: int | None = None, tools: list[Any] | None = None
+    ) -> list[int]:
         """The ids that precede the next response, without the oldest turns if they would exceed `limit`."""
 
         def ids_of(kept: list[Message]) -> list[int]:
             if self._layout is None:
-                return self._plain(kept, None).ids
-            return self._words.encode(self._layout.prompt(list(map(self._escaped_turn, kept))))
+                return self._plain(kept, tools).ids
+            escaped = list(map(self._escaped_turn, kept))
+            return self._words.encode(self._layout.prompt(escaped, self._escaped(tools or None)))
 
         try:
             return ids_of(_latest_turns(messages, lambda kept: limit is None or len(ids_of(kept)) <= limit))

@@ -66,7 +66,8 @@ def _with_stored(recipe: str, flags: Mapping[str, Any], settings: Settings) -> S
     values = _of_a_run(stored, flags, is_repeat=False)
     if settings.overwrite and not any(values.get(name) for name in _DATA_SETTINGS):
         return settings  # that run found its data by itself, so this may be a whole command
-    if unsaid := [f"--{name}={values[name]}" for name in _NEVER_IMPLIED if values.get(name) and name not in flags]:
+    risky = [*_NEVER_IMPLIED, *(["eval_tasks"] if _names_a_reward(values.get("eval_tasks")) else [])]
+    if unsaid := [f"--{name}={values[name]}" for name in risky if values.get(name) and name not in flags]:
         raise UserError(f"the run in {Path(path).parent} was given {' '.join(unsaid)}: if you trust it, give it again.")
     values["out"] = settings.out
     if not settings.overwrite:
@@ -76,6 +77,15 @@ def _with_stored(recipe: str, flags: Mapping[str, Any], settings: Settings) -> S
     has_moved = Path(stored.get("out", "")).resolve() != Path(path).parent.resolve()
     core.say(f"settings  from {path}" + (", whose paths start where the run was launched" if has_moved else ""))
     return _under_flags(recipe, values, flags, Path(path))
+
+
+def _names_a_reward(eval_tasks: object) -> bool:
+    """Which is a Python file that would be run."""
+    try:
+        entries: Any = loads(eval_tasks) if isinstance(eval_tasks, str) else eval_tasks
+        return any(key.strip().lower() == "reward" for entry in entries for key in entry)
+    except (ValueError, TypeError, AttributeError, RecursionError):  # paths
+        return False
 
 
 def _first_stored(folders: Sequence[Path]) -> tuple[str, dict[str, Any]]:
@@ -146,7 +156,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         if (isinstance(value, dict) and name not in ("versions", "left_open")) or name == "help":
             raise UserError(f"in {path}, {name} is no plain setting: give each at the top level, as its flag has it.")
     values = {name.replace("-", "_"): value for name, value in values.items()}
-    for name in ("data", "val_data", "replay_sources"):  # their flags take names with commas
+    for name in ("data", "val_data", "replay_sources", "eval_tasks"):  # their flags take names with commas
         if isinstance(values.get(name), list) and all(isinstance(item, str) for item in values[name]):
             values[name] = ",".join(values[name])
     return values

@@ -121,6 +121,8 @@ class Mix:
         if not self.choices["streams"] or (len(sources) > 1 and any(source.weight is None for source in sources)):
             sources = [replace(source, streaming=bool(source.streaming)) for source in sources]
         self._settings, self._best_on = settings, settings.best_on
+        if self._best_on.startswith("eval/") and self._best_on not in (source.name for source in sources):
+            self._best_on = ""  # a task's score picks best.pt
         sources = [replace(s, val_path=settings.val_data, shares_val_path=len(sources) > 1) for s in sources]
         if settings.val_data and len(sources) > 1:
             held = replace(sources[0], template="", where={}, val_split="").held_out_by(settings.val_data)

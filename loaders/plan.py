@@ -134,12 +134,14 @@ def print_before_and_after(run: core.Run, mix: Mix, groups: Mapping[str, Sequenc
     probed = [row for row in run.metrics.rows if "probes/known" in row]
     probed = [row for row in probed if row.get("probes/digest") == probed[-1].get("probes/digest")]
     history |= {name: [float(row[name]) for row in probed] for name in ("probes/known", "probes/median") if probed}
+    followed = [name for name in run.metrics.rows[-1] if name.startswith("eval/")] if run.metrics.rows else []
+    history |= {name: values for name in followed if (values := run.metrics.history(name, since))}
     if since:
         core.say(f"The validation data changed, so `before` is step {since}.")
     width = max(map(len, history), default=0)
     core.say(f"{'':<{width}}    before     after")
     for name, values in history.items():
         core.say(f"{name:<{width}} {values[0]:>9.4f} {values[-1]:>9.4f}  ({values[-1] - values[0]:+.4f})")
-    deciding = run.metrics.history("val_loss", max(since, 1))
+    deciding = [run._best_sign * value for value in run.metrics.history(run._best_by, max(since, 1))]
     if deciding and min(deciding) < deciding[-1]:
         core.say("That is the last step. An earlier one was better: it is best.pt, which tools.export takes.")

@@ -32,6 +32,7 @@ class ReadOptions:
     named_columns: Collection[str] = ()  # by the user, which helps to find a header
     takes: Callable[[int], bool] = lambda number: True  # which rows are wanted; the others need not be parsed
     account: Account = field(default_factory=Account)
+    by_lines: bool = False  # each line of plain text is a row, as in a file of prompts
 
 
 class Record(NamedTuple):
@@ -106,6 +107,9 @@ def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
         return csv_records(path, options)
     if suffix in ARROW_SUFFIXES:
         return _arrow_records(path, options)
+    if options.by_lines:
+        lines = enumerate(_bounded_lines(path, options), 1)
+        return (Record(str(path), f"line {number}", {"text": line.removesuffix("\n")}) for number, line in lines)
     return (Record(str(path), "", {"text": text}) for text in _cut_text(path, options) if text.strip())
 
 

@@ -21,7 +21,7 @@ from loaders.turns import (
 )
 
 _TEXT_COLUMNS = ("text", "content", "body", "document")
-_CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
 _PAIR_COLUMNS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "response"), ("prompt", "completion"),
     ("question", "answer"), ("question", "response"), ("input", "output"),
@@ -33,7 +33,7 @@ _PREFERENCE_COLUMNS = {
 _SYSTEM_COLUMNS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 KNOWN_COLUMNS = frozenset(
-    [*_TEXT_COLUMNS, *_CHAT_COLUMNS, *(name for pair in _PAIR_COLUMNS for name in pair), "chosen", "input_ids"]
+    [*_TEXT_COLUMNS, *CHAT_COLUMNS, *(name for pair in _PAIR_COLUMNS for name in pair), "chosen", "input_ids"]
 )
 _MAX_CONVERSATION_CHARS = 2**21
 
@@ -92,7 +92,7 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
             raise BadRow(f"{text!r} holds null and not text; the columns are {list(columns)}")
         return cell_text(cells.take(text), text)
     better = next((name for name, worse in _PREFERENCE_COLUMNS.items() if {name, worse} <= columns.keys()), "")
-    chat = next((name for name in _CHAT_COLUMNS if columns.get(name) is not None), None)
+    chat = next((name for name in CHAT_COLUMNS if columns.get(name) is not None), None)
     pair = next((pair for pair in _PAIR_COLUMNS if all(name in columns for name in pair)), None)
     if better and not response_field and (cells.first_filled(better) or not (chat or pair)):
         raise UserError(
@@ -106,7 +106,7 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
             raise BadRow(f"no known column for the response, only {list(columns)}: give --response_field")
         return _pair(cells, prompt_field or prompt or chat or "", response_field or response)
     if chat:
-        return _conversation(_turns_in(cells, chat), cells)
+        return _conversation(turns_in(cells, chat), cells)
     if pair:
         return _pair(cells, *pair)
     if "input_ids" in columns:
@@ -114,7 +114,7 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
     lists = [name for name, value in columns.items() if (turns := as_turns(value)) and has_known_roles(turns)]
     if len(lists) == 1:
         cells.account.name("read as the conversation", lists)
-        return _conversation(_turns_in(cells, lists[0]), cells)
+        return _conversation(turns_in(cells, lists[0]), cells)
     raise BadRow(f"no known columns, only {list(columns)}: {_remedy(columns, text, prefer_text)}")
 
 
@@ -127,13 +127,13 @@ def _remedy(columns: Mapping[str, Any], text: str | None, prefer_text: bool) -> 
     return "give --prompt_field and --response_field" + (", or train on documents with cpt.py" if text else "")
 
 
-def _turns_in(cells: Cells, name: str) -> list[Message]:
+def turns_in(cells: Cells, name: str) -> list[Message]:
     if (turns := as_turns(cells.take(name))) is None:
         raise BadRow("the conversation is not a list of turns, each with a 'role' or 'from'")
     return messages_of(turns, cells.account)
 
 
-def _messages_or_text(cells: Cells, name: str, is_surely_chat: bool = False) -> list[Message] | str:
+def messages_or_text(cells: Cells, name: str, is_surely_chat: bool = False) -> list[Message] | str:
     """A text is taken for turns only if all its roles are known: a response may well be JSON."""
     value = cells.take(name)
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference files
@@ -151,11 +151,11 @@ def _pair(cells: Cells, prompt_name: str, response_name: str) -> Conversation:
     other_name = cells.first_filled(others.get(response_name, ""))
     last_asked = (as_turns(cells.columns.get(prompt_name)) or [{}])[-1]
     awaits_answer = not _answers([last_asked], "") or bool(as_turns(cells.columns.get(response_name)))
-    prompt = _messages_or_text(cells, prompt_name, awaits_answer) if prompt_name else ""
+    prompt = messages_or_text(cells, prompt_name, awaits_answer) if prompt_name else ""
     spelled = as_turns(column(cells.columns, response_name)) or []
     is_chat = bool(other_name) or not (prompt and isinstance(prompt, str)) or _answers(spelled, prompt)
-    response = _messages_or_text(cells, response_name, is_chat)
-    other = _messages_or_text(Cells(cells.columns), other_name, is_chat) if other_name else ""
+    response = messages_or_text(cells, response_name, is_chat)
+    other = messages_or_text(Cells(cells.columns), other_name, is_chat) if other_name else ""
     if not prompt_name and isinstance(response, str):
         texts = [name for name, value in cells.columns.items() if isinstance(value, str) and " " in value.strip()]
         if not (other and isinstance(other, str)) or set(texts) - {response_name, other_name}:
@@ -175,10 +175,15 @@ def _pair(cells: Cells, prompt_name: str, response_name: str) -> Conversation:
         return _conversation(answered, cells, _n_shared(answered, other) if isinstance(other, list) else 0)
     if not prompt.strip():
         raise EmptyRow("empty prompt")
-    parts = [cells.take_any(name) for name in ("input", "context") if name not in (prompt_name, response_name)]
-    texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
-    asked = [*_history(cells), {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
+    asked = user_turns(cells, prompt, taken=(prompt_name, response_name))
     return _conversation(asked + answered, cells, len(asked) if other_name else 0)._replace(is_pair=True)
+
+
+def user_turns(cells: Cells, prompt: str, taken: tuple[str, ...]) -> list[Message]:
+    """The prompt with Alpaca's `input` or a `context` after it, and any `history` before."""
+    parts = [cells.take_any(name) for name in ("input", "context") if name not in taken]
+    texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
+    return [*_history(cells), {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
 
 
 def _answers(turns: list[dict[str, Any]], prompt: list[Message] | str) -> bool:
@@ -240,7 +245,10 @@ def _conversation(messages: list[Message], cells: Cells, n_prompt_turns: int = 0
         cells.account.count("have assistant's turns that are only context, as the data says")
     if targets[-1] + 1 < len(messages):
         cells.account.count("lost the turns after their last target")
-    messages = messages[: targets[-1] + 1]
+    return with_system_and_tools(messages[: targets[-1] + 1], cells)
+
+
+def with_system_and_tools(messages: list[Message], cells: Cells) -> Conversation:
     if messages[0]["role"] != "system" and (system := cells.take_any(*_SYSTEM_COLUMNS)):
         if isinstance(gemini := decoded(system), dict) and "parts" in gemini:
             system = messages_of([gemini | {"role": "system"}], cells.account)[0]["content"]

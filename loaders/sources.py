@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from json import loads
@@ -128,6 +128,25 @@ def _source_value(key: str, value: Any) -> Any:
         wanted = {float: "a number", bool: "true or false", dict: "an object", str: "text"}[kind]
         raise UserError(f"a source's {key!r} must be {wanted}, not {value!r}.")
     return value
+
+
+def held_out_part(source: Source) -> Source:
+    """The split that the user named; else the validation or test split, if the dataset has splits."""
+    if split := source.val_split or source.split:
+        return replace(source, split=split, val_split="")
+    if source.is_on_hub:
+        return replace(source, split="validation")
+    if not source.needs_datasets:
+        return replace(source, split=held_out_split(source.splits))
+    splits = core.splits_of(core.list_files(source.path))
+    if (split := held_out_split(splits)) == "all":
+        return source
+    return replace(source, split=core.files_of_split(splits, split)[0].parent.name)
+
+
+def held_out_split(splits: Mapping[Path, str | None]) -> str:
+    found = set(splits.values())
+    return next((split for split in ("val", "test") if split in found and len(found) > 1), "all")
 
 
 def check_names(names: Sequence[str], sources: Sequence[Source], flag: str) -> None:

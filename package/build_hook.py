@@ -8,7 +8,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 _MODULES = ("core", "pretrain", "cpt", "sft", "finetune_mix", "sample")
-_PACKAGES = ("loaders", "evals", "interop", "tools")
+_PACKAGES = ("loaders", "inference", "evals", "interop", "tools")
 
 
 def _with_prefixed_imports(source: str) -> str:

@@ -14,6 +14,7 @@ import pretrain
 import sample
 from interop.load import load_model
 from loaders.bpe import train_bpe
+from tools import evaluate
 
 ROOT = Path(__file__).parent.parent
 CPU = {"device": "cpu", "dtype": "float32"}
@@ -28,6 +29,10 @@ def write_jsonl(path, rows):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").split("\n")[:-1]]
 
 
 def prose(n_paragraphs, seed=0, words="the a cat dog bird café sat ran flew on under over mat tree “house” and"):
@@ -137,6 +142,12 @@ def optimizer_for(model, tuning=None, **overrides):
 def sampled(capsys, **flags):
     capsys.readouterr()
     sample.main(json=True, device="cpu", **flags)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def evaluated(capsys, **flags):
+    capsys.readouterr()
+    evaluate.main(json=True, device="cpu", **{"ckpt": "hf"} | flags)
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 

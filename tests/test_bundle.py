@@ -41,7 +41,7 @@ def bundled(monkeypatch):
 
     def load(recipe):
         write_bundle(recipe, "train.py")
-        for name in [name for name in sys.modules if name.partition(".")[0] in ("core", "loaders", "evals", "interop")]:
+        for name in [name for name in sys.modules if name.partition(".")[0] in bundle._BUNDLED]:
             monkeypatch.setitem(sys.modules, name, None)
         spec = importlib.util.spec_from_file_location("train", "train.py")
         monkeypatch.setitem(sys.modules, "train", module := importlib.util.module_from_spec(spec))

@@ -9,6 +9,7 @@ import torch
 import core
 import cpt
 import sample
+from inference.engine import Decoding, complete
 from interop.packed_attention import for_tuning
 from tests.helpers import (
     BYTES,
@@ -102,6 +103,21 @@ def test_a_replayed_graph_gives_the_tokens_of_whole_passes(compiled, capsys):
     logits = model(torch.tensor([prompt + ids[:-1]], device="cuda"))[0][0, -40:]
     assert (logits.amax(-1) - logits[range(40), ids]).max() < 0.05  # an earlier test may have turned on TF32
     assert "failed" not in capsys.readouterr().err
+
+
+@needs_cuda
+@pytest.mark.parametrize(("compiled", "autocast"), [(False, False), (True, False), (False, True)])
+def test_replayed_graphs_give_many_prompts_the_log_probs_of_whole_passes(compiled, autocast, capsys):
+    model = lively_model(vocab_size=259, seq_len=512).cuda()
+    tokenizer = core.Tokenizer(BYTES.definition, extra_stop_ids=tuple(range(0, 259, 19)))
+    prompts = [[n + 1] * (1 + 5 * n) for n in range(50)]
+    decoding = Decoding(sampler=core.Sampler(1.0, 0), max_new_tokens=40, batch_size=24, compiled=compiled)
+    with torch.autocast("cuda", torch.float16, enabled=autocast):
+        results = list(complete(model, tokenizer, prompts, decoding))
+    for prompt, ((ids, log_probs, _, _),) in zip(prompts, results, strict=True):
+        expected = model(torch.tensor([prompt + ids[:-1]], device="cuda"))[0][0, -len(ids) :].log_softmax(-1)
+        assert log_probs == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=0.1)
+    assert "warning" not in capsys.readouterr().err
 
 
 @needs_cuda

@@ -23,6 +23,8 @@ import core
 import cpt
 import pretrain
 from evals.scoring import Scored, log_probabilities
+from inference import engine, slots
+from inference.engine import Decoding, complete
 from interop import packed_attention
 from tests.helpers import (
     BYTES,
@@ -129,9 +131,9 @@ class Recording(TorchDispatchMode):
 @pytest.fixture
 def recordings(monkeypatch):
     made, real = [], core._as_cuda_graph
-    monkeypatch.setattr(core, "_as_cuda_graph", lambda step, _: real(step, torch.device("cuda")))
+    monkeypatch.setattr(core, "_as_cuda_graph", lambda step, *_: real(step, torch.device("cuda")))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(Recording()) or made[-1])
-    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=lambda graph, **_: graph))
+    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=lambda graph, *_, **__: graph))
     for name, stand_in in (("Stream", Mock()), ("current_stream", Mock()), ("stream", nullcontext)):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     return made
@@ -144,6 +146,34 @@ def test_decoding_replays_one_graph_for_each_size_of_the_cache(recordings, promp
     for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
         assert model(torch.tensor([[*prompt, *ids[:-1]]]))[0][0, -20:].argmax(-1).tolist() == list(ids)
     assert [graph.n_replays for graph in recordings] == [6, 13]
+
+
+def many_samples(model, **options):
+    """With ragged ends, in rows that outgrow the smallest graphs in both directions."""
+    tokenizer = core.Tokenizer(BYTES.definition, extra_stop_ids=tuple(range(0, 259, 9)))
+    prompts = [[n + 1] * (250 if n == 9 else 1 + n % 5) for n in range(30)]
+    decoding = Decoding(sampler=core.Sampler(1.0, 0, 0.9, 1.3), max_new_tokens=12, batch_size=20, **options)
+    return [samples[0].ids for samples in complete(model, tokenizer, prompts, decoding)]
+
+
+def test_a_step_for_many_prompts_is_one_replay_of_a_few_graphs(recordings, monkeypatch):
+    model = lively_model(vocab_size=259, seq_len=512, n_layer=1)
+    expected = many_samples(model)
+    monkeypatch.setattr(slots, "_has_graphs", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", Mock())
+    monkeypatch.setattr(engine._Scheduler, "_steps_per_read", 8)
+    assert many_samples(model) == expected
+    assert 2 <= len(recordings) <= 4
+    assert all(graph.n_replays % 8 == 0 for graph in recordings)
+
+    monkeypatch.setattr(core, "_as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")))
+    assert (many_samples(model), failing.call_count) == (expected, 1)
+
+
+def test_a_step_for_many_prompts_compiles_for_any_shape(graphs):
+    model = lively_model(vocab_size=259, seq_len=512, n_layer=1)
+    assert many_samples(model, compiled=True) == many_samples(model)
+    assert 1 <= len(graphs) <= 3
 
 
 def test_sampling_goes_on_if_a_graph_cannot_be_captured(base, capsys, monkeypatch):

@@ -23,7 +23,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for path in [*ROOT.glob("*.py"), *map(ROOT.joinpath, ("pyproject.toml", "README.md", "LICENSE", ".gitignore"))]:
         shutil.copy(path, folder)
-    for name in ("loaders", "evals", "interop", "tools", "package", "bench"):
+    for name in ("loaders", "inference", "evals", "interop", "tools", "package", "bench"):
         shutil.copytree(ROOT / name, folder / name)
     for step in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -q -m test"):
         subprocess.run(["git", *step.split()], cwd=folder, check=True)

@@ -61,6 +61,7 @@ def test_padded_vocabulary_rows_are_never_sampled(endless):
         (core.Sampler(0.5, 0), [1 / 36, 25 / 36, 9 / 36, 1 / 36]),
         (core.Sampler(1.0, 2), [0, 0.625, 0.375, 0]),
         (core.Sampler(1.0, 0, top_p=0.6), [0, 0.625, 0.375, 0]),
+        (core.Sampler(1.0, 0, min_p=0.3), [0, 0.625, 0.375, 0]),
         (core.Sampler(0.0, repetition_penalty=2), [0, 0, 1, 0]),
     ],
 )

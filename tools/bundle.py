@@ -23,7 +23,7 @@ out: str = ""  # the file to write; by default the recipe's own name, in dist/
 overwrite: bool = False  # replace `out` even if it is no bundle, or one that has been edited
 
 _SOURCE_ROOT = Path(inspect.getfile(core)).parent
-_BUNDLED = ("core", "loaders", "evals", "interop")  # what a recipe may import
+_BUNDLED = ("core", "loaders", "inference", "evals", "interop")  # what a recipe may import
 _BASE_REQUIREMENTS = ["torch>=2.11", "numpy", "tokenizers>=0.21,<1", "chardet>=7.8", "xopen>=2.1"]
 _REQUIREMENTS = {"pretrain": _BASE_REQUIREMENTS, "sample": [*_BASE_REQUIREMENTS, "safetensors"]}
 _SEAL = "# Bundled by stockpot, with the digest {}\n"  # tells whether the file was edited since

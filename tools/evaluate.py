@@ -1,6 +1,7 @@
-"""Scores models side by side: on text or token files, pairs and chats, multiple choice, and probes.
+"""Scores models side by side: by their loss, their choices, the answers that they write, and probes.
 
 python -m tools.evaluate --ckpt=out/best.pt,openai-community/gpt2 --data=novel.txt,piqa/
+python -m tools.evaluate --ckpt=out/sft --data=gsm8k/ --generate --answers=answers.jsonl
 """
 
 import math
@@ -8,21 +9,23 @@ import os
 import sys
 import tempfile
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from itertools import chain
 from json import dumps
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import torch
 
 import core
 from core import Count, Settings, Signed, UserError
-from evals.metrics import Candidate, Metrics
+from evals.candidate import Candidate, Metrics
+from evals.options import TaskOptions, listed_tasks
 from evals.probes import read_probes
 from evals.tasks import Task, probe_task, read_task, scored_token_files, token_task
 from interop.hub import locate
 from interop.load import load_model
-from loaders.sources import Source, listed_sources, with_flags
+from loaders.source import Source
 from pretrain import find_token_files, open_tokens, tokenizer_beside, warn_of_other_files
 
 ckpt: str = "out/best.pt"  # checkpoints, runs' folders, Hugging Face folders or Hub ids, with commas
@@ -31,6 +34,17 @@ probes: str = ""  # a CSV of year,sentence,phrase and optionally weight; `data` 
 limit: int = 0  # score only the first rows of each dataset, or lines of a text; 0 for all
 seq_len: Count | None = None  # tokens in a window; by default the model's context, up to 2048
 json: bool = False  # print one object a line, for each model and dataset
+answers: str = ""  # a JSONL file to write, with the model's answer to each question
+shots: int = 0  # solved examples before each question: the first of the training split, or else of the same data
+generate: bool = False  # the model answers each question, and is scored by exact match, in place of its loss
+reward: str = ""  # generate, and score by the function `reward` in this Python file, which has TRL's signature
+num_samples: Count = 1  # answers to each question; more than one gives pass@k
+max_new_tokens: Count = 256  # the most tokens in an answer
+temperature: float | None = None  # 0, which is greedy, for one sample; 0.8 for more
+stop: str = ""  # end an answer before any of these, separated by |; \n is a line break
+system: str = ""  # the system prompt in generation, where the data has none
+raw: bool = False  # ask as "Question: ...\nAnswer:", without any chat template
+batch_size: Count | None = None  # the most answers that are generated at once; by default what fits
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
 response_field: str = ""  # the column of the response, if it has an unusual name
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
@@ -52,7 +66,7 @@ def main(**overrides: Any) -> None:
     """Evaluates with the settings above. Keyword arguments override them for this call."""
     if isinstance(overrides.get("ckpt"), list | tuple):
         overrides["ckpt"] = ",".join(map(str, overrides["ckpt"]))
-    settings = core.read_settings(__name__, overrides, machine=("device", "dtype"))
+    settings = core.read_settings(__name__, overrides, machine=("device", "dtype", "seed"))
     if not (settings.data or settings.probes):
         raise UserError("there is nothing to evaluate on: give a file, folder or Hub id as --data.")
     names = [settings.ckpt] if os.path.exists(settings.ckpt) else settings.ckpt.split(",")
@@ -62,17 +76,33 @@ def main(**overrides: Any) -> None:
     for name in names:
         locate(name)  # report a mistyped name before any model is evaluated
     with tempfile.TemporaryDirectory() as cache, redirect_stdout(sys.stderr):
-        sources = with_flags(listed_sources(settings.data), settings) if settings.data else []
-        tasks = [_read_task(source, settings, Path(cache)) for source in sources]
+        options = TaskOptions().overridden(vars(settings) | {"stop": overrides.get("stop", settings.stop)})
+        listed = listed_tasks(settings.data, options, settings) if settings.data else []
+        tasks = [_read_task(source, own, settings.token_dtype, Path(cache)) for source, own in listed]
         if settings.probes:
-            tasks.append(probe_task("probes", read_probes(settings.probes), settings))
+            tasks.append(probe_task("probes", read_probes(settings.probes), options))
 
-    results = [_results(name, tasks, settings) for name in names]
+    with _open_answers(settings.answers) as answers_file:
+        results = [_results(name, tasks, settings, answers_file) for name in names]
     if not settings.json:
         _print_table(names, tasks, results)
 
 
-def _results(name: str, tasks: list[Task], settings: Settings) -> list[Metrics]:
+def _open_answers(name: str) -> IO[str]:
+    """Only an earlier file of answers is replaced."""
+    path = Path(name or os.devnull)
+    if path.is_file():
+        with path.open("rb") as file:
+            if not b'{"ckpt": '.startswith(file.read(9)):
+                raise UserError(f"--answers={name} holds something else, which would be lost: name another file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("w", encoding="utf-8", errors="replace")
+
+
+def _results(name: str, tasks: list[Task], settings: Settings, answers_file: IO[str]) -> list[Metrics]:
+    def keep_answer(task: Task, answer: dict[str, Any]) -> None:
+        print(dumps({"ckpt": name, "data": task.name} | answer, ensure_ascii=False, default=str), file=answers_file)
+
     device = core.pick_device(settings.device)
     dtype = core.pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
     loaded = _load(name, settings, dtype)
@@ -80,7 +110,9 @@ def _results(name: str, tasks: list[Task], settings: Settings) -> list[Metrics]:
     loaded.model.cast(dtype).to(device)
     results = []
     for task in tasks:
-        results.append(task.metrics(Candidate(name, loaded, seq_len)) | {"seq_len": seq_len})
+        candidate = Candidate(name, loaded, seq_len, settings.seed, settings.batch_size, partial(keep_answer, task))
+        results.append(task.metrics(candidate) | {"seq_len": seq_len})
+        answers_file.flush()
         if settings.json:
             finite = {key: value if math.isfinite(value) else None for key, value in results[-1].items()}
             print(dumps({"ckpt": name, "data": task.name, "kind": task.kind} | finite), flush=True)
@@ -100,7 +132,7 @@ def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics
         if math.isnan(value):
             return "none"
         if error is not None:
-            return f"{value:.1%} ± {error:.1%}"
+            return f"{value:.1%} ± {error:.1%}" if 0 <= value <= 1 else f"{value:.3f} ± {error:.3f}"  # a reward
         if isinstance(value, int):
             return f"{value:,}"
         return f"{value:.1%}" if "known" in key else f"{value:.4f}"
@@ -117,13 +149,13 @@ def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics
         core.say("  ".join(row[i].ljust(width) if i < 2 else row[i].rjust(width) for i, width in enumerate(widths)))
 
 
-def _read_task(source: Source, settings: Settings, cache: Path) -> Task:
+def _read_task(source: Source, options: TaskOptions, token_dtype: str, cache: Path) -> Task:
     if source.needs_datasets or not (files := find_token_files(source.path)):
-        return read_task(source, settings, cache)
+        return read_task(source, options, cache)
     warn_of_other_files(source.path, files)
     files = scored_token_files(source, files)
-    spans = [open_tokens(path, settings.token_dtype) for path in files]
-    return token_task(source, spans, tokenizer_beside(files), settings.limit)
+    spans = [open_tokens(path, token_dtype) for path in files]
+    return token_task(source, spans, tokenizer_beside(files), options.limit)
 
 
 if __name__ == "__main__":

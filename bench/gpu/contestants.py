@@ -47,7 +47,7 @@ SWITCH_OFF: dict[str, Callable[[], object]] = {
     "16 bits throughout": _replace(core, "_is_all_16_bit", lambda *_: False),
     "background saves": _wait_for_writes,
     "the variable-length kernel": _replace(packed_attention, "_has_varlen_kernel", lambda *_: False),
-    "the CUDA graph": _replace(core, "_as_cuda_graph", lambda step, _: step),
+    "the CUDA graph": _replace(core, "_as_cuda_graph", lambda step, *_: step),
     "the ban on cuDNN": _replace(core, "without_cudnn", nullcontext),
 }
 

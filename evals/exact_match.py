@@ -1,0 +1,85 @@
+"""Finds the final answer in a text, and tells whether it is the reference's."""
+
+import re
+from fractions import Fraction
+
+Answer = Fraction | str
+
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60}"
+_NUMBER = rf"(?<![\w.])(?P<sign>(?<![)\]])-)?[$€£¥₹]?(?P<top>{_DECIMAL})(?:/(?P<bottom>\d{{1,60}}))?(?!\d)"
+_UNITS = r"(?:\s*[%°$€£¥₹]|\s+[^\W\d_]{2,}(?:/[^\W\d_]+)?|\s?(?:[kcm]?[gm]|[hsL])\b){0,3}"
+_LEAST_WORDS_OF_PROSE = 3
+
+
+def is_exact_match(text: str, reference: str) -> bool:
+    expected = reference_answer(reference)
+    return final_answer(text, like=expected) == expected
+
+
+def reference_answer(reference: str) -> Answer:
+    """What is marked, else the last number of a worked answer, else all of it: x^2+1 is not the number 1."""
+    marked = _marked_answers(reference)
+    if marked:
+        return marked[0]
+    is_prose = len(re.findall(r"(?<!\S)[^\W\d_]{2,}", reference)) >= _LEAST_WORDS_OF_PROSE
+    last = _last_number(reference) if is_prose else None
+    return _value(reference) if last is None else last
+
+
+def final_answer(text: str, like: Answer) -> Answer | None:
+    """After `####`, else in `\\boxed{}`, else the last number; or all of the text, if the reference is no number."""
+    marked = _marked_answers(text)
+    if marked:
+        return marked[0]
+    return _last_number(text) if isinstance(like, Fraction) else _value(text)
+
+
+def _marked_answers(text: str) -> list[Answer]:
+    """The likeliest first. Markdown's headings have four hashes too, so words count only on the last line."""
+    hashed = [_value(line) for line in re.findall(r"####(?!#)(.*)", text)]
+    numbers: list[Answer] = [answer for answer in hashed if isinstance(answer, Fraction)]
+    last_line = hashed[-1:] if "####" in text.rstrip().rpartition("\n")[2] else []
+    return [answer for answer in (*numbers, *map(_value, _last_box(text)), *last_line) if answer != ""]
+
+
+def _last_box(text: str) -> list[str]:
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for brace in re.finditer(r"[{}]", rest if found else ""):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return [rest[: brace.start()]]
+    return []
+
+
+def _without_latex(text: str) -> str:
+    text = re.sub(r"\\(?:text|mathrm|mathbf|textbf|mbox)\{([^{}]*)\}", r" \1", text.replace("\u2212", "-"))
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"\\[dt]frac", r"\\frac", text).replace("{,}", ",")
+    return re.sub(r"\\left|\\right|\\[,;!()\[\]]|\^\{?\\circ\}?|\*\*|\\(?=[$%])", "", text)
+
+
+def _value(text: str) -> Answer:
+    """The number that the text is, commas and units aside. Else the text, whatever its case and spaces."""
+    text = " ".join(_without_latex(text).split()).strip("$: ").removesuffix(".").rstrip("$ ")
+    match = re.fullmatch(rf"(?:[a-zA-Z] ?= ?)?{_NUMBER}{_UNITS}", text)
+    return _fraction(match) if match else text.replace(" ", "").casefold()
+
+
+def _last_number(text: str) -> Answer | None:
+    matches = list(re.finditer(_NUMBER, _without_latex(text)))
+    return _fraction(matches[-1]) if matches else None
+
+
+def _fraction(match: re.Match[str]) -> Answer:
+    bottom = int(match["bottom"] or 1)
+    if not bottom:
+        return match[0]
+    return Fraction(match["top"].replace(",", "")) / bottom * (-1 if match["sign"] else 1)
+
+
+def answer_text(answer: Answer | None) -> str | None:
+    """For a person to read."""
+    if isinstance(answer, Fraction) and answer.denominator > 1:
+        return str(float(answer))
+    return None if answer is None else str(answer)

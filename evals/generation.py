@@ -1,0 +1,127 @@
+"""Tasks in which the model writes its answer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+import core
+from evals.candidate import Advance, Candidate, Metrics, mean_with_error
+from evals.exact_match import answer_text, final_answer, reference_answer
+from evals.options import TaskOptions
+from evals.rewards import Reward, exact_match_reward
+from inference.engine import Completion, Decoding, complete
+from loaders.chat import ChatFormat, text_backend
+from loaders.formats import with_format
+from loaders.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class GenerationTask:
+    prompts: Sequence[Prompt]
+    shots: Sequence[Sequence[Prompt]]  # for each prompt
+    reward: Reward
+    options: TaskOptions
+    is_templated: bool  # the source's own template has worded the prompts
+
+    def __call__(self, candidate: Candidate) -> Metrics:
+        """`accuracy` is the mean reward. For pass@k, a sample passes if its reward is 1 or more."""
+        options, wording = self.options, _Wording(self, candidate)
+        prompt_ids = wording.encode_all()
+        temperature = options.temperature
+        if temperature is None:
+            temperature = 0.0 if options.num_samples == 1 else 0.8
+        decoding = Decoding(
+            sampler=core.Sampler(temperature, top_k=0), max_new_tokens=options.max_new_tokens, seed=candidate.seed,
+            num_samples=options.num_samples, stop=wording.stop, batch_size=candidate.batch_size,
+        )  # fmt: skip
+
+        def answer(share: range, advance: Advance) -> list[tuple[Completion, float]]:
+            completions: list[Completion] = []
+            own_ids = (prompt_ids[number] for number in share)
+            for samples in complete(candidate.loaded.model, wording.tokenizer, own_ids, decoding, share.start):
+                completions += samples
+                advance(1)
+            asked = [self.prompts[number] for number in share for _ in range(options.num_samples)]
+            return list(zip(completions, self.reward(asked, completions), strict=True)) if asked else []
+
+        results = candidate.for_each(len(self.prompts), answer)
+        for index, (completion, reward) in enumerate(results):
+            candidate.keep_answer(self._described(index // options.num_samples, completion, reward))
+        rewards = np.array([reward for _, reward in results]).reshape(-1, options.num_samples)
+        metrics = mean_with_error("accuracy", rewards.mean(1))
+        for k in _values_of_k(options.num_samples):
+            metrics |= mean_with_error(f"pass@{k}", [pass_at_k(len(row), int((row >= 1).sum()), k) for row in rewards])
+        n_cut = sum(completion.stop == "length" for completion, _ in results)
+        return metrics | {"questions": len(self.prompts), "cut_short": n_cut}
+
+    def _described(self, number: int, completion: Completion, reward: float) -> dict[str, object]:
+        prompt = self.prompts[number]
+        described: dict[str, object] = {"question": number, "prompt": prompt.shown}
+        described |= {"text": completion.text, "stop": completion.stop}
+        if self.reward is exact_match_reward:
+            expected = reference_answer(prompt.answer)
+            given = final_answer(completion.text, like=expected)
+            described |= {"answer": answer_text(given), "expected": answer_text(expected)}
+        return described | {"score": reward}
+
+
+def pass_at_k(n_samples: int, n_passed: int, k: int) -> float:
+    """The chance that some of k samples pass, without bias (Chen et al., 2021)."""
+    return 1 - math.comb(n_samples - n_passed, k) / math.comb(n_samples, k)
+
+
+def _values_of_k(n_samples: int) -> list[int]:
+    return sorted({*(2**power for power in range(n_samples.bit_length())), n_samples}) if n_samples > 1 else []
+
+
+class _Wording:
+    """A chat model gets the shots as earlier turns. Any other gets one text, worded as lm-eval words GSM8K."""
+
+    def __init__(self, task: GenerationTask, candidate: Candidate) -> None:
+        self._task, self._candidate, options = task, candidate, task.options
+        self.tokenizer, self._is_chat = candidate.tokenizer, bool(candidate.tokenizer.chat_template) and not options.raw
+        self._backend = text_backend(self.tokenizer, options.allow_special)
+        if self._is_chat:
+            self.tokenizer = with_format(self.tokenizer, "chat")
+        self._chat = ChatFormat(self.tokenizer, options.allow_special)
+        self._frame = "Question: {}\nAnswer:" if (options.shots or options.raw) and not task.is_templated else "{}"
+        self.stop = list(options.stop)
+        if not self._is_chat and not options.stop and self._frame != "{}":  # a base model would go on to ask itself
+            self.stop = ["Question:"]
+        elif not self._is_chat and not options.stop and options.shots:
+            self.stop = ["\n\n"]
+
+    def encode_all(self) -> list[list[int]]:
+        """Shots that leave no room for the answer are dropped, the first ones first."""
+        context = self._candidate.loaded.model.context
+        room = context - min(self._task.options.max_new_tokens, context // 2)
+        encoded, n_with_fewer = [], 0
+        for prompt, shots in zip(self._task.prompts, self._task.shots, strict=True):
+            n_dropped = 0
+            while len(ids := self._encode(prompt, shots[n_dropped:])) > room and n_dropped < len(shots):
+                n_dropped += 1
+            encoded.append(ids)
+            n_with_fewer += n_dropped > 0
+        if n_with_fewer:
+            core.warn(f"{n_with_fewer:,} of {len(encoded):,} prompts get fewer shots, to fit in {room} tokens.")
+        if n_cut := sum(len(ids) > context for ids in encoded):
+            core.warn(f"{n_cut:,} of {len(encoded):,} prompts are cut to the last {context} tokens.")
+        return encoded
+
+    def _encode(self, prompt: Prompt, shots: Sequence[Prompt]) -> list[int]:
+        system = self._task.options.system
+        if not self._is_chat and all(each.text is not None for each in (*shots, prompt)):
+            solved = (f"{self._frame.format(shot.text)} {shot.answer}" for shot in shots)
+            text = "\n\n".join(filter(None, [system, *solved, self._frame.format(prompt.text)]))
+            with self.tokenizer.naming_unknown([text]):
+                return self.tokenizer.start_ids + self._backend.encode(text, add_special_tokens=False).ids
+        messages = [turn for turn in prompt.messages[:1] if turn["role"] == "system"]
+        own_turns = prompt.messages[len(messages) :]
+        if system and not messages:
+            messages.append({"role": "system", "content": system})
+        for shot in shots:
+            messages += [turn for turn in shot.messages if turn["role"] != "system"]
+            messages.append({"role": "assistant", "content": shot.answer})
+        return self._chat.prompt_ids(messages + own_turns, tools=prompt.tools)

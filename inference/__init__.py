@@ -1,0 +1,1 @@
+"""Generation for many prompts. Start with `engine.py`. Private to the recipes and tools."""

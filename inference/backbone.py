@@ -1,0 +1,129 @@
+"""Runs a model's layers at our positions, under our mask and into our KV cache, if it is seen to bear that."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import core
+from inference.prefix_trees import Trees, pack_trees
+from interop.adapter import Adapter
+
+# Given a layer's number and its new keys and values, each (B, KV, T, D), gives those that its attention reads
+CacheUpdate = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class _LayerUpdate(NamedTuple):
+    """Stands in for `core.LayerCache`."""
+
+    update: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Backbone:
+    """Of our own model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.device = model, next(model.parameters()).device
+        self.widest_tree: float = 4096  # its mask is dense
+        self.longest_sequence = math.inf
+
+    def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
+        """From (B, T) to (B, T, C). `mask` is (B, 1, T, S), or None for causal attention."""
+        caches = [update and _LayerUpdate(partial(update, layer)) for layer in range(len(self.model.layers))]
+        if mask is not None and ids.size(1) == 1:
+            mask = self._additive(mask)  # once, and not in each layer
+        return self.model._run_layers(ids, positions, mask, caches)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return core._linear(hidden, self.model.head)
+
+    def _additive(self, mask: Tensor) -> Tensor:
+        return torch.where(mask, 0, -math.inf).to(core._matmul_dtype(self.model.head))
+
+
+class _TransformersCache(NamedTuple):
+    """As much of transformers' `Cache` as a model uses when it is given its positions and its mask."""
+
+    write: CacheUpdate
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.write(layer_idx, keys, values)
+
+    def get_seq_length(self, *_: Any) -> int:
+        return 0
+
+
+class _TransformersBackbone(Backbone):
+    def __init__(self, model: Adapter) -> None:
+        super().__init__(model)
+        config = model.module.config.get_text_config()
+        has_sliding_layers = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+        self._window = config.sliding_window if has_sliding_layers else None
+        # Past these lengths it attends in ways that our masks do not repeat, and that no short check would show.
+        limits = [getattr(config, name, None) for name in ("window_size", "attention_chunk_size")]
+        if not has_sliding_layers:
+            limits.append(getattr(config, "sliding_window", None))
+        if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+            limits.append(config.rope_parameters.get("original_max_position_embeddings", 1))
+        self.longest_sequence = min([model.context, *(limit for limit in limits if isinstance(limit, int))])
+        self.widest_tree = min(self.widest_tree, self.longest_sequence)
+
+    def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
+        if mask is None and update is None:
+            return self.model.hidden(ids)
+        if mask is None:
+            mask = core.attention_mask(positions)
+        masks: Any = self._additive(mask)
+        if self._window:
+            key_positions = positions if ids.size(1) > 1 else torch.arange(mask.size(-1), device=ids.device)[None]
+            is_near = positions[:, None, :, None] - key_positions[:, None, None, :] < self._window  # (B, 1, T, S)
+            masks = {"full_attention": masks, "sliding_attention": self._additive(mask & is_near)}
+        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": masks, "use_cache": bool(update)}
+        if update:
+            inputs[self.model.cache_keyword] = _TransformersCache(update)
+        return self.model.run_body(inputs)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        bias = getattr(self.model.module.get_output_embeddings(), "bias", None)
+        return self.model.capped(core._linear(hidden, self.model.head, bias))
+
+
+def checked_backbone(model: core.LanguageModel, longest: int) -> Backbone | None:
+    """None for a model.py, and for a model whose logits in a prefix tree are not its own: a recurrent one, say."""
+    if not isinstance(model, core.Transformer | Adapter):
+        return None
+    backbone = _TransformersBackbone(model) if isinstance(model, Adapter) else Backbone(model)
+    trunk, *_ = sequences = trial_sequences(model)
+
+    def in_a_tree() -> Tensor:
+        trees: Trees = next(pack_trees(sequences, math.inf, backbone.device))
+        hidden = backbone.hidden(trees.ids, trees.positions, trees.mask).flatten(0, 1)
+        return backbone.logits(hidden[trees.places[0]])
+
+    is_usable = longest <= backbone.longest_sequence and gives_own_logits(model, trunk, in_a_tree)
+    return backbone if is_usable else None
+
+
+def trial_sequences(model: core.LanguageModel) -> list[list[int]]:
+    """The second begins as the first does, and in a tree its last tokens come between the first one's."""
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randint(1, model.vocab_size, (min(10, model.context),), generator=generator).tolist()
+    return [first, [*first[:-3], 0, *first[-2:]]]
+
+
+def gives_own_logits(model: core.LanguageModel, ids: list[int], shortcut: Callable[[], Tensor]) -> bool:
+    """Whether the shortcut's logits, (T, V), are the last T of a plain forward pass."""
+    expected = model(torch.tensor([ids], device=next(model.parameters()).device))[0][0]
+    try:
+        got = shortcut()
+        expected = expected[-len(got) :]
+        error = (got - expected).float().norm()
+    except Exception as failure:  # a model may refuse an argument in any way it likes
+        if core.is_out_of_memory(failure):
+            raise
+        return False
+    tolerance = 3e-3 if core._matmul_dtype(model.head) == torch.float32 else 0.1
+    return bool(error <= tolerance * (expected - expected.mean(-1, keepdim=True)).float().norm())

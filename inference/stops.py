@@ -1,0 +1,54 @@
+"""Stop strings: a text ends where the first of them begins."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+import core
+
+_ESCAPES = {"n": "\n", "t": "\t", "|": "|", "\\": "\\"}
+
+
+def stop_strings(given: object) -> list[str]:
+    """Those in a flag, between bars, though not the bars of <|im_end|>. A list from Python is taken as it is."""
+    if isinstance(given, list | tuple):
+        return [str(text) for text in given if text]
+    pieces = re.findall(r"(?:<\|[^|<>]*\|>|\\.|[^|])+", str(given or ""))
+    return [re.sub(r"\\([nt|\\])", lambda match: _ESCAPES[match[1]], piece) for piece in pieces]
+
+
+class Stops:
+    def __init__(self, tokenizer: core.Tokenizer, strings: Sequence[str], continues: bool) -> None:
+        """`continues` says that the text follows its prompt directly, and so keeps a leading space."""
+        # A special token has no text in which to find it. So a stop string that spells one makes it a stop token.
+        spelled = [number for number, token in tokenizer.special_tokens.items() if token in strings]
+        if not set(spelled) <= set(tokenizer.stop_ids):
+            tokenizer = replace(tokenizer, extra_stop_ids=(*tokenizer.extra_stop_ids, *spelled))
+        self.tokenizer, self.strings, self._continues = tokenizer, strings, continues
+        self._pattern = re.compile("|".join(map(re.escape, strings)) or "(?!)")  # (?!) never matches
+        self.most_tokens = max((len(text.encode(errors="replace")) for text in strings), default=0)  # in one of them
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        stop_ids = self.tokenizer.stop_ids
+        return self.tokenizer.decode([i for i in ids if i not in stop_ids], continues=self._continues)
+
+    def may_be_in(self, tail: Sequence[int]) -> bool:
+        """A quick look at the last tokens alone."""
+        return bool(self._pattern.search(self.tokenizer.decode(tail, continues=True)))
+
+    def cut(self, ids: Sequence[int]) -> tuple[int, str] | None:
+        """How many tokens it takes to complete a stop string, and the text before it. None if there is none."""
+
+        def match(n_tokens: int) -> re.Match[str] | None:
+            return self._pattern.search(self.text_of(ids[:n_tokens]))
+
+        if not self.strings or not match(len(ids)):
+            return None
+        n_tokens = bisect_left(range(len(ids)), True, key=lambda count: bool(match(count)))
+        return n_tokens, self._pattern.split(self.text_of(ids[:n_tokens]), maxsplit=1)[0]
+
+    def settled(self, text: str) -> str:
+        """What can be shown of a text that is still being written: not what a stop string may turn out to cover."""
+        starts = range(max(0, len(text) - self.most_tokens), len(text))
+        return text[: next((i for i in starts if any(stop.startswith(text[i:]) for stop in self.strings)), None)]

@@ -1,0 +1,122 @@
+"""Reads prompts to generate from: the lines of a text file, or the rows of any other source."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from json import loads
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import core
+from core import UserError
+from loaders.account import Account
+from loaders.cells import BadRow, EmptyRow, cell_text, fill_template, is_blank, template_columns
+from loaders.examples import Reading
+from loaders.readers import Record
+from loaders.shapes import CHAT_COLUMNS, Cells, messages_or_text, turns_in, user_turns, with_system_and_tools
+from loaders.source import Source
+from loaders.text_files import read_text
+from loaders.turns import Message, as_turns, functions_of, tools_of
+
+_PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input", "text")
+_ANSWER_COLUMNS = ("answer", "response", "completion", "output", "solution", "target", "ground_truth")
+
+
+class Prompt(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None
+    is_text: bool  # the data gave it as text, and not as turns
+    answer: str  # the data's own, which the model is not shown; empty if there is none
+    record: Record
+
+    @property
+    def text(self) -> str | None:
+        """If it is no more than that."""
+        return self.messages[0]["content"] if self.is_text and len(self.messages) == 1 and not self.tools else None
+
+    @property
+    def shown(self) -> str | list[Message]:
+        """As text if it is one, or else as turns."""
+        if self.text is not None:
+            return self.text
+        return [{key: value for key, value in turn.items() if not key.startswith("_")} for turn in self.messages]
+
+
+def prompt_records(source: Source, reading: Reading, cache: Path, account: Account) -> Iterator[Record]:
+    options = reading.options(source, account)
+    named = {*options.named_columns, *_PROMPT_COLUMNS}
+    return source.records(cache, replace(options, named_columns=named, by_lines=True), interleaved=False)
+
+
+def read_prompts(source: Source, reading: Reading, cache: Path, account: Account) -> Iterator[Prompt]:
+    """One row at a time, so that memory stays flat."""
+    for record in prompt_records(source, reading, cache, account):
+        try:
+            yield prompt_of(record, source, reading, account)
+        except (BadRow, EmptyRow) as error:
+            reading.drop(record, error, account)
+
+
+def prompt_of(record: Record, source: Source, reading: Reading, account: Account) -> Prompt:
+    if record.fault:
+        raise BadRow(record.fault)
+    if not source.keeps(record):
+        raise EmptyRow("filtered out by `where`")
+    cells = Cells(record.columns, account)
+    cells.taken.update([*(name.strip().lower() for name in source.where), *template_columns(source.template)])
+    name = reading.prompt_field.strip().lower() or cells.first_filled(*CHAT_COLUMNS)
+    name = name or next((name for name in _PROMPT_COLUMNS if name in record.columns), "")
+    asked: list[Message] | str
+    if source.template:
+        asked = fill_template(source.template, record.columns)
+    elif not name:
+        raise BadRow(f"no known column for the prompt, only {list(record.columns)}: give --prompt_field")
+    elif name in CHAT_COLUMNS:
+        asked = turns_in(cells, name)
+    else:
+        asked = messages_or_text(cells, name, is_surely_chat=name != "text")
+
+    answer, answer_name = _answer_in(cells, reading.response_field)
+    if isinstance(asked, list):
+        messages = asked
+        while messages and messages[-1]["role"] == "assistant":
+            answer = answer or messages[-1]["content"]
+            messages = messages[:-1]
+        if len(messages) < len(asked):
+            account.count("end with the assistant's turn, which the model writes anew")
+    elif source.template:
+        messages = [{"role": "user", "content": asked}]
+    else:
+        messages = user_turns(cells, asked, taken=(name, answer_name)) if asked.strip() else []
+    if not messages:
+        raise EmptyRow("empty prompt")
+    messages, tools, _ = with_system_and_tools(messages, cells)
+    cells.name_unread()
+    return Prompt(messages, tools, isinstance(asked, str), answer, record)
+
+
+def _answer_in(cells: Cells, response_field: str) -> tuple[str, str]:
+    """The answer, and its column. One that is no text is left for a reward function to read."""
+    untaken = (name for name in _ANSWER_COLUMNS if name not in cells.taken)
+    name = response_field.strip().lower() or cells.first_filled(*untaken)
+    if not name or is_blank(value := cells.take(name)):
+        return "", name
+    if isinstance(value, str | int | float):
+        return cell_text(value, name), name
+    return (turns_in(cells, name)[-1]["content"] if as_turns(value) else ""), name
+
+
+def read_tools(given: str) -> list[Any]:
+    """The functions that a model may call, from JSON or a file of it, in any form that training takes."""
+    if not given:
+        return []
+    is_json = given.lstrip().startswith(("[", "{"))
+    try:
+        value = loads(given if is_json else read_text(Path(given)))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--tools is not valid JSON ({core.first_line(error)}): mend it.") from None
+    if isinstance(value, dict):
+        value = value.get("tools") or value.get("functions") or value
+    tools = tools_of(value)
+    if not tools or not functions_of([tool.get("function", tool) if isinstance(tool, dict) else 0 for tool in tools]):
+        raise UserError('--tools must be a JSON list of functions, each with a "name": mend it.')
+    return tools
