@@ -59,7 +59,7 @@ llama.cpp: .llama.cpp/bin/llama-server
 .llama.cpp/bin/llama-server:
 	micromamba create -q -y -p $(CURDIR)/.llama.cpp -c conda-forge "llama.cpp>=9222=cpu*"
 
-# Some hours on 2 cores. On a corpus of your own: make bench DATA=novels/
+# Some hours on 2 cores. On a corpus of your own: make bench DATA=novels/ GSM8K=gsm8k/test.jsonl
 bench: setup
 	$(PYTHON) -m bench.time_to_loss --data="$(DATA)" --seed=1 --size=1m --n_embd=96 --vocab_size=1024 --tokens=4.2e6 \
 		--lr=5e-3 --rows=8 --warm_up=0.5 --floor=0.1 --first_try=0.28
@@ -71,6 +71,7 @@ bench: setup
 	$(PYTHON) -m bench.throughput --size=100m --steps=2
 	$(PYTHON) -m bench.breakdown --data="$(DATA)"
 	$(PYTHON) -m bench.decoding
+	$(if $(GSM8K),$(PYTHON) -m bench.generation --data="$(GSM8K)")
 	$(PYTHON) -m bench.data_path
 	$(PYTHON) -m bench.encoding
 	$(PYTHON) -m bench.scale --data="$(DATA)"

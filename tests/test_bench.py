@@ -10,7 +10,19 @@ import pytest
 import torch
 
 import core
-from bench import ablations, breakdown, decoding, encoding, harness, host, memory, scale, throughput, time_to_loss
+from bench import (
+    ablations,
+    breakdown,
+    decoding,
+    encoding,
+    generation,
+    harness,
+    host,
+    memory,
+    scale,
+    throughput,
+    time_to_loss,
+)
 from bench.baseline import Baseline, Tuning
 from bench.harness import timed_python
 from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run_settings
@@ -88,6 +100,15 @@ def test_decoding_gives_the_tokens_of_transformers(tmp_path, capsys):
     hf_folder(tmp_path / "llama", "llama")
     decoding.main(ckpt=tmp_path / "llama", quick=True, device="cpu")
     assert "All gave the same tokens." in capsys.readouterr().out
+
+
+@pytest.mark.soak
+def test_many_prompts_give_the_tokens_of_transformers_and_of_each_alone(tmp_path, capsys):
+    hf_folder(tmp_path / "llama", "llama")
+    data = harness.write_jsonl(tmp_path / "q.jsonl", ({"question": "the cat " * n} for n in range(1, 6)))
+    flags = {"new_tokens": 9, "their_batch_sizes": ["2"], "rounds": 1, "device": "cpu"}
+    generation.main(ckpt=tmp_path / "llama", data=data, **flags)
+    assert "All gave the same 45 tokens." in capsys.readouterr().out
 
 
 def test_the_breakdown_counts_no_time_twice(corpus, capsys, monkeypatch):

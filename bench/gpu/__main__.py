@@ -19,7 +19,7 @@ import core
 from bench.gpu import correctness, loss, speed
 from bench.gpu.stage import Stage
 
-stages: list[str] = []  # correctness, speed, large, tuning, decoding, switches, loss, baseline, precision (all)
+stages: list[str] = []  # correctness, speed, large, tuning, decoding, prompts, switches, loss, baseline, precision
 out: str = "out/bench-gpu"  # the folder for report.md, each job's log, and the data and models that the jobs share
 gsm8k: str = ""  # GSM8K's train.jsonl; by default as many pairs of its lengths are cut from Python sources
 quick: bool = False  # tiny models and no compiler: it only shows that every stage works
@@ -30,6 +30,7 @@ _STAGES = {
     "large": speed.large_model,
     "tuning": speed.tuning,
     "decoding": speed.decoding,
+    "prompts": speed.many_prompts,
     "switches": speed.switches,
     "loss": loss.around_the_rule,
     "baseline": loss.beside_the_baseline,

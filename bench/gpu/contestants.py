@@ -11,7 +11,7 @@ import torch
 
 import core
 import pretrain
-from bench import decoding
+from bench import decoding, generation
 from bench.gpu.meter import Meter
 from bench.harness import Figures, after_each_step, now
 from interop import packed_attention
@@ -150,6 +150,14 @@ def decode(contestant: str, flags: Flags, without: str = "") -> Figures:
     generate = decoding.CONTESTANTS[contestant](settings, device, core.pick_dtype("auto", device))
     started, _, warmed, ids = now(), generate(), now(), generate()
     return {"tok_per_s": len(ids) / (now() - warmed), "first_s": warmed - started}
+
+
+def answer_many(flags: Flags, without: str = "") -> Figures:
+    SWITCH_OFF[without]()
+    core.warn = _refuse
+    settings = core.read_settings(generation.__name__, flags)
+    dtype = core.pick_dtype("auto", core.pick_device(settings.device))
+    return {"tok_per_s": generation.measure(settings, dtype)["tok_per_s"]}
 
 
 def _refuse(text: str) -> None:

@@ -126,3 +126,22 @@ def decoding(stage: Stage) -> None:
     rows = ([name, f"{own['tok_per_s']:,.0f}", f"{own['first_s']:.1f}"] for name, own in results.items())
     stage.table(["Qwen3-0.6B's shape, one prompt, greedy", "tok/s", "Seconds for the first answer"], rows)
     stage.target("400 tok/s", results.get("stockpot", {}).get("tok_per_s"), ",.0f", lambda speed: speed >= 400)
+
+
+def many_prompts(stage: Stage) -> None:
+    flags = {"ckpt": materials.qwen(stage), "data": materials.pairs(stage), "device": stage.device}
+    flags |= {"n_prompts": 4, "new_tokens": 4} if stage.quick else {"n_prompts": 1024, "new_tokens": 128}
+
+    def job(contestant: str = "stockpot", without: str = "", **changes: Any) -> Job:
+        return Job(contestants.answer_many, {"flags": flags | changes | {"contestant": contestant}, "without": without})
+
+    jobs = {"the engine": job(), "the engine, without the CUDA graph": job(without="the CUDA graph")}
+    if not stage.quick:
+        jobs["the engine, compiled"] = job(compile=True)
+    if stage.is_installed("transformers"):
+        for size in [2] if stage.quick else [128, 512]:
+            jobs[f"transformers, batches of {size}"] = job("transformers", batch_size=size)
+    rows = ([name, f"{own['tok_per_s']:,.0f}"] for name, own in stage.run(jobs).items())
+    stage.table(
+        [f"Qwen3-0.6B's shape, {flags['n_prompts']} prompts, greedy; random weights seldom stop", "tok/s"], rows
+    )
