@@ -1857,7 +1857,7 @@ class Checkpointer:
     def note_validation_sets(self) -> None:
         validated_on = digest(*sorted(self.validation_sets), self.config.best_on)
         if self.state.validated_on not in ("", validated_on):
-            warn("the validation data or --eval_tokens changed, so losses so far no longer compete for best.pt.")
+            warn("the validation data, --eval_tokens, --best_on or its task changed: best.pt is chosen afresh.")
             self.state.best_loss = self.folder.best_loss = math.inf
             self.state.validated_since = self.state.step
         self.state.validated_on = validated_on

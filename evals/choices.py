@@ -160,6 +160,6 @@ def _kind_of_labels(rows: list[_Labelled]) -> str:
         if len(set(meanings.values())) > 1:
             raise UserError(
                 f"{row.place}: the labels are ambiguous: {row.label!r} may be {' or '.join(meanings)}. "
-                "Give each as a JSON number, the index from 0."
+                "Give each as a letter from A, or as a JSON number, the index from 0."
             )
     return kinds[0] if kinds else ""

@@ -5,9 +5,11 @@ from fractions import Fraction
 
 Answer = Fraction | str
 
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60}"
-_NUMBER = rf"(?<![\w.])(?P<sign>(?<![)\]])-)?[$€£¥₹]?(?P<top>{_DECIMAL})(?:/(?P<bottom>\d{{1,60}}))?(?!\d)"
-_UNITS = r"(?:\s*[%°$€£¥₹]|\s+[^\W\d_]{2,}(?:/[^\W\d_]+)?|\s?(?:[kcm]?[gm]|[hsL])\b){0,3}"
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,60})(?:\.\d{1,60})?|(?<!\.)\.\d{1,60}"
+_SIGN = r"(?P<sign>(?<![)\]])-)?"  # not that of (1 + 2)-3
+_NUMBER = rf"(?<!\w)(?<!\d\.){_SIGN}[$€£¥₹]?(?P<top>{_DECIMAL})(?:/(?P<bottom>\d{{1,60}}))?(?!\d)"
+# A sign, a word or a letter of measure. Not a capitalised word or a time of day: 3 March is not 3 July.
+_UNITS = r"(?:\s*[%°$€£¥₹]|\s+(?![ap]m\b)(?:[a-z]{2,}(?:/[a-z]+)?|[A-Z]{3})\b|\s?(?:[kcm]?[gm]|[hsL])\b){0,3}"
 _LEAST_WORDS_OF_PROSE = 3
 
 
@@ -28,17 +30,17 @@ def reference_answer(reference: str) -> Answer:
 
 def final_answer(text: str, like: Answer) -> Answer | None:
     """After `####`, else in `\\boxed{}`, else the last number; or all of the text, if the reference is no number."""
-    marked = _marked_answers(text)
+    marked = _marked_answers(text, wants_number=isinstance(like, Fraction))
     if marked:
         return marked[0]
     return _last_number(text) if isinstance(like, Fraction) else _value(text)
 
 
-def _marked_answers(text: str) -> list[Answer]:
+def _marked_answers(text: str, wants_number: bool = False) -> list[Answer]:
     """The likeliest first. Markdown's headings have four hashes too, so words count only on the last line."""
     hashed = [_value(line) for line in re.findall(r"####(?!#)(.*)", text)]
     numbers: list[Answer] = [answer for answer in hashed if isinstance(answer, Fraction)]
-    last_line = hashed[-1:] if "####" in text.rstrip().rpartition("\n")[2] else []
+    last_line = hashed[-1:] if "####" in text.rstrip().rpartition("\n")[2] and not wants_number else []
     return [answer for answer in (*numbers, *map(_value, _last_box(text)), *last_line) if answer != ""]
 
 
@@ -54,9 +56,15 @@ def _last_box(text: str) -> list[str]:
 
 def _without_latex(text: str) -> str:
     text = re.sub(r"\\(?:text|mathrm|mathbf|textbf|mbox)\{([^{}]*)\}", r" \1", text.replace("\u2212", "-"))
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"(?<!\d)(\d{0,9})\\[dt]?frac\{(-?\d{1,60})\}\{(\d{1,60})\}", _as_plain_fraction, text)
+    text = re.sub(r"\b([kcm]?m|ft|in)\^\{?[23]\}?", r"\1", text)  # square metres
     text = re.sub(r"\\[dt]frac", r"\\frac", text).replace("{,}", ",")
     return re.sub(r"\\left|\\right|\\[,;!()\[\]]|\^\{?\\circ\}?|\*\*|\\(?=[$%])", "", text)
+
+
+def _as_plain_fraction(match: re.Match[str]) -> str:
+    whole, top, bottom = (int(digits or 0) for digits in match.groups())
+    return f"{whole * bottom + top}/{bottom}"
 
 
 def _value(text: str) -> Answer:

@@ -39,8 +39,8 @@ class GenerationTask:
 
         def answer(share: range, advance: Advance) -> list[tuple[Completion, float]]:
             completions: list[Completion] = []
-            own_ids = (prompt_ids[number] for number in share)
-            for samples in complete(candidate.loaded.model, wording.tokenizer, own_ids, decoding, share.start):
+            model, own_ids = candidate.loaded.model, (prompt_ids[number] for number in share)
+            for samples in complete(model, wording.tokenizer, own_ids, decoding, share.start, lambda: advance(0)):
                 completions += samples
                 advance(1)
             asked = [self.prompts[number] for number in share for _ in range(options.num_samples)]
@@ -51,7 +51,7 @@ class GenerationTask:
             candidate.keep_answer(self._described(index // options.num_samples, completion, reward))
         rewards = np.array([reward for _, reward in results]).reshape(-1, options.num_samples)
         metrics = mean_with_error("accuracy", rewards.mean(1))
-        for k in _values_of_k(options.num_samples):
+        for k in values_of_k(options.num_samples):
             metrics |= mean_with_error(f"pass@{k}", [pass_at_k(len(row), int((row >= 1).sum()), k) for row in rewards])
         n_cut = sum(completion.stop == "length" for completion, _ in results)
         return metrics | {"questions": len(self.prompts), "cut_short": n_cut}
@@ -72,7 +72,7 @@ def pass_at_k(n_samples: int, n_passed: int, k: int) -> float:
     return 1 - math.comb(n_samples - n_passed, k) / math.comb(n_samples, k)
 
 
-def _values_of_k(n_samples: int) -> list[int]:
+def values_of_k(n_samples: int) -> list[int]:
     return sorted({*(2**power for power in range(n_samples.bit_length())), n_samples}) if n_samples > 1 else []
 
 
@@ -88,10 +88,10 @@ class _Wording:
         self._chat = ChatFormat(self.tokenizer, options.allow_special)
         self._frame = "Question: {}\nAnswer:" if (options.shots or options.raw) and not task.is_templated else "{}"
         self.stop = list(options.stop)
-        if not self._is_chat and not options.stop and self._frame != "{}":  # a base model would go on to ask itself
-            self.stop = ["Question:"]
-        elif not self._is_chat and not options.stop and options.shots:
-            self.stop = ["\n\n"]
+        if not self._is_chat and self._frame != "{}":  # a base model would go on to ask itself
+            self.stop.append("Question:")
+        elif not self._is_chat and options.shots and not options.stop:
+            self.stop.append("\n\n")
 
     def encode_all(self) -> list[list[int]]:
         """Shots that leave no room for the answer are dropped, the first ones first."""

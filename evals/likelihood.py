@@ -10,7 +10,7 @@ import core
 from evals.candidate import Candidate, Metrics, mean_with_error
 from evals.choices import Question
 from evals.scoring import Score, Scored
-from loaders.cells import BadRow, cell_text, column
+from loaders.cells import EmptyRow, cell_text, column
 from loaders.shapes import KNOWN_COLUMNS
 
 
@@ -30,7 +30,7 @@ def passage_of(columns: Mapping[str, Any]) -> Passage:
     else:
         context, word = (cell_text(column(columns, name), name) for name in ("context", "continuation"))
     if not word.strip():
-        raise BadRow("the last word is empty")
+        raise EmptyRow("no last word")
     return Passage(context, word)
 
 

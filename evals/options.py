@@ -60,8 +60,10 @@ def listed_tasks(data: str, options: TaskOptions, flags: Settings) -> list[tuple
 
 
 def _entries_in(data: str) -> list[dict[str, Any]]:
-    """None unless it is a sound list of objects. If it is unsound, `listed_sources` says how."""
+    """None unless it is JSON of objects or paths. If that is unsound, `listed_sources` says how."""
     with suppress(ValueError, RecursionError, AttributeError):
-        if re.match(r"\s*\[\s*\{", data):
-            return [{key.strip().lower(): value for key, value in entry.items()} for entry in loads(data)]
+        if re.match(r'\s*(\{\s*"|\[\s*["{])', data):
+            entries = loads(data if data.lstrip().startswith("[") else f"[{data}]")
+            entries = [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
+            return [{key.strip().lower(): value for key, value in entry.items()} for entry in entries]
     return []

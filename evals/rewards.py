@@ -1,13 +1,16 @@
 """Scores completions: by exact match, or by the user's own function, which is called as TRL calls a reward function."""
 
+import ast
 import asyncio
+import builtins
 import inspect
 import math
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import core
@@ -31,10 +34,14 @@ class OwnReward:
         if not (path.endswith(".py") and Path(path).is_file()):
             raise UserError(f"--reward={name} is not a Python file: give one that defines reward(completions, ...).")
         self._name, self._path = f"{function} in {path}", path
-        self.source = Path(path).read_bytes()
         sys.path.append(str(Path(path).resolve().parent))  # it may import its neighbours
         try:
-            self._function = runpy.run_path(path, run_name="user_reward").get(function)
+            self.code = ast.unparse(ast.parse(Path(path).read_bytes(), path))  # without comments and layout
+            module = ModuleType(f"user_reward_{core.digest(self.code)}")
+            module.__file__, sys.modules[module.__name__] = path, module  # so that multiprocessing finds its functions
+            with redirect_stdout(sys.stderr):
+                exec(builtins.compile(Path(path).read_bytes(), path, "exec"), vars(module))
+            self._function = getattr(module, function, None)
         except Exception as error:
             raise self._failure(path, error) from None
         if not callable(self._function):
@@ -49,8 +56,9 @@ class OwnReward:
         function: Any = self._function
         arguments = self._arguments(prompts, completions)
         try:
-            returned = function(**arguments)
-            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+            with redirect_stdout(sys.stderr):  # stdout may be JSON
+                returned = function(**arguments)
+                returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
         except Exception as error:
             raise self._failure(self._name, error) from None
         try:

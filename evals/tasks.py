@@ -13,7 +13,7 @@ import core
 from core import UserError
 from evals.candidate import Candidate, Metrics
 from evals.choices import is_multiple_choice, read_questions
-from evals.generation import GenerationTask
+from evals.generation import GenerationTask, values_of_k
 from evals.likelihood import Passage, accuracy_metrics, is_passage, last_word_metrics, passage_of
 from evals.loss_tasks import MAX_TASK_CHARS, loss_task
 from evals.metrics import probe_metrics, token_metrics
@@ -36,6 +36,7 @@ class Task(NamedTuple):
     name: str
     kind: str
     metrics: Callable[[Candidate], Metrics]
+    scores: tuple[str, ...] = ()  # the metrics that training logs; the first is the task's score
     fingerprint: str = ""  # changes with its rows and options
 
 
@@ -43,16 +44,18 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
     """Reads a whole source, so that bad data is reported before any model is loaded. The first row decides its kind."""
     reader = _TaskReader(source, options, cache)
     reader.scored.say_files("scored")
-    kind, metrics = reader.read()
+    task = reader.read()
     reader.account.warn(source.path)
-    return Task(source.name, kind, metrics, reader.content.hexdigest())
+    if task.kind != "generation" and (options.reward or options.num_samples > 1):
+        core.warn(f"{source.path} is scored as {task.kind}, with nothing generated: reward and num_samples are unused.")
+    return task._replace(fingerprint=reader.digest.hexdigest())
 
 
 class _TaskReader:
     def __init__(self, source: Source, options: TaskOptions, cache: Path) -> None:
         self.scored, self._whole, self._options, self._cache = held_out_part(source), source, options, cache
         self.account, self._limit = Account(), options.limit or None
-        self.content = hashlib.sha256(repr((replace(options, reward=""), source.template, source.where)).encode())
+        self.digest = hashlib.sha256(repr((replace(options, reward=""), source.template, source.where)).encode())
         self._reading = Reading(
             prompt_field=options.prompt_field, response_field=options.response_field,
             skip_bad_rows=options.skip_bad_rows, allow_special=options.allow_special,
@@ -64,36 +67,37 @@ class _TaskReader:
         else:
             records = source.records(self._cache, self._reading.options(source, self.account), interleaved=False)
         for record in records:
-            self.content.update(ascii(record.columns).encode())
+            self.digest.update(ascii(record.columns).encode())
             yield record
 
-    def read(self) -> tuple[str, Callable[[Candidate], Metrics]]:
+    def read(self) -> Task:
         source, options, records = self.scored, self._options, self._records(self.scored)
-        first = next(records, None)
+        name, first = source.name, next(records, None)
         if first is None:
             raise UserError(f"{source.path} is empty: check the data.")
         records, has_own_wording = chain([first], records), bool(source.template or options.response_field)
         if is_multiple_choice(first.columns) and not has_own_wording:
-            return "choices", partial(
-                accuracy_metrics, *self._with_shots(self._questions, key=lambda q: q._replace(answer=0))
-            )
+            asked = self._with_shots(self._questions, key=lambda question: question._replace(answer=0))
+            return Task(name, "choices", partial(accuracy_metrics, *asked), ("accuracy", "accuracy_norm"))
         if is_passage(first.columns) and not has_own_wording:
-            return "last word", partial(last_word_metrics, *self._with_shots(self._passages))
+            return Task(name, "last word", partial(last_word_metrics, *self._with_shots(self._passages)), ("accuracy",))
         if is_probe(first.columns):
             if source.where:
                 raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
-            return "probes", partial(probe_metrics, probes_of(islice(records, self._limit), source.path), options)
+            return probe_task(name, probes_of(islice(records, self._limit), source.path), options)
         if options.reward or (options.generate and not _is_document(first, self._reading, source)):
-            return "generation", self._generation_task()
-        kind, metrics = loss_task(source, records, first, self._limit, self._reading, self.account)
-        if "lambada" in source.path.lower() and kind == "text" and not (first.is_plain_text or has_own_wording):
+            passes = (f"pass@{k}" for k in values_of_k(options.num_samples))
+            return Task(name, "generation", self._generation_task(), ("accuracy", *passes))
+
+        kind, of_loss = loss_task(source, records, first, self._limit, self._reading, self.account)
+        has_texts = kind == "text" and "text" in first.columns and not (first.is_plain_text or has_own_wording)
+        if has_texts and "lambada" in Path(source.path).name.lower():  # on the Hub, nothing else tells it from text
             core.say(f"{source.path} is taken as LAMBADA, by its name: each text's last word is scored too.")
-            of_last_word = partial(last_word_metrics, *self._with_shots(self._passages))
-            return "last word", lambda candidate: metrics(candidate) | of_last_word(candidate)
+            of_word = partial(last_word_metrics, *self._with_shots(self._passages))
+            return Task(name, kind, lambda candidate: of_loss(candidate) | of_word(candidate), ("accuracy", "loss"))
         if options.shots:
-            remedy = "" if kind == "text" else ": add --generate"
-            core.warn(f"{source.path} is scored by its loss, which takes no shots{remedy}.")
-        return kind, metrics
+            core.warn(f"{source.path} is scored by its loss, which takes no shots.")
+        return Task(name, kind, of_loss, ("loss",) if kind == "text" else ("response_loss",))
 
     def _with_shots(
         self, read: Callable[[Source, int | None], list[Any]], key: Callable[[Any], object] = lambda item: item
@@ -160,7 +164,7 @@ class _TaskReader:
         if options.reward:
             reward = own = OwnReward(options.reward)
             own.check(prompts)
-            self.content.update(own.source)
+            self.digest.update(own.code.encode())
             self.account.names.pop("unread columns", None)  # the function gets them all
         return GenerationTask(prompts, shots, reward, options, is_templated=bool(self.scored.template))
 
@@ -191,4 +195,4 @@ def token_task(source: Source, spans: Sequence[core.Span], made_with: core.Token
 
 
 def probe_task(name: str, probes: Sequence[Probe], options: TaskOptions) -> Task:
-    return Task(name, "probes", partial(probe_metrics, probes, options))
+    return Task(name, "probes", partial(probe_metrics, probes, options), ("known", "median"))

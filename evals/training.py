@@ -1,6 +1,7 @@
 """Follows evaluation tasks during training. The ranks share the questions, and the scores go into log.csv."""
 
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +10,10 @@ import core
 from core import Settings, UserError
 from evals.candidate import Advance, Candidate, Metrics, Result
 from evals.options import TaskOptions, listed_tasks
-from evals.tasks import read_task
+from evals.tasks import Task, read_task
+from loaders.source import Source
 
-# By kind, the metrics that can pick best.pt. The first is the task's score.
-_DECIDING = {
-    "choices": ("accuracy", "accuracy_norm"), "last word": ("accuracy",), "generation": ("accuracy",),
-    "text": ("loss",), "responses": ("response_loss",), "probes": ("known", "median"),
-}  # fmt: skip
-_PAUSES = 16  # in each task, at which a sharded run can be stopped
+_CONFER_EVERY_S = 1.0
 
 
 class EvalTasks:
@@ -28,15 +25,15 @@ class EvalTasks:
             shared = {name: getattr(settings, name) for name in ("skip_bad_rows", "allow_special")}
             listed = listed_tasks(settings.eval_tasks, TaskOptions(generate=True, **shared), _only_encoding(settings))
             with tempfile.TemporaryDirectory() as cache:
-                self._tasks = [read_task(source, options, Path(cache)) for source, options in listed]
+                self._tasks = [_read_for_training(source, options, Path(cache)) for source, options in listed]
         for task in self._tasks:
-            core.say(f"task      {task.name}: {task.kind}, logged as eval/{task.name}/{_DECIDING[task.kind][0]}")
+            core.say(f"task      {task.name}: {task.kind}, logged as eval/{task.name}/{task.scores[0]}")
         self._choose_best_by(settings, source_names)
 
     def _choose_best_by(self, settings: Settings, source_names: Sequence[str]) -> None:
         columns: dict[str, str] = {}
         for task in self._tasks:
-            own = [f"eval/{task.name}/{metric}" for metric in _DECIDING[task.kind]]
+            own = [f"eval/{task.name}/{metric}" for metric in task.scores]
             columns |= {task.name: own[0]} | {name: name for name in own}
         if settings.best_on in source_names and settings.best_on in columns:
             remedy = f"for the task, give --best_on={columns[settings.best_on]}"
@@ -44,7 +41,7 @@ class EvalTasks:
         elif settings.best_on in columns:
             self.best_by = settings.best_on = columns[settings.best_on]
         elif settings.best_on and settings.best_on not in (*source_names, "val_data" if source_names else ""):
-            known = ", ".join([*source_names, *columns]) or "none, without --eval_tasks"
+            known = ", ".join(dict.fromkeys([*source_names, *columns])) or "none, without --eval_tasks"
             raise UserError(f"--best_on names {settings.best_on!r}, but the sources and tasks are {known}: correct it.")
 
     def score(self, run: core.Run) -> Metrics:
@@ -57,11 +54,21 @@ class EvalTasks:
         with run.evaluating():
             for task in self._tasks:
                 metrics = task.metrics(candidate)
-                logged = [name for name in metrics if name in _DECIDING[task.kind] or name.startswith("pass@")]
-                columns |= {f"eval/{task.name}/{name}": metrics[name] for name in logged if "_stderr" not in name}
-                if self.best_by.startswith(f"eval/{task.name}/"):  # so scores on other questions are never compared
+                columns |= {f"eval/{task.name}/{name}": metrics[name] for name in task.scores}
+                # So that scores on other questions are never compared
+                run.metrics.add({f"eval/{task.name}/digest": int(task.fingerprint[:6], 16)})
+                if self.best_by.startswith(f"eval/{task.name}/"):
                     run.checkpointer.validation_sets.add(task.fingerprint)
         return columns
+
+
+def _read_for_training(source: Source, options: TaskOptions, cache: Path) -> Task:
+    try:
+        return read_task(source, options, cache)
+    except UserError as error:
+        if " --" not in str(error):
+            raise
+        raise UserError(f'{error}\nIn --eval_tasks, an option is a key: [{{"path": "a.jsonl", "shots": 0}}].') from None
 
 
 def _only_encoding(settings: Settings) -> Settings:
@@ -77,15 +84,13 @@ class _CandidateInTraining(Candidate):
         """Neighbouring items go to one rank, as they may share a context."""
         rank, n_ranks = core.rank(), core.world_size()
         share = range(n_items * rank // n_ranks, n_items * (rank + 1) // n_ranks)
-        n_done = n_pauses = 0
+        conferred_at = time.monotonic()
 
-        def advance(n_more: int) -> None:
-            """Under `shard` a pause is a collective, so all ranks make as many, however their work is batched."""
-            nonlocal n_done, n_pauses
-            n_done += n_more
-            while n_pauses < min(_PAUSES, _PAUSES * n_done // max(1, len(share))):
-                self.run.preemption.give_way(is_slow=True)
-                n_pauses += 1
+        def advance(_n_more: int) -> None:
+            nonlocal conferred_at
+            if time.monotonic() > conferred_at + _CONFER_EVERY_S:
+                self._confer(is_done=False)
+                conferred_at = time.monotonic()
 
         results, refusal = [], ""
         try:
@@ -94,8 +99,17 @@ class _CandidateInTraining(Candidate):
             if error.exit_code != 1:  # a stop signal
                 raise
             refusal = str(error)
-        advance(len(share) + 1)
+        while not self._confer(is_done=True):
+            pass
         gathered = core.all_gather_object((results, refusal))
         if refusals := [refusal for _, refusal in gathered if refusal]:
+            if self.run.config.shard:  # otherwise rank 0 saves by itself, as the run ends
+                self.run.checkpointer.emergency_save()
+                core.all_gather_object(None)  # if a rank left sooner, torchrun would stop the one that writes
             raise UserError(refusals[0])
         return [result for theirs, _ in gathered for result in theirs]
+
+    def _confer(self, is_done: bool) -> bool:
+        """Gives way to a stop signal, which under `shard` takes all ranks. Tells whether none needs this one still."""
+        self.run.preemption.give_way(is_slow=True)
+        return all(core.all_gather_object(is_done)) if self.run.config.shard else True

@@ -1,7 +1,7 @@
 """Continues many prompts by continuous batching: a row that has finished gives its slot to the next prompt."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -54,6 +54,7 @@ def complete(
     prompts: Iterable[Sequence[int]],
     decoding: Decoding,
     first_number: int = 0,
+    between_steps: Callable[[], object] = lambda: None,
 ) -> Iterator[list[Completion]]:
     """Yields the samples of each prompt, in the order given. The model must be in evaluation mode.
 
@@ -71,6 +72,7 @@ def complete(
             while not all(sample.result for sample in groups[0]):
                 with core.without_cudnn():
                     scheduler.advance()
+                between_steps()
             yield [sample.result for sample in groups.popleft() if sample.result]
 
 

@@ -122,6 +122,17 @@ def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
     return epochs @ tokens / n_rows
 
 
+def _scores_on_the_last_questions(rows: Sequence[Mapping[str, str]]) -> dict[str, list[float]]:
+    """Of the probes and each task. Their columns come with a digest of what was asked."""
+    last = next((row for row in reversed(rows) if "val_loss" in row), {})
+    history = {}
+    for name in last:
+        digest = f"{name.rpartition('/')[0]}/digest"
+        if name != digest and (digest in last or name.startswith("probes/")):
+            history[name] = [float(row[name]) for row in rows if name in row and row.get(digest) == last.get(digest)]
+    return history
+
+
 def print_before_and_after(run: core.Run, mix: Mix, groups: Mapping[str, Sequence[str]] | None = None) -> None:
     """Both are always of the same data, though a resumed run may have been given other."""
     since = run.state.validated_since
@@ -131,17 +142,15 @@ def print_before_and_after(run: core.Run, mix: Mix, groups: Mapping[str, Sequenc
         if members := [name for name in names if name in losses]:
             ends = ({name: losses[name][end] for name in members} for end in (0, -1))
             history[f"val_loss/{group}"] = list(map(mix.weighted_mean, ends))
-    probed = [row for row in run.metrics.rows if "probes/known" in row]
-    probed = [row for row in probed if row.get("probes/digest") == probed[-1].get("probes/digest")]
-    history |= {name: [float(row[name]) for row in probed] for name in ("probes/known", "probes/median") if probed}
-    followed = [name for name in run.metrics.rows[-1] if name.startswith("eval/")] if run.metrics.rows else []
-    history |= {name: values for name in followed if (values := run.metrics.history(name, since))}
+    history |= _scores_on_the_last_questions(run.metrics.rows)
     if since:
         core.say(f"The validation data changed, so `before` is step {since}.")
     width = max(map(len, history), default=0)
     core.say(f"{'':<{width}}    before     after")
     for name, values in history.items():
         core.say(f"{name:<{width}} {values[0]:>9.4f} {values[-1]:>9.4f}  ({values[-1] - values[0]:+.4f})")
-    deciding = [run._best_sign * value for value in run.metrics.history(run._best_by, max(since, 1))]
+    best_by = run.config.best_on if run.config.best_on in history else "val_loss"
+    sign = 1 if best_by.endswith("loss") else -1
+    deciding = [sign * value for value in run.metrics.history(best_by, max(since, 1))]
     if deciding and min(deciding) < deciding[-1]:
         core.say("That is the last step. An earlier one was better: it is best.pt, which tools.export takes.")

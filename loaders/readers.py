@@ -32,7 +32,7 @@ class ReadOptions:
     named_columns: Collection[str] = ()  # by the user, which helps to find a header
     takes: Callable[[int], bool] = lambda number: True  # which rows are wanted; the others need not be parsed
     account: Account = field(default_factory=Account)
-    by_lines: bool = False  # each line of plain text is a row, as in a file of prompts
+    by_lines: bool = False  # each line of plain text is a row, as in a file of prompts; so is each JSON string
 
 
 class Record(NamedTuple):
@@ -157,7 +157,7 @@ def _json_records(path: Path, options: ReadOptions) -> Iterator[Record]:
                 fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON"
                 yield Record(str(path), f"line {number}", {}, fault)
             else:
-                yield Record.of(path, f"line {number}", row)
+                yield _json_record(path, f"line {number}", row, options)
 
 
 def _array_records(path: Path, text: str, options: ReadOptions) -> Iterator[Record]:
@@ -171,7 +171,11 @@ def _array_records(path: Path, text: str, options: ReadOptions) -> Iterator[Reco
         raise UserError(f"{path}{place}: {fault}: mend the file.") from None
     for number, row in enumerate(_rows_in(value, options.account), 1):
         if options.takes(number):
-            yield Record.of(path, f"item {number}", row)
+            yield _json_record(path, f"item {number}", row, options)
+
+
+def _json_record(path: Path, place: str, row: Any, options: ReadOptions) -> Record:
+    return Record.of(path, place, {"text": row} if options.by_lines and isinstance(row, str) else row)
 
 
 def _rows_in(value: Any, account: Account) -> list[Any]:

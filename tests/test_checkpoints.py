@@ -161,7 +161,7 @@ def test_losses_on_other_validation_rows_do_not_compete_for_best_pt(tokens, caps
     train(tokens, max_steps=20)
     np.random.default_rng(0).integers(64, size=99).astype("<u2").tofile(tokens / "val.bin")
     train(tokens, max_steps=21)
-    assert "validation data or --eval_tokens changed" in capsys.readouterr().err
+    assert "best.pt is chosen afresh" in capsys.readouterr().err
     assert load("out/best.pt")["step"] == 21
 
 

@@ -1,6 +1,9 @@
 """Tasks that are followed during training."""
 
 import json
+import os
+import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ import cpt
 import finetune_mix
 import pretrain
 import sft
+from inference import engine
 from tests.helpers import (
     CPU,
     TINY,
@@ -23,7 +27,7 @@ from tests.helpers import (
     train,
     write_jsonl,
 )
-from tests.processes import forked_ranks
+from tests.processes import Job, forked_ranks
 
 LENGTH = "def reward(completions, **_): return [len(text) / 100 for text in completions]"
 TASKS = [
@@ -70,9 +74,35 @@ def test_sharded_ranks_split_the_questions_and_give_the_scores_of_one(text, caps
     Path("r.py").write_text(LENGTH.replace(": return", ":\n print('GOT', len(completions))\n return"))
     flags = TINY | {"data": text, "vocab_size": 300, "max_steps": 2, "sample_every": 0, "shard": True}
     done = forked_ranks(command("pretrain.py", eval_tasks=json.dumps(TASKS), best_on="quiz", **flags), 2)
-    assert "GOT 4" in done.stdout
+    assert "GOT 4" in done.stderr
     Path("r.py").write_text(LENGTH)
     assert_logs_the_tools_scores("out", capsys)
+
+
+def stop_within_an_endless_task():
+    core.Tokenizer.stop_ids, advance = [], engine._Scheduler.advance
+    engine._Scheduler.advance = lambda self: (os.kill(os.getpid(), signal.SIGTERM), advance(self))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("plant", "max_new_tokens", "code"), [(stop_within_an_endless_task, 10**6, 143), (None, 2, 1)])
+def test_a_sharded_run_is_saved_if_it_is_stopped_or_fails_within_a_task(text, plant, max_new_tokens, code):
+    Path("r.py").write_text(
+        "import os\ndef reward(completions): return [1 / int(os.environ['RANK']) for _ in completions]"
+    )
+    flags = TINY | {"data": text, "vocab_size": 300, "max_steps": 9, "eval_every": 2, "sample_every": 0, "shard": True}
+    Job("pretrain", 2, plant, eval_tasks=json.dumps([TASKS[1] | {"max_new_tokens": max_new_tokens}]), **flags).wait(
+        code
+    )
+    assert load()["step"] == 2
+
+
+def test_before_and_after_are_of_the_same_questions(base, capsys):
+    for steps, limit in ((1, 2), (2, 7)):
+        capsys.readouterr()
+        cpt.main(base=base, data="pairs.jsonl", max_steps=steps, eval_tasks=[TASKS[0] | {"limit": limit}], **CPU)
+    assert len(set(column(read_log("out/cpt"), "eval/quiz/accuracy"))) > 1
+    assert re.search(r"eval/quiz/accuracy .*\(\+0.0000\)", capsys.readouterr().out)
 
 
 def scripted(*scores):
@@ -91,6 +121,7 @@ def scripted(*scores):
 def test_a_tasks_score_picks_the_best_and_spends_patience_across_a_resume(text, capsys):
     flags = scripted(-0.2, 0.6, 0.4, 0.5, 0.1, 0.3)
     train(text, max_steps=3, patience=3, **flags)
+    Path("r.py").write_text(Path("r.py").read_text() + "# a comment changes no score\n")
     log = train(text, max_steps=9, patience=3, **flags)
     assert (load("out/best.pt")["step"], len(log)) == (2, 5)
     assert load("out/best.pt")["val_loss"] == pytest.approx(column(log, "val_loss")[1], abs=1e-5)
@@ -99,7 +130,7 @@ def test_a_tasks_score_picks_the_best_and_spends_patience_across_a_resume(text, 
     flags["eval_tasks"][0]["limit"] = 4
     train(text, max_steps=6, **flags)
     assert load("out/best.pt")["step"] == 6
-    assert "no longer compete" in capsys.readouterr().err
+    assert "chosen afresh" in capsys.readouterr().err
 
 
 def test_a_reward_that_fails_leaves_the_run_saved_and_is_never_run_unasked(text):

@@ -167,6 +167,8 @@ def test_a_last_word_is_right_if_greedy_decoding_writes_it(base, capsys):
     for got in (results := evaluated(capsys, ckpt=base, data="q.jsonl,lambada.jsonl")):
         assert (got["accuracy"], got["last_word_perplexity"]) == pytest.approx((0.75, math.exp(-np.mean(totals))), 1e-4)
     assert "bits_per_byte" in results[1]
+    write_jsonl("lambada_runs/a.jsonl", [{"text": "the cat"}])
+    assert "accuracy" not in evaluated(capsys, ckpt=base, data="lambada_runs/a.jsonl")[0]
 
 
 @pytest.mark.parametrize("label", [1, 1.0, "1", " 1 ", "B", "b", "dog"])

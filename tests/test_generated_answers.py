@@ -47,6 +47,14 @@ SUMS = [{"question": f"{n}+1?", "answer": f"Add.\n#### {n + 1}"} for n in range(
         ("Not Paris", "Paris", False),
         ("I think so.\n#### Paris", "Paris", True),
         ("Gemini 11", "Apollo 11", False),
+        ("3 July", "3 March", False),
+        ("10 am", "10 pm", False),
+        (r"\boxed{2\frac{1}{2}}", "2.5", True),
+        ("#### The answer is 18 (dollars)", "18 USD", True),
+        ("#### 3 Steps\nSo \\boxed{18 \\text{ m}^2}", "18", True),
+        ("Rs.500", "500", True),
+        ("so...18", "18", True),
+        ("about .5", "1/2", True),
         ("", "0", False),
         ("1/0 " + "9" * 5000, "9", False),
     ],
@@ -86,7 +94,7 @@ def asked(monkeypatch):
     """The prompts, as text. The model answers 2, then 3, and so on, to each."""
     prompts = []
 
-    def answer(model, tokenizer, prompt_ids, decoding, first_number):
+    def answer(model, tokenizer, prompt_ids, decoding, *_):
         for ids in prompt_ids:
             prompts.append((tokenizer.backend.decode(ids, skip_special_tokens=False), list(decoding.stop)))
             yield [Completion([7], [0.0], f"It is {2 + n}.", "eos") for n in range(decoding.num_samples)]
@@ -129,14 +137,16 @@ def test_a_chat_model_gets_its_shots_as_turns(asked, capsys):
     evaluated(capsys, data=tasks, generate=True, limit=1)
     turns = [("system", "Sum."), ("user", "1+1?"), ("assistant", "Add.\n#### 2"), ("user", "0+1?")]
     chat = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns) + "<|im_start|>assistant\n"
-    assert asked == [(chat, []), ("Question: 0+1?\nAnswer:", ["x"])]
+    assert asked == [(chat, []), ("Question: 0+1?\nAnswer:", ["x", "Question:"])]
 
 
 REWARD = """
-import json
+import json, pickle
 
 def reward(prompts, completions, Level, **others):
     json.dump([prompts, completions, others["completion_ids"], sorted(others)], open("called.json", "w"))
+    print('this must not reach stdout')
+    pickle.dumps(later)  # as multiprocessing would
     return Level
 
 async def later(completions):
@@ -174,6 +184,7 @@ def test_a_reward_is_called_as_trl_calls_it(base, asked, capsys, as_turns):
         ("", {"reward": "", "response_field": "solution"}, "no column 'solution'"),
         ("", {"reward": "", "shots": 5}, "only 4 other questions"),
         ("", {"reward": "", "num_samples": 2, "temperature": 0}, "all samples are the same"),
+        ("", {"reward": "", "generate": False, "answers": "a.jsonl"}, "no answers to write"),
         ("", {"reward": "", "answers": "q.jsonl"}, "would be lost"),
         ("", {"data": [{"path": "q.jsonl", "shots": "many"}]}, "shots must be a whole number"),
         ("", {"data": [{"path": "q.jsonl", "shot": 1}]}, "unknown key 'shot'.* shots"),
@@ -191,6 +202,9 @@ def test_documents_keep_their_loss_and_questions_need_their_answers(base, text, 
     write_jsonl("q.jsonl", SUMS)
     got = evaluated(capsys, ckpt=base, data=f"{text},q.jsonl", generate=True, limit=3)
     assert [line["kind"] for line in got] == ["text", "generation"]
+    write_jsonl("c.jsonl", [{"context": "a", "choices": ["b", "c"], "label": 0}])
+    evaluate.main(ckpt=base, data='["c.jsonl"]', generate=True, num_samples=2)
+    assert capsys.readouterr().err.count("scored as choices") == 2
     write_jsonl("q.jsonl", [{"question": "why?"}])
     with pytest.raises(core.UserError, match=r"line 1: no answer.*--reward"):
         evaluate.main(ckpt=base, data="q.jsonl", generate=True)

@@ -47,6 +47,7 @@ def chat_model(tmp_path_factory):
         ("prompts", "\n".join([*TEXTS, " "]).encode("utf-8-sig")),
         ("p.csv", "".join(f'{n},"{text}"\n' for n, text in [("id", "Problem"), *enumerate(TEXTS)]).encode()),
         ("p.jsonl", "\n".join(json.dumps({"question": text, "answer": "4"}) for text in TEXTS).encode()),
+        ("p.json", json.dumps(TEXTS).encode()),
         ("p.json", json.dumps([{"prompt": text} for text in TEXTS]).encode()),
     ],
 )

@@ -79,6 +79,11 @@ def main(**overrides: Any) -> None:
         options = TaskOptions().overridden(vars(settings) | {"stop": overrides.get("stop", settings.stop)})
         listed = listed_tasks(settings.data, options, settings) if settings.data else []
         tasks = [_read_task(source, own, settings.token_dtype, Path(cache)) for source, own in listed]
+        for task, (_, own) in zip(tasks, listed, strict=True):
+            if own.generate and task.kind != "generation":
+                core.warn(f"{task.name} has no prompts with separate answers to generate: it is scored as {task.kind}.")
+        if settings.answers and not any("accuracy" in task.scores for task in tasks):
+            raise UserError("a loss has no answers to write: add --generate, or leave out --answers.")
         if settings.probes:
             tasks.append(probe_task("probes", read_probes(settings.probes), options))
 
