@@ -2,7 +2,7 @@
 
 import ast
 import asyncio
-import builtins
+import importlib.util
 import inspect
 import math
 import sys
@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import core
@@ -33,14 +32,14 @@ class OwnReward:
         path, _, function = name.rpartition(":") if ".py:" in name else (name, "", "reward")
         if not (path.endswith(".py") and Path(path).is_file()):
             raise UserError(f"--reward={name} is not a Python file: give one that defines reward(completions, ...).")
-        self._name, self._path = f"{function} in {path}", path
-        sys.path.append(str(Path(path).resolve().parent))  # it may import its neighbours
+        self._name, self._path = f"{function} in {path}", Path(path).resolve()
+        sys.path.append(str(self._path.parent))  # it may import its neighbours
         try:
             self.code = ast.unparse(ast.parse(Path(path).read_bytes(), path))  # without comments and layout
-            module = ModuleType(f"user_reward_{core.digest(self.code)}")
-            module.__file__, sys.modules[module.__name__] = path, module  # so that multiprocessing finds its functions
+            spec: Any = importlib.util.spec_from_file_location(f"user_reward_{core.digest(self.code)}", path)
+            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # where multiprocessing looks
             with redirect_stdout(sys.stderr):
-                exec(builtins.compile(Path(path).read_bytes(), path, "exec"), vars(module))
+                spec.loader.exec_module(module)
             self._function = getattr(module, function, None)
         except Exception as error:
             raise self._failure(path, error) from None
@@ -97,6 +96,7 @@ class OwnReward:
         return arguments
 
     def _failure(self, what: str, error: Exception) -> UserError:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._path]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == self._path]
         place = f" at line {lines[-1]}" if lines else ""
         return UserError(f"{what} raised {type(error).__name__}{place} ({core.first_line(error)}): mend it.")
