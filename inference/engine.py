@@ -1,5 +1,6 @@
 """Continues many prompts by continuous batching: a row that has finished gives its slot to the next prompt."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -62,74 +63,75 @@ def complete(
     prompts count from `first_number`, for a caller with a share of them. Past the context, the model reads as
     in `core.generate`: a prompt's last tokens, and then the last three quarters anew.
     """
-    scheduler = _Scheduler(model, tokenizer, decoding)
+    stops, slots = Stops(tokenizer, decoding.stop, decoding.continues), None
+    if not decoding.max_new_tokens:
+        yield from ([Completion([], [], "", "length")] * decoding.num_samples for _ in prompts)
+        return
     numbered = enumerate(prompts, first_number)
-    wave_size = max(1, _WAVE_BATCHES * max(scheduler.most_rows, 16) // decoding.num_samples)
+    wave_size = max(1, _WAVE_BATCHES * max(_most_rows(model, decoding), 16) // decoding.num_samples)
     while wave := list(islice(numbered, wave_size)):
-        groups = deque([_Sample(ids, number, n) for n in range(decoding.num_samples)] for number, ids in wave)
-        scheduler.begin(groups)
-        while groups:
-            while not all(sample.result for sample in groups[0]):
-                with core.without_cudnn():
-                    scheduler.advance()
-                between_steps()
-            yield [sample.result for sample in groups.popleft() if sample.result]
+        longest = max(len(ids) for _, ids in wave) + decoding.max_new_tokens
+        capacity = min(64 * math.ceil(longest / 64), model.context)
+        if slots is None or not capacity <= slots.capacity <= 2 * capacity:  # else they serve again, with their graphs
+            slots = None  # frees their memory first
+            slots = _new_slots(model, stops.tokenizer, decoding, len(wave) * decoding.num_samples, capacity)
+        groups = [[_Sample(ids, number, n) for n in range(decoding.num_samples)] for number, ids in wave]
+        yield from _Scheduler(slots, stops, decoding, model.context).run(groups, between_steps)
+
+
+def _most_rows(model: core.LanguageModel, decoding: Decoding) -> int:
+    return decoding.batch_size or (512 if next(model.parameters()).is_cuda else 64)  # more would gain little speed
+
+
+@core.without_cudnn()
+def _new_slots(
+    model: core.LanguageModel, tokenizer: core.Tokenizer, decoding: Decoding, n_samples: int, capacity: int
+) -> Slots:
+    device = next(model.parameters()).device
+    backbone, token_bytes = batched_backbone(model, capacity)
+    if backbone is None:
+        core.warn("this model cannot decode in a batch, so prompts take turns, which is slower.")
+        return Slots(RowDecoder(model), tokenizer, decoding.sampler, 1, capacity, device)
+    n_slots = min(n_samples, _most_rows(model, decoding))
+    if not decoding.batch_size:
+        row_bytes = capacity * token_bytes + 32 * model.vocab_size  # its KV cache, and its logits in sampling
+        n_slots = max(1, int(min(n_slots, _free_bytes(model, device) / 2 / row_bytes)))  # half is for the prefill
+    decoder = BatchDecoder(backbone, n_slots, capacity)
+    return Slots(decoder, tokenizer, decoding.sampler, n_slots, capacity, device, compiled=decoding.compiled)
+
+
+def _free_bytes(model: core.LanguageModel, device: torch.device) -> float:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)  # max_vram_gib
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    held = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in model.parameters())  # if in training
+    return core.bytes_available(device) - held
 
 
 class _Scheduler:
-    """The host's side: which samples wait, and which are in the slots."""
+    """The host's side of one wave: which samples wait, and which are in the slots."""
 
-    def __init__(self, model: core.LanguageModel, tokenizer: core.Tokenizer, decoding: Decoding) -> None:
-        self._stops = Stops(tokenizer, decoding.stop, decoding.continues)
-        self._model, self._tokenizer, self._decoding = model, self._stops.tokenizer, decoding
-        self._device = next(model.parameters()).device
-        self._room = _free_bytes(model, self._device) / 2  # the rest is for the prefill
-        self.most_rows = decoding.batch_size or (512 if self._device.type == "cuda" else 64)  # more gain no speed
+    def __init__(self, slots: Slots, stops: Stops, decoding: Decoding, context: int) -> None:
+        self._slots, self._stops, self._decoding, self._context = slots, stops, decoding, context
         self._waiting = deque[list[_Sample]]()  # those of one prompt go in together, to share its prefill
         self._running: list[_Sample] = []  # by slot
         self._furthest = 0  # of their positions
-        self._slots: Slots
-        self._is_batched = True
 
-    def begin(self, groups: Sequence[list[_Sample]]) -> None:
-        """Queues a wave of samples, and sizes the KV cache for it."""
-        if not self._decoding.max_new_tokens:
-            for sample in (sample for group in groups for sample in group):
-                sample.result = Completion([], [], "", "length")
-            return
-        longest = max(len(group[0].prompt) for group in groups) + self._decoding.max_new_tokens
-        self._allocate(sum(map(len, groups)), min(longest + -longest % 64, self._model.context))
-        n_slots = self._slots.shape[0]
+    def run(self, groups: Sequence[list[_Sample]], between_steps: Callable[[], object]) -> Iterator[list[Completion]]:
+        n_slots = self._slots.n_slots
         self._waiting.extend(group[i : i + n_slots] for group in groups for i in range(0, len(group), n_slots))
+        for group in groups:
+            while not all(sample.result for sample in group):
+                self.advance()
+                between_steps()
+            yield [sample.result for sample in group if sample.result]
 
-    @property
-    def _steps_per_read(self) -> int:
-        """Reading makes the host wait for the device. Until then, a row that has finished idles."""
-        if not self._is_batched:
-            return 1
-        return 2 if self._device.type == "cpu" else 8
-
-    def _allocate(self, n_samples: int, capacity: int) -> None:
-        if hasattr(self, "_slots"):
-            if capacity <= self._slots.shape[1] <= 2 * capacity:  # its graphs serve again
-                return
-            del self._slots
-        with core.without_cudnn():
-            backbone, token_bytes = batched_backbone(self._model, capacity)
-        if self._is_batched and not backbone:
-            core.warn("this model cannot decode in a batch, so prompts take turns, which is slower.")
-        self._is_batched = backbone is not None
-        row_bytes = capacity * token_bytes + 32 * self._model.vocab_size  # its KV cache, and its logits in sampling
-        n_slots = min(n_samples, self._decoding.batch_size or max(1, min(self.most_rows, int(self._room / row_bytes))))
-        decoder = BatchDecoder(backbone, n_slots, capacity) if backbone else RowDecoder(self._model)
-        shape = (n_slots if backbone else 1, capacity)
-        sampler, compiled = self._decoding.sampler, self._decoding.compiled
-        self._slots = Slots(decoder, self._tokenizer, sampler, shape, self._device, compiled)
-
+    @core.without_cudnn()
     def advance(self) -> None:
         """Fills free slots, takes a few steps, and collects what has finished."""
         self._admit()
-        self._slots.run(self._steps_per_read, self._furthest)
+        self._slots.run(self._furthest)
         positions, are_running = self._slots.progress()
         self._furthest = max(positions)
         finished = {slot for slot, is_running in enumerate(are_running) if not is_running}
@@ -144,7 +146,7 @@ class _Scheduler:
             self._furthest = max((p for slot, p in enumerate(positions) if slot not in finished), default=0)
 
     def _admit(self) -> None:
-        n_slots, admitted = self._slots.shape[0], list[_Sample]()
+        n_slots, admitted = self._slots.n_slots, list[_Sample]()
         n_free = n_slots - len(self._running)
         if n_free < n_slots // 8:  # a prefill of one prompt costs nearly as much as one of several
             return
@@ -156,7 +158,7 @@ class _Scheduler:
             self._furthest = max(self._furthest, *(sample.start - 1 for sample in admitted))
 
     def _admission(self, sample: _Sample) -> Admission:
-        context, history, n_done = self._model.context, [*sample.prompt, *sample.ids], len(sample.ids)
+        context, history, n_done = self._context, [*sample.prompt, *sample.ids], len(sample.ids)
         window = history[-max(1, context * 3 // 4) :] if n_done else history[-context:]
         sample.start = len(window)
         n_tokens = min(self._decoding.max_new_tokens, n_done + context - len(window) + 1)
@@ -164,7 +166,7 @@ class _Scheduler:
         return Admission(window, history, keys[n_done:])
 
     def _at_stop_strings(self, positions: Sequence[int]) -> Iterator[int]:
-        tails = self._slots.tails(self._stops.most_tokens + self._steps_per_read)
+        tails = self._slots.tails(self._stops.most_tokens + self._slots.steps_per_read)
         for slot, (sample, position, tail) in enumerate(zip(self._running, positions, tails, strict=True)):
             if self._stops.may_be_in(tail):  # or that may be the prompt's
                 ids, _ = self._slots.read(slot, sample.start, position + 1)
@@ -179,18 +181,9 @@ class _Scheduler:
         if cut := self._stops.cut(ids):
             n_tokens, text = cut
             sample.result = Completion(ids[:n_tokens], log_probs[:n_tokens], text, "string")
-        elif ids[-1] in self._tokenizer.stop_ids:
+        elif ids[-1] in self._stops.tokenizer.stop_ids:
             sample.result = Completion(ids, log_probs, self._stops.text_of(ids), "eos")
         elif len(ids) == self._decoding.max_new_tokens:
             sample.result = Completion(ids, log_probs, self._stops.text_of(ids), "length")
         else:  # it has filled the context
             self._waiting.appendleft([sample])
-
-
-def _free_bytes(model: core.LanguageModel, device: torch.device) -> float:
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(device)  # max_vram_gib
-        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-    held = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in model.parameters())  # if in training
-    return core.bytes_available(device) - held

@@ -26,11 +26,10 @@ class Admission(NamedTuple):
 class Slots:
     def __init__(
         self, decoder: BatchDecoder | RowDecoder, tokenizer: core.Tokenizer, sampler: core.Sampler,
-        shape: tuple[int, int], device: torch.device, compiled: bool,
+        n_slots: int, capacity: int, device: torch.device, *, compiled: bool = False,
     ) -> None:  # fmt: skip
-        self.shape, self.n_rows = shape, 0
+        self.n_slots, self.capacity, self.n_rows = n_slots, capacity, 0
         self._decoder, self._sampler, self._device = decoder, sampler, device
-        n_slots, capacity = shape
         zeros = partial(torch.zeros, device=device)
         self._ids = zeros(n_slots, capacity + 2, dtype=torch.int64)  # a row that has stopped writes past its end
         self._log_probs = zeros(n_slots, capacity + 2)
@@ -43,7 +42,9 @@ class Slots:
         self._is_stop_token[tokenizer.stop_ids] = True
 
         is_batched = isinstance(decoder, BatchDecoder)
-        self._is_static, self._is_compiled = is_batched and _has_graphs(device), is_batched and compiled
+        self._is_static, self._is_compiled = is_batched and _has_graphs(device), compiled
+        # Reading makes the host wait for the device. Until then, a row that has finished idles.
+        self.steps_per_read = 8 if self._is_static else 2 if is_batched else 1
         self._graphs: dict[tuple[int, int], Callable[[], Tensor]] = {}  # by B and S
         self._pool = torch.cuda.graph_pool_handle() if self._is_static else None  # they never run side by side
         self._next_logits: Callable[[Tensor, Tensor], Tensor] = decoder.next_logits
@@ -64,12 +65,12 @@ class Slots:
         is_running &= ~self._is_stop_token[chosen] & (positions < self._last_positions[:n_rows])
         return is_running
 
-    def run(self, n_steps: int, furthest: int) -> None:
-        """Takes the steps without waiting for the device. No row is past the position `furthest` yet."""
-        n_rows, width = self.n_rows, min(furthest + n_steps, self.shape[1])
+    def run(self, furthest: int) -> None:
+        """Takes a few steps without waiting for the device. No row is past the position `furthest` yet."""
+        n_rows, width = self.n_rows, min(furthest + self.steps_per_read, self.capacity)
         try:
             step = self._graph(n_rows, width) if self._is_static else partial(self._step, n_rows, width)
-            for _ in range(n_steps):
+            for _ in range(self.steps_per_read):
                 step()
         except RuntimeError as error:  # no compiler, or a layer that a graph cannot hold
             if core.is_out_of_memory(error) or not (self._is_static or self._is_compiled):
@@ -80,7 +81,7 @@ class Slots:
 
     def _graph(self, n_rows: int, width: int) -> Callable[[], Tensor]:
         """The step as a CUDA graph. Its shape is rounded up to powers of two, so that a few graphs serve."""
-        shape = min(_power_of_two(n_rows, 16), self.shape[0]), min(_power_of_two(width, 256), self.shape[1])
+        shape = min(_power_of_two(n_rows, 16), self.n_slots), min(_power_of_two(width, 256), self.capacity)
         if shape not in self._graphs:
             was_running = self._is_running.clone()
             self._is_running.fill_(False)  # capturing takes a step to warm up

@@ -23,7 +23,7 @@ import core
 import cpt
 import pretrain
 from evals.scoring import Scored, log_probabilities
-from inference import engine, slots
+from inference import slots
 from inference.engine import Decoding, complete
 from interop import packed_attention
 from tests.helpers import (
@@ -161,7 +161,6 @@ def test_a_step_for_many_prompts_is_one_replay_of_a_few_graphs(recordings, monke
     expected = many_samples(model)
     monkeypatch.setattr(slots, "_has_graphs", lambda _: True)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", Mock())
-    monkeypatch.setattr(engine._Scheduler, "_steps_per_read", 8)
     assert many_samples(model) == expected
     assert 2 <= len(recordings) <= 4
     assert all(graph.n_replays % 8 == 0 for graph in recordings)
