@@ -38,8 +38,7 @@ class Slots:
         self._last_positions = zeros(n_slots, 1, dtype=torch.int64)
         self._is_running = zeros(n_slots, 1, dtype=torch.bool)
         self._seen = zeros(n_slots, tokenizer.size, dtype=torch.bool)
-        self._is_stop_token = zeros(tokenizer.size, dtype=torch.bool)
-        self._is_stop_token[tokenizer.stop_ids] = True
+        self._is_stop_token = torch.from_numpy(np.isin(np.arange(tokenizer.size), tokenizer.stop_ids)).to(device)
 
         is_batched = isinstance(decoder, BatchDecoder)
         self._is_static, self._is_compiled = is_batched and _has_graphs(device), compiled
