@@ -93,7 +93,8 @@ def _compare(folder: Path) -> None:
             n_differing += 1
             print(f"\nours:    {dumps(our)}\nlm-eval: {dumps(their_answer)}, score {score}")
     print_row("Questions", "Right", "Right in lm-eval", "Differing", "Widest gap in log-probability", heading=True)
-    print_row(len(ours), f"{sum(our['score'] for our in ours):g}", f"{sum(their_scores):g}", n_differing, f"{gap:.1e}")
+    n_right = (f"{sum(scores):g}" for scores in ([our["score"] for our in ours], their_scores))
+    print_row(len(ours), *n_right, n_differing, "" if "text" in ours[0] else f"{gap:.1e}")
 
 
 def main(**overrides: Any) -> None:
