@@ -111,7 +111,7 @@ def _of_a_run(stored: Mapping[str, Any], flags: Mapping[str, Any], is_repeat: bo
     values = {name: value for name, value in stored.items() if name not in _OF_THE_LAUNCH}
     chosen = values.pop("left_open", None)
     if not isinstance(chosen, dict):  # format 1 does not tell what was given
-        chosen = _likely_chosen(stored)
+        chosen = _likely_chosen(stored, flags)
     for name, value in chosen.items():
         if values.get(name) == value and (name in _CHOSEN_AGAIN or not is_repeat):
             values.pop(name, None)
@@ -122,8 +122,12 @@ def _of_a_run(stored: Mapping[str, Any], flags: Mapping[str, Any], is_repeat: bo
     return values
 
 
-def _likely_chosen(stored: Mapping[str, Any]) -> dict[str, Any]:
-    names = ["device", "dtype", "compile", *(["max_steps"] if stored.get("rounds") else [])]
+def _likely_chosen(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    names = ["device", "compile", *(["max_steps"] if stored.get("rounds") else [])]
+    device = core.pick_device(flags.get("device", "auto"))
+    is_same_kind = str(stored.get("device")).startswith(device.type)
+    if not (is_same_kind and stored.get("dtype") == "float32"):  # which may have been asked for, and runs anywhere
+        names.append("dtype")
     factors = (stored.get(name) or 0 for name in ("batch_size", "grad_accum_steps", "seq_len"))
     if core.world_size() * math.prod(factors) != stored.get("global_tokens"):  # they would change the step
         names += ["batch_size", "grad_accum_steps"]

@@ -110,7 +110,8 @@ def test_its_run_resumes_under_its_own_defaults_and_its_recipe_runs_beside_core_
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_its_runs_go_on_with_out_alone(released, flags_of, recipe):
+def test_its_runs_go_on_with_out_alone(released, flags_of, recipe, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)  # so float32 is not the default
     flags, old = flags_of[recipe], imports_from(released / "all", alone=True)
     for out, steps in (("old", 6), ("resumed", 3)):
         Job(recipe, 1, old, out=out, **flags | {"max_steps": steps}).wait()
