@@ -93,8 +93,9 @@ def _compare(folder: Path) -> None:
             n_differing += 1
             print(f"\nours:    {dumps(our)}\nlm-eval: {dumps(their_answer)}, score {score}")
     print_row("Questions", "Right", "Right in lm-eval", "Differing", "Widest gap in log-probability", heading=True)
-    n_right = (f"{sum(scores):g}" for scores in ([our["score"] for our in ours], their_scores))
-    print_row(len(ours), *n_right, n_differing, "" if "text" in ours[0] else f"{gap:.1e}")
+    n_right, their_n_right = sum(our["score"] for our in ours), sum(their_scores)
+    shown_gap = "" if "text" in ours[0] else f"{gap:.1e}"  # written answers have no log-probability
+    print_row(len(ours), f"{n_right:g}", f"{their_n_right:g}", n_differing, shown_gap)
 
 
 def main(**overrides: Any) -> None:
