@@ -52,7 +52,7 @@ lint: setup
 	$(PYTHON) -m mypy
 
 bundle: setup
-	for recipe in pretrain cpt sft finetune_mix sample; do $(PYTHON) -m tools.bundle $$recipe.py || exit 1; done
+	for recipe in pretrain cpt sft finetune_mix dpo grpo sample; do $(PYTHON) -m tools.bundle $$recipe.py || exit 1; done
 
 # From conda-forge, into .llama.cpp/bin. Without llama.cpp, the tests of GGUF files are skipped.
 llama.cpp: .llama.cpp/bin/llama-server

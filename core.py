@@ -3664,7 +3664,7 @@ def rows_that_fit(model: LanguageModel, config: TrainConfig, device: torch.devic
     if device.type == "cpu":
         return max(1, 2048 // config.seq_len)
     held, per_row = bytes_needed(model, config, device)
-    room = 0.8 * bytes_available(device, config.max_vram_gib) - held
+    room = 0.8 * bytes_available(device, config.max_vram_gib) - held - torch.cuda.memory_allocated()  # a teacher's
     return max(1, int(min(room / per_row, 65536 / config.seq_len)))
 
 

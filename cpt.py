@@ -10,6 +10,7 @@ try:
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from evals.training import EvalTasks
+    from interop.distillation import check_teacher, distilling, load_teacher
     from interop.load import check_size, load_base
     from interop.lora_run import link_base, make_best_whole
     from interop.packed_attention import for_tuning
@@ -75,6 +76,10 @@ weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm w
 beta1: Share = 0.9  # AdamW's decay rate for the first moment
 beta2: Share = 0.95  # AdamW's decay rate for the second moment
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
+# Distillation
+teacher: str = ""  # a larger model with the same vocabulary, named as `base` is, whose predictions are also learned
+teacher_weight: UpToOne = 0.5  # its share of the loss; the rest is the cross-entropy on the data
+teacher_temperature: Positive = 1.0  # softens both distributions in the KL divergence
 # LoRA
 lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
 lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
@@ -112,7 +117,9 @@ def main(**overrides: Any) -> None:
 
     start, tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
+    teacher = load_teacher(settings)
     fit_model(settings, start, gpu_seq_len=2048, lr=1e-4)
+    check_teacher(teacher, start.model, tokenizer, settings)
     core.fill_in(settings, mix_by="tokens", export_hf=start.is_hugging_face)
     reading = Reading(skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special)
     mix = Mix(sources, tokenizer, reading, settings)
@@ -123,12 +130,12 @@ def main(**overrides: Any) -> None:
         return
 
     model = for_tuning(start.model, settings)
-    step_folders = plan_step_folders(settings, budget_steps(settings, mix))
+    objective, step_folders = distilling(teacher, settings), plan_step_folders(settings, budget_steps(settings, mix))
 
     def evaluate(run: core.Run) -> None:
         run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings) | tasks.score(run), tasks.best_by)
 
-    with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
+    with core.Run(model, tokenizer, mix, settings, objective=objective, background_saves=True, **step_folders) as run:
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         if run.step == 0:
             evaluate(run)

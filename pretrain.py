@@ -95,6 +95,10 @@ weight_decay: float | None = None  # each step shrinks matrices by lr times this
 beta1: Share | None = None  # AdamW's decay rate for the first moment; 0.8, or less in small steps
 beta2: Share | None = None  # AdamW's decay rate for the second moment; 0.95, or more in small steps
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
+# Distillation
+teacher: str = ""  # a larger model, named as `base` is, whose predictions are also learned; gives the tokenizer
+teacher_weight: UpToOne = 0.5  # its share of the loss; the rest is the cross-entropy on the data
+teacher_temperature: Positive = 1.0  # softens both distributions in the KL divergence
 # Intervals, in steps. Every run ends with an evaluation and a save.
 log_every: int = 10  # a row in log.csv
 eval_every: int = 250  # validation, which chooses best.pt
@@ -117,7 +121,8 @@ def main(**overrides: Any) -> None:
     earlier = _earlier_run(settings, data_tokens)
     preset = _choose_preset(settings, data_tokens, earlier)
     start = _load_base(settings) if settings.base else None
-    corpus = _load_corpus(settings, preset, start, earlier)
+    teacher = _load_teacher(settings)
+    corpus = _load_corpus(settings, preset, start, teacher, earlier)
     score_tasks, best_by = _read_eval_tasks(settings, corpus.tokenizer)
     # The settings that are still None. A resumed run keeps these choices.
     _fill_in_shape(settings, preset, start, corpus.tokenizer)
@@ -126,6 +131,7 @@ def main(**overrides: Any) -> None:
     # The model and its rows
     with torch.device("meta") if settings.dry_run and not (start or settings.model) else nullcontext():
         model = _build_model(settings, start)
+    objective = _objective(settings, teacher, model, corpus.tokenizer)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
     if settings.dry_run:
         return
@@ -133,7 +139,7 @@ def main(**overrides: Any) -> None:
     prime_if_new = partial(_prime, settings, model, corpus, embedding_rms)
 
     with core.Run(
-        model, corpus.tokenizer, train_rows, settings, background_saves=True,
+        model, corpus.tokenizer, train_rows, settings, objective=objective, background_saves=True,
         on_start=prime_if_new, optimizer_config=optimizer_config, choices=choices,
     ) as run:  # fmt: skip
         for _step in run:
@@ -355,6 +361,25 @@ def _load_base(settings: Settings) -> core.Pretrained:
     return start
 
 
+def _load_teacher(settings: Settings) -> core.Pretrained | None:
+    if not settings.teacher:
+        return None
+    with core.needs("--teacher", "run this in the repository, or bundle it"):
+        from interop.distillation import load_teacher
+    return load_teacher(settings)
+
+
+def _objective(
+    settings: Settings, teacher: core.Pretrained | None, model: core.LanguageModel, tokenizer: core.Tokenizer | None
+) -> core.Objective:
+    if teacher is None:
+        return core.cross_entropy
+    from interop.distillation import check_teacher, distilling
+
+    check_teacher(teacher, model, tokenizer, settings)
+    return distilling(teacher, settings)
+
+
 def _fill_in_shape(
     settings: Settings, preset: _Preset, start: core.Pretrained | None, tokenizer: core.Tokenizer | None
 ) -> None:
@@ -515,7 +540,9 @@ def _locate_data(settings: Settings) -> float:
     return sum(path.stat().st_size // (2 if _is_token_file(path) else 4) for path in files)
 
 
-def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | None, earlier: Any) -> _Corpus:
+def _load_corpus(
+    settings: Settings, preset: _Preset, start: core.Pretrained | None, teacher: core.Pretrained | None, earlier: Any
+) -> _Corpus:
     files = [] if settings.subset else find_token_files(settings.data)
     train_files, val_files = _split_token_files(files, settings) if files else ([], [])
     began_without = earlier and not earlier["tokenizer"] and not settings.tokenizer  # and so resumes only without
@@ -523,6 +550,9 @@ def _load_corpus(settings: Settings, preset: _Preset, start: core.Pretrained | N
     if start:
         start = start.with_tokenizer(tokenizer)
         tokenizer = start.tokenizer if files else start.required_tokenizer(settings.base)
+    elif teacher and not tokenizer:
+        tokenizer = teacher.tokenizer if files else teacher.required_tokenizer(settings.teacher)
+        fill_in(settings, vocab_size=teacher.model.vocab_size)
     if files:
         train, val = ([open_tokens(path, settings.token_dtype) for path in paths] for paths in (train_files, val_files))
         if not val:

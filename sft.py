@@ -4,7 +4,6 @@ python sft.py --base=out/best.pt --data=chats.jsonl
 python sample.py --ckpt out/sft/best.pt --chat
 """
 
-import math
 from typing import Any, Literal
 
 try:
@@ -12,6 +11,7 @@ try:
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from evals.training import EvalTasks
+    from interop.distillation import check_teacher, distilling, load_teacher
     from interop.end_of_turn import teach_end_of_turn
     from interop.load import check_size, load_base
     from interop.lora_run import link_base, make_best_whole
@@ -23,7 +23,18 @@ try:
     from loaders.config import read_run_settings
     from loaders.formats import takes_up_chatml, with_format, with_template
     from loaders.mixing import Mix
-    from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, needs_little, print_before_and_after
+    from loaders.plan import (
+        budget_steps,
+        fit_budget,
+        fit_eval_every,
+        fit_model,
+        fit_seq_len,
+        make_plan,
+        narrowness,
+        needs_little,
+        print_before_and_after,
+    )
+    from loaders.preview import short_questions
     from loaders.sources import Source, listed_sources, weighted, with_flags
     from loaders.spellings import respell, unpad_budget
     from loaders.tokenizing import Reading, first_conversations
@@ -87,6 +98,10 @@ weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm w
 beta1: Share = 0.9  # AdamW's decay rate for the first moment
 beta2: Share = 0.95  # AdamW's decay rate for the second moment
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
+# Distillation
+teacher: str = ""  # a larger model with the same vocabulary, named as `base` is, whose predictions are also learned
+teacher_weight: UpToOne = 0.5  # its share of the loss; the rest is the cross-entropy on the data
+teacher_temperature: Positive = 1.0  # softens both distributions in the KL divergence
 # LoRA
 lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
 lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
@@ -121,6 +136,7 @@ def main(**overrides: Any) -> None:
     tasks = EvalTasks(settings, [source.name for source in sources])
     start, base_tokenizer = load_base(settings)
     check_size(start.model, settings.max_params)
+    teacher = load_teacher(settings)
     max_tokens = settings.seq_len or min(start.model.context, 2048)
     reading = Reading(
         conversations_only=True,
@@ -134,6 +150,7 @@ def main(**overrides: Any) -> None:
     tokenizer = _choose_format(settings, base_tokenizer, sources, reading)
     mix = Mix(sources, tokenizer, reading, settings, may_sample=needs_little(settings, start.model, sources))
     _fit_to_data(settings, start, mix, max_tokens, is_mode_sft="mode" in overrides)
+    check_teacher(teacher, start.model, tokenizer, settings)
     make_plan(settings, start.model, tokenizer, mix)
     if settings.dry_run:
         return
@@ -142,12 +159,12 @@ def main(**overrides: Any) -> None:
     if takes_up_chatml(base_tokenizer, tokenizer):
         new_tokens = welcome_tokens(start.model, base_tokenizer, tokenizer)
     model, chat = for_tuning(start.model, settings, new_tokens), ChatFormat(tokenizer, settings.allow_special)
-    step_folders = plan_step_folders(settings, budget_steps(settings, mix))
+    objective, step_folders = distilling(teacher, settings), plan_step_folders(settings, budget_steps(settings, mix))
 
     def evaluate(run: core.Run) -> None:
         run.record(mix.evaluate(run) | score_probes(run, probes, settings) | tasks.score(run), tasks.best_by)
 
-    with core.Run(model, tokenizer, mix, settings, background_saves=True, **step_folders) as run:
+    with core.Run(model, tokenizer, mix, settings, objective=objective, background_saves=True, **step_folders) as run:
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         teach_end_of_turn(run)
         if run.step == 0:
@@ -175,25 +192,20 @@ def _choose_format(
     if settings.format == "auto":
         are_pairs = all(e.is_pair and sum(m["role"] == "user" for m in e.messages) == 1 for e in firsts)
         settings.format = "plain" if are_pairs and not tokenizer.chat_template else "chat"
-    asked = [next((m["content"] for m in example.messages if m["role"] == "user"), "") for example in firsts]
-    if not settings.sample_prompts:
-        settings.sample_prompts = [text for text in dict.fromkeys(asked) if 0 < len(text) < 500][:2]
+    settings.sample_prompts = settings.sample_prompts or short_questions(firsts)
     core.say(f"format    chat, in {template}" if settings.format == "chat" else "format    plain")
     return with_format(tokenizer, settings.format)
 
 
 def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, max_tokens: int, is_mode_sft: bool) -> None:
-    if not any(source.cached.in_parts for source in mix.sources):  # short rows make attention cheap
-        longest = max(int(part.lengths.max()) for s in mix.sources for part in (*s.cached.parts, s.val_documents))
-        core.fill_in(settings, seq_len=min(max_tokens, max(256, 128 * math.ceil(longest / 128))))
-    width = max(256, start.model.head.size(1)) if start.model.head is not None else 1024
-    core.fill_in(settings, seq_len=max_tokens, export_hf=start.is_hugging_face)
-    fit_model(settings, start, settings.seq_len, lr=2e-3 * (256 / width) ** 2)
+    fit_seq_len(settings, mix, least=256, most=max_tokens)
+    core.fill_in(settings, export_hf=start.is_hugging_face)
+    fit_model(settings, start, settings.seq_len, lr=2e-3 * narrowness(start.model) ** 2)
     mix.pack()
     if is_mode_sft:
         unpad_budget(settings, mix, max_tokens)
     fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**16 // settings.seq_len)
-    core.fill_in(settings, eval_every=int(min(500, max(10, budget_steps(settings, mix) / 10))))
+    fit_eval_every(settings, budget_steps(settings, mix))
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class OwnReward:
         if not callable(self._function):
             raise UserError(f"{path} has no function {function!r}: add one, or name yours as {path}:NAME.")
         self._parameters = inspect.signature(self._function).parameters.values()
+        self._columns: dict[str, None] = {}  # all that were seen: a few rows may lack one
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """That the data has what the function asks for."""
@@ -73,8 +74,8 @@ class OwnReward:
 
     def _arguments(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> dict[str, Any]:
         """Prompts and completions are text if the data's prompts are, and else lists of turns."""
-        names = dict.fromkeys(name for prompt in prompts for name in prompt.record.columns)
-        offered: dict[str, Any] = {name: [p.record.columns.get(name) for p in prompts] for name in names}
+        self._columns |= dict.fromkeys(name for prompt in prompts for name in prompt.record.columns)
+        offered: dict[str, Any] = {name: [p.record.columns.get(name) for p in prompts] for name in self._columns}
         offered |= {
             "prompts": [p.messages[-1]["content"] if p.is_text else p.shown for p in prompts],
             "completions": [

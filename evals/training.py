@@ -1,7 +1,6 @@
 """Follows evaluation tasks during training. The ranks share the questions, and the scores go into log.csv."""
 
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +9,9 @@ import core
 from core import Settings, UserError
 from evals.candidate import Advance, Candidate, Metrics, Result
 from evals.options import TaskOptions, listed_tasks
+from evals.ranks import share_among_ranks
 from evals.tasks import Task, read_task
 from loaders.source import Source
-
-_CONFER_EVERY_S = 1.0
 
 
 class EvalTasks:
@@ -81,35 +79,4 @@ class _CandidateInTraining(Candidate):
     run: core.Run = field(kw_only=True)
 
     def for_each(self, n_items: int, work: Callable[[range, Advance], list[Result]]) -> list[Result]:
-        """Neighbouring items go to one rank, as they may share a context."""
-        rank, n_ranks = core.rank(), core.world_size()
-        share = range(n_items * rank // n_ranks, n_items * (rank + 1) // n_ranks)
-        conferred_at = time.monotonic()
-
-        def advance(_n_more: int) -> None:
-            nonlocal conferred_at
-            if time.monotonic() > conferred_at + _CONFER_EVERY_S:
-                self._confer(is_done=False)
-                conferred_at = time.monotonic()
-
-        results, refusal = [], ""
-        try:
-            results = work(share, advance)
-        except UserError as error:  # a reward function may fail on one rank alone
-            if error.exit_code != 1:  # a stop signal
-                raise
-            refusal = str(error)
-        while not self._confer(is_done=True):
-            pass
-        gathered = core.all_gather_object((results, refusal))
-        if refusals := [refusal for _, refusal in gathered if refusal]:
-            if self.run.config.shard:  # otherwise rank 0 saves by itself, as the run ends
-                self.run.checkpointer.emergency_save()
-                core.all_gather_object(None)  # if a rank left sooner, torchrun would stop the one that writes
-            raise UserError(refusals[0])
-        return [result for theirs, _ in gathered for result in theirs]
-
-    def _confer(self, is_done: bool) -> bool:
-        """Gives way to a stop signal, which under `shard` takes all ranks. Tells whether none needs this one still."""
-        self.run.preemption.give_way(is_slow=True)
-        return all(core.all_gather_object(is_done)) if self.run.config.shard else True
+        return share_among_ranks(self.run, n_items, work)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,12 @@ class Backbone:
         return self.model._run_layers(ids, positions, mask, caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return core._linear(hidden, self.model.head)
+        return core._linear(hidden, self._head)
+
+    @cached_property
+    def _head(self) -> Tensor:
+        """Cast once: autocast would do it at every step."""
+        return self.model.head.to(core._matmul_dtype(self.model.head))
 
     def _additive(self, mask: Tensor) -> Tensor:
         return torch.where(mask, 0, -math.inf).to(core._matmul_dtype(self.model.head))
@@ -88,7 +93,7 @@ class _TransformersBackbone(Backbone):
 
     def logits(self, hidden: Tensor) -> Tensor:
         bias = getattr(self.model.module.get_output_embeddings(), "bias", None)
-        return self.model.capped(core._linear(hidden, self.model.head, bias))
+        return self.model.capped(core._linear(hidden, self._head, bias))
 
 
 def checked_backbone(model: core.LanguageModel, longest: int) -> Backbone | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakSet
 
 import torch
 
@@ -14,7 +15,9 @@ from inference.decoders import BatchDecoder, RowDecoder, batched_backbone
 from inference.sampling import noise_keys
 from inference.slots import Admission, Slots
 from inference.stops import Stops
+from interop.frozen import cast_copy
 
+_UNBATCHED = WeakSet[core.LanguageModel]()  # warned of once, though a run generates again and again
 _WAVE_BATCHES = 16  # prompts are taken in waves of so many batches, which bounds the host's memory
 
 
@@ -67,6 +70,8 @@ def complete(
     if not decoding.max_new_tokens:
         yield from ([Completion([], [], "", "length")] * decoding.num_samples for _ in prompts)
         return
+    if isinstance(model, core.Transformer) and (dtype := core._matmul_dtype(model.head)) != model.head.dtype:
+        model = cast_copy(model, dtype)  # that of a run, under autocast
     numbered = enumerate(prompts, first_number)
     wave_size = max(1, _WAVE_BATCHES * max(_most_rows(model, decoding), 16) // decoding.num_samples)
     while wave := list(islice(numbered, wave_size)):
@@ -90,7 +95,9 @@ def _new_slots(
     device = next(model.parameters()).device
     backbone, token_bytes = batched_backbone(model, capacity)
     if backbone is None:
-        core.warn("this model cannot decode in a batch, so prompts take turns, which is slower.")
+        if model not in _UNBATCHED:
+            core.warn("this model cannot decode in a batch, so prompts take turns, which is slower.")
+            _UNBATCHED.add(model)
         return Slots(RowDecoder(model), tokenizer, decoding.sampler, 1, capacity, device)
     n_slots = min(n_samples, _most_rows(model, decoding))
     if not decoding.batch_size:

@@ -1,7 +1,6 @@
 """What an objective needs from any model's logits: differentiable, and without holding them all at once."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +13,11 @@ from interop.adapter import Adapter
 
 def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """`function(logits, target ids)` at each target: (N,). It gets float32 logits, (chunk, V), and ids, (chunk,)."""
-    if (logits := _own_logits(model, batch)) is not None:
+    if (logits := own_logits(model, batch)) is not None:
         return function(logits.flatten(0, -2)[batch.target_index].float(), batch.target_ids)
 
     def of_chunk(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
-        logits = F.linear(hidden, head).float()
-        return function(model.capped(logits) if isinstance(model, Adapter) else logits, ids)
+        return function(capped(model, F.linear(hidden, head).float()), ids)
 
     size = core.loss_chunk_size(model.head)
     chunks = zip(model.hidden_at_targets(batch).split(size), batch.target_ids.split(size), strict=True)
@@ -27,13 +25,27 @@ def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[
     return torch.cat([recompute(of_chunk, hidden, model.head, ids, use_reentrant=False) for hidden, ids in chunks])
 
 
+def target_log_probs(model: core.LanguageModel, batch: core.Batch, temperature: float = 1.0) -> Tensor:
+    """The log-probability of each target: (N,)."""
+
+    def of_chunk(logits: Tensor, ids: Tensor) -> Tensor:
+        return -F.cross_entropy(logits if temperature == 1 else logits / temperature, ids, reduction="none")
+
+    return map_logits(model, batch, of_chunk)
+
+
 def log_probs(model: core.LanguageModel, batch: core.Batch) -> Tensor:
     """The log-probability of each target, and 0 where there is none: (B, T)."""
-    losses = map_logits(model, batch, partial(F.cross_entropy, reduction="none"))
-    return losses.new_zeros(batch.targets.numel()).index_copy(0, batch.target_index, -losses).view_as(batch.targets)
+    values = target_log_probs(model, batch)
+    return values.new_zeros(batch.targets.numel()).index_copy(0, batch.target_index, values).view_as(batch.targets)
 
 
-def _own_logits(model: core.LanguageModel, batch: core.Batch) -> Tensor | None:
+def capped(model: core.LanguageModel, logits: Tensor) -> Tensor:
+    """From what the output matrix gives to the model's logits. They differ under a soft cap, as in Gemma 2."""
+    return model.capped(logits) if isinstance(model, Adapter) else logits
+
+
+def own_logits(model: core.LanguageModel, batch: core.Batch) -> Tensor | None:
     """All of them, (B, T, V), if they are more than the output matrix times the hidden states. Otherwise None."""
     if isinstance(model, core.Transformer):
         return None

@@ -1,5 +1,6 @@
 """Writes a short model card from what a run's checkpoints say, and tells our cards from the user's."""
 
+import math
 import re
 from collections.abc import Mapping
 from json import dumps, loads
@@ -52,13 +53,14 @@ def card_facts(name: str, loaded: core.Pretrained) -> CardFacts:
         datasets = [source for source in data if is_cached_hub_id(source, "dataset")]
         metadata |= {"datasets": datasets} if datasets else {}
     tokens = next((int(row["tokens"]) for row in log if row.get("tokens") and int(row["iter"]) == saved["step"]), 0)
+    val_loss = saved.get("val_loss", math.nan)  # which grpo.py does not measure
     table |= {
         "Base model": _public_name(base, "model"),
         "Data": core.some_names(_public_name(source, "dataset") for source in data),
         "Mix": settings.get("mix", ""),
         "Steps": f"{saved['step']:,}",
         "Tokens, with any padding": f"{tokens:,}" if tokens else "",
-        "Validation loss": f"{saved['val_loss']:.4f}" if "val_loss" in saved else "",
+        "Validation loss": "" if math.isnan(val_loss) else f"{val_loss:.4f}",
     }
     return CardFacts(metadata, table)
 

@@ -20,7 +20,7 @@ def for_tuning(
     """These weights, ready for the recipe's rows. `changed_tokens` are those whose rows are no longer the base's."""
     model = model.for_training(settings.seq_len, packed=settings.doc_mask)
     if isinstance(model, core.Transformer):
-        model = _PackedTransformer(model.config, model.state_dict())
+        model = PackedTransformer(model.config, model.state_dict())
     if settings.lora_rank:
         note_base(model, settings.base, changed_tokens)
     return model
@@ -31,7 +31,7 @@ class _Documents(NamedTuple):
     cu_seqlens: Tensor  # the flat index at which each document starts, and then the end
 
 
-class _PackedTransformer(core.Transformer):
+class PackedTransformer(core.Transformer):
     def to_device(self, batch: core.Batch, device: torch.device) -> core.Batch:
         """The documents are found on the host: on a GPU that search would force a sync."""
         if batch.positions is None or not _has_varlen_kernel(self.config, device):
@@ -44,9 +44,28 @@ class _PackedTransformer(core.Transformer):
     def hidden(self, ids: Tensor, positions: Any = None, cache: core.KVCache | None = None) -> Tensor:
         if not isinstance(positions, _Documents):
             return super().hidden(ids, positions, cache)
-        torch._dynamo.maybe_mark_dynamic(positions.cu_seqlens, 0)  # or another count of documents would compile again
-        kernel = partial(_attend_within_documents, positions.cu_seqlens)
-        return self._run_layers(ids, positions.positions, kernel, [None] * len(self.layers))
+        return self._run_layers(ids, positions.positions, mask_of(positions), [None] * len(self.layers))
+
+
+def mask_of(positions: Any) -> Any:
+    """What keeps the documents apart, given a batch's positions as `to_device` left them: a kernel, or a dense mask."""
+    if not isinstance(positions, _Documents):
+        return core.attention_mask(positions)
+    torch._dynamo.maybe_mark_dynamic(positions.cu_seqlens, 0)  # or another count of documents would compile again
+    return partial(_attend_within_documents, positions.cu_seqlens)
+
+
+def plain_positions(batch: core.Batch) -> Any:
+    """As they were before `to_device`."""
+    positions: Any = batch.positions
+    return positions.positions if isinstance(positions, _Documents) else positions
+
+
+def for_another_model(model: core.LanguageModel, batch: core.Batch) -> core.Batch:
+    """A batch that one model has moved to the device, as this one can read it."""
+    if isinstance(model, PackedTransformer) and _has_varlen_kernel(model.config, batch.inputs.device):
+        return batch
+    return batch._replace(positions=plain_positions(batch))
 
 
 def _has_varlen_kernel(config: core.ModelConfig, device: torch.device) -> bool:

@@ -16,14 +16,14 @@ _BUDGETS = ("max_steps", "tokens", "epochs", "time_limit_min")
 _RUN_LENGTHS = (*_BUDGETS, "cooldown_steps", "rounds")
 _DATA_SETTINGS = ("data", "sources", "demo")
 # What settings.json records of one launch, and no later one takes over
-_OF_THE_LAUNCH = ("overwrite", "overwritten_by", "config", "device_name", "world_size", "versions")
+_OF_THE_LAUNCH = ("overwrite", "overwritten_by", "config", "device_name", "world_size", "versions", "rows_per_group")
 # What a repeated run chooses again, if the first one chose it: these suit the machine, or follow from the rest.
 _CHOSEN_AGAIN = ("device", "dtype", "compile", "batch_size", "grad_accum_steps", "warmup_steps", "export_hf")
 # What a run that goes on does not choose again, though another machine would give other defaults
 _KEPT_ON_ANY_MACHINE = ("seq_len", "global_tokens", "eval_tokens")
 _CHANGE_NO_RESULT = ("config", "out", "cache_dir", "overwrite", "dry_run", "device", "compile", "shard", "tracker")
 # These run code, or write outside the folder.
-_NEVER_IMPLIED = ("model", "import_module", "trust_remote_code", "checkpoint_path")
+_NEVER_IMPLIED = ("model", "import_module", "trust_remote_code", "checkpoint_path", "reward")
 
 
 def read_run_settings(recipe: str, flags: Mapping[str, Any]) -> Settings:

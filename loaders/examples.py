@@ -14,6 +14,7 @@ from loaders.account import Account
 from loaders.cells import BadRow, EmptyRow, fill_template, template_columns
 from loaders.chat import RESPONSE_CUT, ChatFormat, Encoded, special_pattern, text_backend
 from loaders.encoders import PIECE_CHARS, encode_in_pieces
+from loaders.preferences import encode_pair, prompt_text, recognise_pair
 from loaders.readers import ReadOptions, Record
 from loaders.shapes import Cells, Conversation, Example, TokenIds, recognise
 from loaders.source import Source
@@ -52,7 +53,7 @@ class Reading:
             found: Example = fill_template(source.template, record.columns)
             cells.taken.update(template_columns(source.template))
         else:
-            found = recognise(cells, self.prompt_field, self.response_field, prefer_text=not self.conversations_only)
+            found = self.recognise(cells)
         cells.name_unread()
         if isinstance(found, str) and not found.strip():
             raise EmptyRow("empty text")
@@ -60,11 +61,26 @@ class Reading:
             raise EmptyRow("shorter than min_chars")
         return found
 
+    def recognise(self, cells: Cells) -> Example:
+        return recognise(cells, self.prompt_field, self.response_field, prefer_text=not self.conversations_only)
+
     def drop(self, record: Record, error: Exception, account: Account) -> None:
         """Counts a row that gives nothing, or stops at it."""
         if isinstance(error, BadRow) and not self.skip_bad_rows:
             raise record.refusal(error) from None
         account.count(f"dropped: {error}")
+
+
+class PairReading(Reading):
+    """Each example is a preference pair, and becomes two documents: the chosen side, then the rejected."""
+
+    def example(self, record: Record, source: Source, account: Account) -> Example:
+        if source.template:
+            raise UserError(f"a template makes one text of a row, and not a pair: leave it out for {source.path}.")
+        return super().example(record, source, account)
+
+    def recognise(self, cells: Cells) -> Example:
+        return recognise_pair(cells, self.prompt_field)
 
 
 class Pending(NamedTuple):
@@ -121,7 +137,7 @@ class Encoder:
                 continue
             self._inspect(text, account)
             documents += found
-            hashes += [hashlib.sha256(text.encode()).digest()[:8]] * len(found)  # so they are held out together
+            hashes += [_hash_of(example, text)] * len(found)  # so they are held out together
             text_files += [record.origin if record.is_plain_text else ""] * len(found)
         ids = np.concatenate([np.empty(0, self.dtype), *(np.asarray(d.ids, self.dtype) for d in documents)])
         is_target = None
@@ -154,13 +170,16 @@ class Encoder:
         return _Document(np.concatenate([np.asarray(part, self.dtype) for part in parts]))
 
     def _conversation(self, conversation: Conversation, account: Account) -> list[_Document]:
-        rows: list[Encoded] = self._chat.encode(conversation, self._reading.max_tokens)
+        if conversation.rejected:
+            rows = encode_pair(self._chat, conversation, self._reading.max_tokens)
+        else:
+            rows = self._chat.encode(conversation, self._reading.max_tokens)
         if not (rows := [row for row in rows if any(row.is_target[1:])]):
             raise EmptyRow("no targets")
         account.name("unread keys of a turn", sorted(self._chat.unread_keys(conversation)))
         for cut in dict.fromkeys(chain.from_iterable(row.cuts for row in rows)):
             account.count(cut)
-        if len(rows) > 1:
+        if len(rows) > 1 and not conversation.rejected:
             account.count("became several documents, since the chat template rewrites earlier turns")
         is_masked = not self._reading.train_on_prompt
         if not is_masked and any(message.get(NO_TARGET) == MARKED_BAD for message in conversation.messages):
@@ -176,6 +195,14 @@ class Encoder:
         for cut in row.cuts:
             account.count(cut)
         return _Document(row.ids, None if example.is_target is None else row.is_target)
+
+
+def _hash_of(example: Example, text: str) -> bytes:
+    """The lowest are held out. A pair's high half is its prompt's, so that all pairs of a prompt go together."""
+    own = hashlib.sha256(text.encode()).digest()[:8]
+    if isinstance(example, Conversation) and example.rejected:
+        return own[:4] + hashlib.sha256(prompt_text(example).encode()).digest()[:4]  # little-endian
+    return own
 
 
 def fitted_ids(example: TokenIds, tokenizer: core.Tokenizer, limit: int | None) -> Encoded:

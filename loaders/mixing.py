@@ -11,8 +11,9 @@ import core
 from core import Settings, UserError
 from loaders.cache import Documents, cache_dir_of
 from loaders.choices import data_choices
+from loaders.examples import PairReading
 from loaders.leaks import LeakCheck
-from loaders.packing import Chained, Packed, read_from
+from loaders.packing import Chained, Packed, PackedPairs, read_from
 from loaders.sources import Source, check_names, with_flags
 from loaders.tokenizing import CachedSource, Reading
 
@@ -39,6 +40,13 @@ def _deal(n_rows: int, parts: Sequence[tuple[int, int]]) -> list[int]:
     return counts
 
 
+def _to_end_of_prompt(hashes: np.ndarray, n_held: int) -> int:
+    """Of pairs' sorted hashes, whose high half is the prompt's. The last prompt of all is left for training."""
+    prompts = hashes >> 32
+    end = int(np.searchsorted(prompts, prompts[n_held - 1], side="right"))
+    return end if end < len(hashes) else n_held
+
+
 class MixSource:
     """One source in a mix."""
 
@@ -61,23 +69,28 @@ class MixSource:
         n_held = len(distinct)
         if not source.validation and source.weight != 0:  # the same documents are needed for training
             n_held = min(len(distinct) - 1, max(1, len(distinct) // 10))
-        self.held_hashes = distinct[: min(n_held, settings.val_docs)]
+        n_held = min(n_held, settings.val_docs)
+        if isinstance(reading, PairReading):
+            n_held = _to_end_of_prompt(distinct, n_held)
+        self.held_hashes = distinct[:n_held]
         self.has_own_validation = bool(source.validation) or source.path == settings.val_data
         self.unseen_hashes = distinct if self.has_own_validation else self.held_hashes
+        self.packing = PackedPairs if isinstance(reading, PairReading) else Packed
+        self._is_isolated = isinstance(reading, PairReading) or settings.doc_mask
         self.packed: list[Packed] = []
         self.rows = Chained(self.packed)
         self.share = Fraction(0)  # of the mix's rows
 
     def pack(self, trained: Callable[[Documents], np.ndarray], n_rows: float) -> None:
         """Reads and packs until there are `n_rows` training rows, or the source ends."""
-        seq_len, seed, isolated = self._settings.seq_len, self._settings.seed, self._settings.doc_mask
+        seq_len, seed, isolated = self._settings.seq_len, self._settings.seed, self._is_isolated
         for part in self.cached.parts_from(len(self.packed), wanted=lambda: len(self.rows) < n_rows):
             chosen = trained(part) if self.spec.weight != 0 else ~np.isin(part.hashes, self.unseen_hashes)
-            self.packed.append(Packed(part, chosen, seq_len, seed=seed, isolated=isolated))
+            self.packed.append(self.packing(part, chosen, seq_len, seed=seed, isolated=isolated))
 
     def val_rows(self) -> Packed:
         held = np.isin(self.val_documents.hashes, self.held_hashes)
-        return Packed(self.val_documents, held, self._settings.seq_len, seed=0, isolated=self._settings.doc_mask)
+        return self.packing(self.val_documents, held, self._settings.seq_len, seed=0, isolated=self._is_isolated)
 
     def per_row(self, unit: str) -> Fraction:
         """Mean "tokens" or "documents" per row. Measured on the first part, so that the budget cannot change it."""
@@ -134,6 +147,7 @@ class Mix:
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
         self.sources = [MixSource(source, tokenizer, reading, settings, self.choices["samples"]) for source in sources]
         self.ingredients = self.sources  # the name that copies of the released sft.py use
+        self.rows_per_group = self.sources[0].packing.rows_per_group  # sources take turns by whole groups
         self._unseen = np.concatenate([source.unseen_hashes for source in self.sources])
         own = [((s.spec.validation or s.spec).path, s.val_documents) for s in self.sources if s.has_own_validation]
         self._leaks = LeakCheck(own, tokenizer)
@@ -169,7 +183,8 @@ class Mix:
         return max(self.sources, key=lambda source: source.weight)
 
     def counts(self, n_rows: int) -> list[int]:
-        return deal(n_rows, [source.share for source in self.sources])
+        n_groups = math.ceil(n_rows / self.rows_per_group)
+        return [self.rows_per_group * count for count in deal(n_groups, [source.share for source in self.sources])]
 
     def read_for(self, n_rows: float) -> None:
         """Reads huge sources as far as `n_rows` of the mix need, and far enough to tell if `epochs` ends sooner."""
@@ -180,7 +195,7 @@ class Mix:
             source.pack(self._trained, count + len(counts))
 
     def __len__(self) -> int:
-        return round(len(self.heaviest.rows) / self.heaviest.share)
+        return self.rows_per_group * round(len(self.heaviest.rows) / self.heaviest.share / self.rows_per_group)
 
     def __getitem__(self, number: int) -> core.Row:
         return self.__getitems__([number])[0]
@@ -190,10 +205,17 @@ class Mix:
 
         def place(number: int) -> tuple[int, int]:
             """The source whose count grows at this row, and the row's number within it."""
-            before, after = _deal(number, parts), _deal(number + 1, parts)
-            return next((source, count) for source, count in enumerate(before) if after[source] > count)
+            group, offset = divmod(number, self.rows_per_group)
+            before, after = _deal(group, parts), _deal(group + 1, parts)
+            source = next(source for source, count in enumerate(before) if after[source] > count)
+            return source, before[source] * self.rows_per_group + offset
 
         return read_from([source.rows for source in self.sources], map(place, numbers))
+
+    @property
+    def deciding(self) -> list[str]:
+        """The sources whose validation picks best.pt."""
+        return [self._best_on] if self._best_on else list(self.val_sets)
 
     def weighted_mean(self, by_source: Mapping[str, float]) -> float:
         members = [source for source in self.sources if source.name in by_source]
@@ -208,9 +230,8 @@ class Mix:
         def mean(names: Sequence[str], key: str = "val_loss") -> float:
             return self.weighted_mean({name: results[name][key] for name in names if name in results})
 
-        deciding = [self._best_on] if self._best_on else list(results)
         metrics = {
-            key: mean(deciding, key) for key in ("val_loss", "val_bpb") if all(key in r for r in results.values())
+            key: mean(self.deciding, key) for key in ("val_loss", "val_bpb") if all(key in r for r in results.values())
         }
         metrics |= {f"val_loss/{name}": result["val_loss"] for name, result in results.items()}
         for group, names in (groups or {}).items():

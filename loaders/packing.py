@@ -40,23 +40,28 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
 class Packed:
     """Rows of whole documents. A document is split only if it is longer than a row, and loses no target by that."""
 
+    rows_per_group = 1
+
     def __init__(self, documents: Documents, chosen: np.ndarray, seq_len: int, *, seed: int, isolated: bool) -> None:
         self._span, self._seq_len, self._seed, self._isolated = documents.span, seq_len, seed, isolated
         indices = np.flatnonzero(chosen & (documents.lengths > 0))
         indices = indices[np.argsort(documents.hashes[indices], kind="stable")]  # neighbours do not share a row
         starts, lengths = documents.starts[indices], documents.lengths[indices]
-        self.n_documents, self.n_tokens = len(indices), int(lengths.sum())
+        self.n_documents, self.n_tokens = len(indices) // self.rows_per_group, int(lengths.sum())
         self.fingerprint = core.digest(documents.digest, np.packbits(chosen).tobytes(), str(isolated))
 
         n_pieces = (lengths + seq_len - 1) // seq_len
         owner = np.repeat(np.arange(len(indices)), n_pieces)  # the document of each piece
         offsets = seq_len * (np.arange(len(owner)) - (np.cumsum(n_pieces) - n_pieces)[owner])
         piece_starts, left = starts[owner] + offsets, lengths[owner] - offsets
-        rows = best_fit(np.minimum(left, seq_len), seq_len)
-        rows = np.argsort(np.argsort(-np.bincount(rows), kind="stable"))[rows]  # renumbered: most documents first
+        rows = self._rows_for(np.minimum(left, seq_len))
         order = np.argsort(rows, kind="stable")
         self._pieces = np.stack([piece_starts, left], axis=1)[order]  # (n_pieces, 2): start, tokens left in document
         self._first_piece = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+
+    def _rows_for(self, lengths: np.ndarray) -> np.ndarray:
+        rows = best_fit(lengths, self._seq_len)
+        return np.argsort(np.argsort(-np.bincount(rows), kind="stable"))[rows]  # renumbered: most documents first
 
     def __len__(self) -> int:
         return len(self._first_piece) - 1
@@ -64,7 +69,7 @@ class Packed:
     def _row_at(self, number: int) -> int:
         """A stratified shuffle. A row may hold one document or a hundred, so rows are grouped into bands by that
         count and the bands take turns. Any stretch of a run then gets its share of short documents."""
-        n_rows = len(self)
+        n_rows = len(self) // self.rows_per_group
         n_bands = min(256, math.isqrt(n_rows))
         band_size = n_rows // n_bands
         epoch, place = divmod(number, n_rows)
@@ -93,6 +98,20 @@ class Packed:
         inputs = ids.reshape(-1, width)[:, :-1]  # (B, T)
         targets = np.where(mask, ids, core.IGNORE).reshape(-1, width)[:, 1:]  # (B, T)
         return list(map(core.Row, inputs, targets, positions) if self._isolated else map(core.Row, inputs, targets))
+
+
+class PackedPairs(Packed):
+    """Documents that come in twos, none longer than a row. An even row has the chosen sides of some pairs, and the
+    next their rejected sides."""
+
+    rows_per_group = 2
+
+    def _rows_for(self, lengths: np.ndarray) -> np.ndarray:
+        groups = super()._rows_for(lengths.reshape(-1, 2).max(1))
+        return np.stack([2 * groups, 2 * groups + 1], axis=1).ravel()
+
+    def _row_at(self, number: int) -> int:
+        return 2 * super()._row_at(number // 2) + number % 2
 
 
 def read_from(sources: Sequence[core.Rows], places: Iterable[tuple[int, int]]) -> list[core.Row]:

@@ -18,18 +18,20 @@ _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
 _HEAVY_REPETITION = 5
 
 
-def _machine(settings: Settings) -> str:
+def machine_of(settings: Settings) -> str:
     """A dry run may plan for a device that is not here."""
     if settings.dry_run and settings.device != "auto":
         return settings.device.partition(":")[0]
     return core.pick_device(settings.device).type
 
 
-def fit_model(settings: Settings, start: core.Pretrained, gpu_seq_len: int, lr: float) -> None:
+def fit_model(
+    settings: Settings, start: core.Pretrained, gpu_seq_len: int, lr: float, least_eval_tokens: int = 4096
+) -> None:
     """Fills in the defaults that depend on the model and the machine. `lr` is the default for full fine-tuning."""
-    on_gpu, n_parameters = _machine(settings) == "cuda", core.count_parameters(start.model)
+    on_gpu, n_parameters = machine_of(settings) == "cuda", core.count_parameters(start.model)
     core.fill_in(settings, seq_len=min(start.model.context, gpu_seq_len if on_gpu else 512))
-    core.fill_in(settings, eval_tokens=2**20 if on_gpu else max(4096, int(2.5e11 / n_parameters)))
+    core.fill_in(settings, eval_tokens=2**20 if on_gpu else max(least_eval_tokens, int(2.5e11 / n_parameters)))
     if settings.lora_rank:  # LoRA does best at about ten times the learning rate
         core.fill_in(settings, optimizer="adamw", lr=max(lr, min(10 * lr, 1e-3)))
     core.fill_in(settings, optimizer=start.optimizer or "adamw", lr=lr)
@@ -41,19 +43,39 @@ def fit_budget(settings: Settings, model: core.LanguageModel, mix: Mix, most_tok
     The default `global_tokens` gives that budget at least 100 steps. It ignores the user's budget, which can
     therefore be raised on resuming.
     """
-    affordable = _AFFORDABLE_FLOPS.get(_machine(settings), math.inf) / (6 * core.count_parameters(model))
     epoch_tokens = math.inf if mix.heaviest.cached.in_parts else len(mix) * settings.seq_len
-    epochs = 3.0 if epoch_tokens < 3e7 else 1.0
-    tokens = math.ceil(min(most_tokens, affordable, epochs * epoch_tokens))
+    tokens = fill_in_budget(settings, model, epoch_tokens, most_tokens)
     rows = min(core.power_of_two_below(tokens / (100 * settings.seq_len)), max(1, most_rows))
     core.fill_in(settings, global_tokens=rows * settings.seq_len)
+
+
+def fill_in_budget(settings: Settings, model: core.LanguageModel, epoch_tokens: float, most_tokens: float) -> int:
+    """Returns the default budget's tokens, whether or not the user has given another."""
+    affordable = _AFFORDABLE_FLOPS.get(machine_of(settings), math.inf) / (6 * core.count_parameters(model))
+    epochs = 3.0 if epoch_tokens < 3e7 else 1.0
+    tokens = math.ceil(min(most_tokens, affordable, epochs * epoch_tokens))
     if not core.has_budget(settings):
         settings.epochs, settings.tokens = epochs, tokens
+    return tokens
+
+
+def fit_seq_len(settings: Settings, mix: Mix, least: int, most: int) -> None:
+    """Rows as short as the longest example allows, which makes attention cheap."""
+    if not any(source.cached.in_parts for source in mix.sources):
+        longest = max(int(part.lengths.max()) for s in mix.sources for part in (*s.cached.parts, s.val_documents))
+        core.fill_in(settings, seq_len=min(most, max(least, 128 * math.ceil(longest / 128))))
+    core.fill_in(settings, seq_len=most)
+
+
+def narrowness(model: core.LanguageModel) -> float:
+    """1 up to a width of 256, and then 256 / width. Default learning rates fall with it."""
+    width = max(256, model.head.size(1)) if model.head is not None else 1024
+    return 256 / width
 
 
 def needs_little(settings: Settings, model: core.LanguageModel, sources: Sequence[Source]) -> bool:
     """Whether the budget takes under a quarter of the data, at 4 bytes to a token and the largest default step."""
-    n_parameters, machine = core.count_parameters(model), _machine(settings)
+    n_parameters, machine = core.count_parameters(model), machine_of(settings)
     tokens = _AFFORDABLE_FLOPS.get(machine, math.inf) / (6 * n_parameters)
     if core.has_budget(settings):
         trial = Settings(**vars(settings))
@@ -64,6 +86,10 @@ def needs_little(settings: Settings, model: core.LanguageModel, sources: Sequenc
 
 def _epoch_rows(mix: Mix) -> int | None:
     return len(mix) if mix.heaviest.cached.is_complete else None
+
+
+def fit_eval_every(settings: Settings, n_steps: float) -> None:
+    core.fill_in(settings, eval_every=int(min(500, max(10, n_steps / 10))))
 
 
 def budget_steps(settings: Settings, mix: Mix) -> float:
@@ -77,7 +103,7 @@ def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tok
     core.TrainConfig.from_settings(settings)  # so that a dry run also finds a mistake in the settings
 
     def most_rows() -> float:
-        return core.planned_rows(settings, _epoch_rows(mix), core.count_parameters(model), _machine(settings))
+        return core.planned_rows(settings, _epoch_rows(mix), core.count_parameters(model), machine_of(settings))
 
     mix.read_for(most_rows())
     n_rows, is_timed = math.ceil(most_rows()), bool(settings.time_limit_min)
@@ -89,7 +115,9 @@ def make_plan(settings: Settings, model: core.LanguageModel, tokenizer: core.Tok
         f"{targets:.1%} of the tokens are targets"
     )
     documents = next(part for part in mix.heaviest.cached.parts if len(part.lengths))
-    print_example(mix.heaviest.name, documents.document(0), tokenizer)
+    sides = [", chosen", ", rejected"] if mix.rows_per_group == 2 else [""]
+    for index, side in enumerate(sides):
+        print_example(mix.heaviest.name + side, documents.document(index), tokenizer)
 
 
 def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
@@ -124,7 +152,7 @@ def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
 
 def _scores_on_the_last_questions(rows: Sequence[Mapping[str, str]]) -> dict[str, list[float]]:
     """Of the probes and each task. Their columns come with a digest of what was asked."""
-    last = next((row for row in reversed(rows) if "val_loss" in row), {})
+    last = next((row for row in reversed(rows) if "val_loss" in row or "val_reward" in row), {})
     history = {}
     for name in last:
         digest = f"{name.rpartition('/')[0]}/digest"
@@ -142,14 +170,25 @@ def print_before_and_after(run: core.Run, mix: Mix, groups: Mapping[str, Sequenc
         if members := [name for name in names if name in losses]:
             ends = ({name: losses[name][end] for name in members} for end in (0, -1))
             history[f"val_loss/{group}"] = list(map(mix.weighted_mean, ends))
-    history |= _scores_on_the_last_questions(run.metrics.rows)
+    _print_changes(run, history, "val_loss")
+
+
+def print_validation_changes(run: core.Run, best_by: str) -> None:
+    """Likewise, for all the `val_` columns of a run that logs more than losses."""
+    names = dict.fromkeys(name for row in run.metrics.rows for name in row if name.startswith("val_"))
+    history = {name: values for name in names if (values := run.metrics.history(name, run.state.validated_since))}
+    _print_changes(run, history, best_by)
+
+
+def _print_changes(run: core.Run, history: dict[str, list[float]], usual_best_by: str) -> None:
+    since, history = run.state.validated_since, history | _scores_on_the_last_questions(run.metrics.rows)
     if since:
         core.say(f"The validation data changed, so `before` is step {since}.")
     width = max(map(len, history), default=0)
     core.say(f"{'':<{width}}    before     after")
     for name, values in history.items():
         core.say(f"{name:<{width}} {values[0]:>9.4f} {values[-1]:>9.4f}  ({values[-1] - values[0]:+.4f})")
-    best_by = run.config.best_on if run.config.best_on in history else "val_loss"
+    best_by = run.config.best_on if run.config.best_on in history else usual_best_by
     sign = 1 if best_by.endswith("loss") else -1
     deciding = [sign * value for value in run.metrics.history(best_by, max(since, 1))]
     if deciding and min(deciding) < deciding[-1]:

@@ -1,11 +1,19 @@
 """Shows an example as the model gets it: decoded from its ids, with the targets marked."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
 import core
 from loaders.chat import special_pattern
+from loaders.shapes import Conversation
 
 _MOST_TOKENS = 4096
+
+
+def short_questions(conversations: Sequence[Conversation]) -> list[str]:
+    """Two of their first prompts, to sample answers to."""
+    asked = [next((m["content"] for m in example.messages if m["role"] == "user"), "") for example in conversations]
+    return [text for text in dict.fromkeys(asked) if 0 < len(text) < 500][:2]
 
 
 def print_example(name: str, span: core.Span, tokenizer: core.Tokenizer) -> None:

@@ -12,12 +12,20 @@ from loaders.account import Account
 from loaders.cells import BadRow, EmptyRow, cell_text, fill_template, is_blank, template_columns
 from loaders.examples import Reading
 from loaders.readers import Record
-from loaders.shapes import CHAT_COLUMNS, Cells, messages_or_text, turns_in, user_turns, with_system_and_tools
+from loaders.shapes import (
+    CHAT_COLUMNS,
+    PROMPT_COLUMNS,
+    Cells,
+    messages_or_text,
+    turns_in,
+    user_turns,
+    with_system_and_tools,
+)
 from loaders.source import Source
 from loaders.text_files import read_text
 from loaders.turns import Message, as_turns, functions_of, tools_of
 
-_PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input", "text")
+_PROMPT_COLUMNS = (*PROMPT_COLUMNS, "text")
 _ANSWER_COLUMNS = ("answer", "response", "completion", "output", "solution", "target", "ground_truth")
 
 
@@ -89,7 +97,7 @@ def prompt_of(record: Record, source: Source, reading: Reading, account: Account
         messages = user_turns(cells, asked, taken=(name, answer_name)) if asked.strip() else []
     if not messages:
         raise EmptyRow("empty prompt")
-    messages, tools, _ = with_system_and_tools(messages, cells)
+    messages, tools, *_ = with_system_and_tools(messages, cells)
     cells.name_unread()
     return Prompt(messages, tools, isinstance(asked, str), answer, record)
 

@@ -26,7 +26,8 @@ _PAIR_COLUMNS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "response"), ("prompt", "completion"),
     ("question", "answer"), ("question", "response"), ("input", "output"),
 )  # fmt: skip
-_PREFERENCE_COLUMNS = {
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input")
+PREFERENCE_COLUMNS = {
     "chosen": "rejected", "chosen_response": "rejected_response", "response_chosen": "response_rejected",
     "preferred_output": "non_preferred_output",
 }  # fmt: skip
@@ -42,6 +43,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     is_pair: bool = False  # from a prompt and a response that are both text
+    rejected: list[Message] | None = None  # in preference data, the worse conversation
 
 
 class TokenIds(NamedTuple):
@@ -58,7 +60,8 @@ def text_of(example: Example) -> str:
         return example
     if isinstance(example, TokenIds):
         return str(example.ids)
-    return "\n".join(message["content"] + str(message.get("tool_calls", "")) for message in example.messages)
+    messages = example.messages + (example.rejected or [])
+    return "\n".join(message["content"] + str(message.get("tool_calls", "")) for message in messages)
 
 
 class Cells:
@@ -91,24 +94,23 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
         if columns[text] is None:
             raise BadRow(f"{text!r} holds null and not text; the columns are {list(columns)}")
         return cell_text(cells.take(text), text)
-    better = next((name for name, worse in _PREFERENCE_COLUMNS.items() if {name, worse} <= columns.keys()), "")
+    better = next((name for name, worse in PREFERENCE_COLUMNS.items() if {name, worse} <= columns.keys()), "")
     chat = next((name for name in CHAT_COLUMNS if columns.get(name) is not None), None)
     pair = next((pair for pair in _PAIR_COLUMNS if all(name in columns for name in pair)), None)
     if better and not response_field and (cells.first_filled(better) or not (chat or pair)):
-        raise UserError(
-            f"this is a preference dataset: to tune on its better answers, give sft.py --response_field={better}."
-        )
+        remedy = f"run dpo.py on it, or to tune on its better answers, give sft.py --response_field={better}"
+        raise UserError(f"this is a preference dataset: {remedy}.")
     if chat and (chat == "contents" or response_field) and not as_turns(columns[chat]):
         chat = None
     if prompt_field or response_field:
         prompt, response = pair or [next((p[i] for p in _PAIR_COLUMNS if p[i] in columns), "") for i in (0, 1)]
         if not (response_field or response):
             raise BadRow(f"no known column for the response, only {list(columns)}: give --response_field")
-        return _pair(cells, prompt_field or prompt or chat or "", response_field or response)
+        return read_exchange(cells, prompt_field or prompt or chat or "", response_field or response)
     if chat:
         return _conversation(turns_in(cells, chat), cells)
     if pair:
-        return _pair(cells, *pair)
+        return read_exchange(cells, *pair)
     if "input_ids" in columns:
         return _token_ids(cells)
     lists = [name for name, value in columns.items() if (turns := as_turns(value)) and has_known_roles(turns)]
@@ -145,9 +147,9 @@ def messages_or_text(cells: Cells, name: str, is_surely_chat: bool = False) -> l
     return "" if is_blank(value) else cell_text(value, name)
 
 
-def _pair(cells: Cells, prompt_name: str, response_name: str) -> Conversation:
+def read_exchange(cells: Cells, prompt_name: str, response_name: str) -> Conversation:
     prompt_name, response_name = prompt_name.strip().lower(), response_name.strip().lower()
-    others = _PREFERENCE_COLUMNS | {worse: better for better, worse in _PREFERENCE_COLUMNS.items()}
+    others = PREFERENCE_COLUMNS | {worse: better for better, worse in PREFERENCE_COLUMNS.items()}
     other_name = cells.first_filled(others.get(response_name, ""))
     last_asked = (as_turns(cells.columns.get(prompt_name)) or [{}])[-1]
     awaits_answer = not _answers([last_asked], "") or bool(as_turns(cells.columns.get(response_name)))

@@ -4,7 +4,9 @@ import re
 import sys
 
 import cpt
+import dpo
 import finetune_mix
+import grpo
 import pretrain
 import sample
 import sft
@@ -13,7 +15,7 @@ from tools import bundle, evaluate, export, plot, prepare
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (pretrain, cpt, sft, finetune_mix, sample, prepare, export, evaluate, plot, bundle)
+    for module in (pretrain, cpt, sft, finetune_mix, dpo, grpo, sample, prepare, export, evaluate, plot, bundle)
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_MODULES = ("core", "pretrain", "cpt", "sft", "finetune_mix", "sample")
+_MODULES = ("core", "pretrain", "cpt", "sft", "finetune_mix", "dpo", "grpo", "sample")
 _PACKAGES = ("loaders", "inference", "evals", "interop", "tools")
 
 

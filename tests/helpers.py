@@ -188,3 +188,30 @@ def assert_same_logits(got, expected):
 class Payload:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)
+
+
+def with_plain_sgd(monkeypatch, lr):
+    """Makes runs take plain gradient steps, so that their weights show their gradients. Returns the flags to give."""
+
+    def build(run, _own):
+        return core.TorchOptimizer(lambda model: torch.optim.SGD(model.parameters(), lr), run.parallel.model, lr)
+
+    monkeypatch.setattr(core, "_build_optimizer", build)
+    return {"lr": lr, "schedule": "constant", "warmup_steps": 0, "grad_clip": 0, "export_hf": False}
+
+
+def assert_same_update(before, after, path="out/last.pt"):
+    """That a run changed each weight as much as lies between two of transformers' models."""
+    saved = {name.removeprefix("model."): weight for name, weight in load(path)["model"].items()}
+    changes = [
+        (saved[name.removeprefix("model.")] - old, new - old)
+        for (name, old), new in zip(before.named_parameters(), after.parameters(), strict=True)
+    ]
+    got, expected = (torch.cat([change.detach().flatten() for change in side]) for side in zip(*changes, strict=True))
+    assert expected.norm() > 1e-3 and (got - expected).norm() < 1e-4 * expected.norm()
+
+
+def plain_log_probs(model, prompt, answer, temperature=1.0):
+    """Of each token of the answer, by one of transformers' models."""
+    logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(answer)), answer]

@@ -7,7 +7,7 @@ from contextlib import suppress
 _NEEDED = """
     torch._dynamo torch._dynamo.backends.debugging torch._functorch.aot_autograd torch.distributed.fsdp
     torch.distributed.tensor torch.distributed.run jinja2.sandbox safetensors.torch tokenizers tqdm.auto
-    tests.processes cpt sft finetune_mix
+    tests.processes cpt sft finetune_mix dpo grpo
 """
 
 gc.disable()

@@ -27,6 +27,7 @@ from unittest import mock
 import torch
 
 import core
+from evals import pairs, rollouts
 from interop import step_folders
 from loaders import corpus, tokenizing
 from tests.helpers import ROOT, lively_model
@@ -36,7 +37,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 PLACES = {
     "tokenizing": [(tokenizing.CachedSource, "_write_part"), (corpus, "train_bpe")],
     "stepping": [(core.Run, "train_step")],
-    "evaluating": [(core.Run, "evaluate")],
+    "evaluating": [(core.Run, "evaluate"), (pairs.Reference, "validate"), (rollouts.SamplingRun, "validate")],
     "saving": [(core.Checkpointer, "save")],
     "exporting": [(step_folders, "_write_step_folder")],
     "passing": [(core.LanguageModel, "loss")],
@@ -167,7 +168,8 @@ def _forget(*packages):
 
 
 def _import_from(folder, is_alone):
-    _forget("core", "pretrain", "cpt", "sft", "finetune_mix", "sample", "loaders", "interop", "evals", "tools")
+    _forget("core", "pretrain", "cpt", "sft", "finetune_mix", "dpo", "grpo", "sample")
+    _forget("loaders", "interop", "inference", "evals", "tools")
     sys.path = [str(folder), *(path for path in sys.path if not (is_alone and Path(path).resolve() == ROOT))]
 
 

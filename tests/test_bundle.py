@@ -65,10 +65,14 @@ def help_of(module, capsys):
         ("cpt", {"data": "story.txt", "probes": "p.csv", "export_hf": True}),
         ("sft", {"data": "pairs.jsonl", "format": "chat", "lora_rank": 2}),
         ("finetune_mix", {"data": "story.txt,pairs.jsonl", "rounds": 2}),
+        ("dpo", {"data": "preferences.jsonl"}),
+        ("grpo", {"data": "pairs.jsonl", "reward": "reward.py", "max_new_tokens": 4, "prompts_per_step": 2}),
     ],
 )
 def test_a_bundle_has_the_settings_and_the_losses_of_its_recipe(name, flags, base, text, bundled, capsys):
     write_jsonl("pairs.jsonl", [{"prompt": prose(1, n), "response": prose(1, n + 99)} for n in range(20)])
+    write_jsonl("preferences.jsonl", [{"prompt": prose(1, n), "chosen": "a", "rejected": "the"} for n in range(20)])
+    Path("reward.py").write_text("def reward(completions): return map(len, completions)")
     Path("p.csv").write_text("year,sentence,phrase\n2020,the cat sat,sat\n")
     flags = CPU | {"max_steps": 4, "log_every": 1} | ({} if name == "pretrain" else {"base": base}) | flags
     recipe = importlib.import_module(name)
@@ -89,7 +93,7 @@ def test_a_bundled_sampler_gives_the_same_text(base, bundled, capsys):
     assert [json.loads(capsys.readouterr().out)] == expected
 
 
-@pytest.mark.parametrize("name", ["pretrain", "cpt", "sft", "finetune_mix", "sample"])
+@pytest.mark.parametrize("name", ["pretrain", "cpt", "sft", "finetune_mix", "dpo", "grpo", "sample"])
 def test_a_bundle_is_sound_source_with_its_settings_first_and_our_requirements(name):
     write_bundle(name, "train.py")
     source = bundle_of(name)
@@ -153,7 +157,7 @@ def test_only_a_bundle_that_nobody_edited_is_replaced():
     assert Path("train.py").read_text() == edited
 
 
-@pytest.mark.parametrize("name", ["pretrain", "cpt", "sft", "finetune_mix", "sample"])
+@pytest.mark.parametrize("name", ["pretrain", "cpt", "sft", "finetune_mix", "dpo", "grpo", "sample"])
 def test_a_recipe_that_was_copied_alone_says_what_to_do(name):
     done = forked([sys.executable, shutil.copy(ROOT / f"{name}.py", ".")], ok=False)
     assert f"python -m tools.bundle {name}.py" in done.stderr

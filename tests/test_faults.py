@@ -40,7 +40,7 @@ from tests.processes import (
     written,
 )
 
-RECIPES = ["pretrain", "cpt", "sft", "finetune_mix"]
+RECIPES = ["pretrain", "cpt", "sft", "finetune_mix", "dpo", "grpo"]
 soak = pytest.mark.soak
 
 
@@ -54,6 +54,11 @@ def flags_of(base, tmp_path_factory):
         write_jsonl(data / f"corpus/{name}/a.jsonl", [{"text": text} for text in prose(60, seed).split("\n\n")])
     turns = [[{"role": "user", "content": f"cat {n}"}, {"role": "assistant", "content": "a dog"}] for n in range(60)]
     write_jsonl(data / "chats.jsonl", [{"messages": messages} for messages in turns])
+    write_jsonl(
+        data / "pairs.jsonl", [{"prompt": f"cat {n}", "chosen": "a dog", "rejected": "a mat"} for n in range(60)]
+    )
+    (data / "reward.py").write_text("def reward(completions): return [text.count('a') for text in completions]")
+    sampling = {"reward": data / "reward.py", "max_new_tokens": 6, "group_size": 3, "sample_every": 5}
     shared = CPU | {"out": "out", "max_steps": 12, "eval_every": 4, "save_every": 3, "log_every": 1, "patience": 0}
     tuning = shared | {"base": base, "seq_len": 32, "global_tokens": 192, "val_docs": 4}
     return {
@@ -61,6 +66,8 @@ def flags_of(base, tmp_path_factory):
         "cpt": tuning | {"data": data / "corpus", "probes": data / "probes.csv", "export_hf": True, "keep_last": 2},
         "sft": tuning | {"data": data / "chats.jsonl", "export_hf": True, "keep_every": 5, "sample_every": 0},
         "finetune_mix": tuning | {"data": f"{data / 'corpus/news'},{data / 'chats.jsonl'}", "steps_per_round": 5},
+        "dpo": tuning | {"data": data / "pairs.jsonl", "sample_every": 0},
+        "grpo": tuning | sampling | {"data": data / "chats.jsonl"},
     }
 
 
@@ -106,6 +113,7 @@ def essence(path):
     if path.suffix != ".pt":
         return os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
     saved = load(path)
+    saved["val_loss"] = repr(saved.get("val_loss"))  # grpo.py's is NaN
     if resume := saved.get("resume"):
         resume["state"] = {name: value for name, value in resume["state"].items() if not name.endswith("_s")}
         resume["log"] = untimed(json.loads(resume["log"]))
@@ -127,6 +135,7 @@ def assert_same_run(expected, got="out", but=()):
 
 PHASES = ["tokenizing", "stepping", "evaluating", "saving", "exporting"]
 QUICK_KILLS = {("pretrain", 0), ("finetune_mix", 1), ("sft", 2), ("pretrain", 3), ("cpt", 4), ("sft", 8), ("cpt", 23)}
+QUICK_KILLS |= {("dpo", 1), ("dpo", 22), ("grpo", 1), ("grpo", 21)}
 
 
 def kill_at_random(job_with, seconds, phase, rng):
@@ -359,7 +368,7 @@ def test_nodes_need_share_no_folder(flags_of, whole, recipe):
     Job(recipe, 2, at("stepping", 5, signalled(SIGTERM), ranks=[1]), "ab", **flags_of[recipe]).wait(143)
     Job(recipe, 2, None, "ab", **flags_of[recipe]).wait()
     assert_same_run(whole(recipe, 2).out, "a/out", but=FOLDERS)
-    assert [path.name for path in Path("b/out").iterdir()] == ["cache"]
+    assert [path.name for path in Path("b").glob("out/*")] == ([] if recipe == "grpo" else ["cache"])
 
 
 @soak
@@ -404,7 +413,7 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(flags_o
         assert math.isfinite(column(read_log(), "val_loss")[-1])
 
 
-@pytest.mark.parametrize("recipe", [pytest.param(r, marks=[] if r == "sft" else soak) for r in RECIPES])
+@pytest.mark.parametrize("recipe", [pytest.param(r, marks=[] if r == "sft" else soak) for r in RECIPES[:4]])
 def test_if_it_persists_the_run_stops_with_advice_and_its_saves_intact(flags_of, recipe):
     job = Job(recipe, 2, partial(poison, range(8, 99)), **flags_of[recipe] | {"max_steps": 30})
     job.wait(1)
@@ -524,7 +533,7 @@ def test_a_token_file_that_changes_during_a_run_stops_it_and_nothing_is_lost(tok
 def test_data_may_move_without_its_cache_but_not_change(flags_of, whole, recipe):
     flags, data = flags_of[recipe], flags_of["pretrain"]["data"].parent
     Job(recipe, 1, at("stepping", 5, written, signalled(SIGKILL)), **flags).wait(-SIGKILL)
-    shutil.rmtree("out/cache")
+    shutil.rmtree("out/cache", ignore_errors=recipe == "grpo")  # which has none
     moved = {"data": str(flags["data"]).replace(str(data), str(shutil.copytree(data, Path("dátá 2").resolve())))}
     here(recipe, flags | moved)
     assert_same_run(whole(recipe).out, but=["settings.json"])

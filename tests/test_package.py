@@ -14,7 +14,7 @@ import pytest
 from tests.helpers import ROOT, TINY, command, load, read_log, run, train
 from tools import bundle
 
-COMMANDS = "pretrain cpt sft finetune_mix sample prepare export evaluate plot bundle".split()
+COMMANDS = "pretrain cpt sft finetune_mix dpo grpo sample prepare export evaluate plot bundle".split()
 OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
 
 

@@ -31,7 +31,7 @@ _Import = ast.Import | ast.ImportFrom
 
 
 def main(recipe: str | Path = "", *others: str, **overrides: Any) -> None:
-    """Bundles one of the five recipes, or your own copy of one, with the settings above."""
+    """Bundles a recipe, or your own copy of one, with the settings above."""
     settings = core.read_settings(__name__, overrides, machine=())
     if not recipe or others:
         raise UserError("name one recipe to bundle, such as sft.py.")

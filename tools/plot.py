@@ -1,4 +1,4 @@
-"""Draws the losses, the losses by source, the learning rate and the speed of runs, finished or not.
+"""Draws the losses, the losses by source, any reward, the learning rate and the speed of runs, finished or not.
 
 python -m tools.plot out out/cpt --out=curves.png
 """
@@ -20,13 +20,21 @@ out: str = "plot.png"  # the picture to write: .png, .svg or .pdf
 x: Literal["steps", "tokens", "minutes"] = "steps"  # the x axis: steps, tokens or minutes
 
 _X_COLUMNS = {"steps": ("iter", 1), "tokens": ("tokens", 1), "minutes": ("elapsed_s", 60)}
-_Y_COLUMNS = re.compile("train_loss|val_loss(/.*)?|lr|tok_per_s")
+_Y_COLUMNS = re.compile("train_loss|val_loss(/.*)?|train/reward|val_reward|lr|tok_per_s")
 _REMEDY = "give a log.csv as a run writes it, with commas between cells and decimal points"
 _TITLES = {
     "loss": "Loss: training (thin) and validation (dots)",
     "sources": "Validation loss by source",
+    "reward": "Reward: training (thin) and validation (dots)",
     "lr": "Learning rate",
     "tok_per_s": "Tokens a second",
+}
+# For a column that most steps log, its panel and its line's width
+_LINES = {
+    "train_loss": ("loss", 0.6),
+    "train/reward": ("reward", 0.6),
+    "lr": ("lr", 1.5),
+    "tok_per_s": ("tok_per_s", 1.5),
 }
 _Curves = dict[str, np.ndarray]  # for each column of log.csv, (2, n_points): x and y
 
@@ -65,7 +73,7 @@ def _read_curves(run: Path, x_name: str) -> _Curves:
                         points[name].append((x_value, y_value))
     except (UnicodeDecodeError, csv.Error):
         raise UserError(f"{path} is not a CSV file in UTF-8: {_REMEDY}.") from None
-    if not points.keys() & {"train_loss", "val_loss"}:
+    if not points.keys() & {"train_loss", "val_loss", "val_reward"}:
         raise UserError(f"{path} holds no losses yet: wait for the first step, or name another log.")
     return {name: np.array(pairs).T for name, pairs in points.items()}
 
@@ -88,13 +96,18 @@ def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
         from matplotlib.ticker import EngFormatter
     by_source = [(run, name) for run, curves in runs.items() for name in curves if name.startswith("val_loss/")]
     figure = Figure(figsize=(10, 6.4), layout="constrained")
-    panels = figure.subplot_mosaic([["loss", "sources" if by_source else "loss"], ["lr", "tok_per_s"]])
+    layout = [["loss", "sources" if by_source else "loss"], ["lr", "tok_per_s"]]
+    if any("val_reward" in curves for curves in runs.values()):
+        layout.insert(0, ["reward", "reward"])
+    panels = figure.subplot_mosaic(layout)
     colours = {run: f"C{number}" for number, run in enumerate(runs)}
     for run, curves in runs.items():
         label = run.replace("$", r"\$")  # matplotlib reads $...$ as a formula
         panels["loss"].plot(*curves.get("val_loss", ([], [])), "o-", color=colours[run], markersize=4, label=label)
-        for name, panel, width in (("train_loss", "loss", 0.6), ("lr", "lr", 1.5), ("tok_per_s", "tok_per_s", 1.5)):
-            if name in curves:
+        if "val_reward" in curves:
+            panels["reward"].plot(*curves["val_reward"], "o-", color=colours[run], markersize=4, label=label)
+        for name, (panel, width) in _LINES.items():
+            if name in curves and panel in panels:
                 style = "-" if curves[name].shape[1] > 1 else "."
                 panels[panel].plot(*_thinned(curves[name]), style, color=colours[run], linewidth=width)
     for number, ((run, name), marker) in enumerate(zip(by_source, cycle("osv^DP*X"), strict=False)):
@@ -108,7 +121,7 @@ def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
         if x_name != "minutes":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.locator_params("x", integer=True)
-        if name in ("loss", "sources"):
+        if name in ("loss", "sources", "reward"):
             axes.legend(fontsize="small")
         else:
             axes.set_ylim(0, 1.1 * max(axes.dataLim.y1, 1e-12))

@@ -1,0 +1,125 @@
+"""Trains a student on a teacher's distribution over the next token (Hinton et al., 2015), beside the data's token."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import core
+from core import Settings, UserError
+from interop.frozen import freeze, weights_digest
+from interop.load import load_model
+from interop.logits import capped, own_logits
+from interop.packed_attention import PackedTransformer, for_another_model
+
+
+def load_teacher(settings: Settings) -> core.Pretrained | None:
+    if not settings.teacher:
+        return None
+    path, out = Path(settings.teacher).resolve(), Path(settings.out).resolve()
+    if out in (path, path.parent):
+        raise UserError(f"--teacher lies in --out={settings.out}, where this run would replace it: give another --out.")
+    own = Settings(tokenizer="", import_module=settings.import_module, trust_remote_code=settings.trust_remote_code)
+    return load_model(settings.teacher, own, weights=not settings.dry_run)
+
+
+def check_teacher(
+    teacher: core.Pretrained | None, student: core.LanguageModel, tokenizer: core.Tokenizer | None, settings: Settings
+) -> None:
+    """That it can read the student's rows, and that an id means the same to both."""
+    if teacher is None:
+        return
+    theirs, remedy = teacher.tokenizer, "take a teacher of the same family, or pretrain a new student on its tokenizer"
+    if tokenizer and theirs:
+        if not (theirs.fits(tokenizer) or tokenizer.fits(theirs)) or tokenizer.size > teacher.model.vocab_size:
+            raise UserError(f"the teacher has another vocabulary than the student: {remedy}.")
+        if getattr(settings, "format", "") and tokenizer.chat_template != theirs.chat_template:
+            core.warn("the teacher was not tuned in the student's format, and may predict its responses poorly.")
+    elif teacher.model.vocab_size != student.vocab_size:
+        raise UserError(
+            f"the teacher has {teacher.model.vocab_size} ids and the student {student.vocab_size}: {remedy}."
+        )
+    else:
+        core.warn("the teacher or the student has no tokenizer: their ids are taken to mean the same.")
+    if settings.seq_len > teacher.model.context:
+        context = teacher.model.context
+        raise UserError(f"rows of {settings.seq_len} tokens exceed the teacher's context: give --seq_len={context}.")
+    core.say(
+        f"teacher   {settings.teacher}: {core.count_parameters(teacher.model):,} parameters; "
+        f"weight {settings.teacher_weight:g}, temperature {settings.teacher_temperature:g}"
+    )
+
+
+def distilling(teacher: core.Pretrained | None, settings: Settings) -> core.Objective:
+    """The objective of a run. Without a teacher, that is the cross-entropy. A dry run has read no teacher's weights."""
+    if teacher is None or settings.dry_run:
+        return core.cross_entropy
+    model = teacher.model.for_training(settings.seq_len, packed=getattr(settings, "doc_mask", False))
+    if isinstance(model, core.Transformer):
+        model = PackedTransformer(model.config, model.state_dict())
+    return Distillation(model, settings)
+
+
+class Distillation:
+    """(1 - weight) * cross-entropy + weight * temperature^2 * KL(teacher || student), both at that temperature."""
+
+    def __init__(self, teacher: core.LanguageModel, settings: Settings) -> None:
+        self.__name__ = f"distillation from teacher {weights_digest(teacher)[:8]}"  # a run resumes only with the same
+        device = core.pick_device(settings.device)
+        self._teacher = freeze(teacher, device, core.pick_dtype(settings.dtype, device))
+        self._weight, self._temperature = settings.teacher_weight, settings.teacher_temperature
+
+    def __call__(self, student: core.LanguageModel, batch: core.Batch) -> core.Loss:
+        teacher_logits_at, targets = self._teacher_logits(batch), batch.target_ids
+        sums = {name: torch.zeros((), device=targets.device) for name in ("cross_entropy", "kl")}
+
+        def losses_at(logits: Tensor, index: Tensor) -> Tensor:
+            cross_entropy = F.cross_entropy(logits, targets[index], reduction="none")  # (chunk,)
+            kl = _kl_divergence(teacher_logits_at(index), logits, self._temperature)
+            sums["cross_entropy"] += cross_entropy.detach().sum()
+            sums["kl"] += kl.detach().sum()
+            return (1 - self._weight) * cross_entropy + self._weight * self._temperature**2 * kl
+
+        index = torch.arange(len(targets), device=targets.device)
+        if (logits := own_logits(student, batch)) is not None:
+            total = losses_at(logits.flatten(0, -2)[batch.target_index].float(), index).sum()
+        else:
+            hidden, criterion = student.hidden_at_targets(batch), _ByAutograd(student, losses_at)
+            total = core._FusedLoss.apply(hidden, student.head, index, criterion, torch.is_grad_enabled())
+        return core.Loss(total, count=len(targets), metrics=sums)
+
+    @torch.no_grad()
+    @core.without_cudnn()
+    def _teacher_logits(self, batch: core.Batch) -> Callable[[Tensor], Tensor]:
+        """A function from the numbers of some targets, (chunk,), to float32 logits, (chunk, V)."""
+        teacher, batch = self._teacher, for_another_model(self._teacher, batch)
+        if (logits := own_logits(teacher, batch)) is not None:
+            at_targets = logits.flatten(0, -2)[batch.target_index]
+            return lambda index: at_targets[index].float()
+        hidden, head = teacher.hidden_at_targets(batch), teacher.head.to(core._matmul_dtype(teacher.head))
+        return lambda index: capped(teacher, F.linear(hidden[index], head).float())
+
+
+def _kl_divergence(teacher_logits: Tensor, student_logits: Tensor, temperature: float) -> Tensor:
+    """For each token. The two may pad one vocabulary to different sizes: no probability is meant for the padding."""
+    n_ids = min(teacher_logits.size(1), student_logits.size(1))
+    teacher = (teacher_logits[:, :n_ids] / temperature).log_softmax(-1)
+    student = (student_logits / temperature).log_softmax(-1)[:, :n_ids]
+    return (teacher.exp() * (teacher - student)).sum(-1)
+
+
+class _ByAutograd:
+    """Any loss of a chunk's logits, as a criterion of `core._FusedLoss`. See `core.CrossEntropy`."""
+
+    def __init__(self, model: core.LanguageModel, losses_at: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._model, self._losses_at, self.grad_scale = model, losses_at, model.criterion.grad_scale
+
+    def __call__(self, logits: Tensor, index: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
+        with torch.set_grad_enabled(with_grad):
+            losses = self._losses_at(capped(self._model, logits.requires_grad_(with_grad).float()), index)
+            if not with_grad:
+                return losses, None
+            scale = self.grad_scale if logits.dtype == torch.float16 else 1
+            return losses.detach(), torch.autograd.grad(losses.sum() * scale, logits)[0]
