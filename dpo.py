@@ -86,7 +86,7 @@ time_limit_min: Positive | None = None  # minutes from the first forward pass to
 cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
-lr: Positive | None = None  # peak learning rate; 3e-4 up to width 256, then falls as 1/width^3 to 5e-7; more under LoRA
+lr: Positive | None = None  # peak learning rate; 1e-3 up to width 256, then falls as 1/width^4 to 1e-6; more under LoRA
 min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd, cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
@@ -146,7 +146,7 @@ def main(**overrides: Any) -> None:
     firsts = first_conversations(sources[0], reading, cache_dir_of(settings))
     settings.sample_prompts = settings.sample_prompts or short_questions(firsts)
     mix = Mix(sources, base.tokenizer, reading, settings, may_sample=needs_little(settings, base.start.model, sources))
-    _fit_to_data(settings, base.start, mix, max_tokens)
+    _fit_to_data(settings, base, mix, max_tokens)
     make_plan(settings, base.start.model, base.tokenizer, mix)
     if settings.dry_run:
         return
@@ -178,14 +178,13 @@ def main(**overrides: Any) -> None:
         print_validation_changes(run, "val_loss")
 
 
-def _fit_to_data(settings: Settings, start: core.Pretrained, mix: Mix, max_tokens: int) -> None:
+def _fit_to_data(settings: Settings, base: Base, mix: Mix, max_tokens: int) -> None:
     settings.rows_per_group = mix.rows_per_group  # a pair's two rows stay in one micro-batch
     fit_seq_len(settings, mix, least=128, most=max_tokens)
-    core.fill_in(settings, export_hf=start.is_hugging_face)
-    lr = max(5e-7, 3e-4 * narrowness(start.model) ** 3)
-    fit_model(settings, start, settings.seq_len, lr, least_eval_tokens=2**14)  # accuracy needs some hundred pairs
+    core.fill_in(settings, export_hf=base.start.is_hugging_face)
+    fit_model(settings, base.start, settings.seq_len, base.default_lr, least_eval_tokens=2**14)  # some hundred pairs
     mix.pack()
-    fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**17 // settings.seq_len)
+    fit_budget(settings, base.start.model, mix, most_tokens=3e9, most_rows=2**17 // settings.seq_len)
     fit_eval_every(settings, budget_steps(settings, mix))
 
 

@@ -80,7 +80,7 @@ time_limit_min: Positive | None = None  # minutes from the first forward pass to
 cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
-lr: Positive | None = None  # peak learning rate; 1e-4 up to width 256, then falls as 1/width^2; more under LoRA
+lr: Positive | None = None  # peak learning rate; 1e-3 up to width 256, then falls as 1/width^4 to 1e-6; more under LoRA
 min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
 schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd, cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
@@ -141,7 +141,7 @@ def main(**overrides: Any) -> None:
     base = Base(settings)
     questions = Questions(sources, base.tokenizer, settings, room=_room_for_prompts(settings, base.start.model))
     score = read_reward(settings.reward, questions)
-    n_steps = _fit_to_data(settings, base.start, questions)
+    n_steps = _fit_to_data(settings, base, questions)
     questions.print_plan()
     if settings.dry_run:
         return
@@ -174,11 +174,12 @@ def _room_for_prompts(settings: Settings, model: core.LanguageModel) -> int:
     return room if settings.seq_len else min(room, 1024)
 
 
-def _fit_to_data(settings: Settings, start: core.Pretrained, questions: Questions) -> float:
+def _fit_to_data(settings: Settings, base: Base, questions: Questions) -> float:
     """Returns the planned steps."""
+    start = base.start
     seq_len = min(start.model.context, 64 * math.ceil((questions.longest + settings.max_new_tokens) / 64))
     core.fill_in(settings, seq_len=seq_len, export_hf=start.is_hugging_face, compile=False)  # each step has new shapes
-    fit_model(settings, start, settings.seq_len, lr=1e-4 * narrowness(start.model) ** 2)
+    fit_model(settings, start, settings.seq_len, base.default_lr)
     if settings.prompts_per_step or not settings.global_tokens:
         core.fill_in(settings, prompts_per_step=32 if machine_of(settings) == "cuda" else 8)
         settings.global_tokens = settings.prompts_per_step * settings.group_size * settings.seq_len

@@ -69,7 +69,7 @@ def python_sources(n_bytes: float) -> Iterator[str]:
                 return
 
 
-def write_jsonl(path: Path, rows: Iterable[Mapping[str, str]]) -> Path:
+def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> Path:
     with path.open("w") as file:
         file.writelines(dumps(row) + "\n" for row in rows)
     return path

@@ -214,7 +214,7 @@ def _advice_on(groups: Sequence[Group]) -> Iterator[str]:
     stats = _statistics(groups)
     if stats["cut"] > 0.5:
         yield "most completions are cut short: raise --max_new_tokens, unless the reward is meant to shorten them."
-    if stats["equal_groups"] > 0.9:
+    if stats["equal_groups"] > 0.97:  # a run that learns well may be at 0.85
         yield (
             "in nearly all groups every reward is the same, which teaches nothing. If the model always fails, run "
             "sft.py on solved examples first, or give a --reward with partial credit; if it always succeeds, give "

@@ -13,6 +13,7 @@ from interop.lora_saves import note_base
 from interop.shared_prefixes import SharingTransformer
 from interop.vocabulary import welcome_tokens
 from loaders.formats import takes_up_chatml, with_format, with_template
+from loaders.plan import narrowness
 
 
 class Base:
@@ -29,6 +30,11 @@ class Base:
         self.tokenizer = with_format(tokenizer, "chat" if tokenizer.chat_template else "plain")
         template = settings.chat_template or "the model's own template"
         core.say(f"format    chat, in {template}" if tokenizer.chat_template else "format    plain")
+
+    @property
+    def default_lr(self) -> float:
+        """Fitted at widths 128 and 576. From 2048 on, it is the 1e-6 that is usual for large models."""
+        return max(1e-6, 1e-3 * narrowness(self.start.model) ** 4)
 
     def policy(self) -> core.LanguageModel:
         model, new_tokens = self._prepared(self.start.model)
