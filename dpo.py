@@ -27,7 +27,6 @@ try:
         fit_model,
         fit_seq_len,
         make_plan,
-        narrowness,
         needs_little,
         print_validation_changes,
     )

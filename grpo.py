@@ -22,9 +22,9 @@ try:
     from interop.lora_run import link_base, make_best_whole
     from interop.step_folders import plan_step_folders
     from loaders.config import read_run_settings
-    from loaders.plan import fill_in_budget, fit_eval_every, fit_model, machine_of, narrowness, print_validation_changes
+    from loaders.plan import fill_in_budget, fit_eval_every, fit_model, print_validation_changes
     from loaders.policy import Base
-    from loaders.questions import Questions
+    from loaders.questions import Questions, fit_step
     from loaders.sources import listed_sources, with_flags
 except ModuleNotFoundError as error:
     raise SystemExit(
@@ -70,7 +70,7 @@ beta: float = 0.0  # the weight of a KL term toward the base, which is then held
 prompts_per_step: Count | None = None  # over all devices; 32 on a GPU, else 8
 seq_len: Count | None = None  # tokens in a row; the longest prompt, up to 1024, and max_new_tokens
 global_tokens: Count | None = None  # tokens per step, if prompts_per_step is not given
-batch_size: Count | None = None  # rows in a micro-batch on each device; by default what fits
+batch_size: Count | None = None  # the most rows in a micro-batch on each device; by default what fits
 grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of prompts_per_step
 # Budget: the first one reached ends the run. With none, 3 epochs (1 of much data), or what the machine can finish.
 max_steps: Count | None = None  # optimizer steps
@@ -139,7 +139,7 @@ def main(**overrides: Any) -> None:
     tasks = EvalTasks(settings)
     best_by = tasks.best_by if settings.best_on else "val_reward"
     base = Base(settings)
-    questions = Questions(sources, base.tokenizer, settings, room=_room_for_prompts(settings, base.start.model))
+    questions = Questions(sources, base.tokenizer, settings, room=_room_for_prompts(settings, base.start.model.context))
     score = read_reward(settings.reward, questions)
     n_steps = _fit_to_data(settings, base, questions)
     questions.print_plan()
@@ -165,8 +165,10 @@ def main(**overrides: Any) -> None:
         print_validation_changes(run, "val_reward")
 
 
-def _room_for_prompts(settings: Settings, model: core.LanguageModel) -> int:
-    most = min(settings.seq_len or model.context, model.context)
+def _room_for_prompts(settings: Settings, context: int) -> int:
+    most = settings.seq_len or context
+    if most > context:
+        raise UserError(f"--seq_len={most} is above this model's context of {context}: lower it.")
     core.fill_in(settings, max_new_tokens=min(256, most // 2))
     if settings.max_new_tokens >= most:
         raise UserError(f"--max_new_tokens={settings.max_new_tokens} leaves a prompt none of {most} tokens: lower it.")
@@ -176,14 +178,12 @@ def _room_for_prompts(settings: Settings, model: core.LanguageModel) -> int:
 
 def _fit_to_data(settings: Settings, base: Base, questions: Questions) -> float:
     """Returns the planned steps."""
-    start = base.start
-    seq_len = min(start.model.context, 64 * math.ceil((questions.longest + settings.max_new_tokens) / 64))
-    core.fill_in(settings, seq_len=seq_len, export_hf=start.is_hugging_face, compile=False)  # each step has new shapes
-    fit_model(settings, start, settings.seq_len, base.default_lr)
-    if settings.prompts_per_step or not settings.global_tokens:
-        core.fill_in(settings, prompts_per_step=32 if machine_of(settings) == "cuda" else 8)
-        settings.global_tokens = settings.prompts_per_step * settings.group_size * settings.seq_len
-    fill_in_budget(settings, start.model, len(questions) * settings.seq_len, most_tokens=3e9)
+    needed = 64 * math.ceil((questions.longest + settings.max_new_tokens) / 64)
+    core.fill_in(settings, seq_len=min(needed, questions.room + settings.max_new_tokens))
+    core.fill_in(settings, export_hf=base.start.is_hugging_face, compile=False)  # each step has new shapes
+    fit_model(settings, base.start, settings.seq_len, base.default_lr)
+    fit_step(settings)
+    fill_in_budget(settings, base.start.model, len(questions) * settings.seq_len, most_tokens=3e9)
     n_steps = core.trial_plan(settings, len(questions)).steps
     fit_eval_every(settings, n_steps)
     core.TrainConfig.from_settings(settings)  # so that a dry run also finds a mistake in the settings

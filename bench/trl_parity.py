@@ -92,6 +92,8 @@ def _trl(recipe: str, base: str, rows: Sequence[Any], options: Mapping[str, Any]
         steady = {"learning_rate": _LR, "lr_scheduler_type": "constant", "max_grad_norm": 0, "bf16": False}
         trainer = trl_trainer(recipe, base, rows, folder, max_steps=2, logging_steps=1, **steady, **shape, **options)
         trainer.optimizer, trainer._generate_single_turn = _recording_sgd(trainer.model, grads), our_completions
+        # transformers gives the pad token's embedding no gradient, and SmolLM2 pads with the token that ends a turn.
+        trainer.model.get_input_embeddings().padding_idx = None
         trainer.train()
     return trainer.state.log_history[1]["loss"], grads
 

@@ -125,15 +125,17 @@ class Reference:
     def _coming_steps(self) -> Iterator[list[core.Batch]]:
         """Their micro-batches, for an epoch at most. Under a time limit, few enough that little is scored in vain."""
         run, plan, state = self._run, self._run.plan, self._run.state
-        stop = min(plan.row_limit, state.rows + min(plan.epoch_rows, (plan.steps - state.step) * plan.step_rows))
-        deadline_s = run.timer.elapsed_s + min(plan.limit_s / 20, (plan.limit_s - state.elapsed_s) / 5)
-        # A row's score depends on its micro-batch through rounding, so it is scored in the one where it first came.
-        first = state.rows if state.rows < plan.epoch_rows else 0
-        starts = [*range(first, min(state.rows, plan.epoch_rows), plan.step_rows)]
-        starts += range(state.rows, int(stop), plan.step_rows)
+        rows_left = min(plan.row_limit - state.rows, (plan.steps - state.step) * plan.step_rows)
+        starts = list(range(state.rows, state.rows + int(min(rows_left, plan.epoch_rows)), plan.step_rows))
+        if state.rows >= plan.epoch_rows:
+            # Through rounding a score depends on its micro-batch, so a row is scored in the one where it first came.
+            starts = [*range(0, plan.epoch_rows, plan.step_rows), *starts]
+        seconds_left = plan.limit_s - state.elapsed_s
+        deadline_s = run.timer.elapsed_s + min(plan.limit_s / 20, seconds_left / 5)
         for start in tqdm(starts, "reference", unit=" steps", leave=False, disable=True if core.rank() else None):
             yield list(core.micro_batches(run.rows, plan.rows_from(start), plan, run.device, pad=False))
-            if start >= state.rows and core.all_gather_object(run.timer.elapsed_s > deadline_s)[0]:
+            is_late = core.all_gather_object(run.timer.elapsed_s > deadline_s)[0]  # by rank 0's clock
+            if is_late and start >= state.rows:
                 return
 
     def _score(self, steps: Iterator[list[core.Batch]]) -> int:

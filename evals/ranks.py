@@ -33,6 +33,8 @@ def share_among_ranks(run: core.Run, n_items: int, work: Callable[[range, Advanc
     if refusals := [refusal for _, refusal in gathered if refusal]:
         if run.config.shard:  # otherwise rank 0 saves by itself, as the run ends
             run.checkpointer.emergency_save()
+            if run.step:
+                core.warn(f"the run failed, but is saved at step {run.step}: the same command resumes it.")
             core.all_gather_object(None)  # if a rank left sooner, torchrun would stop the one that writes
         raise UserError(refusals[0])
     return [result for theirs, _ in gathered for result in theirs]

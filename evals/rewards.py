@@ -7,7 +7,7 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class OwnReward:
             with redirect_stdout(sys.stderr):
                 spec.loader.exec_module(module)
             self._function = getattr(module, function, None)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._failure(path, error) from None
         if not callable(self._function):
             raise UserError(f"{path} has no function {function!r}: add one, or name yours as {path}:NAME.")
@@ -59,7 +59,8 @@ class OwnReward:
             with redirect_stdout(sys.stderr):  # stdout may be JSON
                 returned = function(**arguments)
                 returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
-        except Exception as error:
+                returned = list(returned) if isinstance(returned, Iterator) else returned  # a generator runs only now
+        except (Exception, SystemExit) as error:  # code that the model wrote may call exit()
             raise self._failure(self._name, error) from None
         try:
             rewards = [float(reward) for reward in returned]
@@ -96,7 +97,7 @@ class OwnReward:
                 raise UserError(f"{self._name} asks for {parameter.name!r}, but there are only {columns}: rename it.")
         return arguments
 
-    def _failure(self, what: str, error: Exception) -> UserError:
+    def _failure(self, what: str, error: BaseException) -> UserError:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == self._path]
         place = f" at line {lines[-1]}" if lines else ""

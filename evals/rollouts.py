@@ -213,10 +213,10 @@ class _GroupLogger(core.MetricsLogger):
 def _advice_on(groups: Sequence[Group]) -> Iterator[str]:
     stats = _statistics(groups)
     if stats["cut"] > 0.5:
-        yield "most completions are cut short: raise --max_new_tokens, unless the reward is meant to shorten them."
+        yield "most completions are cut short: unless the reward is to end that, raise --max_new_tokens in a new run."
     if stats["equal_groups"] > 0.97:  # a run that learns well may be at 0.85
         yield (
             "in nearly all groups every reward is the same, which teaches nothing. If the model always fails, run "
             "sft.py on solved examples first, or give a --reward with partial credit; if it always succeeds, give "
-            "harder prompts; if its samples are all alike, raise --temperature or --group_size."
+            "harder prompts; if its samples are all alike, raise --temperature."
         )

@@ -19,7 +19,7 @@ def load_teacher(settings: Settings) -> core.Pretrained | None:
     if not settings.teacher:
         return None
     path, out = Path(settings.teacher).resolve(), Path(settings.out).resolve()
-    if out in (path, path.parent):
+    if path == out or (path.parent == out and core._RUN_FILES.fullmatch(path.name)):
         raise UserError(f"--teacher lies in --out={settings.out}, where this run would replace it: give another --out.")
     own = Settings(tokenizer="", import_module=settings.import_module, trust_remote_code=settings.trust_remote_code)
     return load_model(settings.teacher, own, weights=not settings.dry_run)

@@ -89,6 +89,9 @@ def _open_model(name: str, settings: Settings, request: _Request) -> Pretrained:
     if not isinstance(saved, dict) or core.FORMAT_KEY not in saved:
         return _from_older(saved, path, request.given, settings, request.training)
     adapted = core.check_format(saved, path)["architecture"] == Adapter.architecture
+    if saved["architecture"] == core._UserModel.architecture and not hasattr(settings, "model"):
+        uses = "only pretrain.py's --base, sample.py and tools.evaluate take such a model"
+        raise UserError(f"{path} was built by a model.py, and {uses}: name another.")
     if not saved["model"]:
         saved = _with_base_weights(saved, path, settings, request._replace(weights=True, adapted=adapted))
     adapter = adapt_config(saved["config"], saved["model"], settings) if adapted else None

@@ -33,7 +33,7 @@ class Base:
 
     @property
     def default_lr(self) -> float:
-        """Fitted at widths 128 and 576. From 2048 on, it is the 1e-6 that is usual for large models."""
+        """Tried at widths 128 and 576. From 2048 on, it is the 1e-6 that is usual for large models."""
         return max(1e-6, 1e-3 * narrowness(self.start.model) ** 4)
 
     def policy(self) -> core.LanguageModel:

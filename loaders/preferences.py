@@ -3,7 +3,7 @@
 from loaders.cells import BadRow, EmptyRow
 from loaders.chat import RESPONSE_CUT, ChatFormat, Encoded
 from loaders.shapes import CHAT_COLUMNS, PREFERENCE_COLUMNS, PROMPT_COLUMNS, Cells, Conversation, read_exchange
-from loaders.turns import NO_TARGET, Message
+from loaders.turns import NO_TARGET, Message, as_turns
 
 _EQUAL = "the two answers are equal"
 
@@ -18,8 +18,11 @@ def recognise_pair(cells: Cells, prompt_field: str = "") -> Conversation:
     better, worse = names
     if columns[better] == columns[worse]:
         raise EmptyRow(_EQUAL)
-    candidates = (name for name in (*PROMPT_COLUMNS, *CHAT_COLUMNS) if columns.get(name) != columns[better])
-    prompt_name = prompt_field or cells.first_filled(*candidates)
+    histories = (name for name in CHAT_COLUMNS if columns.get(name) != columns[better])  # UltraFeedback has a copy
+    prompt_name = prompt_field or cells.first_filled(*PROMPT_COLUMNS, *histories)
+    has_own_prompt = as_turns(columns[better]) or "Human: " in str(columns[better])
+    if not (prompt_name or has_own_prompt) and columns.keys() & {*PROMPT_COLUMNS, *CHAT_COLUMNS}:
+        raise EmptyRow("empty prompt")  # or the words that both answers begin with would be taken for it
     rejected = read_exchange(Cells(columns), prompt_name, worse)  # with cells of its own, or all would count twice
     chosen = read_exchange(cells, prompt_name, better)
     cells.take(worse)

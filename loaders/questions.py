@@ -1,5 +1,6 @@
 """The data of reinforcement learning: prompts, held in memory, with some held out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from loaders.cells import BadRow, EmptyRow
 from loaders.chat import ChatFormat
 from loaders.choices import data_choices
 from loaders.examples import Reading
+from loaders.plan import machine_of
 from loaders.prompts import Prompt, prompt_of, prompt_records
 from loaders.source import Source
 
@@ -34,7 +36,7 @@ class Questions:
         if any(source.weight is not None for source in sources):
             raise UserError("all prompts are asked equally often, whatever their source: leave out the weights.")
         self.choices = data_choices(settings, tokenizer)  # `core.Run` keeps them
-        self._settings, self._room, self._tokenizer = settings, room, tokenizer
+        self._settings, self.room, self._tokenizer = settings, room, tokenizer
         self._chat = ChatFormat(tokenizer, settings.allow_special, self.choices["template_date"])
         self._reading = Reading(
             prompt_field=settings.prompt_field, response_field=settings.response_field,
@@ -83,8 +85,8 @@ class Questions:
         if self._settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._settings.system}, *messages]
         ids = self._chat.prompt_ids(messages, tools=prompt.tools)
-        if len(ids) > self._room:
-            raise EmptyRow(f"over {self._room:,} tokens, which is --seq_len less --max_new_tokens")
+        if len(ids) > self.room:
+            raise EmptyRow(f"over {self.room:,} tokens, which is --seq_len less --max_new_tokens")
         return EncodedPrompt(prompt, ids, core.digest(repr(ids)))
 
     def at(self, number: int) -> EncodedPrompt:
@@ -109,7 +111,7 @@ class Questions:
         n_prompts = f"{plan.step_rows / settings.group_size:g} prompts x {settings.group_size} completions"
         core.say(f"sampling  {n_prompts} a step, each of at most {settings.max_new_tokens} tokens")
         limits = [f"{settings.time_limit_min:g} min"] if settings.time_limit_min else []
-        if np.isfinite(plan.steps):
+        if math.isfinite(plan.steps):
             limits.append(f"{plan.steps:,} steps")
         core.say(f"length    {' or '.join(limits)}; an epoch is {len(self) / plan.step_rows:,.0f} steps")
         core.say(f"reward    {settings.reward or 'exact match with the answer'}")
@@ -118,6 +120,20 @@ class Questions:
             text += f"[[{first.prompt.answer}]]"
         legend = "" if settings.reward else ", with its answer between [[ and ]]"
         core.say(f"example   a prompt{legend}:\n  | " + text[:3000].replace("\n", "\n  | "))
+
+
+def fit_step(settings: Settings) -> None:
+    """Turns `prompts_per_step` into the settings by which `core.Run` sizes a step."""
+    group_tokens = settings.group_size * settings.seq_len
+    if settings.global_tokens:
+        core.fill_in(settings, prompts_per_step=max(1, settings.global_tokens // group_tokens))
+    core.fill_in(settings, prompts_per_step=32 if machine_of(settings) == "cuda" else 8)
+    settings.global_tokens = settings.prompts_per_step * group_tokens
+    if settings.batch_size and not settings.grad_accum_steps:  # one that left a remainder would change the step
+        own_rows = math.ceil(settings.prompts_per_step * settings.group_size / core.world_size())
+        settings.batch_size = max(n for n in range(1, min(settings.batch_size, own_rows) + 1) if own_rows % n == 0)
+    if (step_rows := core.trial_plan(settings, None).step_rows) < settings.group_size and settings.grad_accum_steps:
+        raise UserError(f"a step of {step_rows} completions holds no whole group: leave out --grad_accum_steps.")
 
 
 def fingerprint_of(questions: Sequence[EncodedPrompt]) -> str:

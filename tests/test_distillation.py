@@ -100,8 +100,9 @@ def test_a_new_student_takes_the_teachers_tokenizer_and_resumes_only_with_that_t
     assert kl[-1] < kl[0] / 2 and column(read_log(), "train_loss") == pytest.approx(kl, abs=1e-4)
     with pytest.raises(core.UserError, match="lies in --out"):
         pretrain.main(teacher="out", overwrite=True, **flags)
-    other = Path("other.pt")
-    other.write_bytes(Path("out/best.pt").read_bytes())
+    other = Path("out/inner")
+    other.mkdir()
+    (other / "best.pt").write_bytes(Path("out/best.pt").read_bytes())
     with pytest.raises(core.UserError, match=r"objective \(was distillation from teacher"):
         pretrain.main(teacher=other, max_steps=21, **flags)
     pretrain.main(out="out", max_steps=21)

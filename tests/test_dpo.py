@@ -120,7 +120,7 @@ def test_the_reference_is_scored_once_by_the_policy_itself(base, monkeypatch):
     monkeypatch.delattr(Base, "reference")
     tune(base, epochs=3, cache_dir="cache")
     keys = [key for batch in scored for key in pairs._keys_of(batch)]
-    assert len(keys) == len(set(keys)) > 10
+    assert len(keys) == len(set(keys)) > 5
     scored.clear()
     tune(base, epochs=3, cache_dir="cache", out="again", beta=0.5)
     assert not scored

@@ -132,7 +132,13 @@ def test_equal_rewards_cost_no_backward_pass_and_bring_advice(base, capsys, monk
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("1 / 0", "raised ZeroDivisionError at line 4"), ("[1]", "1 rewards for 12"), ("[float('nan')] * 12", "finite")],
+    [
+        ("1 / 0", "raised ZeroDivisionError at line 4"),
+        ("[1]", "1 rewards for 12"),
+        ("[float('nan')] * 12", "finite"),
+        ("exit()", "raised SystemExit at line 4"),
+        ("(1 / 0 for _ in completions)", "raised ZeroDivisionError"),
+    ],
 )
 def test_a_reward_that_fails_is_explained_and_loses_no_step(base, fault, message):
     code = "calls = []\ndef reward(completions):\n    calls.append(1)\n    if len(calls) == 4: return {}\n"
@@ -156,6 +162,19 @@ def test_each_prompt_is_asked_once_in_an_epoch_but_none_that_is_held_out_or_too_
     assert "5 prompts are not trained on" in printed.err and "  | a bird" in printed.out
 
 
+@pytest.mark.parametrize("batch_size", [5, 100])
+def test_the_micro_batch_does_not_change_the_step(base, steps, batch_size):
+    train(base, batch_size=batch_size)
+    assert list(map(len, steps)) == [3, 3]
+
+
+def test_out_alone_goes_on_with_the_defaults_that_were_chosen(capsys):
+    hf_folder("hf", "llama", max_position_embeddings=1024)
+    train("hf", reward="", max_new_tokens=None, prompts_per_step=1, group_size=2, max_steps=1, val_docs=1)
+    grpo.main(out="out", max_steps=2)
+    assert "changed   max_steps (was 1, now 2)\n" in capsys.readouterr().out
+
+
 def test_a_column_that_few_rows_have_reaches_the_reward_as_none(base):
     code = "def reward(rare): return [value or 0 for value in rare]"
     assert column(train(base, code, rows=[*PROMPTS, {"prompt": "a", "rare": 1}]), "train/reward")
@@ -165,6 +184,8 @@ def test_a_column_that_few_rows_have_reaches_the_reward_as_none(base):
     ("flags", "message"),
     [
         ({"group_size": 1}, "give 2 or more"),
+        ({"seq_len": 1000}, "context of 128"),
+        ({"batch_size": 2, "grad_accum_steps": 1}, "no whole group"),
         ({"max_new_tokens": 128}, "leaves a prompt none of 128"),
         ({"reward": "", "rows": [{"prompt": "a"}]}, "line 1.*no answer.*--reward"),
         ({"code": "def reward(truth): pass"}, "asks for 'truth'"),

@@ -34,12 +34,13 @@ def test_the_walk_through_runs(monkeypatch, capsys):
         Path(name).write_text(prose(100, seed), encoding="utf-8")
     chats = [[{"from": "human", "value": f"{n}?"}, {"from": "gpt", "value": "a cat"}] for n in range(20)]
     Path("chats.json").write_text(json.dumps([{"conversations": chat} for chat in chats]))
+    Path("pairs.json").write_text(json.dumps([{"prompt": f"{n}?", "chosen": "a", "rejected": "b"} for n in range(20)]))
     *ours, theirs = map(shlex.split, "".join(blocks("docs/walkthrough.md", "bash")).splitlines())
     for python, *words in ours:
         assert python == "python"
         script, *flags = words[words[0] == "-m" :]
         name = script.removesuffix(".py")
-        budget = ["--max_steps=3", "--device=cpu"] if name in ("pretrain", "cpt", "sft") else []
+        budget = ["--max_steps=3", "--device=cpu"] if name in ("pretrain", "cpt", "sft", "dpo") else []
         monkeypatch.setattr(sys, "argv", [script, *flags, *budget, *SMALLER.get(name, [])])
         core.run_script(importlib.import_module(name).main)
     assert re.search(r"bits_per_byte( +\d\.\d+){3}", capsys.readouterr().out)
@@ -62,7 +63,7 @@ def test_the_manuals_objective_and_optimizer_train_in_a_copy_of_the_recipe(token
     recipe = (ROOT / "pretrain.py").read_text(encoding="utf-8")
     added = textwrap.indent(objective + optimizer, "    ")
     recipe = recipe.replace("    with core.Run(", f"{added}    with core.Run(")
-    Path("pretrain.py").write_text(recipe.replace("on_start=", "objective=smoothed, optimizer=sgd, on_start="))
+    Path("pretrain.py").write_text(recipe.replace("objective=objective", "objective=smoothed, optimizer=sgd"))
     flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 5}
     assert "optimizer SGD" in Job("pretrain", 1, imports_from("."), **flags).wait()
     plain = train(tokens, max_steps=5, out="plain")

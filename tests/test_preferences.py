@@ -105,8 +105,10 @@ def test_only_what_follows_the_shared_turns_is_compared():
 def test_pairs_that_teach_nothing_are_counted_and_dropped(base, capsys):
     rows = [SHAPES["text"](f"q{n}", "a", "b") for n in range(9)] + [SHAPES["text"]("q", "same", "same")] * 2
     rows.append({"chosen": [user("one"), assistant("a")], "rejected": [user("two"), assistant("b")]})
+    rows += [SHAPES["text"](None, "It is 4", "It is 5"), SHAPES["text"]("He is.", "He is.", "He are.")]
     dpo.main(base=base, data=write_jsonl("p.jsonl", rows), dry_run=True, **CPU)
     printed = capsys.readouterr().out
+    assert "1 dropped: empty prompt" in printed and printed.count("dropped") == 3
     assert "2 dropped: the two answers are equal" in printed and "1 dropped: the two answer different" in printed
     assert "example   from p, chosen" in printed and "example   from p, rejected" in printed
     assert not Path("out/dpo/last.pt").exists()

@@ -11,10 +11,12 @@ from json import loads
 from pathlib import Path
 from typing import Any
 
+import dpo
+import grpo
 import pretrain
 from bench.gpu import materials
 from bench.gpu.stage import Job, Stage, last_line
-from bench.harness import ROOT, Figures, as_flags, read_log
+from bench.harness import ROOT, Figures, as_flags, read_log, write_jsonl
 from core import UserError, rank
 
 Flags = Mapping[str, Any]
@@ -79,6 +81,26 @@ def _every_recipe(flags: Flags, pairs: Path) -> Figures:
     return {"seen": "; ".join(seen)}
 
 
+def _beyond_sft(flags: Flags, pairs: Path) -> Figures:
+    """A student, DPO and GRPO, each on a task that is learned in a few steps."""
+    pretrain.main(**flags)
+    pretrain.main(teacher="out", out="student", prime=False, **flags)
+    rows = [list(loads(line).values()) for line in pairs.read_text("utf-8").splitlines()[:256]]
+    preferences = ({"prompt": asked[:80], "chosen": told[:80], "rejected": told[:80].upper()} for asked, told in rows)
+    data = write_jsonl(Path("preferences.jsonl"), preferences)
+    Path("reward.py").write_text("def reward(completions): return [text.count('e') for text in completions]")
+    shared = {"base": "out", "data": data, "max_steps": 20, "val_docs": 8, "sample_every": 0, "device": flags["device"]}
+    dpo.main(out="dpo", **shared)
+    grpo.main(out="grpo", reward="reward.py", max_new_tokens=8, beta=0.01, lr=5e-3, **shared)
+    seen = []
+    for out, column, sign in (("student", "train/kl", -1), ("dpo", "val_loss", -1), ("grpo", "train/reward", 1)):
+        before, *_, after = (float(row[column]) for row in read_log(out) if row[column])
+        if not sign * (after - before) > 0:
+            raise UserError(f"{out} did not learn: {column} went from {before:.3f} to {after:.3f}.")
+        seen.append(f"{out}: {column} {before:.3f} to {after:.3f}")
+    return {"seen": "; ".join(seen)}
+
+
 def _pretrain_in_two_halves(flags: Flags) -> Figures:
     for steps in (flags["max_steps"] // 2, flags["max_steps"]):
         pretrain.main(**{**flags, "max_steps": steps})
@@ -97,7 +119,8 @@ def check(stage: Stage) -> None:
     jobs = {
         "tests/test_gpu.py": Job(_tests, {}),
         "torchrun, killed and resumed": Job(_kill_and_resume, {"flags": owners, "n_ranks": n_ranks}),
-        "every recipe": Job(_every_recipe, {"flags": small, "pairs": materials.pairs(stage)}),
+        "the tuning recipes": Job(_every_recipe, {"flags": small, "pairs": materials.pairs(stage)}),
+        "a teacher, DPO and GRPO": Job(_beyond_sft, {"flags": small, "pairs": materials.pairs(stage)}),
     }
     groups = {"one process": (0, False), f"DDP on {n_ranks}": (n_ranks, False), f"FSDP2 on {n_ranks}": (n_ranks, True)}
     for name, (ranks, shard) in groups.items():
