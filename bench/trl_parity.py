@@ -21,7 +21,8 @@ from torch import Tensor
 import core
 from bench.alignment import read_rows, run_ours, trl_trainer
 from bench.harness import print_row, read_log
-from evals.rollouts import Group, SamplingRun
+from evals.groups import Group
+from evals.rollouts import SamplingRun
 
 pairs: str = ""  # a JSON list of rows with an instruction, an input, chosen and rejected
 questions: str = ""  # a JSONL file of questions

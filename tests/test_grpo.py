@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 import core
 import grpo
 import sft
-from evals.rollouts import Group, SamplingRun, pack_completions
+from evals.groups import Group
+from evals.packed_groups import pack_completions
+from evals.rollouts import SamplingRun
 from inference.engine import Completion
 from loaders.questions import EncodedPrompt
 from tests.helpers import (
