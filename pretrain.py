@@ -97,7 +97,7 @@ beta2: Share | None = None  # AdamW's decay rate for the second moment; 0.95, or
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 # Distillation
 teacher: str = ""  # a larger model, named as `base` is, whose predictions are also learned; gives the tokenizer
-teacher_weight: UpToOne = 0.5  # its share of the loss; the rest is the cross-entropy on the data
+teacher_weight: UpToOne = 1.0  # its share of the loss; the rest is the cross-entropy on the data
 teacher_temperature: Positive = 1.0  # softens both distributions in the KL divergence
 # Intervals, in steps. Every run ends with an evaluation and a save.
 log_every: int = 10  # a row in log.csv

@@ -106,7 +106,7 @@ def test_a_resumed_run_says_that_a_flag_was_left_out(base, text, capsys):
 def test_out_alone_keeps_what_another_machine_would_choose_otherwise(text, monkeypatch, capsys):
     hf_folder("hf", "llama", max_position_embeddings=1024)
     cpt.main(base="hf", data=text, out="out", max_steps=1, export_hf=False, **CPU)
-    monkeypatch.setattr(plan, "_machine", lambda _: "cuda")
+    monkeypatch.setattr(plan, "machine_of", lambda _: "cuda")
     cpt.main(out="out", max_steps=2)
     assert "changed   max_steps (was 1, now 2)\n" in capsys.readouterr().out
 

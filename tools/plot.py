@@ -96,7 +96,7 @@ def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
         from matplotlib.ticker import EngFormatter
     by_source = [(run, name) for run, curves in runs.items() for name in curves if name.startswith("val_loss/")]
     figure = Figure(figsize=(10, 6.4), layout="constrained")
-    layout = [["loss", "sources" if by_source else "loss"], ["lr", "tok_per_s"]]
+    layout: Any = [["loss", "sources" if by_source else "loss"], ["lr", "tok_per_s"]]
     if any("val_reward" in curves for curves in runs.values()):
         layout.insert(0, ["reward", "reward"])
     panels = figure.subplot_mosaic(layout)
