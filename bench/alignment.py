@@ -38,6 +38,7 @@ GROUP_SIZE, NEW_TOKENS = 8, 64
 _PAIRS, _PROMPTS = 16, 4  # in a step
 _TRL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "dpo": {
+        "2 pairs at once": {"per_device_train_batch_size": 2},
         "4 pairs at once": {"per_device_train_batch_size": 4},
         "8 pairs at once": {"per_device_train_batch_size": 8},
         "16 pairs at once": {"per_device_train_batch_size": 16},
@@ -51,7 +52,7 @@ _TRL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
         "8, continuous batching": {"per_device_train_batch_size": 8, "use_transformers_continuous_batching": True},
     },
 }
-_FASTEST = {"dpo": "8 pairs at once", "grpo": "8 completions at once"}
+_FASTEST = {"dpo": "2 pairs at once", "grpo": "8 completions at once"}
 _REWARD_FILE = "def reward(completion_ids, **_):\n    return [float(sum(ids) % 101) for ids in completion_ids]\n"
 
 
