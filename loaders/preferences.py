@@ -26,6 +26,8 @@ def recognise_pair(cells: Cells, prompt_field: str = "") -> Conversation:
     rejected = read_exchange(Cells(columns), prompt_name, worse)  # with cells of its own, or all would count twice
     chosen = read_exchange(cells, prompt_name, better)
     cells.take(worse)
+    if not (prompt_name or has_own_prompt):
+        cells.account.count("have no prompt, so it is taken to be the words that both answers begin with")
     return chosen._replace(rejected=rejected.messages, is_pair=False)  # text and turns may share a file
 
 

@@ -445,7 +445,7 @@ def test_each_write_that_fails_is_explained_and_the_run_resumes(flags_of, whole,
         assert f"resuming at step {saves[0]}" in resumed if saves else "resuming" not in resumed
         assert_same_run(whole(recipe, **changes).out)
         record_property(f"writes failed in turn, disk {how}", 1)
-    assert first > 20
+    assert first > (10 if recipe == "grpo" else 20)  # which writes no cache
 
 
 def test_room_for_checkpoints_is_checked_before_step_1(tokens, monkeypatch, capsys):
