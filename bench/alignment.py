@@ -9,6 +9,7 @@ DPO takes one epoch, and its time includes the reference's pass. GRPO's reward d
 skipped. Loading and tokenizing are not timed.
 """
 
+import inspect
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -53,7 +54,10 @@ _TRL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     },
 }
 _FASTEST = {"dpo": "2 pairs at once", "grpo": "8 completions at once"}
-_REWARD_FILE = "def reward(completion_ids, **_):\n    return [float(sum(ids) % 101) for ids in completion_ids]\n"
+
+
+def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
+    return [float(sum(ids) % 101) for ids in completion_ids]
 
 
 def read_rows(path: str, recipe: str, count: int) -> list[dict[str, Any]]:
@@ -81,7 +85,7 @@ def run_ours(recipe: str, base: str, rows: Sequence[Mapping[str, Any]], folder: 
     if recipe == "dpo":
         dpo.main(eval_every=0, sample_every=0, compile=False, **flags)
         return
-    Path(folder, "reward.py").write_text(_REWARD_FILE)
+    Path(folder, "reward.py").write_text(inspect.getsource(reward))
     flags = {"reward": Path(folder, "reward.py"), "group_size": GROUP_SIZE, "max_new_tokens": NEW_TOKENS} | flags
     grpo.main(eval_every=0, sample_every=0, **flags)
 
@@ -89,9 +93,6 @@ def run_ours(recipe: str, base: str, rows: Sequence[Mapping[str, Any]], folder: 
 def trl_trainer(recipe: str, base: str, rows: Sequence[Mapping[str, Any]], folder: str, **options: Any) -> Any:
     import trl
     from datasets import Dataset
-
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [float(sum(ids) % 101) for ids in completion_ids]
 
     options = {
         "use_cpu": True, "model_init_kwargs": {"dtype": torch.float32}, "gradient_checkpointing": False,

@@ -5,7 +5,7 @@ In a micro-batch, the even rows hold the chosen sides and the odd rows the rejec
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from json import dumps, loads
 from typing import Any
@@ -100,7 +100,7 @@ class Reference:
         run.checkpointer.validation_sets.add(f"{rows.fingerprint} {n_rows}")
         batches = list(core.micro_batches(rows, range(n_rows), run.plan, run.device, pad=False))
         if self._lacks_any(batches):
-            self._score(iter([batches]))
+            self._score([batches])
         local: dict[str, Any] = {}
         with run.evaluating():
             for batch in batches:
@@ -138,7 +138,7 @@ class Reference:
             if is_late and start >= state.rows:
                 return
 
-    def _score(self, steps: Iterator[list[core.Batch]]) -> int:
+    def _score(self, steps: Iterable[list[core.Batch]]) -> int:
         """Returns how many pairs were new."""
         run, n_pairs, saved_at = self._run, 0, time.monotonic()
         model = self._base.reference() if run.step else run.model
@@ -148,8 +148,9 @@ class Reference:
                     run.preemption.give_way(is_slow=True)
                     mine = [_score_batch(model, batch, run.device) for batch in batches if self._is_unscored(batch)]
                     for scores in (scores for theirs in core.all_gather_object(mine) for scores in theirs):
-                        n_pairs += sum(len(pairs) for key, pairs in scores.items() if key not in self._known)
-                        self._known |= {key: pairs for key, pairs in scores.items() if key not in self._known}
+                        new = {key: pairs for key, pairs in scores.items() if key not in self._known}
+                        n_pairs += sum(map(len, new.values()))
+                        self._known |= new
                     if time.monotonic() > saved_at + _SAVE_EVERY_S:
                         self._save()
                         saved_at = time.monotonic()

@@ -24,7 +24,7 @@ from evals.shots import choose_shots, shots_source
 from loaders.account import Account
 from loaders.cells import BadRow, EmptyRow
 from loaders.examples import Reading
-from loaders.prompts import Prompt, prompt_of, prompt_records
+from loaders.prompts import Prompt, prompt_of, prompt_records, require_answer
 from loaders.readers import Record
 from loaders.source import Source
 from loaders.sources import held_out_part, held_out_split
@@ -146,9 +146,8 @@ class _TaskReader:
     def _prompts(self, source: Source, limit: int | None) -> list[Prompt]:
         def parse(record: Record) -> Prompt:
             prompt = prompt_of(record, source, self._reading, self.account)
-            if not prompt.answer.strip() and (self._options.shots or not self._options.reward):
-                remedy = "give --response_field" + ("" if self._options.reward else ", or a --reward of your own")
-                raise BadRow(f"no answer as text in {list(record.columns)}: {remedy}")
+            if self._options.shots or not self._options.reward:
+                require_answer(prompt, has_own_reward=bool(self._options.reward))
             return prompt
 
         return self._each_row(self._records(source, as_prompts=True), parse, limit)

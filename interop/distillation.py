@@ -12,7 +12,7 @@ from core import Settings, UserError
 from interop.frozen import freeze, weights_digest
 from interop.load import load_model
 from interop.logits import capped, own_logits
-from interop.packed_attention import PackedTransformer, for_another_model
+from interop.packed_attention import for_another_model, for_rows
 
 
 def load_teacher(settings: Settings) -> core.Pretrained | None:
@@ -56,9 +56,7 @@ def distilling(teacher: core.Pretrained | None, settings: Settings) -> core.Obje
     """The objective of a run. Without a teacher, that is the cross-entropy. A dry run has read no teacher's weights."""
     if teacher is None or settings.dry_run:
         return core.cross_entropy
-    model = teacher.model.for_training(settings.seq_len, packed=getattr(settings, "doc_mask", False))
-    if isinstance(model, core.Transformer):
-        model = PackedTransformer(model.config, model.state_dict())
+    model = for_rows(teacher.model, settings.seq_len, packed=getattr(settings, "doc_mask", False))
     return Distillation(model, settings)
 
 
@@ -84,7 +82,7 @@ class Distillation:
 
         index = torch.arange(len(targets), device=targets.device)
         if (logits := own_logits(student, batch)) is not None:
-            total = losses_at(logits.flatten(0, -2)[batch.target_index].float(), index).sum()
+            total = losses_at(logits.float(), index).sum()
         else:
             hidden, criterion = student.hidden_at_targets(batch), _ByAutograd(student, losses_at)
             total = core._FusedLoss.apply(hidden, student.head, index, criterion, torch.is_grad_enabled())
@@ -96,8 +94,7 @@ class Distillation:
         """A function from the numbers of some targets, (chunk,), to float32 logits, (chunk, V)."""
         teacher, batch = self._teacher, for_another_model(self._teacher, batch)
         if (logits := own_logits(teacher, batch)) is not None:
-            at_targets = logits.flatten(0, -2)[batch.target_index]
-            return lambda index: at_targets[index].float()
+            return lambda index: logits[index].float()
         hidden, head = teacher.hidden_at_targets(batch), teacher.head.to(core._matmul_dtype(teacher.head))
         return lambda index: capped(teacher, F.linear(hidden[index], head).float())
 

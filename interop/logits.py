@@ -14,7 +14,7 @@ from interop.adapter import Adapter
 def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """`function(logits, target ids)` at each target: (N,). It gets float32 logits, (chunk, V), and ids, (chunk,)."""
     if (logits := own_logits(model, batch)) is not None:
-        return function(logits.flatten(0, -2)[batch.target_index].float(), batch.target_ids)
+        return function(logits.float(), batch.target_ids)
 
     def of_chunk(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
         return function(capped(model, F.linear(hidden, head).float()), ids)
@@ -46,12 +46,13 @@ def capped(model: core.LanguageModel, logits: Tensor) -> Tensor:
 
 
 def own_logits(model: core.LanguageModel, batch: core.Batch) -> Tensor | None:
-    """All of them, (B, T, V), if they are more than the output matrix times the hidden states. Otherwise None."""
-    if isinstance(model, core.Transformer):
+    """At each target, (N, V), if they are more than the output matrix times the hidden states. Otherwise None."""
+    if isinstance(model, core.Transformer) or (isinstance(model, Adapter) and model.is_chunked):
         return None
     if isinstance(model, Adapter):
-        return None if model.is_chunked else model(batch.inputs, positions=batch.positions)[0]
-    logits = model(batch.inputs, batch.targets.clamp(min=0))[0]  # given no targets, nanoGPT predicts only the last
+        logits = model(batch.inputs, positions=batch.positions)[0]
+    else:
+        logits = model(batch.inputs, batch.targets.clamp(min=0))[0]  # given no targets, nanoGPT predicts only the last
     if logits is None:
         raise core.UserError("for this objective, your model's forward must return its logits beside the loss.")
-    return logits
+    return logits.flatten(0, -2)[batch.target_index]

@@ -18,12 +18,16 @@ def for_tuning(
     model: core.LanguageModel, settings: core.Settings, changed_tokens: Sequence[int] = ()
 ) -> core.LanguageModel:
     """These weights, ready for the recipe's rows. `changed_tokens` are those whose rows are no longer the base's."""
-    model = model.for_training(settings.seq_len, packed=settings.doc_mask)
-    if isinstance(model, core.Transformer):
-        model = PackedTransformer(model.config, model.state_dict())
+    model = for_rows(model, settings.seq_len, packed=settings.doc_mask)
     if settings.lora_rank:
         note_base(model, settings.base, changed_tokens)
     return model
+
+
+def for_rows(model: core.LanguageModel, seq_len: int, *, packed: bool) -> core.LanguageModel:
+    """As `for_training`, and our own model gets the kernel."""
+    model = model.for_training(seq_len, packed=packed)
+    return PackedTransformer(model.config, model.state_dict()) if isinstance(model, core.Transformer) else model
 
 
 class _Documents(NamedTuple):

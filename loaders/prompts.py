@@ -102,6 +102,12 @@ def prompt_of(record: Record, source: Source, reading: Reading, account: Account
     return Prompt(messages, tools, isinstance(asked, str), answer, record)
 
 
+def require_answer(prompt: Prompt, has_own_reward: bool) -> None:
+    if not prompt.answer.strip():
+        remedy = "give --response_field" + ("" if has_own_reward else ", or a --reward of your own")
+        raise BadRow(f"no answer as text in {list(prompt.record.columns)}: {remedy}")
+
+
 def _answer_in(cells: Cells, response_field: str) -> tuple[str, str]:
     """The answer, and its column. One that is no text is left for a reward function to read."""
     untaken = (name for name in _ANSWER_COLUMNS if name not in cells.taken)

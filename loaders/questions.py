@@ -16,7 +16,7 @@ from loaders.chat import ChatFormat
 from loaders.choices import data_choices
 from loaders.examples import Reading
 from loaders.plan import machine_of
-from loaders.prompts import Prompt, prompt_of, prompt_records
+from loaders.prompts import Prompt, prompt_of, prompt_records, require_answer
 from loaders.source import Source
 
 _MOST_ROW_CHARS = 2**29  # of a source
@@ -78,9 +78,8 @@ class Questions:
         return questions
 
     def _question(self, prompt: Prompt) -> EncodedPrompt:
-        if not (self._settings.reward or prompt.answer.strip()):
-            remedy = "give --response_field, or a --reward of your own"
-            raise BadRow(f"no answer as text in {list(prompt.record.columns)}: {remedy}")
+        if not self._settings.reward:
+            require_answer(prompt, has_own_reward=False)
         messages = prompt.messages
         if self._settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._settings.system}, *messages]
