@@ -1169,6 +1169,8 @@ class Run:
         self.loader = Loader(self.rows, self.plan, device, pad=self.parallel.objective is cross_entropy)
         self.engine = Engine(self.parallel, self.plan, state)
         memory = estimate_memory(model, self.config, self.plan, device)
+        held, per_row = bytes_needed(model, self.config, device)
+        self.estimated_bytes = held + per_row * self.plan.batch_size
 
         self.parallel.prepare(self.plan, state)
         if state.step:
