@@ -3,9 +3,9 @@
 Part one is what is computed, and can be read alone. In a hurry, read `_Block` and `Run.train_step`.
     Batches, Layers, Attention, Model, Loss, Optimizer, Schedule, Step, Run
 Part two is machinery. Each section can wait until you need it.
-    the run     Configuration, Loading, Parallelism, Checkpoints, Resuming, Preemption, Metrics
+    the run     Configuration, Loading, Parallelism, Preflight, Checkpoints, Resuming, Preemption, Metrics
     models      Priming, LoRA, Other models, Checkpoint files, Tokenizer, Generation
-    the rest    Files, Devices, Ranks, Memory, Messages, Command line
+    the rest    Files, Devices, Ranks, Estimates, Messages, Command line
 
 Shapes: B rows, T tokens, S keys, N targets, C n_embd, V vocab_size, H heads, KV key/value heads, D head_dim.
 """
@@ -19,6 +19,7 @@ import csv
 import ctypes
 import difflib
 import errno
+import gc
 import glob
 import hashlib
 import importlib.util
@@ -47,12 +48,12 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
-from itertools import accumulate
+from itertools import accumulate, cycle
 from json import dumps, loads
 from operator import index as whole_number
 from pathlib import Path
 from types import SimpleNamespace, UnionType
-from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, TypeVar, Union, get_args, get_origin
+from typing import IO, Annotated, Any, Literal, NamedTuple, Protocol, TypeVar, Union, cast, get_args, get_origin
 
 import numpy as np
 import torch
@@ -100,6 +101,11 @@ class UserError(Exception):
 
 
 # PART ONE: WHAT IS COMPUTED ###########################################################################################
+# The fast path is the compiler, cuDNN's and the variable-length attention, and the loss's shortcuts. If it fails the
+# check before step 1, it is off for the whole run, and for a teacher or a reference too: the card is at fault.
+FAST_PATH = SimpleNamespace(is_on=True)
+
+
 # Batches ==============================================================================================================
 IGNORE = -100  # in place of a target that is not trained on
 
@@ -246,7 +252,9 @@ class _SwiGLU(nn.Module):
 
 class _RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        # From torch 2.13 on, CUDA's autocast would copy x to float32. The kernel sums in float32 without that.
+        with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+            normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
         return normed.to(_matmul_dtype(x))  # once, where autocast would do it for each matrix that reads it
 
 
@@ -273,7 +281,7 @@ def _matmul_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
-def _is_all_16_bit(device: torch.device, dtype: torch.dtype) -> bool:
+def _is_all_16_bit(device: Device, dtype: torch.dtype) -> bool:
     """Whether the residual stream and the weights that FSDP gathers take `dtype` too. In float16, sums may overflow."""
     return device.type == "cuda" and dtype == torch.bfloat16
 
@@ -348,11 +356,17 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, dropout: float) -> Ten
         return F.scaled_dot_product_attention(grouped, k, v, mask, dropout).reshape(q.shape)
     if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) == k.size(2) <= 512:
         return _attend_by_matmul(q, k, v, mask, dropout)
-    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
-        # Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel.
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    k, v = keys_for_fused_attention(q, k, v, mask)
     is_causal, enable_gqa = mask is None, q.size(1) != k.size(1)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, enable_gqa=enable_gqa)
+
+
+def keys_for_fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Only the flash kernel shares KV heads. Where it cannot run, sharing would select the slowest kernel."""
+    group_size = q.size(1) // k.size(1)
+    if group_size > 1 and q.is_cuda and (mask is not None or _matmul_dtype(q) != torch.bfloat16):
+        return k.repeat_interleave(group_size, dim=1), v.repeat_interleave(group_size, dim=1)
+    return k, v
 
 
 def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
@@ -373,6 +387,7 @@ class LanguageModel(nn.Module):
     vocab_size: int
     context: int  # the most tokens that it reads at once
     lora_base: dict[str, Any] | None = None  # where frozen weights are found again, so that saves can leave them out
+    holds_all_logits = False  # whether its loss is computed on a whole micro-batch's, and not in chunks
 
     def __init__(self) -> None:
         super().__init__()
@@ -414,7 +429,10 @@ class LanguageModel(nn.Module):
         return _FusedLoss.apply(hidden, self.head, batch.target_ids, self.criterion, torch.is_grad_enabled())
 
     def hidden_at_targets(self, batch: Batch) -> Tensor:
-        return self.hidden(batch.inputs, batch.positions).flatten(0, 1).index_select(0, batch.target_index)  # (N, C)
+        hidden = self.hidden(batch.inputs, batch.positions).flatten(0, 1)  # (B * T, C)
+        if len(batch.target_index) == len(hidden):
+            return hidden
+        return hidden.index_select(0, batch.target_index)  # (N, C)
 
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
         """What follows each row: (B, V). `ids` are whole rows, padded on the left where `positions` are given."""
@@ -444,6 +462,10 @@ class LanguageModel(nn.Module):
         """Of training, as MFU counts them: 6 for each weight that is multiplied, not looked up; 4 if it is frozen."""
         tables = {m.weight for m in self.modules() if isinstance(m, nn.Embedding) and m.weight is not self.head}
         return sum((6 if weight.requires_grad else 4) * weight.numel() for weight in set(self.parameters()) - tables)
+
+    def activation_bytes(self, config: TrainConfig, device: Device) -> float:
+        """What all the layers keep of each token for the backward pass. Of unknown layers, this is a cautious guess."""
+        return 5 * matrix_widths(self)
 
 
 class Transformer(LanguageModel):
@@ -528,6 +550,17 @@ class Transformer(LanguageModel):
         config = self.config  # attention counts in full, though half of it is masked: so do PaLM, nanoGPT and llm.c
         return super().flops_per_token(seq_len) + 12 * config.n_layer * config.n_head * config.head_dim * seq_len
 
+    def activation_bytes(self, config: TrainConfig, device: Device) -> float:
+        shape, dtype = self.config, getattr(torch, config.dtype)
+        stream_itemsize = 2 if _is_all_16_bit(device, dtype) else 4
+        norm_inputs = 2 * shape.n_embd * stream_itemsize
+        norm_outputs = 2 * shape.n_embd
+        attention = 4 * shape.n_head * shape.head_dim  # q, k, v and the output; a kernel may need k and v repeated
+        if shape.qk_norm:
+            attention += (shape.n_head + shape.n_kv_head) * shape.head_dim
+        mlp = (3 if config.compile else 4) * shape.d_ff  # The compiler computes the SiLU again.
+        return shape.n_layer * (norm_inputs + dtype.itemsize * (norm_outputs + attention + mlp))
+
 
 def get_model(config: Mapping[str, Any]) -> Transformer:
     """A new model from a checkpoint's `config`, or from any mapping with the shape settings in it."""
@@ -536,6 +569,20 @@ def get_model(config: Mapping[str, Any]) -> Transformer:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
+
+
+@contextmanager
+def zeros_randomised(model: nn.Module, std: float) -> Iterator[None]:
+    """Weights that are all zero, as a new model's gates are, would hide from a check what training will do."""
+    with torch.no_grad():
+        zeros = [weight for weight in map(to_local, model.parameters()) if not weight.any()]
+        try:
+            for seed, weight in enumerate(zeros):
+                weight.normal_(std=std, generator=torch.Generator(weight.device).manual_seed(seed))
+            yield
+        finally:
+            for weight in zeros:
+                weight.zero_()
 
 
 # Loss =================================================================================================================
@@ -559,6 +606,17 @@ def cross_entropy(model: LanguageModel, batch: Batch) -> Loss:
     return Loss(total=model.loss(batch), count=len(batch.target_index))
 
 
+class Workload(NamedTuple):
+    """What a recipe adds to plain training, for the estimates of memory and time and for the trial before step 1."""
+
+    held_bytes: float = 0  # on the device throughout the run: a teacher, say
+    sampling_bytes: float = 0  # taken between steps, as far as they are free
+    logit_bytes: float = 0  # for each logit of a chunk, if the objective takes more than the cross-entropy does
+    flops_per_token: float = 0  # beside those of training
+    # An objective that takes any rows, and as much memory as the run's own. None if the run's own takes any rows.
+    trial_objective: Objective | None = cross_entropy
+
+
 class _FusedLoss(torch.autograd.Function):
     """The output matrix and the cross-entropy in one, a chunk of tokens at a time, so the logits are never whole.
     A chunk's gradients are taken while its logits are at hand, which saves computing them again in the backward pass.
@@ -566,19 +624,29 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, criterion: Any, with_grad: bool) -> Tensor:
-        x, weight = hidden.to(_matmul_dtype(head)), head.to(_matmul_dtype(head))  # (N, C), (V, C)
-        hidden_grad = torch.empty_like(hidden) if with_grad else None
-        head_grad = torch.zeros_like(head, dtype=torch.float32) if with_grad and head.requires_grad else None
+        x = hidden.to(_matmul_dtype(head))  # (N, C)
+        weight = aligned(head.to(x.dtype))  # (V + padding, C)
+        n_padding = len(weight) - len(head)
+        hidden_grad = torch.empty_like(x) if with_grad else None
+        head_grad = torch.zeros_like(weight, dtype=torch.float32) if with_grad and head.requires_grad else None
         total, size = torch.zeros((), device=hidden.device), loss_chunk_size(head)
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
-            losses, logits_grad = criterion(x[chunk] @ weight.T, targets[chunk], with_grad)  # (chunk, 1), (chunk, V)
+            logits = (x[chunk] @ weight.T)[:, : len(head)].detach()  # (chunk, V)
+            losses, logits_grad = criterion(logits, targets[chunk], with_grad)  # (chunk, 1), (chunk, V)
+            del logits
             total += losses.sum()
+            if with_grad and n_padding:
+                logits_grad = F.pad(logits_grad, (0, n_padding))
             if hidden_grad is not None:
-                hidden_grad[chunk] = logits_grad @ weight
+                torch.mm(logits_grad, weight, out=hidden_grad[chunk])
             if head_grad is not None:
-                head_grad += logits_grad.T @ x[chunk]
-        ctx.save_for_backward(hidden_grad, head_grad)
+                _add_product(head_grad, logits_grad.T, x[chunk])
+            del logits_grad  # or it would stay beside the next chunk's
+        ctx.save_for_backward(
+            None if hidden_grad is None else hidden_grad.to(hidden.dtype),
+            None if head_grad is None else head_grad[: len(head)],
+        )
         ctx.scaled_by = criterion.grad_scale if x.dtype == torch.float16 else 1  # which `backward` undoes
         return total
 
@@ -589,7 +657,24 @@ class _FusedLoss(torch.autograd.Function):
 
 
 def loss_chunk_size(head: Tensor) -> int:
-    return 512 if head.is_cpu else 1024 * math.ceil(2**17 / len(head))  # fits a CPU's cache; keeps a GPU busy
+    return _chunk_size(len(head), head.device.type)
+
+
+def _chunk_size(vocab_size: int, device_type: str) -> int:
+    return 512 if device_type == "cpu" else 1024 * math.ceil(2**17 / vocab_size)  # fits a CPU's cache; keeps a GPU busy
+
+
+def aligned(head: Tensor) -> Tensor:
+    """Adds rows of zeros to an output matrix such as GPT-2's: a GPU's fast matmuls need sizes that 8 divides."""
+    return F.pad(head, (0, 0, 0, -len(head) % 64)) if head.is_cuda and len(head) % 8 else head
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, for a float32 total. cuBLAS can add as it multiplies, which saves a pass over the total."""
+    if total.is_cuda and FAST_PATH.is_on:
+        torch.addmm(total, a, b, torch.float32, out=total)
+    else:
+        total += a @ b
 
 
 class CrossEntropy(nn.Module):
@@ -600,7 +685,9 @@ class CrossEntropy(nn.Module):
         self.grad_scale = torch.tensor(1.0)  # keeps small gradients above float16's zero; a float would recompile
 
     def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
-        log_probs = logits.float().log_softmax(-1)  # (chunk, V)
+        if not torch.compiler.is_compiling() and with_grad and logits.is_cuda and FAST_PATH.is_on:
+            return self._in_few_passes(logits, targets[:, None])
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)  # (chunk, V)
         losses = -log_probs.gather(1, targets[:, None])  # (chunk, 1)
         if not with_grad:
             return losses, None
@@ -610,6 +697,18 @@ class CrossEntropy(nn.Module):
         if logits.dtype == torch.float16:
             grad, at_target = grad * self.grad_scale, at_target * self.grad_scale
         return losses, grad.to(logits.dtype).scatter_(1, targets[:, None], at_target.to(logits.dtype))
+
+    def _in_few_passes(self, logits: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        """Without the compiler, each operation on the logits is a pass over a GPU's memory. This may overwrite them."""
+        is_float16 = logits.dtype == torch.float16  # whose range is too small for probabilities
+        probs = logits.softmax(-1, dtype=torch.float32 if is_float16 else logits.dtype)  # (chunk, V)
+        at_target = probs.gather(1, index).float().clamp(min=torch.finfo(torch.float32).tiny)  # (chunk, 1)
+        # In 16 bits, 1 - at_target would round to 0 for a token that is well learned. The sum of the others does not.
+        others = probs.scatter_(1, index, 0).sum(-1, keepdim=True, dtype=torch.float32)
+        grad = probs.scatter_(1, index, -others.to(probs.dtype))
+        if is_float16:
+            grad = torch.mul(grad, self.grad_scale, out=logits)
+        return torch.log1p(others / at_target), grad
 
 
 # Optimizer ============================================================================================================
@@ -791,6 +890,13 @@ class Plan(NamedTuple):
 
     def rows_from(self, start: int) -> range:
         return range(start, min(start + self.step_rows, self.row_limit))
+
+    def halved(self, n_ranks: int) -> Plan:
+        """The same step, in micro-batches of half the size."""
+        groups_per_rank = math.ceil(self.step_rows / self.rows_per_group / n_ranks)
+        n_groups = math.ceil(self.batch_size / self.rows_per_group / 2)
+        grad_accum_steps = math.ceil(groups_per_rank / n_groups)
+        return self._replace(batch_size=n_groups * self.rows_per_group, grad_accum_steps=grad_accum_steps)
 
 
 def plan_batches(config: BudgetConfig, epoch_rows: int, n_ranks: int, rows_that_fit: int, state: TrainState) -> Plan:
@@ -977,6 +1083,7 @@ class Run:
         objective: Objective = cross_entropy,
         optimizer: _OwnOptimizer | None = None,  # one of torch's, or a function from the model to one, in place of ours
         optimizer_config: OptimizerConfig | None = None,  # for ours
+        workload: Workload | None = None,  # what the recipe adds to the memory and the time of plain training
         on_start: Callable[[], object] = lambda: None,  # called before a new run, but not a resumed one
         snapshots: float = 0,  # how many copies of the weights the recipe will write, for the check of the disk
         background_saves: bool = False,  # then files are sure to be on the disk only once the loop has ended
@@ -985,6 +1092,7 @@ class Run:
     ) -> None:
         self.model, self.tokenizer, self.rows, self.settings = model, tokenizer, rows, settings
         self._own_optimizer, self._on_start, self._on_save = optimizer, on_start, on_save
+        self._workload = workload or Workload()
         self._best_by, self._best_sign = "val_loss", 1  # times its sign, the metric that picks best.pt is a loss
         with _explain_failures():
             self.config, identity = _configure(self, objective, has_own_optimizer=optimizer is not None)
@@ -1147,9 +1255,10 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(_explain_failures())
             cleanup.callback(self.checkpointer.close)
+            cleanup.callback(setattr, FAST_PATH, "is_on", True)
+            cleanup.callback(self.parallel.unwrap)
             self._start()
             cleanup.callback(self.loader.close)
-            cleanup.callback(self.parallel.unwrap)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -1159,31 +1268,41 @@ class Run:
         model.cast(torch.float32).train()
         if state.step == 0:
             self._on_start()
-        fitting = min(all_gather_object(rows_that_fit(model, self.config, device)))
-        self.plan = plan_batches(self.config, len(self.rows), world_size(), fitting, state)
+        allocated = _bytes_held_beside(model, device)  # a teacher, or any model of the user's own
+        workload = self._workload._replace(held_bytes=max(self._workload.held_bytes, allocated))
+        self.plan, config = plan_run(model, self.config, device, workload, len(self.rows), state, all_gather_object)
         self.schedule = Schedule(self.config, self.plan, state)
         if self.schedule.time_progress < 1:  # the limit may have been raised
             state.overtime_end = 0
         state.is_midway |= self.is_over and not state.has_ended  # the budget was lowered: only the ending is left
         state.has_ended = False
-        self.loader = Loader(self.rows, self.plan, device, pad=self.parallel.objective is cross_entropy)
-        self.engine = Engine(self.parallel, self.plan, state)
-        memory = estimate_memory(model, self.config, self.plan, device)
-        held, per_row = bytes_needed(model, self.config, device)
-        self.estimated_bytes = held + per_row * self.plan.batch_size
 
-        self.parallel.prepare(self.plan, state)
+        self.parallel.prepare(bool(config.compile))
         if state.step:
             self.checkpointer.load_weights(saved)
         self.parallel.place()
         self.optimizer = _build_optimizer(self, self._own_optimizer)
+        preflight_s = self._preflight(workload, allocated) if device.type == "cuda" and not self.is_over else 0.0
+        self.loader = Loader(self.rows, self.plan, device, pad=self.parallel.objective is cross_entropy)
+        self.engine = Engine(self.parallel, self.plan, state)
         self.checkpointer.start(self.optimizer, saved, self.schedule)
         self._published = _publish_settings(self)
-        _print_summary(self, memory)
+        self.estimate = Estimate(model, self.parallel.config_in_effect, device, workload)
+        if device.type != "cuda" or self.config.shard:  # Otherwise a trial has shown that it fits.
+            self.estimate.warn_if_too_large(self.plan)
+        _print_summary(self)
         if changes := _changed_settings(self.checkpointer.folder.earlier_settings, self.settings):
             say(f"changed   {changes}")
         self.metrics.peak_speed = world_size() * peak_flops(device) / max(1, model.flops_per_token(self.plan.seq_len))
-        self.timer.start()
+        self.timer.start(preflight_s)
+
+    def _preflight(self, workload: Workload, allocated: float) -> float:
+        """It may make the micro-batch smaller. Returns its seconds, which count toward a time limit."""
+        started = self.timer.clock()
+        yet_to_allocate = self.optimizer.n_bytes + workload.held_bytes - allocated
+        self.plan = self.schedule.plan = Preflight(self.parallel, self.rows, workload, yet_to_allocate).run(self.plan)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return self.timer.clock() - started
 
     def __exit__(self, *error: Any) -> None:
         self.metrics.erase_bar()
@@ -1258,6 +1377,7 @@ class TrainConfig(BudgetConfig):
     eval_tokens: int = 2**21
     best_on: str = ""
     tracker: str = "none"
+    demo: bool = False
     stride: int | None = None
     lora_rank: int | None = None  # None if the recipe offers no LoRA
     lora_alpha: float = 32.0
@@ -1270,6 +1390,8 @@ class TrainConfig(BudgetConfig):
 def _configure(run: Run, objective: Objective, has_own_optimizer: bool) -> tuple[TrainConfig, dict[str, Any]]:
     """Joins the other ranks. Nodes read their own files: their data must be the same, and rank 0's numbers hold."""
     settings, config = run.settings, TrainConfig.from_settings(run.settings)
+    if getattr(settings, "dry_run", False):
+        raise UserError("this recipe would train, as it has no dry run: leave out --dry_run and --plan_for.")
     device = pick_device(config.device)
     _set_up_device(device, config.max_vram_gib)
     identities = all_gather_object(_identify_run(run, config, objective, has_own_optimizer))
@@ -1278,18 +1400,16 @@ def _configure(run: Run, objective: Objective, has_own_optimizer: bool) -> tuple
             raise UserError(f"rank {number} differs from rank 0 in {differences}: give all nodes the same.")
     numbers = {k: v for k, v in vars(settings).items() if type(v) in (int, float) and k != "max_vram_gib"}
     vars(settings).update(_from_rank_0(numbers))
-    dtype, shard = str(pick_dtype(config.dtype, device)).removeprefix("torch."), config.shard and _is_distributed()
-    if shard and config.lora_rank:
-        raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
-    return replace(TrainConfig.from_settings(settings), device=str(device), dtype=dtype, shard=shard), identities[0]
+    return replace(planned_config(settings), device=str(device)), identities[0]
 
 
 def _publish_settings(run: Run) -> dict[str, Any]:
     """Writes what the run derived back into the settings, for the recipe to read, and those to settings.json."""
     plan, folder = run.plan, run.checkpointer.folder
     derived = asdict(run.config) | {"compile": run.parallel.is_compiled, "overwrite": folder.config.overwrite}
-    derived |= {name: getattr(plan, name) for name in ("batch_size", "grad_accum_steps", "global_tokens")}
+    derived |= {name: getattr(plan, name) for name in ("batch_size", "global_tokens")}
     derived |= {"warmup_steps": run.schedule.warmup_steps, "min_lr": run.schedule.min_lr}
+    derived["grad_accum_steps"] = run.config.grad_accum_steps or plan.grad_accum_steps  # a given one sizes the step
     derived |= {"prime": run.model._is_primed} if run.step else {}
     published = {name: value for name, value in derived.items() if name in vars(run.settings)}
     vars(run.settings).update(published)
@@ -1321,13 +1441,49 @@ def trial_plan(settings: Settings, epoch_rows: int | None) -> Plan:
     """A run's plan, roughly, before there is a run. Without `epoch_rows`, `epochs` sets no limit."""
     config = BudgetConfig.from_settings(settings)
     config = config if epoch_rows else replace(config, epochs=None)
-    return plan_batches(config, epoch_rows or 0, world_size(), 2**16 // config.seq_len + 1, TrainState())
+    return plan_batches(config, epoch_rows or 0, planned_ranks(settings), 2**16 // config.seq_len + 1, TrainState())
+
+
+def plan_run(
+    model: LanguageModel, config: TrainConfig, device: Device, workload: Workload, epoch_rows: int, state: TrainState,
+    gather: Callable[[Any], list[Any]],  # gives every rank's value
+) -> tuple[Plan, TrainConfig]:  # fmt: skip
+    """The plan, and the config with `compile` decided. Compiled layers keep less, so more rows may then fit."""
+
+    def plan_with(config: TrainConfig) -> Plan:
+        fitting = min(gather(Estimate(model, config, device, workload).rows_that_fit()))
+        return plan_batches(config, epoch_rows, count_ranks(device), fitting, state)
+
+    pays = gather(compiling_pays(model, plan_with(config), state, device))[0]  # on all ranks, whatever their flag
+    config = replace(config, compile=pays if config.compile is None else config.compile)
+    return plan_with(config), config
+
+
+def planned_config(settings: Settings) -> TrainConfig:
+    """As a run on the planned device will have it."""
+    config, device = TrainConfig.from_settings(settings), planned_device(settings)
+    dtype = str(pick_dtype(config.dtype, device)).removeprefix("torch.")
+    shard = config.shard and count_ranks(device) > 1
+    if shard and config.lora_rank:
+        raise UserError("under --lora_rank there is next to no optimizer state to split: leave out --shard.")
+    return replace(config, dtype=dtype, shard=shard)
+
+
+def print_dry_run(model: LanguageModel, settings: Settings, epoch_rows: int, workload: Workload | None = None) -> None:
+    """The size, steps, memory and time of the run. The model's weights may be on the meta device."""
+    device, workload, state = planned_device(settings), workload or Workload(), TrainState()
+    plan, config = plan_run(model, planned_config(settings), device, workload, epoch_rows, state, lambda own: [own])
+    estimate = Estimate(model, config, device, workload)
+    if device.type == "cuda" and not config.batch_size and not estimate.fits(plan):  # So would the trial.
+        estimate = estimate.changed(activation_checkpointing=True)
+    estimate.warn_if_too_large(plan)
+    say(estimate.summary(plan, state))
 
 
 def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int, machine: str) -> float:
     """The most rows that a run can take, so that no more data is read than that. Infinite if only an epoch tells."""
     plan = trial_plan(settings, epoch_rows)
-    top_flops = world_size() * {"cuda": 1e15, "mps": 1e13}.get(machine, 2.5e11 * torch.get_num_threads())
+    top_flops = planned_ranks(settings) * {"cuda": 1e15, "mps": 1e13}.get(machine, 2.5e11 * torch.get_num_threads())
     by_clock = plan.limit_s * top_flops / (6 * n_parameters * plan.seq_len)
     by_epochs = settings.epochs * epoch_rows if settings.epochs and epoch_rows else math.inf
     return min(plan.steps * plan.step_rows, by_clock + plan.step_rows, by_epochs)
@@ -1556,14 +1712,18 @@ class ParallelModel:
         self.objective, self.config, self.is_compiled = objective, config, False
         self.device, self.dtype = torch.device(config.device), getattr(torch, config.dtype)
         self.module: Any = _ObjectiveModule(model, objective)
-        self.is_wrapped = self._is_evaluating = False
+        self.recomputes = config.activation_checkpointing
+        self.is_wrapped = self._are_layers_wrapped = self._is_evaluating = False
         self._wrappers = ExitStack()
         self._shards: dict[Tensor, Tensor] = {}  # for each weight of the plain model, the one that is trained
 
-    def prepare(self, plan: Plan, state: TrainState) -> None:
-        """Decides whether to compile, and adds LoRA."""
-        pays = _from_rank_0(compiling_pays(self.model, plan, state, self.device))  # on all ranks, whatever their flag
-        self.is_compiled = pays if self.config.compile is None else self.config.compile
+    @property
+    def config_in_effect(self) -> TrainConfig:
+        return replace(self.config, compile=self.is_compiled, activation_checkpointing=self.recomputes)
+
+    def prepare(self, is_compiled: bool) -> None:
+        """Adds LoRA."""
+        self.is_compiled = is_compiled
         if self.config.lora_rank:
             torch.manual_seed(self.config.seed)
             frozen_dtype = torch.float32 if self.device.type == "cpu" else self.dtype
@@ -1633,7 +1793,8 @@ class ParallelModel:
             self.model.criterion.grad_scale = torch.full((), scale, device=self.device)
         syncs = is_last or not isinstance(self.module, nn.parallel.DistributedDataParallel)
         is_unmasked = isinstance(self.model, Transformer) and batch.positions is None  # others make their own masks
-        with nullcontext() if syncs else self.module.no_sync(), nullcontext() if is_unmasked else without_cudnn():
+        allows_cudnn = is_unmasked and FAST_PATH.is_on
+        with nullcontext() if syncs else self.module.no_sync(), nullcontext() if allows_cudnn else without_cudnn():
             with self._autocast():
                 loss = self.module(self.model.to_device(batch, self.device))
             (loss.total * (0.0 if batch.is_filler else scale)).backward()
@@ -1642,14 +1803,21 @@ class ParallelModel:
     def wrap(self, batch: Batch) -> None:
         """Before the first step, and with a micro-batch to try the wrappers on."""
         self.is_wrapped = True
-        if self.is_compiled:
-            self._compile(batch)
-        if not self.is_compiled:  # also if it has just failed
-            self._recompute_blocks()
+        if not self._are_layers_wrapped:
+            self.wrap_layers(batch)
         if _is_distributed() and not self.config.shard:
             ddp = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
             self.module = ddp(self.module, find_unused_parameters=not isinstance(self.model, Transformer))
             self._warmup_pass(batch)  # DDP regroups its buckets after one pass, which would change a resumed run's bits
+
+    def wrap_layers(self, batch: Batch) -> None:
+        """In the compiler and in activation checkpointing, in place of any earlier wrappers."""
+        self.unwrap()
+        if self.is_compiled:
+            self._compile(batch)
+        if not self.is_compiled:  # also if it has just failed
+            self._recompute_blocks()
+        self._are_layers_wrapped = True
 
     def _warmup_pass(self, batch: Batch) -> None:
         self.forward_backward(batch, 1.0, is_last=True)
@@ -1663,7 +1831,8 @@ class ParallelModel:
         """A layer at a time: that takes the wait of one layer, and lets the all-reduce overlap the backward pass."""
         try:
             torch.compiler.reset()
-            self._wrap([self.model.module] if isinstance(self.model, _UserModel) else self.model.blocks, torch.compile)
+            layers = [self.model.module] if isinstance(self.model, _UserModel) else self.model.blocks
+            self._wrap(layers, partial(torch.compile, options=self._inductor_options(batch)))
             self._wrap([self.model.criterion], _compiled_for_any_count)
             self._recompute_blocks()
             self._warmup_pass(batch)  # a missing compiler shows only in the first forward or backward pass
@@ -1675,8 +1844,22 @@ class ParallelModel:
             self.is_compiled = False
             self.unwrap()
 
+    def _inductor_options(self, batch: Batch) -> dict[str, Any] | None:
+        """With these, the backward pass of each of our norms is one kernel. `python -m bench.roofline` shows it."""
+        if self.device.type != "cuda" or not isinstance(self.model, Transformer):
+            return None
+        itemsize = 2 if _is_all_16_bit(self.device, self.dtype) else 4
+        stream_bytes = batch.inputs.numel() * self.model.config.n_embd * itemsize
+        options = {
+            # By default RoPE's gradient is stored in float32, and read again by the norm before it.
+            "realize_reads_threshold": 16,
+            # By default a layer's two norms are fused for reading one tensor, and then neither is with its own rest.
+            "score_fusion_memory_threshold": stream_bytes * 3 // 2,
+        }
+        return {name: value for name, value in options.items() if name in torch._inductor.list_options()}
+
     def _recompute_blocks(self) -> None:
-        if self.config.activation_checkpointing:
+        if self.recomputes:
             self._wrap(self.model.blocks, lambda forward: partial(recompute, forward, use_reentrant=False))
 
     def _wrap(self, modules: Sequence[Any], wrap: Callable[[Any], Any]) -> None:
@@ -1718,13 +1901,228 @@ def _compiled_for_any_count(criterion: Any) -> Any:
     return call
 
 
-def compiling_pays(model: LanguageModel, plan: Plan, state: TrainState, device: torch.device) -> bool:
+def compiling_pays(model: LanguageModel, plan: Plan, state: TrainState, device: Device) -> bool:
     """The compiler takes about a minute and saves about a quarter of the time, so five must be left to run."""
-    if device.type == "mps" or (device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0)):
+    if device.type == "mps" or (device.type == "cuda" and _capability(device) < (7, 0)):
         return False
     flops = (plan.steps - state.step) * plan.global_tokens * model.flops_per_token(plan.seq_len)
     by_work = flops / expected_flops(device, model.describe().get("n_embd", 1024))
     return min(by_work, plan.limit_s - state.elapsed_s) > 300
+
+
+# Preflight: before step 1 on a GPU, a trial of the largest micro-batch, and a check of the fast path ==================
+_OUT_OF_MEMORY = "out of memory"
+# The paths may differ by this share, and by three times what rounding does. That is 1% in a new model's gradient, but
+# can pass 10% in a trained one's, so it is measured.
+_LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.01, 0.1
+
+
+class Preflight:
+    """Changes no weight. Until the ranks compare their outcomes, none needs another, except under `shard`."""
+
+    def __init__(self, parallel: ParallelModel, rows: Rows, workload: Workload, yet_to_allocate: float) -> None:
+        self.parallel, self.config, self.workload = parallel, parallel.config, workload
+        self.yet_to_allocate = yet_to_allocate
+        self.examples = read_rows(rows, range(16))
+
+    def run(self, plan: Plan) -> Plan:
+        """Returns the plan that fits, and leaves the layers wrapped for it."""
+        parallel, options = self.parallel, self._options(plan)
+        say(f"trial     of batch_size {plan.batch_size}" + (", after compiling" if parallel.is_compiled else ""))
+        while options:
+            plan, parallel.recomputes = options[0]
+            problems = set(all_gather_object(self._problem_with(plan, is_last=len(options) == 1))) - {""}
+            if not problems:
+                torch.cuda.empty_cache()  # The trial's blocks are of other sizes than the optimizer's state.
+                return plan
+            gc.collect()  # The failed pass may still hold its tensors.
+            if _OUT_OF_MEMORY in problems:
+                del options[0]
+                self._say_next(plan, options)
+            else:
+                warn(f"the fast path failed its check on this card, so the run takes the plain one: {min(problems)}.")
+                FAST_PATH.is_on = parallel.is_compiled = False
+        remedy = self._estimate().remedy(plan, most_bytes=min(self._free_bytes(), 0.9 * self._estimate().peak(plan)))
+        raise UserError(f"out of memory in a trial of batch_size {plan.batch_size}, {self._room()}. Give {remedy}.")
+
+    def _options(self, plan: Plan) -> list[tuple[Plan, bool]]:
+        """Plans of the same step, each with whether to recompute activations, the fastest first."""
+        if self.config.batch_size:
+            return [(plan, self.config.activation_checkpointing)]
+        plans = [plan]
+        while plans[-1].batch_size > plan.rows_per_group:
+            plans.append(plans[-1].halved(world_size()))
+        return [(plan, recomputes) for recomputes in sorted({self.parallel.recomputes, True}) for plan in plans]
+
+    def _say_next(self, failed: Plan, options: Sequence[tuple[Plan, bool]]) -> None:
+        room = self._room()
+        for plan, recomputes in options[:1]:
+            following = f"{plan.batch_size} and activation checkpointing" if recomputes else plan.batch_size
+            say(f"          {failed.batch_size} does not fit, {room}: trying {following}")
+
+    def _free_bytes(self) -> float:
+        """On the fullest card. What this process holds counts as free."""
+        return min(all_gather_object(bytes_free(self.parallel.device)))
+
+    def _room(self) -> str:
+        return f"with {self._free_bytes() / 2**30:.1f} of {gpu_bytes(self.parallel.device) / 2**30:.1f} GiB to use"
+
+    def _estimate(self) -> Estimate:
+        return Estimate(self.parallel.plain, self.parallel.config_in_effect, self.parallel.device, self.workload)
+
+    def _problem_with(self, plan: Plan, is_last: bool) -> str:
+        """Empty if there is none."""
+        # A trial that is likely to fail is not worth compiling for. Under `shard`, a failure would hang the others.
+        trusts_estimate = not is_last and (self.config.shard or plan.batch_size > plan.rows_per_group)
+        if self._estimate().peak(plan) > self._free_bytes() and trusts_estimate:
+            return _OUT_OF_MEMORY
+        own_objective = self.parallel.module.objective
+        if self.workload.trial_objective:
+            self.parallel.module.objective = partial(self.workload.trial_objective, self.parallel.model)
+        try:
+            rows = _full_rows(self.examples, plan)
+            self._try_memory(plan, rows, is_last)
+            return self._check_fast_path(rows) if FAST_PATH.is_on else ""
+        except Exception as error:
+            if is_out_of_memory(error) and not self.config.shard:
+                return _OUT_OF_MEMORY
+            if is_out_of_memory(error) or isinstance(error, UserError) or not FAST_PATH.is_on:
+                raise
+            return first_line(error)
+        finally:
+            self.parallel.module.objective = own_objective
+            self.parallel.model.zero_grad()
+
+    def _try_memory(self, plan: Plan, rows: Sequence[Row], is_last: bool) -> None:
+        """One pass, beside all that a later step will hold. In the worst case, no two documents begin alike."""
+        rng = np.random.default_rng(0)
+        batch = Batch.of([Row(rng.permutation(row.inputs), row.inputs, row.positions) for row in rows])
+        self.parallel.wrap_layers(batch)
+        ballast = 0.0
+        if not self.config.shard:
+            trained = _trained_weights(self.parallel.model).values()
+            for weight in trained if plan.grad_accum_steps > 1 else ():
+                weight.grad = torch.zeros_like(weight)
+            buckets = sum(weight.nbytes for weight in trained) if _is_distributed() else 0
+            fragments = 0 if is_last else 0.03 * bytes_free(self.parallel.device)
+            ballast = self.yet_to_allocate + buckets + fragments
+        _held = torch.empty(int(ballast), dtype=torch.uint8, device=self.parallel.device)
+        self.parallel.forward_backward(batch, 1.0, is_last=True)
+
+    def _check_fast_path(self, rows: Sequence[Row]) -> str:
+        model, device = self.parallel.model, self.parallel.device
+        with zeros_randomised(model, std=0.02), torch.enable_grad(), ExitStack() as undo:
+            for module, name, rate in disable_dropout(model):
+                undo.callback(setattr, module, name, rate)
+            random_state = torch.cuda.get_rng_state(device)
+            fast = self._loss_and_gradients([rows])
+            if not torch.equal(random_state, torch.cuda.get_rng_state(device)):
+                return _unchecked("this model draws random numbers")
+            try:
+                plain, rounded_otherwise = self._twice_by_the_plain_path(rows)
+            except torch.OutOfMemoryError:  # A long row's dense mask is large.
+                if self.config.shard:
+                    raise
+                return _unchecked("the plain one needs more memory than there is")
+        if not all(values.isfinite().all() for values in plain.values()):
+            return _unchecked("the plain one's gradient is not finite")
+        return _disagreement(_relative_errors(fast, plain), _relative_errors(rounded_otherwise, plain))
+
+    def _twice_by_the_plain_path(self, rows: Sequence[Row]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The second time with other rounding."""
+        parallel, size = self.parallel, math.ceil(len(rows) / 4)
+        quarters = [rows[start : start + size] for start in range(0, len(rows), size)]  # It keeps more of each row.
+        with ExitStack() as undo:
+            if parallel.is_compiled:
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.callback(setattr, FAST_PATH, "is_on", True)
+            FAST_PATH.is_on = False
+            first = self._loss_and_gradients(quarters)
+            for table in (module for module in parallel.model.modules() if isinstance(module, nn.Embedding)):
+                undo.enter_context(table.register_forward_hook(partial(_round_otherwise, parallel.dtype)))
+            return first, self._loss_and_gradients(quarters)
+
+    def _loss_and_gradients(self, micro_batches: Sequence[Sequence[Row]]) -> dict[str, Tensor]:
+        """The mean "loss", and for each kind of weight a projection of its gradients, which takes little memory."""
+        model, batches = self.parallel.model, list(map(Batch.of, micro_batches))
+        n_targets = max(1, sum(len(batch.target_index) for batch in batches))
+        model.zero_grad()
+        scale = 2**10 / n_targets  # This suits float16.
+        losses = [self.parallel.forward_backward(batch, scale, is_last=True).total.detach() for batch in batches]
+        by_kind = defaultdict(list, loss=[torch.stack(losses).sum(0, keepdim=True) / n_targets])
+        for name, weight in model.named_parameters():
+            if weight.grad is not None and not name.endswith("bias"):  # That of the keys has no gradient but rounding.
+                grad = to_local(weight.grad)
+                if grad.ndim > 1:
+                    grad = grad @ _noise(8 * grad.size(-1), grad).view(-1, 8)
+                by_kind[re.sub(r"\.\d+\.", ".*.", name)].append(grad.flatten())
+        return {kind: torch.cat(values) for kind, values in by_kind.items()}
+
+
+def _unchecked(reason: str) -> str:
+    warn(f"the fast path goes unchecked, as {reason}.")
+    return ""
+
+
+def _full_rows(examples: Sequence[Row], plan: Plan) -> list[Row]:
+    """A micro-batch of their documents, with no padding. Each token is the target of the one before."""
+    documents = []
+    for row in examples:
+        starts = [] if row.positions is None else np.flatnonzero(row.positions == 0)
+        documents += [ids for ids in np.split(np.asarray(row.inputs, np.int64), starts) if len(ids) > 1]
+    supply = cycle(documents or [np.asarray(examples[0].inputs, np.int64)])
+    is_packed = any(row.positions is not None for row in examples)
+    rows = []
+    for _ in range(plan.batch_size):
+        chosen = [next(supply)]
+        while sum(map(len, chosen)) < plan.seq_len:
+            chosen.append(next(supply))
+        ids = np.concatenate(chosen)[: plan.seq_len]
+        positions = np.concatenate([np.arange(len(document)) for document in chosen])[: plan.seq_len]
+        rows.append(Row(ids, np.roll(ids, -1), positions if is_packed else None))
+    return rows
+
+
+def _noise(size: int, like: Tensor) -> Tensor:
+    """The same numbers between -1 and 1 in every call."""
+    return torch.arange(size, device=like.device).double().square().sin().to(like.dtype)
+
+
+def _round_otherwise(dtype: torch.dtype, _table: nn.Module, _inputs: Any, embeddings: Tensor) -> Tensor:
+    """Moves them by one rounding, after which all that follows rounds otherwise too, as in another kernel."""
+    return embeddings * (1 + torch.finfo(dtype).eps * _noise(embeddings.size(-1), embeddings))
+
+
+def _relative_errors(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
+    norms = {kind: values.norm().item() for kind, values in expected.items()}
+    least = 1e-3 * max((norm for kind, norm in norms.items() if kind != "loss"), default=0)  # Less is mostly rounding.
+    errors = {}
+    for kind, values in expected.items():
+        difference = (got.get(kind, 0) - values).norm().nan_to_num(math.inf, math.inf).item()
+        errors[kind] = difference / max(norms[kind], 1.0 if kind == "loss" else least, 1e-30)
+    return errors
+
+
+def _disagreement(errors: Mapping[str, float], by_rounding: Mapping[str, float]) -> str:
+    """The worst of the errors that rounding does not explain, in words. Empty if there is none."""
+    if errors["loss"] > _LOSS_TOLERANCE + 3 * by_rounding["loss"]:
+        return f"its loss is off by {errors['loss']:.1%}"
+    excess = {kind: error - _GRADIENT_TOLERANCE - 3 * by_rounding[kind] for kind, error in errors.items()}
+    worst = max(excess, key=excess.__getitem__)
+    return f"its gradient of {worst} is off by {errors[worst]:.0%}" if excess[worst] > 0 else ""
+
+
+def disable_dropout(model: nn.Module) -> list[tuple[nn.Module, str, float]]:
+    """Sets every rate that it can find to 0, and returns what they were."""
+    rates = []
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = "drop" in name or (name == "p" and isinstance(module, nn.Dropout))
+            if is_rate and isinstance(value, float) and value:
+                rates.append((module, name, value))
+    for module, name, _ in rates:
+        setattr(module, name, 0.0)
+    return rates
 
 
 # Checkpoints: when a run saves, and what ==============================================================================
@@ -1845,7 +2243,7 @@ class Checkpointer:
 
         def write() -> None:
             with write_atomically(path, keep_old_as=keep_old_as) as file:
-                torch.save(saved, file)
+                _save_for_any_machine(saved, file)
 
         self.writer.write(self.state.step, write, wait=wait)
 
@@ -2099,6 +2497,8 @@ class RunFolder:
         base = Path(self.config.base).resolve()
         if self.config.base and (base == self.path.resolve() or (self._holds(base) and _RUN_FILES.match(base.name))):
             raise UserError(f"--base lies in --out={self.path}, where it could be replaced: give another --out.")
+        if _displaces_demo(self.config):
+            return
         if not self._holds(self.resumed_from):
             for path in sorted([*self.path.glob("*.pt"), *self.path.glob("step-*/")]):
                 if _is_foreign(path):
@@ -2140,6 +2540,8 @@ class RunFolder:
     def prepare(self) -> None:
         """Clears litter and what `overwrite` gives up, and takes over the files of a run that is kept elsewhere."""
         last, source = self.path / "last.pt", self.resumed_from
+        if _displaces_demo(self.config):
+            self._move_demo_aside()
         gives_up = self.config.overwrite and not self._holds(source)
         for path in sorted(self.path.iterdir()):
             is_ours = _RUN_FILES.fullmatch(path.name) and gives_up and (path.is_symlink() or not _is_foreign(path))
@@ -2156,6 +2558,19 @@ class RunFolder:
             self._copy_in(source, last.name)
         elif source and source.name == "previous.pt":
             source.replace(last)  # or the next save would keep the damaged file, and drop this one
+
+    def _move_demo_aside(self) -> None:
+        """settings.json goes last, so a move that is cut short leaves a folder that is still known as a demo's."""
+        aside, number = self.path / "demo", 1
+        while aside.exists():
+            number += 1
+            aside = self.path / f"demo-{number}"
+        files = [path for path in self.path.iterdir() if _RUN_OUTPUT.fullmatch(path.name)]
+        with _writing(aside):
+            aside.mkdir()
+            for path in sorted(files, key=lambda path: path.name == "settings.json"):
+                path.rename(aside / path.name)
+        say(f"demo      the one that was in {self.path} is now in {aside}")
 
     def _holds(self, path: Path | None) -> bool:
         return path is not None and path.resolve().parent == self.path.resolve()
@@ -2175,7 +2590,18 @@ def named_saves(config: TrainConfig | Settings) -> list[Path]:
     given = (saves_in(named) if named.is_dir() else [named]) if config.resume_from else []
     if config.resume_from and not any(path.is_file() for path in given):
         raise UserError(f"--resume_from: there is no last.pt at {named}: give the folder of a run that has saved.")
-    return given if config.overwrite else saves_in(Path(config.out)) or given
+    return given if config.overwrite or _displaces_demo(config) else saves_in(Path(config.out)) or given
+
+
+def holds_demo(folder: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        return loads((folder / "settings.json").read_bytes()).get("demo") is True
+    return False
+
+
+def _displaces_demo(config: TrainConfig | Settings) -> bool:
+    """A demo never stands in the way of a run on real data."""
+    return not getattr(config, "demo", False) and holds_demo(Path(config.out))
 
 
 def kaggle_saves(config: TrainConfig | Settings) -> list[Path]:
@@ -2337,8 +2763,9 @@ class Timer:
         self.state, self.clock, self._pause_s = state, clock, 0.0
         self._started_at = self.step_started_at = self.step_ended_at = clock()
 
-    def start(self) -> None:
-        self._started_at, self._pause_s = self.clock() - self.state.elapsed_s, self.state.pause_s
+    def start(self, seconds_ago: float = 0.0) -> None:
+        self._started_at = self.clock() - self.state.elapsed_s - seconds_ago
+        self._pause_s = self.state.pause_s
 
     @property
     def elapsed_s(self) -> float:
@@ -2547,17 +2974,8 @@ def _show_samples(run: Run, tokenizer: Tokenizer, prompts: Sequence[str], max_ne
         run.say(f"sample at step {run.step}:\n  | " + text.replace("\n", "\n  | "))
 
 
-def _print_summary(run: Run, memory: str) -> None:
-    model, plan, config = run.model, run.plan, run.config
-    limits = [f"{plan.limit_s / 60:g} min"] if plan.limit_s < math.inf else []
-    if plan.steps < math.inf:
-        rows = min(plan.row_limit, run.state.rows + (plan.steps - run.step) * plan.step_rows)
-        limits.append(f"{plan.steps:,} steps, {rows * plan.seq_len:,} tokens, {rows / plan.epoch_rows:.2f} epochs")
-    described, sizes = model.describe(), ("vocab_size", "n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
-    shape = ", ".join(f"{name} {described[name]}" for name in sizes if name in described)
-    n_lora = sum(weight.numel() for weight in _trained_weights(model).values()) if model._frozen else 0
-    lora = f"; frozen, with {n_lora:,} more in LoRA" if n_lora else ""
-    compiled, sharded = ", compiled" if run.parallel.is_compiled else "", ", sharded" if config.shard else ""
+def _print_summary(run: Run) -> None:
+    plan, config = run.plan, run.config
     at_most = "at most " if config.warmup_steps is None and plan.limit_s < math.inf else ""
     group_lrs = [f"{group} {config.lr * multiple:.3g}" for group, multiple in run.optimizer.lr_multiples.items()]
     schedule = f"{config.schedule}, {at_most}{run.schedule.warmup_steps} warm-up steps"
@@ -2565,12 +2983,7 @@ def _print_summary(run: Run, memory: str) -> None:
         schedule = f"cooling down from {run.state.lr:.3g} to {min(run.state.lr, run.schedule.min_lr):.3g}"
     resuming = f", resuming at step {run.step} from {run.checkpointer.folder.resumed_from}" if run.step else ""
     say(
-        f"model     {count_parameters(model) - n_lora:,} parameters: {shape}{lora}\n"
-        f"machine   {world_size()} x {device_name(run.device)}; {config.dtype}{compiled}{sharded}\n"
-        f"memory    {memory}\n"
-        f"step      {plan.global_tokens:,} tokens in rows of {plan.seq_len}: batch_size "
-        f"{plan.batch_size} x grad_accum_steps {plan.grad_accum_steps} x {world_size()} ranks\n"
-        f"budget    {' or '.join(limits)}; an epoch is {plan.epoch_rows:,} rows\n"
+        f"{run.estimate.summary(plan, run.state)}\n"
         f"optimizer {run.optimizer.name}, {schedule}; lr {config.lr:g}: {', '.join(group_lrs)}\n"
         f"out       {run.config.out}{resuming}"
     )
@@ -2634,10 +3047,15 @@ class _LoRA(nn.Module):
         return change.T if self.is_transposed else change
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Conv1D is GPT-2's linear layer. A subclass that we do not know may compute anything."""
+    return type(module) in (_Linear, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
 def add_lora(model: LanguageModel, lora_rank: int, alpha: float, frozen_dtype: torch.dtype) -> None:
     """Frozen matrices are rounded to `frozen_dtype`. Their exact values stay on the host, for checkpoints."""
     inside = dict.fromkeys(module for block in model.blocks for module in block.modules())
-    linears: list[Any] = [m for m in inside if type(m) in (_Linear, nn.Linear) or type(m).__name__ == "Conv1D"]
+    linears: list[Any] = list(filter(is_linear, inside))
     if not linears:
         raise UserError("--lora_rank finds no linear layers in this model's blocks: leave it out.")
     for weight in model.parameters():
@@ -2656,6 +3074,7 @@ class _UserModel(LanguageModel):
     """Adapts a module whose `forward(idx, targets=None)` returns `(logits, mean loss)`."""
 
     architecture = "model.py"
+    holds_all_logits = True
 
     def __init__(self, module: nn.Module, config: Mapping[str, Any], code_digest: str) -> None:
         super().__init__()
@@ -2822,6 +3241,20 @@ def host_weights(model: LanguageModel, dtype: torch.dtype = torch.float32) -> di
     weights = {name: weight for name, weight in weights.items() if not (model._frozen and weight.requires_grad)}
     copies = {weight: on_host(weight) for weight in set(weights.values())}
     return {name: copies[weight] for name, weight in weights.items()}
+
+
+def _save_for_any_machine(saved: Mapping[str, Any], file: IO[bytes]) -> None:
+    """As `torch.save`, but all tensors load on the CPU. To move them there first, the host would have to hold all."""
+    _saving.location = "cpu"
+    try:
+        torch.save(saved, file)
+    finally:
+        _saving.location = None
+
+
+# torch asks these functions in turn where a storage lives, the lowest number first. No two may have the same number.
+_saving = threading.local()
+torch.serialization.register_package(-id(_saving), lambda _: getattr(_saving, "location", None), lambda *_: None)
 
 
 class _ForeignFile(UserError):
@@ -3008,10 +3441,14 @@ class Sampler:
 
     def _probs(self, logits: Tensor) -> Tensor:
         """Not normalised. For `top_p`, the logits must come sorted, the highest first."""
-        probs = ((logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)).softmax(-1)
+        if self.temperature != 1:
+            logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
+        probs = logits.softmax(-1)
         if self.top_p < 1:
             probs = probs * (probs.cumsum(-1) - probs <= self.top_p)
-        return probs * (probs >= self.min_p * probs.amax(-1, keepdim=True))
+        if self.min_p:
+            probs = probs * (probs >= self.min_p * probs.amax(-1, keepdim=True))
+        return probs
 
     def _choose(self, logits: Tensor, history: Sequence[Sequence[int]], generator: torch.Generator) -> Tensor:
         if self.repetition_penalty != 1:
@@ -3121,7 +3558,7 @@ def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device, pool: Any =
     """Records the step's kernels, which then take one launch, and read and write the same memory each time."""
     if device.type != "cuda" or (torch.is_autocast_enabled() and torch.is_autocast_cache_enabled()):
         return step  # autocast's cached copies of the weights would be freed under a graph
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         step()  # libraries set themselves up in a first call, which cannot be recorded
@@ -3133,6 +3570,12 @@ def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device, pool: Any =
         return output.clone()
 
     return replay
+
+
+@lru_cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One serves all captures: cuBLAS keeps a workspace for each stream, and the allocator a cache."""
+    return torch.cuda.Stream(device)
 
 
 # Files: finding them, reading stretches of tokens, and writing safely =================================================
@@ -3371,10 +3814,80 @@ def discard(path: Path) -> None:
 
 
 # Devices ==============================================================================================================
-_PEAK_TFLOPS = {
-    "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
-    "L40S": 362, "A100": 312, "RTX 5090": 210, "RTX 4090": 165, "V100": 125, "L4": 121, "RTX 3090": 71, "T4": 65,
-}  # fmt: skip
+class _Card(NamedTuple):
+    tflops: int  # the maker's figure for dense 16-bit matmuls
+    gib: float
+    capability: tuple[int, int]
+
+
+# A device is taken for the first of these that its name holds.
+_CARDS = {
+    "B200": _Card(2250, 178.0, (10, 0)),
+    "H100 PCIe": _Card(756, 79.2, (9, 0)),
+    "H100 NVL": _Card(835, 93.0, (9, 0)),
+    "H200 NVL": _Card(835, 139.0, (9, 0)),
+    "H100": _Card(989, 79.2, (9, 0)),
+    "H200": _Card(989, 139.0, (9, 0)),
+    "GH200": _Card(989, 94.0, (9, 0)),
+    "L40S": _Card(362, 44.0, (8, 9)),
+    "A100": _Card(312, 79.2, (8, 0)),
+    "A100 40GB": _Card(312, 39.0, (8, 0)),
+    "RTX 5090": _Card(210, 31.0, (12, 0)),
+    "RTX 4090": _Card(165, 23.5, (8, 9)),
+    "V100": _Card(125, 15.7, (7, 0)),
+    "L4": _Card(121, 22.0, (8, 9)),
+    "RTX 3090": _Card(71, 23.5, (8, 6)),
+    "T4": _Card(65, 14.7, (7, 5)),
+}
+
+
+@dataclass(frozen=True)
+class CardsElsewhere:
+    """Stands for the device in a dry run that plans for another machine."""
+
+    name: str
+    count: int
+    type = "cuda"
+
+    @classmethod
+    def named(cls, text: str) -> CardsElsewhere:
+        """As in 8xH100, or T4 for one."""
+
+        def bare(name: str) -> str:
+            return re.sub(r"[\W_]|nvidia|rtx", "", name.lower())
+
+        count, name = re.findall(r"(?:\s*(\d{1,5})\s*[xX×])?(.*)", text)[0]
+        known = [card for card in _CARDS if bare(card) == bare(name)]
+        if not known or int(count or 1) == 0:
+            cards = ", ".join(sorted(card.replace(" ", "-") for card in _CARDS))
+            raise UserError(f"--plan_for={text} is not a number of known cards, as in 8xH100. The cards are {cards}.")
+        return cls(known[0], int(count or 1))
+
+
+Device = torch.device | CardsElsewhere
+
+
+def planned_device(settings: Settings) -> Device:
+    """The run's own, unless a dry run plans for cards that are elsewhere."""
+    if getattr(settings, "plan_for", ""):
+        return CardsElsewhere.named(settings.plan_for)
+    if getattr(settings, "dry_run", False) and settings.device.startswith("cuda") and not torch.cuda.is_available():
+        return CardsElsewhere("H100", world_size())
+    return pick_device(settings.device)
+
+
+def planned_ranks(settings: Settings) -> int:
+    return count_ranks(planned_device(settings)) if getattr(settings, "plan_for", "") else world_size()
+
+
+def count_ranks(device: Device) -> int:
+    return device.count if isinstance(device, CardsElsewhere) else world_size()
+
+
+def _capability(device: Device) -> tuple[int, int]:
+    if isinstance(device, CardsElsewhere):
+        return _CARDS[device.name].capability
+    return torch.cuda.get_device_capability(device)
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -3395,10 +3908,10 @@ def pick_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+def pick_dtype(name: str, device: Device) -> torch.dtype:
     """The fastest dtype that the hardware really has, unless `name` gives one."""
     # Not is_bf16_supported(): it counts emulation, and so says yes on a T4.
-    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    old_card = device.type == "cuda" and _capability(device) < (8, 0)
     if name == "bfloat16" and old_card:
         raise UserError("this GPU has no bfloat16: leave out --dtype, or give --dtype=float16.")
     if name != "auto":
@@ -3443,24 +3956,28 @@ def _keep_freed_memory() -> None:
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
-def device_name(device: torch.device) -> str:
+def device_name(device: Device) -> str:
+    if isinstance(device, CardsElsewhere):
+        return device.name
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else "MPS"
 
 
-def peak_flops(device: torch.device) -> float:
+def peak_flops(device: Device) -> float:
     """The maker's figure for dense 16-bit matmuls, which MFU is a share of; 0 if unknown."""
     name = device_name(device)
-    return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name)), 0.0)
+    return next((card.tflops * 1e12 for known, card in _CARDS.items() if re.search(rf"\b{known}\b", name)), 0.0)
 
 
-def expected_flops(device: torch.device, width: int) -> float:
+def expected_flops(device: Device, width: int) -> float:
     """Roughly the FLOP/s of training on all ranks. It is not measured, so that the same command plans the same run."""
     if device.type != "cuda":
         return world_size() * (1.5e12 if device.type == "mps" else 3e10 * torch.get_num_threads())
-    peak = peak_flops(device) or 1e12 * torch.cuda.get_device_properties(device).multi_processor_count
-    return world_size() * peak * min(0.4, width / 2000)  # a narrow model waits for memory
+    peak = (
+        peak_flops(device) or 1e12 * torch.cuda.get_device_properties(cast(torch.device, device)).multi_processor_count
+    )
+    return count_ranks(device) * peak * min(0.4, width / 2000)  # a narrow model waits for memory
 
 
 # Ranks: what the processes of one run tell each other =================================================================
@@ -3616,25 +4133,171 @@ def _shard_like(weight: Any, whole: Tensor) -> Tensor:
     return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
-# Memory: an estimate, which chooses the default micro-batch and warns before step 1 ===================================
-def bytes_needed(model: LanguageModel, config: TrainConfig, device: torch.device) -> tuple[float, float]:
-    """What each process holds in any case, and for each row of a micro-batch."""
-    n_weights, is_16_bit = count_parameters(model), config.dtype != "float32"
-    widths = [sum(sum(w.shape) for w in block.parameters() if w.ndim == 2) for block in model.blocks] or [1]
-    if config.lora_rank:
-        held: float = (2 if is_16_bit and device.type != "cpu" else 4) * n_weights + 16 * config.lora_rank * sum(widths)
-    elif config.shard:  # its part of what follows, and the whole weights while it evaluates
-        held = (16 / world_size() + 4) * n_weights
-    else:  # weights, gradients and two moments; autocast's copy; DDP's buckets
-        held = (16 + (2 if is_16_bit else 0) + (4 if world_size() > 1 else 0)) * n_weights
-    per_token = 5 * (max(widths) + sum(widths) / 16 if config.activation_checkpointing else sum(widths))
-    if isinstance(model, _UserModel):
-        per_token += 12 * model.vocab_size  # it holds all its logits
-    overhead = 3 * 2**28 if device.type == "cpu" else 2**31  # torch itself, and the loss's chunk
-    return held + overhead, per_token * config.seq_len
+# Estimates: memory and time from the shapes alone. `python -m bench.roofline` compares the memory with a trace. =======
+def matrix_widths(model: LanguageModel) -> int:
+    """The inputs and outputs of all the matrices in the layers, LoRA's aside, added up."""
+    return sum(sum(weight.shape) for weight in _layer_matrices(model))
 
 
-def bytes_available(device: torch.device, max_vram_gib: float | None = None) -> float:
+def _layer_matrices(model: LanguageModel) -> list[Tensor]:
+    named = (pair for block in model.blocks for pair in block.named_parameters())
+    return [weight for name, weight in named if weight.ndim == 2 and ".lora." not in name]
+
+
+class Estimate:
+    """It is the same before and after LoRA is added to the model."""
+
+    def __init__(self, model: LanguageModel, config: TrainConfig, device: Device, workload: Workload) -> None:
+        self.model, self.config, self.device, self.workload = model, config, device, workload
+        self.n_weights = sum(weight.numel() for weight in model._frozen or model.parameters())
+        self.n_lora = (config.lora_rank or 0) * matrix_widths(model)
+        self.available = bytes_available(device, config.max_vram_gib)
+        self._n_trained = self.n_lora or self.n_weights
+        self._share = 1 / count_ranks(device) if config.shard else 1  # of the weights and their state, on each rank
+        self._matrices = _layer_matrices(model)
+
+    def changed(self, **changes: Any) -> Estimate:
+        return Estimate(self.model, replace(self.config, **changes), self.device, self.workload)
+
+    def peak(self, plan: Plan) -> float:
+        """The most bytes that each process holds."""
+        return self.peak_at(plan.batch_size, accumulates=plan.grad_accum_steps > 1)
+
+    def fits(self, plan: Plan) -> bool:
+        return self.peak(plan) <= self.available
+
+    def peak_at(self, batch_size: int, accumulates: bool = True) -> float:
+        n_tokens, held = batch_size * self.config.seq_len, self._held()
+        grads = 4 * self._n_trained * self._share
+        phases = [
+            self._in_a_pass(n_tokens) + (grads if accumulates else 0),
+            self._in_the_update() + grads,
+            self._in_evaluation(n_tokens),
+            min(self.workload.sampling_bytes, (self.available - held) / 2),
+        ]
+        torch_itself = 3 * 2**28 if self.device.type == "cpu" else 0
+        return 1.03 * (held + max(phases)) + torch_itself
+
+    def rows_that_fit(self) -> int:
+        """A tenth of a GPU is left for its driver, NCCL and fragments. A CPU gains nothing past its caches."""
+        if self.device.type == "cpu":
+            return max(1, 2048 // self.config.seq_len)
+        sizes = range(1, 2**16 // self.config.seq_len + 1)
+        return max(1, bisect_right(sizes, 0.9 * self.available, key=self.peak_at))
+
+    def _held(self) -> float:
+        """The weights, the optimizer's state, DDP's buckets, and what the recipe keeps."""
+        n_by_muon = 0
+        if self.config.optimizer == "muon":  # It has one moment, and AdamW two.
+            n_by_muon = self.n_lora or sum(weight.numel() for weight in self._matrices)
+        trained = (12 * self._n_trained - 4 * n_by_muon) * self._share
+        is_frozen_16_bit = self.config.dtype != "float32" and self.device.type != "cpu"
+        frozen = (2 if is_frozen_16_bit else 4) * self.n_weights if self.n_lora else 0
+        buckets = 4 * self._n_trained if count_ranks(self.device) > 1 and not self.config.shard else 0
+        return trained + frozen + buckets + self.workload.held_bytes
+
+    def _in_a_pass(self, n_tokens: int) -> float:
+        n_layers = max(1, len(self.model.blocks))
+        layer = self.model.activation_bytes(self.config, self.device) / n_layers  # of one token
+        if self.config.activation_checkpointing:
+            is_16_bit = _is_all_16_bit(self.device, getattr(torch, self.config.dtype))
+            stream_itemsize = 2 if is_16_bit and isinstance(self.model, Transformer) else 4
+            activations = stream_itemsize * self._width * n_layers + 1.25 * layer
+        else:
+            activations = (n_layers + 0.5) * layer  # The backward pass needs room to begin.
+        logit_bytes = {"bfloat16": 4, "float16": 6, "float32": 8}[self.config.dtype] + (2 if self._is_padded else 0)
+        logits = self._logits(n_tokens, max(logit_bytes, self.workload.logit_bytes))
+        head_grad = 0 if self.n_lora else 4 * self._width * self.model.vocab_size
+        return n_tokens * activations + self._weight_copies() + head_grad + max(logits, head_grad)
+
+    def _in_the_update(self) -> float:
+        """Muon works on stacks of the matrices of one shape. Before that, a tied embedding has two more gradients."""
+        sizes = Counter[torch.Size]()
+        for weight in self._matrices if self.config.optimizer == "muon" and not self.n_lora else ():
+            sizes[weight.shape] += weight.numel()
+        embedding_grads = 0 if self.n_lora else 8 * self._width * self.model.vocab_size
+        return max(12 * max(sizes.values(), default=0), embedding_grads)
+
+    def _in_evaluation(self, n_tokens: int) -> float:
+        gathered = 4 * self.n_weights if self.config.shard else 0
+        return gathered + self._weight_copies() + self._logits(n_tokens, 10) + 32 * self._width * n_tokens
+
+    def _weight_copies(self) -> float:
+        """Autocast's. FSDP gathers the embeddings and two layers instead, and reduces their gradients."""
+        n_in_layers = sum(weight.numel() for weight in self._matrices)
+        if self.config.shard:
+            return 8 * (self.n_weights - n_in_layers + 2 * n_in_layers / max(1, len(self.model.blocks)))
+        if self.config.dtype == "float32":
+            return 0
+        return 2 * (self.n_lora or n_in_layers + self._width * self.model.vocab_size)
+
+    def _logits(self, n_tokens: int, bytes_each: float) -> float:
+        vocab_size = self.model.vocab_size
+        if self.model.holds_all_logits:
+            return n_tokens * vocab_size * max(12, bytes_each)
+        return min(n_tokens, _chunk_size(vocab_size, self.device.type)) * vocab_size * bytes_each
+
+    @property
+    def _is_padded(self) -> bool:
+        return self.model.vocab_size % 8 > 0
+
+    @cached_property
+    def _width(self) -> int:
+        return 1024 if self.model.head is None else self.model.head.size(1)
+
+    def remedy(self, plan: Plan, most_bytes: float) -> str:
+        """The mildest flags with which the run takes no more than that."""
+        for flags in _memory_savers(self.config, plan, count_ranks(self.device)):
+            if self.changed(**flags).peak_at(flags.get("batch_size", plan.batch_size)) <= most_bytes:
+                return " ".join(f"--{name}={value}".lower() for name, value in flags.items())
+        return "a smaller model" if self.n_lora else "--shard over more GPUs, or a smaller model"
+
+    def warn_if_too_large(self, plan: Plan) -> None:
+        if not self.fits(plan):
+            remedy = self.remedy(plan, self.available)
+            warn(f"this run may not fit in memory: it needs {self._memory(plan)}. Give {remedy}.")
+
+    def summary(self, plan: Plan, state: TrainState) -> str:
+        config, n_ranks = self.config, count_ranks(self.device)
+        described, sizes = self.model.describe(), ("vocab_size", "n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
+        shape = ", ".join(f"{name} {described[name]}" for name in sizes if name in described)
+        lora = f"; frozen, with {self.n_lora:,} more in LoRA" if self.n_lora else ""
+        machine = f"{n_ranks} x {device_name(self.device)}"
+        if isinstance(self.device, CardsElsewhere):
+            machine += " elsewhere (--plan_for names the cards)"
+        modes = {"compiled": config.compile, "sharded": config.shard}
+        modes["activation checkpointing"] = config.activation_checkpointing
+        limits = [f"{plan.limit_s / 60:g} min"] if plan.limit_s < math.inf else []
+        if plan.steps < math.inf:
+            rows = min(plan.row_limit, state.rows + (plan.steps - state.step) * plan.step_rows)
+            limits.append(f"{plan.steps:,} steps, {rows * plan.seq_len:,} tokens, {rows / plan.epoch_rows:.2f} epochs")
+        return (
+            f"model     {self.n_weights:,} parameters: {shape}{lora}\n"
+            f"machine   {machine}; {', '.join([config.dtype, *filter(modes.get, modes)])}\n"
+            f"memory    {self._memory(plan)}\n"
+            f"step      {plan.global_tokens:,} tokens in rows of {plan.seq_len}: batch_size "
+            f"{plan.batch_size} x grad_accum_steps {plan.grad_accum_steps} x {n_ranks} ranks\n"
+            f"budget    {' or '.join(limits)}; an epoch is {plan.epoch_rows:,} rows\n"
+            f"time      {self._time(plan, state)}"
+        )
+
+    def _memory(self, plan: Plan) -> str:
+        return f"about {self.peak(plan) / 2**30:.1f} GiB for each process, of {self.available / 2**30:.1f}"
+
+    def _time(self, plan: Plan, state: TrainState) -> str:
+        flops = self.model.flops_per_token(plan.seq_len)
+        if self.n_lora and not self.model._frozen:
+            flops -= 2 * self.n_weights  # Frozen weights need no gradient.
+        flops_per_step = plan.global_tokens * (flops + self.workload.flops_per_token)
+        step_s = max(flops_per_step / expected_flops(self.device, self._width), 1e-9)
+        seconds = max(0, min((plan.steps - state.step) * step_s, plan.limit_s - state.elapsed_s))
+        duration = f"{seconds / 3600:,.1f} hours" if seconds > 7200 else f"{seconds / 60:.1f} min"
+        if self.device.type == "cuda" and count_ranks(self.device) > 1:
+            duration += f" ({count_ranks(self.device) * seconds / 3600:,.1f} GPU-hours)"
+        return f"about {duration} for {seconds / step_s:,.0f} steps: an estimate, from the kind of device alone"
+
+
+def bytes_available(device: Device, max_vram_gib: float | None = None) -> float:
     if device.type != "cpu":
         return min(gpu_bytes(device), (max_vram_gib or math.inf) * 2**30)
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
@@ -3643,7 +4306,22 @@ def bytes_available(device: torch.device, max_vram_gib: float | None = None) -> 
     return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def gpu_bytes(device: torch.device) -> int:
+def bytes_free(device: torch.device) -> float:
+    """What this process may hold on a CUDA card, given what others hold and `max_vram_gib`."""
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def _bytes_held_beside(model: LanguageModel, device: torch.device) -> float:
+    if device.type != "cuda" or not torch.cuda.memory_allocated(device):
+        return 0
+    gc.collect()  # A notebook's last run may be waiting for it.
+    return torch.cuda.memory_allocated(device) - sum(weight.nbytes for weight in model.parameters() if weight.is_cuda)
+
+
+def gpu_bytes(device: Device) -> float:
+    if isinstance(device, CardsElsewhere):
+        return _CARDS[device.name].gib * 2**30
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return torch.cuda.get_device_properties(device).total_memory
@@ -3661,40 +4339,13 @@ def _peak_gib(device: torch.device) -> float | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def rows_that_fit(model: LanguageModel, config: TrainConfig, device: torch.device) -> int:
-    """A cautious `batch_size`. A CPU gains nothing from more tokens than its caches hold."""
-    if device.type == "cpu":
-        return max(1, 2048 // config.seq_len)
-    held, per_row = bytes_needed(model, config, device)
-    room = 0.8 * bytes_available(device, config.max_vram_gib) - held - torch.cuda.memory_allocated()  # a teacher's
-    return max(1, int(min(room / per_row, 65536 / config.seq_len)))
-
-
-def estimate_memory(model: LanguageModel, config: TrainConfig, plan: Plan, device: torch.device) -> str:
-    """For the summary. If the run will not fit, it warns at once, and names the least change with which it would."""
-    available = bytes_available(device, config.max_vram_gib)
-
-    def needed(batch_size: int = plan.batch_size, **changes: Any) -> float:
-        held, per_row = bytes_needed(model, replace(config, **changes), device)
-        return held + batch_size * per_row
-
-    estimate = f"about {needed() / 2**30:.1f} GiB for each process, of {available / 2**30:.1f}"
-    if needed() > available:
-        fitting = [flags for flags in _memory_savers(config, plan) if needed(**flags) <= available]
-        advice = "a smaller model" if config.lora_rank else "--shard over more GPUs, or a smaller model"
-        if fitting:
-            advice = " ".join(f"--{name}={value}".lower() for name, value in fitting[0].items())
-        warn(f"this run may not fit in memory: it needs {estimate}. Give {advice}.")
-    return estimate
-
-
-def _memory_savers(config: TrainConfig, plan: Plan) -> list[dict[str, Any]]:
+def _memory_savers(config: TrainConfig, plan: Plan, n_ranks: int) -> list[dict[str, Any]]:
     """Sets of flags, from the mildest: halved micro-batches, activation checkpointing, then each with shard or LoRA."""
     n_groups, smallest = plan.batch_size // plan.rows_per_group, plan.rows_per_group
     mild = [{}, *({"batch_size": smallest * (n_groups // 2**n)} for n in range(1, n_groups.bit_length()))]
     mild.append({"batch_size": smallest, "activation_checkpointing": True})
-    savers = list(mild)
-    if world_size() > 1:
+    savers = mild[1:]
+    if n_ranks > 1:
         savers += [{"shard": True} | flags for flags in mild]
     if config.lora_rank == 0 and not config.shard:
         savers += [{"lora_rank": 16} | flags for flags in mild]
@@ -3758,7 +4409,8 @@ def _explain_failures() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
+    phrases = "out of memory|can't allocate memory|STATUS_ALLOC_FAILED"  # The last is cuBLAS's and cuDNN's.
+    return isinstance(error, MemoryError) or bool(re.search(phrases, str(error)))
 
 
 # Command line =========================================================================================================
@@ -3787,6 +4439,9 @@ def read_settings(
             raise UserError(f"there is no setting --{key}: {advice}")
         values[name] = value
     settings = Settings(**{name: _convert_setting(name, values[name], _hint(owners[name], name)) for name in values})
+    if getattr(settings, "plan_for", ""):
+        CardsElsewhere.named(settings.plan_for)  # A mistake shows before any data is read.
+        settings.dry_run = True
     if owners.get("timeout_min") is this:
         _timeout = timedelta(minutes=min(settings.timeout_min, 1e6))
     return settings

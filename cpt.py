@@ -10,7 +10,7 @@ try:
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from evals.training import EvalTasks
-    from interop.distillation import check_teacher, distilling, load_teacher
+    from interop.distillation import check_teacher, distilling, load_teacher, teacher_workload
     from interop.load import check_size, load_base
     from interop.lora_run import link_base, make_best_whole
     from interop.packed_attention import for_tuning
@@ -52,7 +52,8 @@ out: str = "out/cpt"  # the folder for best.pt, last.pt, log.csv and settings.js
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
-dry_run: bool = False  # build the cache, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+dry_run: bool = False  # build the cache, print the plan and stop
+plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 # Batch
 seq_len: Count | None = None  # tokens in a row; 2048 on a GPU, else 512, or the model's context if that is less
 global_tokens: Count | None = None  # tokens per step over all devices; 1,048,576, or fewer for little data
@@ -126,7 +127,9 @@ def main(**overrides: Any) -> None:
     mix.pack()
     fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**20 // settings.seq_len)
     make_plan(settings, start.model, tokenizer, mix)
+    workload = teacher_workload(teacher, settings)
     if settings.dry_run:
+        core.print_dry_run(start.model, settings, len(mix), workload)
         return
 
     model = for_tuning(start.model, settings)
@@ -135,7 +138,9 @@ def main(**overrides: Any) -> None:
     def evaluate(run: core.Run) -> None:
         run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings) | tasks.score(run), tasks.best_by)
 
-    with core.Run(model, tokenizer, mix, settings, objective=objective, background_saves=True, **step_folders) as run:
+    with core.Run(
+        model, tokenizer, mix, settings, objective=objective, workload=workload, background_saves=True, **step_folders
+    ) as run:
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         if run.step == 0:
             evaluate(run)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 try:
     import core
     from core import Count, Positive, Settings, Share, UpToOne
-    from evals.pairs import Reference, answer_log_probs
+    from evals.pairs import Reference, answer_log_probs, pairs_workload
     from evals.training import EvalTasks
     from interop.lora_run import link_base, make_best_whole
     from interop.step_folders import plan_step_folders
@@ -67,7 +67,8 @@ out: str = "out/dpo"  # the folder for best.pt, last.pt, log.csv and settings.js
 cache_dir: str = ""  # where tokenized text and the reference's log-probabilities are kept; by default in `out`
 resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
-dry_run: bool = False  # build the cache, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+dry_run: bool = False  # build the cache, print the plan and stop
+plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 # Loss
 beta: Positive = 0.1  # the higher, the closer the model stays to the reference
 length_normalize: bool = False  # compare log-probabilities per token, and not their sums; wants a beta of about 5
@@ -147,7 +148,9 @@ def main(**overrides: Any) -> None:
     mix = Mix(sources, base.tokenizer, reading, settings, may_sample=needs_little(settings, base.start.model, sources))
     _fit_to_data(settings, base, mix, max_tokens)
     make_plan(settings, base.start.model, base.tokenizer, mix)
+    workload = pairs_workload(base.start.model, settings.seq_len)
     if settings.dry_run:
+        core.print_dry_run(base.start.model, settings, len(mix), workload)
         return
 
     loss_settings = (settings.beta, settings.length_normalize, settings.nll_weight)
@@ -156,7 +159,7 @@ def main(**overrides: Any) -> None:
 
     with core.Run(
         base.policy(), base.tokenizer, mix, settings,
-        objective=make_objective(*loss_settings), background_saves=True, **step_folders,
+        objective=make_objective(*loss_settings), workload=workload, background_saves=True, **step_folders,
     ) as run:  # fmt: skip
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         run.checkpointer.validation_sets.add(repr(loss_settings))  # under others, val_loss is on another scale

@@ -74,7 +74,8 @@ out: str = "out/mix"  # the folder for best.pt, last.pt, log.csv and settings.js
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
-dry_run: bool = False  # build the cache, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+dry_run: bool = False  # build the cache, print the plan and stop
+plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 # Batch
 seq_len: Count | None = None  # tokens in a row; 1024 on a GPU, else 512, or the model's context if that is less
 global_tokens: Count | None = None  # tokens per step over all devices; 24 rows, or fewer for little data
@@ -138,6 +139,7 @@ def main(**overrides: Any) -> None:
     make_plan(settings, start.model, tokenizer, mix)
     core.say(f"rounds    of {settings.steps_per_round:,} steps")
     if settings.dry_run:
+        core.print_dry_run(start.model, settings, len(mix))
         return
 
     model = for_tuning(start.model, settings)

@@ -16,7 +16,7 @@ from torch import Tensor
 try:
     import core
     from core import Count, Positive, Settings, Share, UpToOne, UserError
-    from evals.rollouts import SamplingRun, read_reward
+    from evals.rollouts import SamplingRun, read_reward, sampling_workload
     from evals.training import EvalTasks
     from interop.logits import target_log_probs
     from interop.lora_run import link_base, make_best_whole
@@ -60,7 +60,8 @@ out: str = "out/grpo"  # the folder for best.pt, last.pt, log.csv and settings.j
 cache_dir: str = ""  # where a Hub dataset's revision is kept; by default in `out`
 resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
-dry_run: bool = False  # read the prompts, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+dry_run: bool = False  # read the prompts, print the plan and stop
+plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 # Sampling and loss
 group_size: Count = 8  # completions of each prompt
 max_new_tokens: Count | None = None  # in a completion; 256, or half of a short context
@@ -144,6 +145,7 @@ def main(**overrides: Any) -> None:
     n_steps = _fit_to_data(settings, base, questions)
     questions.print_plan()
     if settings.dry_run:
+        core.print_dry_run(base.start.model, settings, len(questions), sampling_workload(base.start.model, settings))
         return
 
     objective, step_folders = make_objective(settings.temperature, settings.beta), plan_step_folders(settings, n_steps)

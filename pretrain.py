@@ -56,6 +56,7 @@ cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
 dry_run: bool = False  # tokenize, print the plan and stop
+plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 checkpoint_path: str = ""  # also write the final weights here; implies a model.py beside this script, and 10 minutes
 # Shape
 size: Literal["auto", "1m", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 1m, 5m, 30m, 100m, 200m or 1b; by the budget
@@ -116,6 +117,8 @@ def main(**overrides: Any) -> None:
     settings = _read_settings({"data" if name == "data_dir" else name: value for name, value in overrides.items()})
     if settings.checkpoint_path:
         _apply_checkpoint_path(settings)
+    if settings.demo and settings.out == "out" and "out" not in overrides:
+        settings.out = "out/demo"
     # The data, and a model size to suit it
     data_tokens = _locate_data(settings)
     earlier = _earlier_run(settings, data_tokens)
@@ -131,15 +134,16 @@ def main(**overrides: Any) -> None:
     # The model and its rows
     with torch.device("meta") if settings.dry_run and not (start or settings.model) else nullcontext():
         model = _build_model(settings, start)
-    objective = _objective(settings, teacher, model, corpus.tokenizer)
+    objective, workload = _objective(settings, teacher, model, corpus.tokenizer)
     train_rows, val_rows = _cut_rows(settings, corpus, model)
     if settings.dry_run:
+        core.print_dry_run(model, settings, len(train_rows), workload)
         return
     embedding_rms = 1.0 if optimizer_config else 3.0  # to suit the embedding's learning rate
     prime_if_new = partial(_prime, settings, model, corpus, embedding_rms)
 
     with core.Run(
-        model, corpus.tokenizer, train_rows, settings, objective=objective, background_saves=True,
+        model, corpus.tokenizer, train_rows, settings, objective=objective, workload=workload, background_saves=True,
         on_start=prime_if_new, optimizer_config=optimizer_config, choices=choices,
     ) as run:  # fmt: skip
         for _step in run:
@@ -158,13 +162,15 @@ def main(**overrides: Any) -> None:
 # Its small end is fitted (bench/scaling.py). Its large end is modded-nanogpt's tuned Muon at 124M, and then nanochat's.
 
 
-def _best_step(tokens: float, tokens_per_s: float, device: torch.device) -> int:
+def _best_step(tokens: float, tokens_per_s: float, device: core.Device) -> int:
     """Runs do best on about 2,500 steps. Past 1.3B tokens, larger steps gain less, so their number grows too."""
     step = min(tokens / 2500, 2**19 * (tokens / 1.3e9) ** 0.383)
     if device.type != "cpu":
-        filling = max(2**14 * core.world_size(), 0.02 * tokens_per_s)  # the host needs some 20 ms to queue a step
+        filling = max(
+            2**14 * core.count_ranks(device), 0.02 * tokens_per_s
+        )  # the host needs some 20 ms to queue a step
         step = max(step, min(filling, tokens / 250))  # a run of fewer such steps is over in seconds anyway
-    return max(core.power_of_two_below(step * 2**0.5), 1024 * core.world_size())
+    return max(core.power_of_two_below(step * 2**0.5), 1024 * core.count_ranks(device))
 
 
 def _scale_optimizer(settings: Settings, n_steps: float, step: int, n_weights: int) -> core.OptimizerConfig:
@@ -195,7 +201,7 @@ def _between(x: float, low: float, high: float, at_low: float, at_high: float) -
 
 def _budget_tokens(settings: Settings, shape: "_Preset", epoch_tokens: float) -> float:
     """How many a model of that shape will see, `max_steps` aside. Infinite if nothing else limits them."""
-    by_clock = 60 * (settings.time_limit_min or math.inf) * shape.tokens_per_s(core.pick_device(settings.device))
+    by_clock = 60 * (settings.time_limit_min or math.inf) * shape.tokens_per_s(core.planned_device(settings))
     return min(settings.tokens or math.inf, settings.epochs * epoch_tokens if settings.epochs else math.inf, by_clock)
 
 
@@ -203,7 +209,7 @@ def _best_size(settings: Settings, data_tokens: float) -> str:
     """The largest that gets 5 tokens a weight: the next smaller would get some 25, and end no lower. It must also fit
     the device, and have at most two weights for each token of data.
     """
-    device, best = core.pick_device(settings.device), "1m"
+    device, best = core.planned_device(settings), "1m"
     is_open_ended = not (settings.time_limit_min or (settings.tokens and device.type == "cuda"))
     for size, preset in _PRESETS.items():
         is_trained = _budget_tokens(settings, preset, data_tokens) >= 5 * preset.n_weights
@@ -215,7 +221,7 @@ def _best_size(settings: Settings, data_tokens: float) -> str:
     return best
 
 
-def _usual_size(device: torch.device) -> str:
+def _usual_size(device: core.Device) -> str:
     return "5m" if device.type == "cpu" else "100m"
 
 
@@ -246,7 +252,7 @@ class _Preset(NamedTuple):
         """As `Transformer.flops_per_token`, before there is a model."""
         return 6 * (self.n_weights - self.vocab_size * self.n_embd) + 12 * self.n_layer * self.n_embd * self.seq_len
 
-    def tokens_per_s(self, device: torch.device) -> float:
+    def tokens_per_s(self, device: core.Device) -> float:
         return core.expected_flops(device, self.n_embd) / self.flops_per_token
 
 
@@ -316,7 +322,7 @@ def _may_be_this_run(earlier: dict[str, Any], settings: Settings, data_tokens: f
 
 
 def _choose_size(settings: Settings, data_tokens: float, earlier: dict[str, Any] | None) -> str:
-    usual = _usual_size(core.pick_device(settings.device))
+    usual = _usual_size(core.planned_device(settings))
     if earlier and "size" in earlier["choices"]:
         return earlier["choices"]["size"]
     if settings.base or settings.model or any(getattr(settings, name) for name in _SIZES):
@@ -371,13 +377,13 @@ def _load_teacher(settings: Settings) -> core.Pretrained | None:
 
 def _objective(
     settings: Settings, teacher: core.Pretrained | None, model: core.LanguageModel, tokenizer: core.Tokenizer | None
-) -> core.Objective:
+) -> tuple[core.Objective, core.Workload]:
     if teacher is None:
-        return core.cross_entropy
-    from interop.distillation import check_teacher, distilling
+        return core.cross_entropy, core.Workload()
+    from interop.distillation import check_teacher, distilling, teacher_workload
 
     check_teacher(teacher, model, tokenizer, settings)
-    return distilling(teacher, settings)
+    return distilling(teacher, settings), teacher_workload(teacher, settings)
 
 
 def _fill_in_shape(
@@ -437,7 +443,7 @@ def _fill_in_training(
         fill_in(settings, **{name: value for name, value in earlier["choices"].items() if name in _KEPT})
     follows_rule = not earlier or bool(earlier["choices"])
     if follows_rule and tokens < math.inf:
-        device = core.pick_device(settings.device)
+        device = core.planned_device(settings)
         fill_in(settings, global_tokens=_best_step(tokens, shape.tokens_per_s(device), device))
     fill_in(settings, global_tokens=preset_step)
     step = core.trial_plan(settings, None).global_tokens  # a batch_size of the user's may have changed it
@@ -522,13 +528,11 @@ def _locate_data(settings: Settings) -> float:
     if not settings.data and not settings.demo:
         settings.data = _find_data()
         settings.demo = not settings.data
-        if settings.demo and settings.out != "out" and (saves := core.named_saves(settings)):
-            raise UserError(f"{saves[0]} is a run to go on with, but its data is unknown: repeat its whole command.")
         if settings.demo:
+            settings.out = core.text_of_rank_0(_folder_for_the_demo(settings))
             core.warn("NO DATA in data/, here or /kaggle/input. This is only a DEMO; give --data to train on yours.")
     if settings.demo:
         settings.data = str(Path(sysconfig.get_path("stdlib"), "*.py"))
-        settings.out = "out/demo" if settings.out == "out" else settings.out
         if settings.sample_prompts == [""]:
             settings.sample_prompts = ["def "]
         if not core.has_budget(settings):
@@ -538,6 +542,18 @@ def _locate_data(settings: Settings) -> float:
     except UserError:  # on the Hub, or a mistake that its reader explains
         return math.inf
     return sum(path.stat().st_size // (2 if _is_token_file(path) else 4) for path in files)
+
+
+def _folder_for_the_demo(settings: Settings) -> str:
+    """Where there is no data, the demo is the run, unless the default folder holds a real one."""
+    out = Path(settings.out)
+    if core.holds_demo(out):
+        return settings.out
+    if settings.out == "out":
+        return "out/demo" if any(out.glob("*.pt")) else "out"
+    if saves := core.named_saves(settings):
+        raise UserError(f"{saves[0]} is a run to go on with, but its data is unknown: repeat its whole command.")
+    return settings.out
 
 
 def _load_corpus(
@@ -732,7 +748,7 @@ def _cut_rows(settings: Settings, corpus: _Corpus, model: core.LanguageModel) ->
     seq_len = settings.seq_len
     if settings.stride and settings.stride > seq_len:
         raise UserError(f"--stride={settings.stride} is above --seq_len={seq_len} and would skip tokens: lower it.")
-    n_rows = core.planned_rows(settings, None, core.count_parameters(model), core.pick_device(settings.device).type)
+    n_rows = core.planned_rows(settings, None, core.count_parameters(model), core.planned_device(settings).type)
     parts, val_spans = corpus.read(n_rows * seq_len / min(1, settings.epochs or 1))
     windows = partial(corpus.windows, model=model, seq_len=seq_len)
     train, val = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts], windows(val_spans)
@@ -758,9 +774,7 @@ def _print_plan(
     settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer | None, first: Span, epoch_rows: int
 ) -> None:
     core.TrainConfig.from_settings(settings)  # so that a dry run also finds a mistake in the settings
-    n_rows = core.planned_rows(
-        settings, epoch_rows, core.count_parameters(model), core.pick_device(settings.device).type
-    )
+    n_rows = core.planned_rows(settings, epoch_rows, core.count_parameters(model), core.planned_device(settings).type)
     bound = "at most " if settings.time_limit_min else ""
     core.say(f"rows      {bound}{math.ceil(n_rows):,} of {settings.seq_len} tokens, from {epoch_rows:,} that were read")
     with suppress(ModuleNotFoundError):  # with only core.py beside this file, there is no example

@@ -11,7 +11,7 @@ try:
     from core import Count, Positive, Settings, Share, Signed, UpToOne
     from evals.probes import read_probes, score_probes
     from evals.training import EvalTasks
-    from interop.distillation import check_teacher, distilling, load_teacher
+    from interop.distillation import check_teacher, distilling, load_teacher, teacher_workload
     from interop.end_of_turn import teach_end_of_turn
     from interop.load import check_size, load_base
     from interop.lora_run import link_base, make_best_whole
@@ -74,7 +74,8 @@ out: str = "out/sft"  # the folder for best.pt, last.pt, log.csv and settings.js
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 resume_from: str = ""  # the folder of a run to continue, which is only read
 overwrite: bool = False  # start afresh, replacing the run in `out`
-dry_run: bool = False  # build the cache, print the plan and stop; with --device=cuda, plan for a GPU that is elsewhere
+dry_run: bool = False  # build the cache, print the plan and stop
+plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 # Batch
 seq_len: Count | None = None  # tokens in a row and in the longest example; what the data needs, up to 2048
 global_tokens: Count | None = None  # tokens per step over all devices; 65,536, or fewer for little data
@@ -152,7 +153,9 @@ def main(**overrides: Any) -> None:
     _fit_to_data(settings, start, mix, max_tokens, is_mode_sft="mode" in overrides)
     check_teacher(teacher, start.model, tokenizer, settings)
     make_plan(settings, start.model, tokenizer, mix)
+    workload = teacher_workload(teacher, settings)
     if settings.dry_run:
+        core.print_dry_run(start.model, settings, len(mix), workload)
         return
 
     new_tokens = []
@@ -164,7 +167,9 @@ def main(**overrides: Any) -> None:
     def evaluate(run: core.Run) -> None:
         run.record(mix.evaluate(run) | score_probes(run, probes, settings) | tasks.score(run), tasks.best_by)
 
-    with core.Run(model, tokenizer, mix, settings, objective=objective, background_saves=True, **step_folders) as run:
+    with core.Run(
+        model, tokenizer, mix, settings, objective=objective, workload=workload, background_saves=True, **step_folders
+    ) as run:
         link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
         teach_end_of_turn(run)
         if run.step == 0:

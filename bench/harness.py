@@ -2,6 +2,7 @@
 
 import csv
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,8 @@ import pretrain
 Figures = dict[str, Any]
 Results = dict[str, list[Figures]]
 ROOT = Path(__file__).parent.parent
+# On a GPU, a rival's transformers would download kernels, and fail with no network. Set it to YES to let it.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def timed_python(*arguments: str) -> tuple[float, str]:

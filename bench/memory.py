@@ -7,7 +7,7 @@ from typing import Any
 
 import core
 import cpt
-from bench.harness import compete, peak_mib, print_row, report
+from bench.harness import after_each_step, compete, peak_mib, print_row, report
 
 base: str = "HuggingFaceTB/SmolLM2-135M"  # the model to tune
 seq_len: core.Count = 512  # tokens in the one row of a micro-batch
@@ -16,18 +16,13 @@ measure: bool = False  # be that process
 
 
 def _measure(settings: core.Settings) -> None:
-    estimates, plain = list[tuple[float, float]](), core.bytes_needed
-
-    def noted(*arguments: Any) -> tuple[float, float]:
-        estimates.append(plain(*arguments))
-        return estimates[-1]
-
-    core.bytes_needed = noted  # type: ignore[assignment]
+    estimates: list[float] = []
+    after_each_step(lambda run: estimates.append(run.estimate.peak(run.plan)))
     flags = {name: value for name, value in vars(settings).items() if name != "measure"}
     with tempfile.TemporaryDirectory() as out:
         text = Path(sysconfig.get_path("stdlib"), "argparse.py")
         cpt.main(data=text, out=out, max_steps=3, batch_size=1, grad_accum_steps=1, val_docs=1, eval_tokens=1, **flags)
-    report(peak_mib=peak_mib(), estimate_mib=sum(estimates[0]) / 2**20)
+    report(peak_mib=peak_mib(), estimate_mib=estimates[0] / 2**20)
 
 
 def main(**overrides: Any) -> None:

@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
 
 _GPT2_SIZE = {"size": "100m", "n_kv_head": 12, "vocab_size": 50304, "tie_embeddings": True}
-_TUNING = {"seq_len": 1024, "global_tokens": 2**16, "optimizer": "adamw", "compile": False}
+_TUNING = {"seq_len": 1024, "global_tokens": 2**16, "max_steps": 2, "optimizer": "adamw", "compile": False}
 _QWEN = _TUNING | {"base": "qwen3-0.6b"}
 CASES = {
     "gpt2-size": Case("pretrain", _GPT2_SIZE | {"global_tokens": 2**19, "compile": True}),
@@ -45,7 +45,7 @@ CASES = {
     "lora": Case("sft", _QWEN | {"lora_rank": 16}),
     "teacher": Case("sft", _QWEN | {"teacher": "qwen3-1.7b"}),
     "dpo": Case("dpo", _QWEN),
-    "grpo": Case("grpo", {"base": "qwen3-0.6b", "beta": 0.04}),
+    "grpo": Case("grpo", {"base": "qwen3-0.6b", "beta": 0.04, "max_new_tokens": 224}),
     **{base: Case("sft", _TUNING | {"base": base}) for base in ("gpt2", "gemma-3-270m", "pythia-410m", "olmo-2-1b")},
 }
 

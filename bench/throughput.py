@@ -57,9 +57,9 @@ def _baseline(settings: Settings, shape: dict[str, Any], data: Path, step_rows: 
         with torch.device("meta"):
             ours = core.Transformer(config)
         flags = {"seq_len": config.seq_len, "dtype": settings.dtype, "global_tokens": 1, "lr": 1}
-        plain = core.TrainConfig.from_settings(core.read_settings("pretrain", flags))
-        fitting = core.rows_that_fit(ours, plain, baseline.device)
-        settings.batch_size = core.power_of_two_below(fitting // 2 if baseline.device.type != "cpu" else fitting)
+        plain = core.planned_config(core.read_settings("pretrain", flags | {"device": settings.device}))
+        fitting = core.Estimate(ours, plain, baseline.device, core.Workload()).rows_that_fit()
+        settings.batch_size = core.power_of_two_below(fitting // 4 if baseline.device.type != "cpu" else fitting)
     rows = core.Windows([pretrain.open_tokens(data, "uint16")], config.seq_len, config.vocab_size)
     steps = baseline.train(rows, 1 + settings.steps, Tuning(rows=step_rows), settings.batch_size)
     return [now() for _ in steps], updates

@@ -1,4 +1,4 @@
-"""Runs a recipe at its real size on the emulated card, which then computes nothing large, and notes what it launches."""
+"""Runs a recipe at its real size on the emulated card, which computes nothing large, and notes what it launches."""
 
 import gc
 import importlib
@@ -80,7 +80,7 @@ def trace(card: Any, recipe: str, flags: Flags) -> Trace:
             watching.enter_context(card.watched(lambda kernel: result.kernels.append((_part(), kernel))))
             return
         watching.close()
-        result.estimated_bytes = run.estimated_bytes
+        result.estimated_bytes = run.estimate.peak(run.plan)
         result.batch_size = run.plan.batch_size
         result.step_tokens = run.plan.global_tokens
         result.flops_per_token = run.model.flops_per_token(run.plan.seq_len)
@@ -99,7 +99,7 @@ def trace(card: Any, recipe: str, flags: Flags) -> Trace:
         redirect_stderr(warnings := io.StringIO()),
         ExitStack() as watching,
     ):
-        quiet = {"device": "cuda", "eval_every": 0, "sample_every": 0, "out": Path(folder, "out")}
+        quiet = {"device": "cuda", "eval_every": 0, "eval_tokens": 2**16, "sample_every": 0, "out": Path(folder, "out")}
         importlib.import_module(recipe).main(**quiet | dict(flags) | _make_files(Path(folder), recipe, flags))
     if "failed" in warnings.getvalue():
         raise core.UserError(f"the run fell back, so its trace would mislead: {warnings.getvalue()}")
@@ -165,6 +165,7 @@ def _without_values() -> Iterator[None]:
         (slots, "choose_tokens", some_letter),
         (Adapter, "for_training", lambda model, *_, **__: model),
         (core.Transformer, "_initialise", lambda _: None),
+        (core.Preflight, "_check_fast_path", lambda *_: ""),
         (core.Checkpointer, "save", lambda *_, **__: None),
         (core.RunFolder, "check_room", lambda *_: None),
         (core, "_keep_freed_memory", lambda: None),

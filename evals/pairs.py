@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import core
-from interop.logits import target_log_probs
+from interop.logits import LOG_PROBS_WORKLOAD, target_log_probs
 from loaders.cache import cache_dir_of, cache_lock
 from loaders.mixing import Mix
 from loaders.policy import Base
@@ -28,6 +28,11 @@ def answer_log_probs(model: core.LanguageModel, batch: core.Batch) -> Tensor:
     """The sum over each answer's tokens: (2, pairs), the chosen first."""
     lengths, log_probs = batch.extras["lengths"], target_log_probs(model, batch)
     return log_probs.new_zeros(lengths.numel()).index_add(0, batch.extras["answers"], log_probs).view_as(lengths)
+
+
+def pairs_workload(model: core.LanguageModel, seq_len: int) -> core.Workload:
+    """The reference takes one forward pass, and no memory of its own."""
+    return LOG_PROBS_WORKLOAD._replace(flops_per_token=model.flops_per_token(seq_len) / 3)
 
 
 def _with_answers(batch: core.Batch) -> core.Batch:

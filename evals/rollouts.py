@@ -6,9 +6,11 @@ Every rank samples a share of the step's prompts. All then have all groups, and 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 import core
@@ -18,12 +20,15 @@ from evals.groups import Group, GroupLogger, group_statistics
 from evals.packed_groups import pack_completions
 from evals.ranks import share_among_ranks
 from evals.rewards import OwnReward, Reward, exact_match_reward
-from inference.engine import Completion, Decoding, complete
-from interop.logits import target_log_probs
+from inference.decoders import cache_values_per_token
+from inference.engine import MOST_ROWS_ON_A_GPU, SAMPLING_BYTES_PER_ID, Completion, Decoding, Workspace, complete
+from interop.frozen import frozen_bytes
+from interop.logits import LOG_PROBS_WORKLOAD, target_log_probs
 from loaders.policy import Base
 from loaders.questions import EncodedPrompt, Questions, fingerprint_of
 
 _LEAST_VAL_PROMPTS = 32
+_SAMPLING_COST = 2.5  # A token takes as long to sample as this many take to train on, as decoding waits for memory.
 
 
 def read_reward(name: str, questions: Questions) -> Reward:
@@ -34,9 +39,43 @@ def read_reward(name: str, questions: Questions) -> Reward:
     return reward
 
 
+def sampling_workload(model: core.LanguageModel, settings: Settings) -> core.Workload:
+    """A GPU with room to spare holds the sampler's memory throughout. Otherwise it is freed for each update."""
+    config, device = core.planned_config(settings), core.planned_device(settings)
+    dtype = getattr(torch, config.dtype)
+    passes = _SAMPLING_COST * settings.max_new_tokens / settings.seq_len + (1 / 3 if settings.beta else 0)
+    workload = LOG_PROBS_WORKLOAD._replace(
+        held_bytes=frozen_bytes(model, device, dtype) if settings.beta else 0,
+        flops_per_token=passes * model.flops_per_token(settings.seq_len),
+    )
+    is_copied = dtype != torch.float32 and not settings.lora_rank
+    copy_bytes = dtype.itemsize * core.count_parameters(model) if is_copied else 0
+    cache_bytes = dtype.itemsize * cache_values_per_token(model) * settings.seq_len
+    sampler_bytes = copy_bytes + _most_samples(settings) * (cache_bytes + SAMPLING_BYTES_PER_ID * model.vocab_size)
+
+    estimate = core.Estimate(model, config, device, workload)
+    available = estimate.available
+    if isinstance(device, torch.device) and device.type == "cuda":
+        available = min(available, core.bytes_free(device))
+    has_room = sampler_bytes < (available - estimate.peak_at(batch_size=1)) / 2
+    if device.type == "cuda" and has_room and not config.shard:  # Gathered weights move, and graphs cannot follow.
+        return workload._replace(held_bytes=workload.held_bytes + sampler_bytes)
+    return workload._replace(sampling_bytes=sampler_bytes)
+
+
+def _most_samples(settings: Settings) -> int:
+    """Those that a rank decodes at once. Validation takes the same slots, so there are never very few."""
+    n_prompts = math.ceil(settings.prompts_per_step / core.planned_ranks(settings))
+    return min(max(n_prompts * settings.group_size, _LEAST_VAL_PROMPTS), MOST_ROWS_ON_A_GPU)
+
+
 class SamplingRun(core.Run):
     def __init__(self, base: Base, questions: Questions, reward: Reward, settings: Settings, **options: Any) -> None:
-        super().__init__(base.policy(), base.tokenizer, questions, settings, **options)
+        policy = base.policy()
+        workload = sampling_workload(policy, settings)
+        super().__init__(policy, base.tokenizer, questions, settings, workload=workload, **options)
+        is_kept = not workload.sampling_bytes
+        self._workspace = Workspace(policy, _most_samples(settings), settings.seq_len) if is_kept else None
         self.checkpointer.folder.identity["group_size"] = settings.group_size  # the position in the data counts in it
         self._log = self.metrics = self.checkpointer.metrics = GroupLogger(self.config, self.timer)
         self._base, self._questions, self._reward = base, questions, reward
@@ -77,7 +116,8 @@ class SamplingRun(core.Run):
             if not own:
                 return []
             ids, first = [question.ids for question in own], first_number + share.start
-            samples = list(complete(self.model, self._base.tokenizer, ids, decoding, first, lambda: advance(0)))
+            tokenizer, between_steps = self._base.tokenizer, partial(advance, 0)
+            samples = list(complete(self.model, tokenizer, ids, decoding, first, between_steps, self._workspace))
             prompts = [question.prompt for question in own for _ in range(size)]
             rewards = self._reward(prompts, [completion for group in samples for completion in group])
             return [(group, rewards[n * size : (n + 1) * size]) for n, group in enumerate(samples)]

@@ -32,18 +32,24 @@ class Backbone:
 
     def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
         """From (B, T) to (B, T, C). `mask` is (B, 1, T, S), or None for causal attention."""
-        caches = [update and _LayerUpdate(partial(update, layer)) for layer in range(len(self.model.layers))]
+        layers = range(len(self.model.layers))
+        caches = [None if update is None else _LayerUpdate(partial(update, layer)) for layer in layers]
         if mask is not None and ids.size(1) == 1:
             mask = self._additive(mask)  # once, and not in each layer
         return self.model._run_layers(ids, positions, mask, caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return core._linear(hidden, self._head)
+        return core._linear(hidden, self._head)[..., : len(self.model.head)]
 
     @cached_property
     def _head(self) -> Tensor:
         """Cast once: autocast would do it at every step."""
-        return self.model.head.to(core._matmul_dtype(self.model.head))
+        return core.aligned(self.model.head.to(core._matmul_dtype(self.model.head)))
+
+    def refresh(self) -> None:
+        """After the model's weights have changed."""
+        if self._head is not self.model.head:
+            self._head[: len(self.model.head)] = self.model.head
 
     def _additive(self, mask: Tensor) -> Tensor:
         return torch.where(mask, 0, -math.inf).to(core._matmul_dtype(self.model.head))
@@ -86,14 +92,16 @@ class _TransformersBackbone(Backbone):
             key_positions = positions if ids.size(1) > 1 else torch.arange(mask.size(-1), device=ids.device)[None]
             is_near = positions[:, None, :, None] - key_positions[:, None, None, :] < self._window  # (B, 1, T, S)
             masks = {"full_attention": masks, "sliding_attention": self._additive(mask & is_near)}
-        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": masks, "use_cache": bool(update)}
-        if update:
+        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": masks, "use_cache": False}
+        if update is not None:
+            inputs["use_cache"] = True
             inputs[self.model.cache_keyword] = _TransformersCache(update)
         return self.model.run_body(inputs)
 
     def logits(self, hidden: Tensor) -> Tensor:
         bias = getattr(self.model.module.get_output_embeddings(), "bias", None)
-        return self.model.capped(core._linear(hidden, self._head, bias))
+        logits = super().logits(hidden)
+        return self.model.capped(logits if bias is None else logits + bias.to(logits.dtype))
 
 
 def checked_backbone(model: core.LanguageModel, longest: int) -> Backbone | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,11 +52,14 @@ class BatchDecoder:
     def next_logits(self, ids: Tensor, positions: Tensor) -> Tensor:
         """What follows each row's token at its position: (B, V). `ids` are the first slots' rows, (B, S)."""
         n_rows, width = ids.shape
+        rows = torch.arange(n_rows, device=ids.device)
 
         def update(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            keys, values = (store[:n_rows, :, :width] for store in self._stores_of(layer, k, v))
-            index = positions[:, :, None, None]
-            return keys.scatter_(2, index.expand_as(k), k), values.scatter_(2, index.expand_as(v), v)
+            # The compiler writes in place only to a whole tensor. Through a slice, it would copy that slice twice.
+            keys, values = self._stores_of(layer, k, v)
+            keys[rows, :, positions[:, 0]] = k[:, :, 0]
+            values[rows, :, positions[:, 0]] = v[:, :, 0]
+            return keys[:n_rows, :, :width], values[:n_rows, :, :width]
 
         mask = torch.arange(width, device=ids.device) <= positions[:, :, None, None]  # (B, 1, 1, S)
         return self._backbone.logits(self._backbone.hidden(ids.gather(1, positions), positions, mask, update))[:, 0]
@@ -93,3 +97,13 @@ def batched_backbone(model: core.LanguageModel, longest: int) -> tuple[Backbone 
         if gives_own_logits(model, ids, decode):
             return backbone, decoder.n_bytes / (len(ids) + 1)
     return None, 0.0
+
+
+def cache_values_per_token(model: Any) -> int:
+    """Roughly, from the model's shape: keys and values in every layer."""
+    if isinstance(model, core.Transformer):
+        return 2 * model.config.n_layer * model.config.n_kv_head * model.config.head_dim
+    config = model.module.config.get_text_config()
+    n_heads = getattr(config, "num_attention_heads", None) or 1
+    head_dim = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // n_heads
+    return 2 * len(model.blocks) * (getattr(config, "num_key_value_heads", None) or n_heads) * head_dim

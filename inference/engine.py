@@ -11,13 +11,17 @@ from weakref import WeakSet
 import torch
 
 import core
+from inference.backbone import Backbone
 from inference.decoders import BatchDecoder, RowDecoder, batched_backbone
 from inference.sampling import noise_keys
 from inference.slots import Admission, Slots
 from inference.stops import Stops
-from interop.frozen import cast_copy
+from interop.adapter import Adapter
+from interop.frozen import CastCopy
 
 _UNBATCHED = WeakSet[core.LanguageModel]()  # warned of once, though a run generates again and again
+MOST_ROWS_ON_A_GPU = 512  # More would gain little speed.
+SAMPLING_BYTES_PER_ID = 32  # for each row: its logits, and what sampling makes of them
 _WAVE_BATCHES = 16  # prompts are taken in waves of so many batches, which bounds the host's memory
 
 
@@ -59,6 +63,7 @@ def complete(
     decoding: Decoding,
     first_number: int = 0,
     between_steps: Callable[[], object] = lambda: None,
+    workspace: "Workspace | None" = None,
 ) -> Iterator[list[Completion]]:
     """Yields the samples of each prompt, in the order given. The model must be in evaluation mode.
 
@@ -66,52 +71,78 @@ def complete(
     prompts count from `first_number`, for a caller with a share of them. Past the context, the model reads as
     in `core.generate`: a prompt's last tokens, and then the last three quarters anew.
     """
-    stops, slots = Stops(tokenizer, decoding.stop, decoding.continues), None
+    stops = Stops(tokenizer, decoding.stop, decoding.continues)
     if not decoding.max_new_tokens:
         yield from ([Completion([], [], "", "length")] * decoding.num_samples for _ in prompts)
         return
-    if isinstance(model, core.Transformer) and (dtype := core._matmul_dtype(model.head)) != model.head.dtype:
-        model = cast_copy(model, dtype)  # that of a run, under autocast
+    workspace = workspace or Workspace(model)
+    workspace.refresh()
     numbered = enumerate(prompts, first_number)
     wave_size = max(1, _WAVE_BATCHES * max(_most_rows(model, decoding), 16) // decoding.num_samples)
     while wave := list(islice(numbered, wave_size)):
         longest = max(len(ids) for _, ids in wave) + decoding.max_new_tokens
-        capacity = min(64 * math.ceil(longest / 64), model.context)
-        if slots is None or not capacity <= slots.capacity <= 2 * capacity:  # else they serve again, with their graphs
-            slots = None  # frees their memory first
-            slots = _new_slots(model, stops.tokenizer, decoding, len(wave) * decoding.num_samples, capacity)
+        slots = workspace.slots_for(stops.tokenizer, decoding, len(wave) * decoding.num_samples, longest)
         groups = [[_Sample(ids, number, n) for n in range(decoding.num_samples)] for number, ids in wave]
         yield from _Scheduler(slots, stops, decoding, model.context).run(groups, between_steps)
+        del slots  # The next wave may need its memory for larger ones.
 
 
 def _most_rows(model: core.LanguageModel, decoding: Decoding) -> int:
-    return decoding.batch_size or (512 if next(model.parameters()).is_cuda else 64)  # more would gain little speed
+    return decoding.batch_size or (MOST_ROWS_ON_A_GPU if next(model.parameters()).is_cuda else 64)
 
 
-@core.without_cudnn()
-def _new_slots(
-    model: core.LanguageModel, tokenizer: core.Tokenizer, decoding: Decoding, n_samples: int, capacity: int
-) -> Slots:
-    device = next(model.parameters()).device
-    backbone, token_bytes = batched_backbone(model, capacity)
-    if backbone is None:
-        if model not in _UNBATCHED:
-            core.warn("this model cannot decode in a batch, so prompts take turns, which is slower.")
-            _UNBATCHED.add(model)
-        return Slots(RowDecoder(model), tokenizer, decoding.sampler, 1, capacity, device)
-    n_slots = min(n_samples, _most_rows(model, decoding))
-    if not decoding.batch_size:
-        row_bytes = capacity * token_bytes + 32 * model.vocab_size  # its KV cache, and its logits in sampling
-        n_slots = max(1, int(min(n_slots, _free_bytes(model, device) / 2 / row_bytes)))  # half is for the prefill
-    decoder = BatchDecoder(backbone, n_slots, capacity)
-    return Slots(decoder, tokenizer, decoding.sampler, n_slots, capacity, device, compiled=decoding.compiled)
+class Workspace:
+    """The weights in autocast's dtype, and the slots with their KV cache and CUDA graphs.
+
+    A run that samples in every step passes the same one to each `complete`, with the same model and tokenizer. It then
+    captures its graphs once, if it says how many samples and tokens to make room for.
+    """
+
+    def __init__(self, model: core.LanguageModel, n_samples: int = 0, longest: int = 0) -> None:
+        self._model, self._n_samples, self._longest = model, n_samples, longest
+        self._copy: CastCopy | None = None
+        self._backbone: Backbone | None = None
+        self._slots: Slots | None = None
+
+    def refresh(self) -> None:
+        """Takes the model's present weights."""
+        if self._copy:
+            self._copy.refresh()
+        elif isinstance(self._model, core.Transformer | Adapter) and (head := self._model.head) is not None:
+            is_autocast = torch.is_autocast_enabled(head.device.type)
+            self._copy = CastCopy(self._model, core._matmul_dtype(head)) if is_autocast else None
+        if self._backbone:
+            self._backbone.refresh()
+
+    def slots_for(self, tokenizer: core.Tokenizer, decoding: Decoding, n_samples: int, longest: int) -> Slots:
+        capacity = min(64 * math.ceil(max(longest, self._longest) / 64), self._model.context)
+        if self._slots is None or not capacity <= self._slots.capacity <= 2 * capacity:
+            self._slots = None  # frees their memory first
+            self._slots = self._new_slots(tokenizer, decoding, self._n_samples or n_samples, capacity)
+        self._slots.sampler = decoding.sampler
+        return self._slots
+
+    @core.without_cudnn()
+    def _new_slots(self, tokenizer: core.Tokenizer, decoding: Decoding, n_samples: int, capacity: int) -> Slots:
+        model = self._copy.model if self._copy else self._model
+        device = next(model.parameters()).device
+        self._backbone, token_bytes = batched_backbone(model, capacity)
+        if self._backbone is None:
+            if self._model not in _UNBATCHED:
+                core.warn("this model cannot decode in a batch, so prompts take turns, which is slower.")
+                _UNBATCHED.add(self._model)
+            return Slots(RowDecoder(model), tokenizer, decoding.sampler, 1, capacity, device)
+        n_slots = min(n_samples, _most_rows(model, decoding))
+        if not decoding.batch_size:
+            row_bytes = capacity * token_bytes + SAMPLING_BYTES_PER_ID * model.vocab_size
+            n_slots = max(1, int(min(n_slots, _free_bytes(model, device) / 2 / row_bytes)))  # half is for the prefill
+        decoder = BatchDecoder(self._backbone, n_slots, capacity)
+        return Slots(decoder, tokenizer, decoding.sampler, n_slots, capacity, device, compiled=decoding.compiled)
 
 
 def _free_bytes(model: core.LanguageModel, device: torch.device) -> float:
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(device)  # max_vram_gib
-        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+        return core.bytes_free(device) - torch.cuda.memory_allocated(device)
     held = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in model.parameters())  # if in training
     return core.bytes_available(device) - held
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 import core
 
+_BLOCK = 512  # about the root of a large vocabulary
+
 
 def noise_keys(seed: int, prompt_number: int, sample_number: int, n_tokens: int) -> np.ndarray:
     """One for each new token of a sample. The first ones do not depend on how many are asked for."""
@@ -20,12 +22,24 @@ def choose_tokens(sampler: core.Sampler, logits: Tensor, seen: Tensor, keys: Ten
     if sampler.temperature == 0:
         return logits.argmax(-1, keepdim=True)
     vocab_size = logits.size(1)
-    ids = torch.arange(vocab_size, device=logits.device)[None]
     if sampler.top_k or sampler.top_p < 1:
         logits, ids = logits.topk(min(sampler.top_k or vocab_size, vocab_size))
-    # The Gumbel-max trick. Unlike one draw along the cumulative sum, it is seldom swayed by the rounding of logits.
-    winners = (sampler._probs(logits) / _exponential_noise(keys, ids)).argmax(-1, keepdim=True)
-    return ids.expand_as(logits).gather(1, winners)
+        return _draw(sampler._probs(logits), ids, keys)
+    # Noise for every token would cost half as much as the model. So a block of ids is drawn, and then one id in it.
+    probs = sampler._probs(logits)
+    n_whole = vocab_size // _BLOCK
+    in_blocks, rest = probs.split([n_whole * _BLOCK, vocab_size % _BLOCK], 1)
+    block_probs = torch.cat([in_blocks.unflatten(1, (n_whole, _BLOCK)).sum(-1), rest.sum(-1, keepdim=True)], 1)
+    blocks = torch.arange(n_whole + 1, device=logits.device)[None]
+    block = ~_draw(block_probs, ~blocks, keys)  # A block's noise is that of a negative id, and so no token's.
+    ids = block * _BLOCK + torch.arange(min(_BLOCK, vocab_size), device=logits.device)  # (B, _BLOCK)
+    return _draw(probs.gather(1, ids.clamp(max=vocab_size - 1)) * (ids < vocab_size), ids, keys)
+
+
+def _draw(probs: Tensor, ids: Tensor, keys: Tensor) -> Tensor:
+    """The Gumbel-max trick. Unlike one draw along the cumulative sum, it is seldom swayed by the rounding of logits."""
+    winners = (probs / _exponential_noise(keys, ids)).argmax(-1, keepdim=True)
+    return ids.expand_as(probs).gather(1, winners)
 
 
 def _exponential_noise(keys: Tensor, ids: Tensor) -> Tensor:

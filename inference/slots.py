@@ -29,7 +29,7 @@ class Slots:
         n_slots: int, capacity: int, device: torch.device, *, compiled: bool = False,
     ) -> None:  # fmt: skip
         self.n_slots, self.capacity, self.n_rows = n_slots, capacity, 0
-        self._decoder, self._sampler, self._device = decoder, sampler, device
+        self._decoder, self.sampler, self._device = decoder, sampler, device
         zeros = partial(torch.zeros, device=device)
         self._ids = zeros(n_slots, capacity + 2, dtype=torch.int64)  # a row that has stopped writes past its end
         self._log_probs = zeros(n_slots, capacity + 2)
@@ -44,7 +44,7 @@ class Slots:
         self._is_static, self._is_compiled = is_batched and _has_graphs(device), compiled
         # Reading makes the host wait for the device. Until then, a row that has finished idles.
         self.steps_per_read = 8 if self._is_static else 2 if is_batched else 1
-        self._graphs: dict[tuple[int, int], Callable[[], Tensor]] = {}  # by B and S
+        self._graphs: dict[tuple[core.Sampler, int, int], Callable[[], Tensor]] = {}  # by sampler, B and S
         self._pool = torch.cuda.graph_pool_handle() if self._is_static else None  # they never run side by side
         self._next_logits: Callable[[Tensor, Tensor], Tensor] = decoder.next_logits
         if self._is_compiled:
@@ -56,7 +56,7 @@ class Slots:
         positions, is_running = self._positions[:n_rows], self._is_running[:n_rows]  # each (B, 1)
         logits = self._next_logits(ids[:, :width], positions.clamp(max=width - 1)).float()  # (B, V)
         with_text = logits[:, : seen.size(1)]  # the model may have more rows than the tokenizer has ids
-        chosen = choose_tokens(self._sampler, with_text, seen, self._noise_keys[:n_rows].gather(1, positions))
+        chosen = choose_tokens(self.sampler, with_text, seen, self._noise_keys[:n_rows].gather(1, positions))
         ids.scatter_(1, positions + 1, chosen)
         self._log_probs[:n_rows].scatter_(1, positions + 1, logits.log_softmax(-1).gather(1, chosen))
         seen.scatter_(1, chosen, seen.gather(1, chosen) | is_running)
@@ -81,15 +81,16 @@ class Slots:
     def _graph(self, n_rows: int, width: int) -> Callable[[], Tensor]:
         """The step as a CUDA graph. Its shape is rounded up to powers of two, so that a few graphs serve."""
         shape = min(_power_of_two(n_rows, 16), self.n_slots), min(_power_of_two(width, 256), self.capacity)
-        if shape not in self._graphs:
+        key = (self.sampler, *shape)
+        if key not in self._graphs:
             was_running = self._is_running.clone()
             self._is_running.fill_(False)  # capturing takes a step to warm up
             try:
                 with _without_autocast_cache(self._device):
-                    self._graphs[shape] = core._as_cuda_graph(partial(self._step, *shape), self._device, self._pool)
+                    self._graphs[key] = core._as_cuda_graph(partial(self._step, *shape), self._device, self._pool)
             finally:
                 self._is_running.copy_(was_running)
-        return self._graphs[shape]
+        return self._graphs[key]
 
     def admit(self, rows: Sequence[Admission]) -> None:
         """Prefills them into the next free slots."""

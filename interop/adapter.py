@@ -4,8 +4,7 @@ import importlib
 import inspect
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from json import dumps
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 import core
 from core import Settings, UserError
 from interop.base_files import read_base_files
-from interop.masked_attention import MaskedAttention
+from interop.intercepted_attention import InterceptedAttention
 from interop.unpacking import keep_from_compiler, run_unpacked
 
 _ISOLATIONS = ("positions", "mask", "intercept", "unpack")  # ways to keep packed documents apart, the cheapest first
@@ -53,6 +52,8 @@ class Adapter(core.LanguageModel):
         self.vocab_size = len(module.get_input_embeddings().weight)
         self.context = getattr(text_config, "max_position_embeddings", None) or 2048
         self.cache_keyword = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+        n_heads = getattr(text_config, "num_attention_heads", None)
+        self._shares_keys = getattr(text_config, "num_key_value_heads", n_heads) != n_heads
         self._soft_cap = getattr(text_config, "final_logit_softcapping", None)
         if self._soft_cap:
             self.criterion = CappedCrossEntropy(self._soft_cap)
@@ -77,11 +78,33 @@ class Adapter(core.LanguageModel):
         files = {"hf_config": self.hf_config, "code": self.code, "base_files": self.base_files}
         return {"vocab_size": self.vocab_size, "seq_len": self.context} | files
 
+    def activation_bytes(self, config: core.TrainConfig, device: core.Device) -> float:
+        """transformers keeps the residual stream in float32, and spells most norms and some activations out."""
+        itemsize = 4 if config.dtype == "float32" else 2
+        total = itemsize * core.matrix_widths(self)
+        for block in self.blocks:
+            d_ff = max((max(weight.shape) for weight in block.parameters() if weight.ndim == 2), default=0)
+            modules = dict(block.named_modules())
+            for name, module in modules.items():
+                kind = type(module).__name__
+                if "Norm" in kind and isinstance(getattr(module, "weight", None), Tensor):
+                    projection = modules.get(name.replace("_norm", "_proj"))  # q_norm runs on each head of q_proj.
+                    width = getattr(projection, "out_features", module.weight.numel())
+                    total += (3 if config.compile else 4 if isinstance(module, nn.LayerNorm) else 8) * width
+                elif "GELU" in kind or "SiLU" in kind:
+                    total += (0 if config.compile else 12 if kind == "NewGELUActivation" else itemsize) * d_ff
+        return total
+
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._visible is None:
+        if self._visible is None and not self._lacks_flash(args):
             return forward(*args, **kwargs)
-        with MaskedAttention(self._visible):
+        with InterceptedAttention(self._visible):
             return forward(*args, **kwargs)
+
+    def _lacks_flash(self, args: tuple[Any, ...]) -> bool:
+        """Whether a layer with these arguments has heads that share keys, on a GPU whose kernels cannot share them."""
+        x = args[0] if args else None
+        return self._shares_keys and isinstance(x, Tensor) and x.is_cuda and core._matmul_dtype(x) != torch.bfloat16
 
     def _call(self, module: Any, output: str, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         if positions is not None and self._isolation == "unpack":
@@ -152,23 +175,11 @@ class Adapter(core.LanguageModel):
         best = "all" if errors["all"] < errors["new"] - 1e-3 else "new"  # under a short window both may pass
         return best if errors[best] < (1e-3 if expected.dtype == torch.float32 else 0.1) else None
 
-    @contextmanager
-    def _zeros_randomised(self) -> Iterator[None]:
-        """Weights that are all zero, as a new model's gates are, would hide from a check what training will do."""
-        zeros, generator = [w for w in self.parameters() if not w.any()], torch.Generator().manual_seed(0)
-        with torch.no_grad():
-            try:
-                for weight in zeros:
-                    weight.copy_(torch.randn(weight.shape, generator=generator) / 10)
-                yield
-            finally:
-                for weight in zeros:
-                    weight.zero_()
-
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> core.LanguageModel:
         super().for_training(seq_len, dropout)
-        with self._zeros_randomised():
+        with core.zeros_randomised(self, std=0.1):
             self.is_chunked = _or_infinity(self._shortcut_error) < 1e-4
+            self.holds_all_logits = not self.is_chunked
             if not self.is_chunked:
                 core.warn(
                     "this model's logits are not just its output matrix, so its own are used: that takes more memory."
@@ -241,11 +252,28 @@ def _auto_class(transformers: Any, hf_config: Mapping[str, Any]) -> Any:
     return transformers.AutoModelForImageTextToText if is_unlisted else transformers.AutoModelForCausalLM
 
 
+def _without_hub_kernels(hf_config: Mapping[str, Any]) -> dict[str, str | None]:
+    """Arguments that overrule a config.json which names a kernel: transformers would download that, and run it."""
+    chosen: dict[str, str | None] = {}
+    for key in ("attn_implementation", "experts_implementation"):
+        named = hf_config.get(key)
+        chosen[key] = named if named in ("eager", "sdpa") else None
+        if named and not chosen[key]:
+            core.warn(f"the model's {key}, {named!r}, may be code to download: torch's own kernels are used instead.")
+    return chosen
+
+
 def adapt_folder(folder: Path, hf_config: Mapping[str, Any], settings: Settings, dtype: torch.dtype) -> Adapter:
     auto, trusted = _auto_class(_transformers_for(hf_config, settings), hf_config), settings.trust_remote_code
     try:
         module, found = auto.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, ignore_mismatched_sizes=True
+            folder,
+            dtype=dtype,
+            trust_remote_code=trusted,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # On a GPU, it would download kernels at each switch between training and evaluation.
+            **_without_hub_kernels(hf_config),
         )
     except (ValueError, OSError, ImportError) as error:
         raise UserError(
@@ -268,7 +296,9 @@ def adapt_config(config: Mapping[str, Any], weights: Mapping[str, Tensor] | None
         Path(folder, "config.json").write_text(dumps(hf_config))
         parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         auto = _auto_class(transformers, hf_config)
-        module = auto.from_config(parsed, dtype=torch.float32, trust_remote_code=trusted)
+        module = auto.from_config(
+            parsed, dtype=torch.float32, trust_remote_code=trusted, **_without_hub_kernels(hf_config)
+        )
     if weights is not None:
         core.load_weights(module, weights, assign=True)
         module.tie_weights()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import core
 from core import Settings, UserError
-from interop.frozen import freeze, weights_digest
+from interop.frozen import freeze, frozen_bytes, weights_digest
 from interop.load import load_model
 from interop.logits import capped, own_logits
 from interop.packed_attention import for_another_model, for_rows
@@ -60,6 +60,18 @@ def distilling(teacher: core.Pretrained | None, settings: Settings) -> core.Obje
     return Distillation(model, settings)
 
 
+def teacher_workload(teacher: core.Pretrained | None, settings: Settings) -> core.Workload:
+    if teacher is None:
+        return core.Workload()
+    device = core.planned_device(settings)
+    return core.Workload(
+        held_bytes=frozen_bytes(teacher.model, device, core.pick_dtype(settings.dtype, device)),
+        logit_bytes=40,  # Autograd keeps several float32 copies of both models' logits.
+        flops_per_token=teacher.model.flops_per_token(settings.seq_len) / 3,  # a forward pass
+        trial_objective=None,
+    )
+
+
 class Distillation:
     """(1 - weight) * cross-entropy + weight * temperature^2 * KL(teacher || student), both at that temperature."""
 
@@ -95,8 +107,9 @@ class Distillation:
         teacher, batch = self._teacher, for_another_model(self._teacher, batch)
         if (logits := own_logits(teacher, batch)) is not None:
             return lambda index: logits[index].float()
-        hidden, head = teacher.hidden_at_targets(batch), teacher.head.to(core._matmul_dtype(teacher.head))
-        return lambda index: capped(teacher, F.linear(hidden[index], head).float())
+        hidden = teacher.hidden_at_targets(batch)
+        head = core.aligned(teacher.head.to(core._matmul_dtype(teacher.head)))
+        return lambda index: capped(teacher, F.linear(hidden[index], head)[:, : len(teacher.head)].float())
 
 
 def _kl_divergence(teacher_logits: Tensor, student_logits: Tensor, temperature: float) -> Tensor:

@@ -14,22 +14,42 @@ import core
 
 def freeze(model: core.LanguageModel, device: torch.device, dtype: torch.dtype) -> core.LanguageModel:
     """In place. It must then run under autocast to `dtype`."""
-    for weight in _matrices(model):
+    for weight in _cast_at_each_use(model, device, dtype):
         weight.data = weight.data.to(dtype)
     return model.requires_grad_(False).to(device).eval()
 
 
-def cast_copy(model: core.LanguageModel, dtype: torch.dtype) -> core.LanguageModel:
-    """The model itself is left as it is, since a signal may save it at any moment. All but the matrices is shared."""
-    copies: dict[int, Any] = {id(x): x for x in (*model.parameters(), *model.buffers(), model._frozen)}
-    copies |= {id(weight): nn.Parameter(weight.detach().to(dtype), False) for weight in _matrices(model)}
-    return deepcopy(model, copies)
+def frozen_bytes(model: core.LanguageModel, device: core.Device, dtype: torch.dtype) -> int:
+    """What it holds once it is frozen."""
+    n_cast = sum(weight.numel() for weight in _cast_at_each_use(model, device, dtype))
+    return dtype.itemsize * n_cast + 4 * (core.count_parameters(model) - n_cast)
 
 
-def _matrices(model: nn.Module) -> list[nn.Parameter]:
+class CastCopy:
+    """The model itself is left as it is, since a signal may save it at any moment. What needs no cast is shared."""
+
+    def __init__(self, model: core.LanguageModel, dtype: torch.dtype) -> None:
+        weights = _cast_at_each_use(model, model.head.device, dtype)
+        self._copies = {weight: nn.Parameter(weight.detach().to(dtype), False) for weight in weights}
+        uncopied: dict[int, Any] = {id(x): x for x in (*model.parameters(), *model.buffers(), model._frozen)}
+        uncopied |= {id(weight): copy for weight, copy in self._copies.items()}
+        self.model = deepcopy(model, uncopied) if weights else model
+
+    def refresh(self) -> None:
+        """Takes the model's present weights, into the same memory: a CUDA graph reads them there."""
+        for weight, copy in self._copies.items():
+            copy.copy_(weight)
+
+
+def _cast_at_each_use(model: nn.Module, device: core.Device, dtype: torch.dtype) -> list[nn.Parameter]:
     """Not the embedding, which sets the dtype of the residual stream."""
+    weights: list[nn.Parameter] = []
+    for name, module in model.named_modules():
+        reads_16_bits = core._is_all_16_bit(device, dtype) or name.endswith(("q_norm", "k_norm"))
+        if core.is_linear(module) or (isinstance(module, core._RMSNorm) and reads_16_bits):
+            weights += module.parameters(recurse=False)
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    return [weight for weight in model.parameters() if weight.ndim == 2 and weight not in tables]
+    return [weight for weight in weights if weight.dtype != dtype and weight not in tables]
 
 
 def weights_digest(model: nn.Module) -> str:

@@ -17,12 +17,14 @@ def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[
         return function(logits.float(), batch.target_ids)
 
     def of_chunk(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
-        return function(capped(model, F.linear(hidden, head).float()), ids)
+        return function(capped(model, F.linear(hidden, head)[:, :n_ids].float()), ids)
 
-    size = core.loss_chunk_size(model.head)
+    n_ids = len(model.head)
+    head = core.aligned(model.head)
+    size = core.loss_chunk_size(head)
     chunks = zip(model.hidden_at_targets(batch).split(size), batch.target_ids.split(size), strict=True)
     # The backward pass computes each chunk's logits again.
-    return torch.cat([recompute(of_chunk, hidden, model.head, ids, use_reentrant=False) for hidden, ids in chunks])
+    return torch.cat([recompute(of_chunk, hidden, head, ids, use_reentrant=False) for hidden, ids in chunks])
 
 
 def target_log_probs(model: core.LanguageModel, batch: core.Batch, temperature: float = 1.0) -> Tensor:
@@ -38,6 +40,14 @@ def log_probs(model: core.LanguageModel, batch: core.Batch) -> Tensor:
     """The log-probability of each target, and 0 where there is none: (B, T)."""
     values = target_log_probs(model, batch)
     return values.new_zeros(batch.targets.numel()).index_copy(0, batch.target_index, values).view_as(batch.targets)
+
+
+def _summed_log_probs(model: core.LanguageModel, batch: core.Batch) -> core.Loss:
+    return core.Loss(-target_log_probs(model, batch).sum(), count=len(batch.target_index))
+
+
+# Of an objective that is built on `target_log_probs`. Autograd holds a chunk's logits and their gradient in float32.
+LOG_PROBS_WORKLOAD = core.Workload(logit_bytes=14, trial_objective=_summed_log_probs)
 
 
 def capped(model: core.LanguageModel, logits: Tensor) -> Tensor:

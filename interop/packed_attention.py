@@ -74,7 +74,7 @@ def for_another_model(model: core.LanguageModel, batch: core.Batch) -> core.Batc
 
 def _has_varlen_kernel(config: core.ModelConfig, device: torch.device) -> bool:
     """torch's is FlashAttention 2: 16 bits on Ampere or later. It takes no dropout."""
-    if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
+    if device.type != "cuda" or not core.FAST_PATH.is_on or not torch.backends.cuda.is_flash_attention_available():
         return False
     suits = torch.is_autocast_enabled("cuda") and not config.dropout and config.head_dim in range(8, 129, 8)
     return suits and torch.cuda.get_device_capability(device) >= (8, 0)

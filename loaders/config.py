@@ -21,7 +21,9 @@ _OF_THE_LAUNCH = ("overwrite", "overwritten_by", "config", "device_name", "world
 _CHOSEN_AGAIN = ("device", "dtype", "compile", "batch_size", "grad_accum_steps", "warmup_steps", "export_hf")
 # What a run that goes on does not choose again, though another machine would give other defaults
 _KEPT_ON_ANY_MACHINE = ("seq_len", "global_tokens", "eval_tokens", "max_new_tokens")
-_CHANGE_NO_RESULT = ("config", "out", "cache_dir", "overwrite", "dry_run", "device", "compile", "shard", "tracker")
+_CHANGE_NO_RESULT = (
+    "config", "out", "cache_dir", "overwrite", "dry_run", "plan_for", "device", "compile", "shard", "tracker",
+)  # fmt: skip
 # These run code, or write outside the folder.
 _NEVER_IMPLIED = ("model", "import_module", "trust_remote_code", "checkpoint_path", "reward")
 

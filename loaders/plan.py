@@ -19,10 +19,7 @@ _HEAVY_REPETITION = 5
 
 
 def machine_of(settings: Settings) -> str:
-    """A dry run may plan for a device that is not here."""
-    if settings.dry_run and settings.device != "auto":
-        return settings.device.partition(":")[0]
-    return core.pick_device(settings.device).type
+    return core.planned_device(settings).type
 
 
 def fit_model(

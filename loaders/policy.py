@@ -3,7 +3,6 @@
 from json import dumps
 
 import torch
-from torch import nn
 
 import core
 from core import Settings, UserError
@@ -61,18 +60,9 @@ class Base:
         model = model.for_training(self._settings.seq_len, packed=True)
         if isinstance(model, core.Transformer):
             return SharingTransformer(model.config, model.state_dict()), new_tokens
-        _disable_dropout(model)
+        core.disable_dropout(model)  # Its noise would count as a difference from the weights that scored or sampled.
         return model, new_tokens
 
 
 def _digest_of_policy(model: core.LanguageModel) -> str:
     return core.digest(weights_digest(model), dumps(model.describe(), default=str), str(model.fingerprint()))
-
-
-def _disable_dropout(model: nn.Module) -> None:
-    """Its noise would count as a difference from the reference, or from the weights that sampled."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        rates = [name for name, value in vars(module).items() if "drop" in name and isinstance(value, float)]
-        vars(module).update(dict.fromkeys(rates, 0.0))

@@ -96,9 +96,9 @@ class Questions:
         return len(self.trained) * self._settings.group_size
 
     def __getitem__(self, number: int) -> core.Row:
-        """The prompt alone."""
+        """The prompt alone. It has positions, as the rows that are trained on will."""
         ids = np.array(self.at(number // self._settings.group_size).ids)
-        return core.Row(ids, np.full_like(ids, core.IGNORE))
+        return core.Row(ids, np.full_like(ids, core.IGNORE), np.arange(len(ids)))
 
     @property
     def longest(self) -> int:
@@ -109,10 +109,6 @@ class Questions:
         plan = core.trial_plan(settings, len(self))
         n_prompts = f"{plan.step_rows / settings.group_size:g} prompts x {settings.group_size} completions"
         core.say(f"sampling  {n_prompts} a step, each of at most {settings.max_new_tokens} tokens")
-        limits = [f"{settings.time_limit_min:g} min"] if settings.time_limit_min else []
-        if math.isfinite(plan.steps):
-            limits.append(f"{plan.steps:,} steps")
-        core.say(f"length    {' or '.join(limits)}; an epoch is {len(self) / plan.step_rows:,.0f} steps")
         core.say(f"reward    {settings.reward or 'exact match with the answer'}")
         text = self._tokenizer.backend.decode(first.ids, skip_special_tokens=False)
         if not settings.reward:
@@ -129,7 +125,7 @@ def fit_step(settings: Settings) -> None:
     core.fill_in(settings, prompts_per_step=32 if machine_of(settings) == "cuda" else 8)
     settings.global_tokens = settings.prompts_per_step * group_tokens
     if settings.batch_size and not settings.grad_accum_steps:  # one that left a remainder would change the step
-        own_rows = math.ceil(settings.prompts_per_step * settings.group_size / core.world_size())
+        own_rows = math.ceil(settings.prompts_per_step * settings.group_size / core.planned_ranks(settings))
         settings.batch_size = max(n for n in range(1, min(settings.batch_size, own_rows) + 1) if own_rows % n == 0)
     if (step_rows := core.trial_plan(settings, None).step_rows) < settings.group_size and settings.grad_accum_steps:
         raise UserError(f"a step of {step_rows} completions holds no whole group: leave out --grad_accum_steps.")

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import core
+import cpt
 import pretrain
 from tests.helpers import (
     CPU,
@@ -118,3 +119,13 @@ def test_remote_code_runs_only_when_trusted_also_from_our_checkpoint(text, monke
     with pytest.raises(core.UserError, match="--trust_remote_code"):
         open_model("out")
     assert type(open_model("out", trust_remote_code=True).model.network).__name__ == "Chrono"
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_kernel_that_a_config_names_is_not_downloaded(text, dry_run, monkeypatch, capsys):
+    hf_folder("hf", "gpt2")
+    edit_json("hf/config.json", attn_implementation="kernels-community/flash-attn2")
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail("fetched"))
+    cpt.main(base="hf", data=text, max_steps=1, eval_tokens=64, export_hf=False, dry_run=dry_run, **CPU)
+    assert "may be code to download" in capsys.readouterr().err
+    assert dry_run or open_model("out/cpt").model.module.config._attn_implementation == "sdpa"

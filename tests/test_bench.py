@@ -136,7 +136,7 @@ def test_chats_and_long_rows_are_timed(corpus, capsys):
 
 
 def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):
-    monkeypatch.setattr(core, "bytes_needed", core.bytes_needed)  # the benchmark wraps it
+    monkeypatch.setattr(core.Run, "train_step", core.Run.train_step)  # the benchmark wraps it
     memory.main(base=base, seq_len=32, lora_rank=2, measure=True, **CPU)
     assert {"peak_mib", "estimate_mib"} == json.loads(capsys.readouterr().out.splitlines()[-1]).keys()
 

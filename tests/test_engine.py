@@ -91,6 +91,16 @@ def test_tokens_are_drawn_from_the_right_distribution(sampler, expected):
     assert (chosen[:, 0].bincount(minlength=4) / 40000).tolist() == pytest.approx(expected, abs=0.008)
 
 
+@pytest.mark.parametrize("vocab_size", [1024, 1300])
+def test_tokens_are_drawn_from_the_right_distribution_across_blocks(vocab_size):
+    ids, shares = [0, 1, 511, 512, 1000, vocab_size - 1], [0.05, 0.3, 0.1, 0.15, 0.15, 0.25]
+    logits = torch.full((vocab_size,), -torch.inf).index_put((torch.tensor(ids),), torch.tensor(shares).log())
+    keys = torch.from_numpy(noise_keys(0, 0, 0, 20000))[:, None]
+    counts = choose_tokens(WARM, logits.expand(20000, -1), None, keys)[:, 0].bincount()
+    assert counts[ids].sum() == 20000
+    assert (counts[ids] / 20000).tolist() == pytest.approx(shares, abs=0.01)
+
+
 def test_the_noise_favours_no_token_of_a_large_vocabulary():
     keys = torch.from_numpy(noise_keys(1, 2, 3, 10000))[:, None]
     counts = choose_tokens(WARM, torch.zeros(10000, 1000), None, keys)[:, 0].bincount(minlength=1000)

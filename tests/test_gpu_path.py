@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
@@ -107,45 +107,14 @@ def test_sampling_goes_on_if_compiling_fails(base, capsys, monkeypatch):
     assert sampled(capsys, compile=True, **flags) == sampled(capsys, **flags)
 
 
-class Recording(TorchDispatchMode):
-    """Stands in for a CUDA graph. A replay runs the same operations on the same tensors, and none of our Python."""
-
+class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.n_replays = [], 0
+        self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read from the device"
-        self.calls.append((func, args, kwargs or {}, result := func(*args, **kwargs or {})))
-        return result
-
-    def replay(self):
-        self.n_replays += 1
-        leaves = torch.utils._pytree.tree_leaves
-        for func, args, kwargs, result in self.calls:
-            for old, new in zip(leaves(result), leaves(func(*args, **kwargs)), strict=True):
-                if old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-@pytest.fixture
-def recordings(monkeypatch):
-    made, real = [], core._as_cuda_graph
-    monkeypatch.setattr(core, "_as_cuda_graph", lambda step, *_: real(step, torch.device("cuda")))
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(Recording()) or made[-1])
-    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=lambda graph, *_, **__: graph))
-    for name, stand_in in (("Stream", Mock()), ("current_stream", Mock()), ("stream", nullcontext)):
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    return made
-
-
-@pytest.mark.parametrize("prompts", [[list(range(250))], [list(range(250)), [6]]])
-def test_decoding_replays_one_graph_for_each_size_of_the_cache(recordings, prompts):
-    model, endless = lively_model(vocab_size=259, seq_len=512), core.Tokenizer(BYTES.definition)
-    steps = list(core.generate(model, endless, prompts, 20, core.Sampler(temperature=0)))
-    for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
-        assert model(torch.tensor([[*prompt, *ids[:-1]]]))[0][0, -20:].argmax(-1).tolist() == list(ids)
-    assert [graph.n_replays for graph in recordings] == [6, 13]
+        self.calls.append(func)
+        return func(*args, **kwargs or {})
 
 
 def many_samples(model, **options):
@@ -156,15 +125,11 @@ def many_samples(model, **options):
     return [samples[0].ids for samples in complete(model, tokenizer, prompts, decoding)]
 
 
-def test_a_step_for_many_prompts_is_one_replay_of_a_few_graphs(recordings, monkeypatch):
+def test_many_prompts_go_on_if_a_graph_cannot_be_captured(monkeypatch):
     model = lively_model(vocab_size=259, seq_len=512, n_layer=1)
     expected = many_samples(model)
     monkeypatch.setattr(slots, "_has_graphs", lambda _: True)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", Mock())
-    assert many_samples(model) == expected
-    assert 2 <= len(recordings) <= 4
-    assert all(graph.n_replays % 8 == 0 for graph in recordings)
-
     monkeypatch.setattr(core, "_as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")))
     assert (many_samples(model), failing.call_count) == (expected, 1)
 
@@ -190,7 +155,7 @@ def test_the_optimizer_dispatches_at_most_200_operations_at_any_depth(n_layer):
     for weight in model.parameters():
         weight.grad = torch.randn_like(weight)
     optimizer.step(0.01, skip)
-    with Recording() as seen:
+    with Operations() as seen:
         optimizer.step(0.01, skip)
     assert len(seen.calls) <= 200
 

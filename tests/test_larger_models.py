@@ -202,10 +202,10 @@ def test_lora_on_two_ranks_resumes_and_has_its_own_defaults(base, pairs):
     ("recipe", "gib", "ranks", "advice"),
     [
         ("pretrain", 80, 1, None),
-        ("pretrain", 40, 1, "--batch_size=2."),
-        ("pretrain", 22, 1, "--batch_size=1 --activation_checkpointing=true."),
-        ("pretrain", 15, 8, "--shard=true --batch_size=1."),
-        ("cpt", 15, 1, "--lora_rank=16 --batch_size=1."),
+        ("pretrain", 24, 1, "--batch_size=2."),
+        ("pretrain", 18, 1, "--batch_size=1 --activation_checkpointing=true."),
+        ("pretrain", 15, 8, "--shard=true --batch_size=2."),
+        ("cpt", 10, 1, "--lora_rank=16 --batch_size=2."),
         ("pretrain", 15, 1, "--shard over more GPUs"),
     ],
 )
@@ -214,9 +214,10 @@ def test_a_run_that_will_not_fit_is_told_the_least_change(recipe, gib, ranks, ad
     capsys.readouterr()
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
-    settings = core.read_settings(recipe, {"seq_len": 2048, "batch_size": 4, "global_tokens": 2**20, "lr": 1})
-    config, plan = core.TrainConfig.from_settings(settings), core.trial_plan(settings, None)
-    assert core.estimate_memory(model, config, plan, torch.device("cuda")).endswith(f"of {gib}.0")
+    flags = {"seq_len": 2048, "batch_size": 4, "global_tokens": 2**20, "lr": 1, "dtype": "bfloat16"}
+    settings = core.read_settings(recipe, flags)
+    estimate = core.Estimate(model, core.TrainConfig.from_settings(settings), torch.device("cuda"), core.Workload())
+    estimate.warn_if_too_large(core.trial_plan(settings, None))
     warning = capsys.readouterr().err
     assert f"Give {advice}" in warning if advice else not warning
 
@@ -232,4 +233,4 @@ def test_the_estimate_for_a_row_is_near_what_the_backward_pass_keeps():
         loss = model.loss(core.Batch.of(rows_with_targets([128] * 4)))
     activations = sum(kept.values()) - 4 * core.count_parameters(model)
     assert loss.requires_grad
-    assert 4 * core.bytes_needed(model, train_config(), torch.device("cpu"))[1] == pytest.approx(activations, rel=0.25)
+    assert 512 * model.activation_bytes(train_config(), torch.device("cpu")) == pytest.approx(activations, rel=0.25)

@@ -174,6 +174,7 @@ def test_the_default_batch_follows_the_cards_memory(tokens, monkeypatch):
 
     def rows(gib, **flags):
         monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
-        return core.rows_that_fit(model, train_config(seq_len=1024, dtype="auto", **flags), torch.device("cuda"))
+        config = train_config(seq_len=1024, dtype="bfloat16", **flags)
+        return core.Estimate(model, config, torch.device("cuda"), core.Workload()).rows_that_fit()
 
-    assert 1 == rows(4) < rows(15) == rows(80, max_vram_gib=15) < rows(15, activation_checkpointing=True) <= rows(80)
+    assert 1 == rows(2) < rows(15) == rows(80, max_vram_gib=15) < rows(15, activation_checkpointing=True) <= rows(80)

@@ -44,7 +44,7 @@ def test_the_gradient_is_the_mean_over_all_pairs(flags):
 
 def small_device():
     """A plant: one pair fits, so that rank 1 has two micro-batches and rank 0 three."""
-    core.rows_that_fit = lambda *_: 3
+    core.Estimate.rows_that_fit = lambda *_: 3
     with_compiler("sound")()
 
 

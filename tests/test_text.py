@@ -19,7 +19,7 @@ from loaders.bpe import train_bpe
 from loaders.corpus import TextCorpus
 from loaders.sources import Source
 from loaders.tokenizing import Reading, sample_examples
-from tests.helpers import SCRIPTS, assert_same_weights, load, prose, small_tokenizer, train
+from tests.helpers import SCRIPTS, assert_same_weights, prose, small_tokenizer, train
 from tools import prepare
 
 TOKENIZER = core.Tokenizer(train_bpe([prose(50), SCRIPTS * 50], 420), eos_id=0)
@@ -177,13 +177,3 @@ def test_prepared_files_train_exactly_as_the_text_does(text):
     assert float(last["val_bpb"]) == pytest.approx(float(last["val_loss"]) * len(ids) / math.log(2) / n_bytes, rel=1e-4)
     with pytest.raises(core.UserError, match="--overwrite"):
         prepare.main(data=text, out="prepared")
-
-
-def test_with_no_data_it_says_so_and_trains_the_demo(text, monkeypatch, capsys):
-    text.rename("module.py")
-    monkeypatch.setattr("sysconfig.get_path", lambda _: ".")
-    import pretrain
-
-    pretrain.main(max_steps=1, n_layer=1, n_embd=32, device="cpu")
-    assert "NO DATA" in capsys.readouterr().err
-    assert load("out/demo/best.pt")["tokenizer"]

@@ -34,7 +34,7 @@ def _same_loss(got: float, expected: float) -> str:
 
 
 def _tests() -> Figures:
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_gpu.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu"]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(done.stdout, flush=True)
     if done.returncode:
@@ -117,7 +117,7 @@ def check(stage: Stage) -> None:
         "save_every": 10,
     }
     jobs = {
-        "tests/test_gpu.py": Job(_tests, {}),
+        "tests/gpu": Job(_tests, {}),
         "torchrun, killed and resumed": Job(_kill_and_resume, {"flags": owners, "n_ranks": n_ranks}),
         "the tuning recipes": Job(_every_recipe, {"flags": small, "pairs": materials.pairs(stage)}),
         "a teacher, DPO and GRPO": Job(_beyond_sft, {"flags": small, "pairs": materials.pairs(stage)}),

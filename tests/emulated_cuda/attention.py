@@ -4,11 +4,9 @@ Shapes: B rows, H heads, KV key/value heads, T queries, S keys, D the size of a 
 """
 
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend
-from torch.utils._pytree import tree_map_only
 
-from tests.emulated_cuda.card import card, shim
+from tests.emulated_cuda.card import card, map_tensors, on_meta, shim
 
 _FORWARD = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
 KERNELS = [*_FORWARD, *(f"{name}_backward" for name in _FORWARD)]
@@ -46,16 +44,6 @@ def _best_backend(q, k, v, mask, is_causal):
     return SDPBackend.MATH
 
 
-def on_meta(op, *args, **kwargs):
-    """The shapes and strides of what an operator returns."""
-    args, kwargs = tree_map_only(Tensor, lambda x: _empty_like(x, "meta"), (args, kwargs))
-    return op(*args, **kwargs)
-
-
-def _empty_like(tensor, device):
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-
-
 def _named(op, args, kwargs):
     return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
@@ -63,7 +51,7 @@ def _named(op, args, kwargs):
 def attend(op, *args, **kwargs):
     """Any of the kernels, forward or backward."""
     given = _named(op, args, kwargs)
-    results = tree_map_only(Tensor, lambda x: _empty_like(x, "cpu").zero_(), on_meta(op, *args, **kwargs))
+    results = map_tensors(lambda x: torch.zeros_like(x, device="cpu"), on_meta(op, *args, **kwargs))
     tensors = [given["query"], given["key"], given["value"]]
     if "backward" in op._opname:
         compute = _backward

@@ -10,6 +10,37 @@ from tests.emulated_cuda.build import load_shim
 
 shim = load_shim()
 DEVICE = torch.device("cuda", 0)
+_meta_results = {}
+
+
+def map_tensors(function, tree):
+    """For an operator's arguments or results. torch's pytree would take half of a launch's time."""
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    if isinstance(tree, list | tuple):
+        return type(tree)([map_tensors(function, branch) for branch in tree])
+    if isinstance(tree, dict):
+        return {key: map_tensors(function, branch) for key, branch in tree.items()}
+    return tree
+
+
+def tensors_in(tree):
+    found = []
+    map_tensors(found.append, tree)
+    return found
+
+
+def on_meta(op, *args, **kwargs):
+    """What an operator returns, without values. Finding out is slow, and each layer asks the same."""
+    key = op, repr(map_tensors(lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs)))
+    if key not in _meta_results:
+        args, kwargs = map_tensors(_meta_like, (args, kwargs))
+        _meta_results[key] = op(*args, **kwargs)
+    return _meta_results[key]
+
+
+def _meta_like(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 class Spec(NamedTuple):

@@ -4,11 +4,8 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from tests.emulated_cuda.card import shim
-from tests.emulated_cuda.kernels import tensors_in
+from tests.emulated_cuda.card import map_tensors, shim, tensors_in
 
 _COLLECTIVES = ("allreduce_", "broadcast_", "allgather_", "_allgather_base_", "_reduce_scatter_base_")
 _library = torch.library.Library("c10d", "IMPL")
@@ -17,7 +14,7 @@ _library = torch.library.Library("c10d", "IMPL")
 def _on_the_host(op, *args, **kwargs):
     if not all(tensor.is_cuda for tensor in tensors_in(args)):
         raise RuntimeError("NCCL takes only CUDA tensors")
-    _, work = op(*tree_map_only(Tensor, shim.on_host, args), **kwargs)
+    _, work = op(*map_tensors(shim.on_host, args), **kwargs)
     dist.Work.unbox(work).wait()
     return args[0], work
 

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-from tests.emulated_cuda.card import card, shim
-from tests.emulated_cuda.kernels import tensors_in
+from tests.emulated_cuda.card import card, map_tensors, shim, tensors_in
 
 
 class CUDAGraph:
@@ -28,7 +26,7 @@ class CUDAGraph:
         for storage in (tensor.untyped_storage() for tensor in on_card):
             if storage._cdata not in self._pool:
                 self._inputs[storage._cdata] = StorageWeakRef(storage)
-        args, kwargs = tree_map_only(Tensor, lambda x: shim.on_host(x) if x.is_cuda else x.clone(), (args, kwargs))
+        args, kwargs = map_tensors(lambda x: shim.on_host(x) if x.is_cuda else x.clone(), (args, kwargs))
         outputs = [shim.on_host(x) if any(x is new for new in made) else None for x in tensors_in(result)]
         self._calls.append((twin, args, kwargs, outputs))
 

@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
-from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.emulated_cuda import attention
-from tests.emulated_cuda.card import DEVICE, Kernel, card, shim
+from tests.emulated_cuda.card import DEVICE, Kernel, card, map_tensors, on_meta, shim, tensors_in
 
 aten = torch.ops.aten
 
@@ -46,10 +44,6 @@ def install():
     _library.impl("record_stream", lambda *_: None, "CUDA")
 
 
-def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def launch(op, *args, **kwargs):
     name = op._opname
     given = tensors_in((args, kwargs))
@@ -62,16 +56,16 @@ def launch(op, *args, **kwargs):
         if "out" in kwargs and kwargs["out"].numel() == 0:
             _resize_out(twin, args, kwargs)
         aliases = {id(tensor): shim.on_host(tensor) for tensor in given}
-        on_host = tree_map_only(Tensor, lambda tensor: aliases[id(tensor)], (args, kwargs))
+        on_host = map_tensors(lambda tensor: aliases[id(tensor)], (args, kwargs))
         if not is_skipped and card.capture is None:
             result = twin(*on_host[0], **on_host[1])
         elif written:
             returned = tuple(aliases[id(tensor)] for tensor in written[: len(op._schema.returns)])
             result = returned[0] if len(returned) == 1 else returned or None
         else:
-            result = attention.on_meta(_as_called(op, args), *args, **kwargs)
+            result = on_meta(_as_called(op, args), *args, **kwargs)
         originals = {id(aliases[id(tensor)]): tensor for tensor in given}
-        result = tree_map_only(Tensor, lambda x: originals[id(x)] if id(x) in originals else _to_card(x), result)
+        result = map_tensors(lambda x: originals[id(x)] if id(x) in originals else _to_card(x), result)
         made = [tensor for tensor in tensors_in(result) if id(tensor) not in aliases]
         if card.capture is not None and not is_skipped:
             card.capture.record(twin, args, kwargs, result, made)
@@ -101,7 +95,7 @@ def _written_arguments(op):
 
 def _resize_out(twin, args, kwargs):
     """An alias on the host cannot grow the card's tensor."""
-    on_host = tree_map_only(Tensor, shim.on_host, (args, kwargs))
+    on_host = map_tensors(shim.on_host, (args, kwargs))
     out = kwargs["out"]
     out.resize_(twin(*on_host[0], **on_host[1] | {"out": torch.empty(0, dtype=out.dtype)}).shape)
 

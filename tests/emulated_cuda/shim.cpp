@@ -42,7 +42,7 @@ struct Memory : Allocator {
         ? aligned_alloc(512, size)
         : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (!is_dry) {
-      memset(start, 0xff, size);  // This is NaN in every float type, so reading before writing shows.
+      memset(start, 0xff, std::min(size, kMappedFrom));  // This is NaN in every float type, so an early read shows.
     } else if (size < kMappedFrom) {
       memset(start, 0, size);
     }
