@@ -18,6 +18,7 @@ demo: setup
 
 test: setup
 	$(PYTHON) $(PYTEST)
+	$(PYTHON) $(PYTEST) --emulate tests/gpu
 
 # Installs and runs the package beside the oldest Python, torch and tokenizers that we claim, then repeats there
 # the tests that depend most on their versions.
@@ -40,11 +41,14 @@ test-oldest: setup-oldest
 	cd .venv-oldest && bin/stockpot sample --ckpt=out/demo --prompt=def --max_new_tokens=8
 	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS) \
 		-k "not transformers and not mistakes_are_explained and not (log_probs and (gemma2 or cohere))"
+	.venv-oldest/bin/python $(PYTEST) --emulate tests/gpu/test_recipes.py tests/gpu/test_kernels.py \
+		-k "pretraining or lora_rank or compiled_tuning or (H100 and (many_prompts or moves_no_more))"
 
 # The long campaign of faults, fuzzing and compiling, which CI leaves out
 soak: setup
 	$(PYTHON) $(PYTEST) --soak --hypothesis-profile=soak tests/test_faults.py tests/test_fuzz.py
 	$(PYTHON) $(PYTEST) --soak -m soak --ignore=tests/test_faults.py
+	$(PYTHON) $(PYTEST) --soak -m soak --emulate tests/gpu
 
 lint: setup
 	$(PYTHON) -m ruff check .
@@ -79,6 +83,7 @@ bench: setup
 	$(PYTHON) -m bench.encoding
 	$(PYTHON) -m bench.scale --data="$(DATA)"
 	$(PYTHON) -m bench.memory
+	$(PYTHON) -m bench.roofline
 
 # Installs nothing and needs no data: make bench-gpu PYTHON=python3 STAGES="correctness|speed"
 # To rehearse it on a CPU: make bench-gpu QUICK=true
@@ -89,7 +94,7 @@ ifeq ($(PYTHON),$(VENV_PYTHON))
 setup: .venv/ready
 else
 setup:  # adds what is missing, and leaves the box's own torch and other versions alone
-	$(PYTHON) -m pip install -q "tokenizers<1" $$(sed -n 's/==.*//p' requirements.txt)
+	$(PYTHON) -m pip install -q "tokenizers<1" $$(sed -n '/^triton/d; s/==.*//p' requirements.txt)
 endif
 
 .venv/ready: requirements.txt

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import processes
+from tests import emulated_cuda, processes
 from tests.helpers import prose, train
 
 settings.register_profile(
@@ -19,10 +19,18 @@ torch.set_num_threads(1)  # as under torchrun; tiny models gain nothing from mor
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="also run the long campaign")
+    parser.addoption("--emulate", action="store_true", help="run tests/gpu on emulated cards, and leave out the rest")
+
+
+def pytest_configure(config):
+    if config.getoption("emulate") and not emulated_cuda.why_unavailable():
+        emulated_cuda.install()  # This comes before the compiler's import, which binds torch.cuda's functions.
 
 
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if config.getoption("soak") or not item.get_closest_marker("soak")]
+    if config.getoption("emulate"):  # The emulator cannot be taken out of a process again.
+        items[:] = [item for item in items if item.path.parent.name == "gpu"]
     items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
