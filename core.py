@@ -2068,7 +2068,7 @@ def _full_rows(examples: Sequence[Row], plan: Plan) -> list[Row]:
     """A micro-batch of their documents, with no padding. Each token is the target of the one before."""
     documents = []
     for row in examples:
-        starts = [] if row.positions is None else np.flatnonzero(row.positions == 0)
+        starts = np.zeros(0, int) if row.positions is None else np.flatnonzero(row.positions == 0)
         documents += [ids for ids in np.split(np.asarray(row.inputs, np.int64), starts) if len(ids) > 1]
     supply = cycle(documents or [np.asarray(examples[0].inputs, np.int64)])
     is_packed = any(row.positions is not None for row in examples)
