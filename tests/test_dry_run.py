@@ -59,7 +59,7 @@ def test_the_hours_follow_from_the_tokens_and_the_cards(tokens, capsys):
 
 
 def test_the_plan_recomputes_activations_where_the_trial_would(text, capsys):
-    flags = {"data": text, "size": "200m", "vocab_size": 300, "seq_len": 4096, "max_vram_gib": 5}
+    flags = {"data": text, "size": "200m", "vocab_size": 300, "seq_len": 4096, "max_vram_gib": 4}
     plan = plan_of(capsys, "pretrain", plan_for="T4", **flags)
     assert plan["machine"].endswith("; float16, activation checkpointing")
 
