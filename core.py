@@ -4291,7 +4291,8 @@ class Estimate:
         flops_per_step = plan.global_tokens * (flops + self.workload.flops_per_token)
         step_s = max(flops_per_step / expected_flops(self.device, self._width), 1e-9)
         seconds = max(0, min((plan.steps - state.step) * step_s, plan.limit_s - state.elapsed_s))
-        duration = f"{seconds / 3600:,.1f} hours" if seconds > 7200 else f"{seconds / 60:.1f} min"
+        unit_s, unit = (3600, "hours") if seconds > 7200 else (60, "min") if seconds > 60 else (1, "s")
+        duration = f"{seconds / unit_s:,.1f} {unit}"
         if self.device.type == "cuda" and count_ranks(self.device) > 1:
             duration += f" ({count_ranks(self.device) * seconds / 3600:,.1f} GPU-hours)"
         return f"about {duration} for {seconds / step_s:,.0f} steps: an estimate, from the kind of device alone"
