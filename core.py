@@ -36,6 +36,7 @@ import sys
 import threading
 import time
 import typing
+import weakref
 import zipfile
 import zlib
 from bisect import bisect_right
@@ -1288,7 +1289,9 @@ class Run:
         self.checkpointer.start(self.optimizer, saved, self.schedule)
         self._published = _publish_settings(self)
         self.estimate = Estimate(model, self.parallel.config_in_effect, device, workload)
-        if device.type != "cuda" or self.config.shard:  # Otherwise a trial has shown that it fits.
+        if device.type == "cuda":
+            self.estimate.available = bytes_free(device)
+        if device.type != "cuda" or self.config.shard:  # Otherwise the trial has shown that it fits.
             self.estimate.warn_if_too_large(self.plan)
         _print_summary(self)
         if changes := _changed_settings(self.checkpointer.folder.earlier_settings, self.settings):
@@ -1299,8 +1302,8 @@ class Run:
     def _preflight(self, workload: Workload, allocated: float) -> float:
         """It may make the micro-batch smaller. Returns its seconds, which count toward a time limit."""
         started = self.timer.clock()
-        yet_to_allocate = self.optimizer.n_bytes + workload.held_bytes - allocated
-        self.plan = self.schedule.plan = Preflight(self.parallel, self.rows, workload, yet_to_allocate).run(self.plan)
+        preflight = Preflight(self.parallel, self.optimizer, self.rows, workload, allocated)
+        self.plan = self.schedule.plan = preflight.run(self.plan)
         torch.cuda.reset_peak_memory_stats(self.device)
         return self.timer.clock() - started
 
@@ -1478,6 +1481,8 @@ def print_dry_run(model: LanguageModel, settings: Settings, epoch_rows: int, wor
         estimate = estimate.changed(activation_checkpointing=True)
     estimate.warn_if_too_large(plan)
     say(estimate.summary(plan, state))
+    if saves := named_saves(settings):
+        say(f"          {saves[0].parent} holds a run: this plan counts from step 0, and resuming takes only the rest")
 
 
 def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int, machine: str) -> float:
@@ -1920,30 +1925,37 @@ _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.01, 0.1
 class Preflight:
     """Changes no weight. Until the ranks compare their outcomes, none needs another, except under `shard`."""
 
-    def __init__(self, parallel: ParallelModel, rows: Rows, workload: Workload, yet_to_allocate: float) -> None:
+    def __init__(
+        self, parallel: ParallelModel, optimizer: MuonAdamW | TorchOptimizer, rows: Rows, workload: Workload,
+        allocated: float,  # of the bytes that the workload holds
+    ) -> None:  # fmt: skip
         self.parallel, self.config, self.workload = parallel, parallel.config, workload
-        self.yet_to_allocate = yet_to_allocate
+        self.yet_to_allocate = optimizer.n_bytes + workload.held_bytes - allocated
+        self.update_bytes = self._estimate().muon_bytes() if isinstance(optimizer, MuonAdamW) else 0
         self.examples = read_rows(rows, range(16))
 
     def run(self, plan: Plan) -> Plan:
         """Returns the plan that fits, and leaves the layers wrapped for it."""
         parallel, options = self.parallel, self._options(plan)
         say(f"trial     of batch_size {plan.batch_size}" + (", after compiling" if parallel.is_compiled else ""))
-        while options:
+        while True:
             plan, parallel.recomputes = options[0]
-            problems = set(all_gather_object(self._problem_with(plan, is_last=len(options) == 1))) - {""}
+            free = min(all_gather_object(bytes_free(parallel.device)))  # on the fullest card
+            problems = set(all_gather_object(self._problem_with(plan, free, is_last=len(options) == 1))) - {""}
             if not problems:
                 torch.cuda.empty_cache()  # The trial's blocks are of other sizes than the optimizer's state.
                 return plan
             gc.collect()  # The failed pass may still hold its tensors.
-            if _OUT_OF_MEMORY in problems:
-                del options[0]
-                self._say_next(plan, options)
-            else:
+            if _OUT_OF_MEMORY not in problems:
                 warn(f"the fast path failed its check on this card, so the run takes the plain one: {min(problems)}.")
                 FAST_PATH.is_on = parallel.is_compiled = False
-        remedy = self._estimate().remedy(plan, most_bytes=min(self._free_bytes(), 0.9 * self._estimate().peak(plan)))
-        raise UserError(f"out of memory in a trial of batch_size {plan.batch_size}, {self._room()}. Give {remedy}.")
+                continue
+            del options[0]
+            if not options:
+                raise self._refusal(plan, free)
+            smaller, recomputes = options[0]
+            following = f"{smaller.batch_size} and activation checkpointing" if recomputes else smaller.batch_size
+            say(f"          {plan.batch_size} does not fit in the {free / 2**30:.1f} GiB at hand: trying {following}")
 
     def _options(self, plan: Plan) -> list[tuple[Plan, bool]]:
         """Plans of the same step, each with whether to recompute activations, the fastest first."""
@@ -1954,27 +1966,25 @@ class Preflight:
             plans.append(plans[-1].halved(world_size()))
         return [(plan, recomputes) for recomputes in sorted({self.parallel.recomputes, True}) for plan in plans]
 
-    def _say_next(self, failed: Plan, options: Sequence[tuple[Plan, bool]]) -> None:
-        room = self._room()
-        for plan, recomputes in options[:1]:
-            following = f"{plan.batch_size} and activation checkpointing" if recomputes else plan.batch_size
-            say(f"          {failed.batch_size} does not fit, {room}: trying {following}")
-
-    def _free_bytes(self) -> float:
-        """On the fullest card. What this process holds counts as free."""
-        return min(all_gather_object(bytes_free(self.parallel.device)))
-
-    def _room(self) -> str:
-        return f"with {self._free_bytes() / 2**30:.1f} of {gpu_bytes(self.parallel.device) / 2**30:.1f} GiB to use"
+    def _refusal(self, plan: Plan, free: float) -> UserError:
+        estimate, total = self._estimate(), gpu_bytes(self.parallel.device)
+        surely_less = 0.9 * estimate.peak(plan)  # The estimate may have said that this would fit.
+        message = f"out of memory in a trial of batch_size {plan.batch_size}, with {free / 2**30:.1f} GiB at hand."
+        message += f" Give {estimate.remedy(plan, most_bytes=min(free, surely_less))}."
+        if estimate.available < total:
+            message += " Or raise --max_vram_gib."
+        elif free < 0.9 * total:
+            message += f" Other processes hold {(total - free) / 2**30:.1f} GiB: ending them would also help."
+        return UserError(message)
 
     def _estimate(self) -> Estimate:
         return Estimate(self.parallel.plain, self.parallel.config_in_effect, self.parallel.device, self.workload)
 
-    def _problem_with(self, plan: Plan, is_last: bool) -> str:
+    def _problem_with(self, plan: Plan, free: float, is_last: bool) -> str:
         """Empty if there is none."""
         # A trial that is likely to fail is not worth compiling for. Under `shard`, a failure would hang the others.
         trusts_estimate = not is_last and (self.config.shard or plan.batch_size > plan.rows_per_group)
-        if self._estimate().peak(plan) > self._free_bytes() and trusts_estimate:
+        if trusts_estimate and self._estimate().peak(plan) > free:
             return _OUT_OF_MEMORY
         own_objective = self.parallel.module.objective
         if self.workload.trial_objective:
@@ -1994,20 +2004,29 @@ class Preflight:
             self.parallel.model.zero_grad()
 
     def _try_memory(self, plan: Plan, rows: Sequence[Row], is_last: bool) -> None:
-        """One pass, beside all that a later step will hold. In the worst case, no two documents begin alike."""
-        rng = np.random.default_rng(0)
+        """A pass, room for the update, and an evaluation, beside all that a later step will hold."""
+        parallel, model, rng = self.parallel, self.parallel.model, np.random.default_rng(0)
+        # In the worst case no two documents begin alike, so each row is shuffled.
         batch = Batch.of([Row(rng.permutation(row.inputs), row.inputs, row.positions) for row in rows])
-        self.parallel.wrap_layers(batch)
-        ballast = 0.0
-        if not self.config.shard:
-            trained = _trained_weights(self.parallel.model).values()
-            for weight in trained if plan.grad_accum_steps > 1 else ():
+        parallel.wrap_layers(batch)
+        if self.config.shard:
+            return
+
+        def ballast(n_bytes: float) -> Tensor:
+            return torch.empty(int(n_bytes), dtype=torch.uint8, device=parallel.device)
+
+        trained = _trained_weights(model).values()
+        buckets = sum(weight.nbytes for weight in trained) if _is_distributed() else 0
+        fragments = 0 if is_last else 0.03 * bytes_free(parallel.device)
+        _held = ballast(self.yet_to_allocate + buckets + fragments)
+        if plan.grad_accum_steps > 1:
+            for weight in trained:
                 weight.grad = torch.zeros_like(weight)
-            buckets = sum(weight.nbytes for weight in trained) if _is_distributed() else 0
-            fragments = 0 if is_last else 0.03 * bytes_free(self.parallel.device)
-            ballast = self.yet_to_allocate + buckets + fragments
-        _held = torch.empty(int(ballast), dtype=torch.uint8, device=self.parallel.device)
-        self.parallel.forward_backward(batch, 1.0, is_last=True)
+        parallel.forward_backward(batch, 1.0, is_last=True)
+        ballast(self.update_bytes)
+        model.zero_grad()
+        with parallel.evaluating():
+            model.loss(model.to_device(batch, parallel.device))
 
     def _check_fast_path(self, rows: Sequence[Row]) -> str:
         model, device = self.parallel.model, self.parallel.device
@@ -3554,28 +3573,41 @@ def _decode(model: Transformer, ids: Tensor, positions: Tensor, caches: Sequence
     return _linear(model._run_layers(ids, positions, mask.to(caches[0].keys.dtype), caches)[:, 0], model.head)
 
 
-def _as_cuda_graph(step: Callable[[], Tensor], device: torch.device, pool: Any = None) -> Callable[[], Tensor]:
+class GraphPool:
+    """The memory and the stream of CUDA graphs that never run side by side, and that are freed together.
+
+    No two pools have one stream: freeing a graph frees cuBLAS's workspace on its stream, under any other graph that
+    was captured there (pytorch 193402). A stream is used again afterwards, since the allocator keeps a cache for each.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        idle = _IDLE_STREAMS[device]
+        self.stream = idle.pop() if idle else torch.cuda.Stream(device)
+        self.handle = torch.cuda.graph_pool_handle()
+        weakref.finalize(self, idle.append, self.stream)
+
+
+_IDLE_STREAMS: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+def _as_cuda_graph(
+    step: Callable[[], Tensor], device: torch.device, pool: GraphPool | None = None
+) -> Callable[[], Tensor]:
     """Records the step's kernels, which then take one launch, and read and write the same memory each time."""
     if device.type != "cuda" or (torch.is_autocast_enabled() and torch.is_autocast_cache_enabled()):
         return step  # autocast's cached copies of the weights would be freed under a graph
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
+    graph, pool = torch.cuda.CUDAGraph(), pool or GraphPool(device)
+    pool.stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(pool.stream):
         step()  # libraries set themselves up in a first call, which cannot be recorded
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # other threads may go on
+        with torch.cuda.graph(graph, pool.handle, pool.stream, capture_error_mode="thread_local"):  # others may go on
             output = step()
 
-    def replay() -> Tensor:
+    def replay(_held: GraphPool) -> Tensor:
         graph.replay()
         return output.clone()
 
-    return replay
-
-
-@lru_cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One serves all captures: cuBLAS keeps a workspace for each stream, and the allocator a cache."""
-    return torch.cuda.Stream(device)
+    return partial(replay, pool)
 
 
 # Files: finding them, reading stretches of tokens, and writing safely =================================================
@@ -3854,7 +3886,7 @@ class CardsElsewhere:
         """As in 8xH100, or T4 for one."""
 
         def bare(name: str) -> str:
-            return re.sub(r"[\W_]|nvidia|rtx", "", name.lower())
+            return re.sub(r"[\W_]|nvidia|rtx|sxm|80gb", "", name.lower())
 
         count, name = re.findall(r"(?:\s*(\d{1,5})\s*[xX×])?(.*)", text)[0]
         known = [card for card in _CARDS if bare(card) == bare(name)]
@@ -4211,12 +4243,15 @@ class Estimate:
         return n_tokens * activations + self._weight_copies() + head_grad + max(logits, head_grad)
 
     def _in_the_update(self) -> float:
-        """Muon works on stacks of the matrices of one shape. Before that, a tied embedding has two more gradients."""
+        """Or just before it, when a tied embedding has two more gradients."""
+        return max(self.muon_bytes(), 0 if self.n_lora else 8 * self._width * self.model.vocab_size)
+
+    def muon_bytes(self) -> float:
+        """It works on copies of the largest stack of matrices of one shape."""
         sizes = Counter[torch.Size]()
         for weight in self._matrices if self.config.optimizer == "muon" and not self.n_lora else ():
             sizes[weight.shape] += weight.numel()
-        embedding_grads = 0 if self.n_lora else 8 * self._width * self.model.vocab_size
-        return max(12 * max(sizes.values(), default=0), embedding_grads)
+        return 12 * max(sizes.values(), default=0)
 
     def _in_evaluation(self, n_tokens: int) -> float:
         gathered = 4 * self.n_weights if self.config.shard else 0

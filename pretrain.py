@@ -166,9 +166,8 @@ def _best_step(tokens: float, tokens_per_s: float, device: core.Device) -> int:
     """Runs do best on about 2,500 steps. Past 1.3B tokens, larger steps gain less, so their number grows too."""
     step = min(tokens / 2500, 2**19 * (tokens / 1.3e9) ** 0.383)
     if device.type != "cpu":
-        filling = max(
-            2**14 * core.count_ranks(device), 0.02 * tokens_per_s
-        )  # the host needs some 20 ms to queue a step
+        # The host needs some 20 ms to queue a step.
+        filling = max(2**14 * core.count_ranks(device), 0.02 * tokens_per_s)
         step = max(step, min(filling, tokens / 250))  # a run of fewer such steps is over in seconds anyway
     return max(core.power_of_two_below(step * 2**0.5), 1024 * core.count_ranks(device))
 

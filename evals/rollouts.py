@@ -57,7 +57,7 @@ def sampling_workload(model: core.LanguageModel, settings: Settings) -> core.Wor
     available = estimate.available
     if isinstance(device, torch.device) and device.type == "cuda":
         available = min(available, core.bytes_free(device))
-    has_room = sampler_bytes < (available - estimate.peak_at(batch_size=1)) / 2
+    has_room = sampler_bytes < (available - estimate.peak_at(config.batch_size or 1)) / 2
     if device.type == "cuda" and has_room and not config.shard:  # Gathered weights move, and graphs cannot follow.
         return workload._replace(held_bytes=workload.held_bytes + sampler_bytes)
     return workload._replace(sampling_bytes=sampler_bytes)

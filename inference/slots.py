@@ -45,7 +45,7 @@ class Slots:
         # Reading makes the host wait for the device. Until then, a row that has finished idles.
         self.steps_per_read = 8 if self._is_static else 2 if is_batched else 1
         self._graphs: dict[tuple[core.Sampler, int, int], Callable[[], Tensor]] = {}  # by sampler, B and S
-        self._pool = torch.cuda.graph_pool_handle() if self._is_static else None  # they never run side by side
+        self._pool = core.GraphPool(device) if self._is_static else None
         self._next_logits: Callable[[Tensor, Tensor], Tensor] = decoder.next_logits
         if self._is_compiled:
             self._next_logits = torch.compile(decoder.next_logits, dynamic=True)

@@ -48,6 +48,8 @@ def test_a_dry_run_prints_the_plan_of_the_run_and_one_for_other_cards(flags_of, 
     dry = plan_of(capsys, recipe, dry_run=True, **CPU | flags)
     assert not list(Path().rglob("*.pt"))
     assert len(dry) == 6 and dry == plan_of(capsys, recipe, **CPU | flags)
+    importlib.import_module(recipe).main(dry_run=True, **CPU | flags)
+    assert "holds a run: this plan counts from step 0" in capsys.readouterr().out
 
 
 def test_the_hours_follow_from_the_tokens_and_the_cards(tokens, capsys):
@@ -79,7 +81,13 @@ def test_a_dry_run_for_cuda_needs_no_gpu(tokens, capsys):
 
 @pytest.mark.parametrize(
     ("text", "name", "count"),
-    [("T4", "T4", 1), ("2 x t4", "T4", 2), ("4X4090", "RTX 4090", 4), ("8×H100-PCIe", "H100 PCIe", 8)],
+    [
+        ("T4", "T4", 1),
+        ("A100-80GB", "A100", 1),
+        ("2 x t4", "T4", 2),
+        ("4X4090", "RTX 4090", 4),
+        ("8×H100-PCIe", "H100 PCIe", 8),
+    ],
 )
 def test_cards_are_named_as_people_write_them(text, name, count):
     assert core.CardsElsewhere.named(text) == core.CardsElsewhere(name, count)

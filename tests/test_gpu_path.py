@@ -129,7 +129,7 @@ def test_many_prompts_go_on_if_a_graph_cannot_be_captured(monkeypatch):
     model = lively_model(vocab_size=259, seq_len=512, n_layer=1)
     expected = many_samples(model)
     monkeypatch.setattr(slots, "_has_graphs", lambda _: True)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", Mock())
+    monkeypatch.setattr(core, "GraphPool", Mock())
     monkeypatch.setattr(core, "_as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")))
     assert (many_samples(model), failing.call_count) == (expected, 1)
 

@@ -23,6 +23,7 @@ class Event:
 
 class Stream(torch.Stream):
     cuda_stream = 0
+    workspace = None  # It stands for the address of cuBLAS's.
 
     def __new__(cls, *_, **__):
         card.counts["streams"] += 1

@@ -16,6 +16,12 @@ class CUDAGraph:
         self._calls = []
         self._pool = {}  # the storages that were made in the capture, by identity
         self._inputs = {}  # weak references to the others
+        self.stream = self.workspace = None
+
+    def __del__(self):
+        """As in torch 2.13, this frees cuBLAS's workspace on its stream, though other graphs may use that."""
+        if self.stream is not None:
+            self.stream.workspace = object()
 
     def keep(self, tensors):
         self._pool |= {tensor.untyped_storage()._cdata: tensor.untyped_storage() for tensor in tensors}
@@ -33,6 +39,7 @@ class CUDAGraph:
     def replay(self):
         card.counts["replays"] += 1
         assert not any(storage.expired() for storage in self._inputs.values()), "a CUDA graph reads freed memory"
+        assert self.workspace is self.stream.workspace, "a CUDA graph uses a workspace that another one has freed"
         with torch._C._DisableAutocast(), torch.no_grad():
             for twin, args, kwargs, outputs in self._calls:
                 for output, value in zip(outputs, tensors_in(twin(*args, **kwargs)), strict=True):
@@ -59,11 +66,12 @@ class _KeepAllocations(TorchDispatchMode):
 
 
 @contextmanager
-def graph(recording, pool=None, stream=None, capture_error_mode="global"):
+def graph(recording, pool, stream, capture_error_mode="global"):
     """A real pool reuses its blocks, and ours does not. So a dry card, which measures memory, keeps only the small."""
     card.wait("a capture")
     card.counts["captures"] += 1
     card.capture = recording
+    recording.stream, recording.workspace = stream, stream.workspace
     try:
         with nullcontext() if card.memory.is_dry else _KeepAllocations():
             yield

@@ -143,7 +143,7 @@ def test_decoding_replays_one_graph_for_each_size_of_the_cache(card, prompts):
     for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
         assert model.cpu()(torch.tensor([[*prompt, *ids[:-1]]]))[0][0, -20:].argmax(-1).tolist() == list(ids)
     assert (card.counts["captures"], card.counts["replays"]) == (2, 19)
-    assert card.counts["streams"] <= 2  # the default one, and that of all captures
+    assert card.counts["streams"] <= 2  # the default one, and one for both captures
 
 
 @pytest.mark.emulated("H100")
@@ -195,6 +195,14 @@ def test_grpo_captures_its_graphs_once_if_the_card_has_room_and_trains_the_same(
     grpo.main(base=base, out="freed", **RECIPES["grpo"] | GPU)
     assert card.counts["captures"] == 5  # in three steps and two validations
     torch.testing.assert_close(load("kept/last.pt")["model"], load("freed/last.pt")["model"], atol=0, rtol=0)
+
+
+def test_kept_graphs_outlive_those_of_another_generation():
+    """As when grpo.py scores a task between two steps."""
+    model, decoding = lively_model(vocab_size=259).cuda(), Decoding(sampler=core.Sampler(0), max_new_tokens=3)
+    kept = Workspace(model)
+    first, *others = (list(complete(model, BYTES, [[5, 6]], decoding, workspace=own)) for own in (kept, None, kept))
+    assert others == [first, first]
 
 
 @pytest.mark.emulated("H100")

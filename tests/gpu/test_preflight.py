@@ -70,6 +70,16 @@ def test_a_batch_size_of_the_users_is_refused_with_a_remedy_that_works_and_nothi
     assert len(column(train(text, overwrite=True, **DEEP | remedy), "train_loss")) == 2
 
 
+@pytest.mark.emulated("H100")
+def test_an_update_that_cannot_fit_is_refused_before_step_1_and_the_other_process_is_named(tokens, card, fallbacks):
+    wide = GPU | {"n_embd": 256, "n_layer": 2, "seq_len": 4, "global_tokens": 4, "max_steps": 1, "eval_tokens": 4}
+    train(tokens, out="roomy", **wide)
+    leave_free(card, 0.97 * card.memory.peak / 2**20)
+    with pytest.raises(core.UserError, match=r"in a trial.*Other processes hold 79\.\d GiB"):
+        train(tokens, **wide)
+    fallbacks.clear()
+
+
 def second_card_is_nearly_full():
     card = emulated_cuda.install()
     if core.rank() == 1:
