@@ -1477,7 +1477,7 @@ def print_dry_run(model: LanguageModel, settings: Settings, epoch_rows: int, wor
     device, workload, state = planned_device(settings), workload or Workload(), TrainState()
     plan, config = plan_run(model, planned_config(settings), device, workload, epoch_rows, state, lambda own: [own])
     estimate = Estimate(model, config, device, workload)
-    if device.type == "cuda" and not config.batch_size and not estimate.fits(plan):  # So would the trial.
+    if device.type == "cuda" and not config.batch_size and not estimate.fits(plan):  # The trial would do so.
         estimate = estimate.changed(activation_checkpointing=True)
     estimate.warn_if_too_large(plan)
     say(estimate.summary(plan, state))
@@ -1858,7 +1858,8 @@ class ParallelModel:
         options = {
             # By default RoPE's gradient is stored in float32, and read again by the norm before it.
             "realize_reads_threshold": 16,
-            # By default a layer's two norms are fused for reading one tensor, and then neither is with its own rest.
+            # By default the gradients of two norms' weights share a kernel, as both read the residual stream. That
+            # keeps each out of its own norm's kernel, which reads far more of the same.
             "score_fusion_memory_threshold": stream_bytes * 3 // 2,
         }
         return {name: value for name, value in options.items() if name in torch._inductor.list_options()}

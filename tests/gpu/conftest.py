@@ -35,6 +35,7 @@ def card(request):
     """The emulated card, or None for a real one."""
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
+    torch.set_float32_matmul_precision("highest")  # An earlier run has turned on TF32.
     gc.collect()
     if request.param == "real":
         yield None

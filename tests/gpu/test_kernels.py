@@ -119,7 +119,7 @@ def test_a_replayed_graph_gives_the_tokens_of_whole_passes(compiled):
     endless, cache = core.Tokenizer(BYTES.definition), core.KVCache(compiled=compiled)
     ids = [token for (token,) in core.generate(model, endless, [prompt], 40, core.Sampler(temperature=0), cache=cache)]
     logits = model(torch.tensor([prompt + ids[:-1]], device="cuda"))[0][0, -40:]
-    assert (logits.amax(-1) - logits[range(40), ids]).max() < 0.05  # an earlier test may have turned on TF32
+    assert (logits.amax(-1) - logits[range(40), ids]).max() < 0.05
 
 
 @pytest.mark.parametrize("compiled", [False, True])
