@@ -10,7 +10,7 @@ PYTEST := -m pytest -q -n 2 --dist=worksteal
 
 export PATH := $(PATH):$(CURDIR)/.llama.cpp/bin
 
-.PHONY: demo setup setup-oldest test test-oldest soak lint bundle llama.cpp bench bench-gpu
+.PHONY: demo setup setup-oldest test test-oldest emulated-card soak lint bundle llama.cpp bench bench-gpu
 
 demo: setup
 	$(PYTHON) pretrain.py --demo --size=5m
@@ -42,7 +42,11 @@ test-oldest: setup-oldest
 	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS) \
 		-k "not transformers and not mistakes_are_explained and not (log_probs and (gemma2 or cohere))"
 	.venv-oldest/bin/python $(PYTEST) --emulate tests/gpu/test_recipes.py tests/gpu/test_kernels.py \
-		-k "pretraining or lora_rank or compiled_tuning or (H100 and (many_prompts or moves_no_more))"
+		-k "(pretraining and eager) or (H100 and (sft-lora or grpo-beta or (many_prompts and True)))"
+
+# The tests would build it on first use, while a core idles.
+emulated-card: setup setup-oldest
+	for python in $(PYTHON) .venv-oldest/bin/python; do $$python tests/emulated_cuda/build.py || exit 1; done
 
 # The long campaign of faults, fuzzing and compiling, which CI leaves out
 soak: setup

@@ -13,7 +13,7 @@ from bench.gpu.__main__ import _STAGES, main
 from bench.gpu.meter import covered
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_every_stage_runs_and_the_report_gathers_them(tmp_path):
     first, *rest = _STAGES
     for chosen in ("|".join(rest), first):

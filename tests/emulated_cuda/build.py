@@ -25,7 +25,8 @@ def why_unavailable():
     return None
 
 
-def load_shim():
+def build():
+    """Returns the library."""
     root = Path(torch.__file__).parent
     key = hashlib.sha256(f"{root} {torch.__version__} {sys.version} {SOURCE.read_text()}".encode()).hexdigest()
     library = SOURCE.parent / "build" / f"{key[:16]}.so"
@@ -33,7 +34,11 @@ def load_shim():
     with FileLock(library.with_suffix(".lock")):  # Several test workers may ask at once.
         if not library.exists():
             _compile(root, library)
-    spec = importlib.util.spec_from_file_location("shim", library)
+    return library
+
+
+def load_shim():
+    spec = importlib.util.spec_from_file_location("shim", build())
     shim = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(shim)
     return shim
@@ -49,3 +54,7 @@ def _compile(root, library):
     command += [f"-L{root / 'lib'}", f"-Wl,-rpath,{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     subprocess.run(command, check=True)
     unfinished.rename(library)
+
+
+if __name__ == "__main__":
+    build()

@@ -19,7 +19,11 @@ def pytest_generate_tests(metafunc):
     """A test that is marked `emulated` needs the emulator itself, and may name the cards to run on."""
     marker = metafunc.definition.get_closest_marker("emulated")
     names = (marker and marker.args) or ("H100", "T4")
-    metafunc.parametrize("card", names if metafunc.config.getoption("emulate") else ["real"], indirect=True)
+    if not metafunc.config.getoption("emulate"):
+        names = ["real"]
+    is_long = metafunc.definition.get_closest_marker("long")  # CI has time for one card of those.
+    cards = [pytest.param(name, marks=[pytest.mark.soak] if is_long and name == "T4" else []) for name in names]
+    metafunc.parametrize("card", cards, indirect=True)
 
 
 def pytest_runtest_setup(item):

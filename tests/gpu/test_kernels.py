@@ -113,6 +113,7 @@ def test_a_step_never_makes_the_gpu_wait():
     assert training.step == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_replayed_graph_gives_the_tokens_of_whole_passes(compiled):
     model, prompt = lively_model(vocab_size=259, seq_len=512).cuda(), list(range(1, 240))  # the cache grows at 256
@@ -122,6 +123,7 @@ def test_a_replayed_graph_gives_the_tokens_of_whole_passes(compiled):
     assert (logits.amax(-1) - logits[range(40), ids]).max() < 0.05
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compiled", [False, True])
 def test_replayed_graphs_give_many_prompts_the_log_probs_of_whole_passes(compiled):
     model = lively_model(vocab_size=259, seq_len=512, n_layer=1).cuda()
@@ -237,6 +239,7 @@ def test_max_vram_is_enforced(tokens):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@pytest.mark.long
 def test_a_layer_that_no_graph_can_hold_still_samples(base, card):
     """In a process of its own: a capture that failed may leave CUDA unfit for other tests."""
     edit = f"mlp = type(core.load_checkpoint({str(base)!r}).model.layers[0].mlp); plain = mlp.forward"

@@ -90,7 +90,7 @@ def second_card_is_nearly_full():
 
 @pytest.mark.emulated("H100")
 @pytest.mark.skipif(bool(torch.version.cuda), reason="a CUDA build of torch calls the driver in DDP")
-@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_all_ranks_take_the_micro_batch_that_the_fullest_card_allows(text, shard):
     flags = DEEP | {"global_tokens": 2048, "sample_every": 0}
     expected = train(text, out="alone", **flags)
@@ -131,6 +131,7 @@ def test_a_wrong_variable_length_kernel_is_not_used(base, recipe, fault, cause, 
     assert_took_the_plain_path(fallbacks, cause)
 
 
+@pytest.mark.long
 @pytest.mark.emulated
 def test_a_miscompiled_backward_pass_is_found_though_a_new_models_attention_has_no_effect(text, monkeypatch, fallbacks):
     def miscompile(graph, _inputs):
