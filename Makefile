@@ -24,13 +24,14 @@ test: setup
 # the tests that depend most on their versions.
 # Our transformers cannot run beside that tokenizers, so the tests that compare with it stay out.
 OLDEST_PYTHON := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.10*/bin/python) python3.10)
-OLDEST_TESTS := $(patsubst %,tests/test_%.py,format gguf objectives own_optimizers settings) \
-	$(addprefix tests/test_,bundle.py::test_an_edited_bundle_trains_in_an_empty_folder_alone_and_on_two_ranks \
-		faults.py::test_a_run_goes_on_with_any_ranks_and_batch_sharded_or_not[pretrain] \
-		faults.py::test_a_rank_that_fails_ends_the_others_and_no_step_is_lost \
-		run.py::test_a_compiled_run_gives_the_eager_losses_and_plain_names[ddp] \
-		run.py::test_float16_gradients_are_unscaled_before_clipping \
-		run.py::test_activation_checkpointing_recomputes_the_same_dropout)
+OLDEST_TESTS := tests/formats/test_stored_runs.py tests/interop/test_gguf.py tests/core/test_objectives.py \
+	tests/runtime/test_own_optimizers.py tests/runtime/test_flags.py \
+	tests/test_bundle.py::test_an_edited_bundle_trains_in_an_empty_folder_alone_and_on_two_ranks \
+	tests/recipes/test_rank_faults.py::test_a_run_resumes_with_any_ranks_and_batch_sharded_or_not[pretrain] \
+	tests/recipes/test_rank_faults.py::test_a_rank_that_fails_ends_the_others_and_no_step_is_lost \
+	tests/runtime/test_parallel.py::test_a_compiled_run_gives_the_eager_losses_and_plain_names[ddp] \
+	tests/runtime/test_parallel.py::test_activation_checkpointing_recomputes_the_same_dropout \
+	tests/core/test_gradient_step.py::test_float16_gradients_are_unscaled_before_clipping
 setup-oldest:
 	$(OLDEST_PYTHON) -m venv $(if $(UV),--without-pip) .venv-oldest
 	$(call install,.venv-oldest) $(if $(UV),--reinstall-package=stockpot) torch==2.11.0 tokenizers==0.21.0 \
@@ -49,9 +50,10 @@ emulated-card: setup setup-oldest
 	for python in $(PYTHON) .venv-oldest/bin/python; do $$python tests/emulated_cuda/build.py || exit 1; done
 
 # The long campaign of faults, fuzzing and compiling, which CI leaves out
+FAULT_TESTS := $(wildcard tests/recipes/test_*_faults.py)
 soak: setup
-	$(PYTHON) $(PYTEST) --soak --hypothesis-profile=soak tests/test_faults.py tests/test_fuzz.py
-	$(PYTHON) $(PYTEST) --soak -m soak --ignore=tests/test_faults.py
+	$(PYTHON) $(PYTEST) --soak --hypothesis-profile=soak $(FAULT_TESTS) tests/recipes/test_fuzz.py
+	$(PYTHON) $(PYTEST) --soak -m soak $(addprefix --ignore=,$(FAULT_TESTS))
 	$(PYTHON) $(PYTEST) --soak -m soak --emulate tests/gpu
 
 lint: setup

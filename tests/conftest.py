@@ -1,5 +1,6 @@
 import gc
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,8 +8,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests import emulated_cuda, processes
-from tests.helpers import prose, train
+from tests.helpers import PROBES, documents, prose, train, write_jsonl
 
+pytest.register_assert_rewrite("tests.interop.helpers", "tests.recipes.helpers")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -80,3 +82,37 @@ def text(tmp_path):
     path = tmp_path / "story.txt"
     path.write_text(prose(400), encoding="utf-8")
     return path
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that the compiler is handed. It traces and guards as ever, and generates no code."""
+    from torch._dynamo.utils import counters  # The emulator must be installed before this import.
+
+    seen, real = [], torch.compile
+
+    def backend(graph, _inputs):
+        seen.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, mode=None, **options: real(function, backend=backend, **options)
+    )
+    torch.compiler.reset()
+    counters.clear()
+    yield seen
+    assert not counters["graph_break"]
+
+
+@pytest.fixture
+def lora_data():
+    """Writes the file that the flags in `LORA` name."""
+    write_jsonl("a.jsonl", [{"prompt": f"the cat {n}", "response": prose(1, n)[:20]} for n in range(60)])
+
+
+@pytest.fixture
+def corpus():
+    write_jsonl("corpus/news/part-0.jsonl", documents(150, words="zip zap 12 77 qq xyx"))
+    write_jsonl("corpus/fineweb_edu_replay/part-0.jsonl", documents(300, seed=1))
+    Path("probes.csv").write_text(PROBES)
+    return Path("corpus")

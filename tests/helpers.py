@@ -40,6 +40,21 @@ def prose(n_paragraphs, seed=0, words="the a cat dog bird café sat ran flew on 
     return "".join(" ".join(rng.choices(words.split(), k=rng.randint(5, 25))) + ".\n\n" for _ in range(n_paragraphs))
 
 
+PROBES = """year,sentence,phrase,weight
+2020,the cat sat on the mat,the mat,3
+2020,a dog,ran under,
+2024,the bird flew,bird,1
+"""
+
+
+def documents(count, seed=0, **words):
+    return [{"text": text} for text in prose(count, seed, **words).split("\n\n")[:-1]]
+
+
+def resolved(out):
+    return json.loads(Path(out, "settings.json").read_text())
+
+
 def small_tokenizer(folder, vocab_size=300):
     path = Path(folder, "tokenizer.json")
     path.write_text(train_bpe([prose(100)], vocab_size), encoding="utf-8")

@@ -1,0 +1,31 @@
+"""The step for many prompts compiles, and runs eagerly if no graph can be captured."""
+
+from unittest.mock import Mock
+
+import core
+from inference import slots
+from inference.engine import Decoding, complete
+from tests.helpers import BYTES, lively_model
+
+
+def many_samples(model, **options):
+    """With ragged ends, in rows that outgrow the smallest graphs in both directions."""
+    tokenizer = core.Tokenizer(BYTES.definition, extra_stop_ids=tuple(range(0, 259, 9)))
+    prompts = [[n + 1] * (250 if n == 9 else 1 + n % 5) for n in range(30)]
+    decoding = Decoding(sampler=core.Sampler(1.0, 0, 0.9, 1.3), max_new_tokens=12, batch_size=20, **options)
+    return [samples[0].ids for samples in complete(model, tokenizer, prompts, decoding)]
+
+
+def test_many_prompts_fall_back_if_a_graph_cannot_be_captured(monkeypatch):
+    model = lively_model(vocab_size=259, seq_len=512, n_layer=1)
+    expected = many_samples(model)
+    monkeypatch.setattr(slots, "_has_graphs", lambda _: True)
+    monkeypatch.setattr(core, "GraphPool", Mock())
+    monkeypatch.setattr(core, "_as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")))
+    assert (many_samples(model), failing.call_count) == (expected, 1)
+
+
+def test_a_step_for_many_prompts_compiles_for_any_shape(graphs):
+    model = lively_model(vocab_size=259, seq_len=512, n_layer=1)
+    assert many_samples(model, compiled=True) == many_samples(model)
+    assert 1 <= len(graphs) <= 3

@@ -1,0 +1,122 @@
+"""Test data and helpers for the subjects in this folder."""
+
+import random
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+import core
+import cpt
+from loaders.bpe import train_bpe
+from loaders.corpus import TextCorpus
+from loaders.examples import Reading
+from loaders.formats import with_format
+from loaders.mixing import Mix
+from loaders.source import Source
+from loaders.tokenizing import CachedSource, sample_examples
+from tests.helpers import BYTES, SCRIPTS, TINY, prepared, prose
+
+TEXTS = ['def f():\n    return "a, b"', "007", "NA", SCRIPTS.replace("\r", "")]
+ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
+
+CHINESE = "".join(random.Random(0).choices("天地人山水火木金土日月", k=6000))
+OURS = core.Tokenizer(train_bpe([prose(80), SCRIPTS * 9, CHINESE[:900], "a  b   c\n\n d 12 's" * 9], 450), eos_id=0)
+
+CHATML = with_format(BYTES, "chat")
+
+FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+
+TOKENIZER = core.Tokenizer(train_bpe([prose(50), SCRIPTS * 50], 420), eos_id=0)
+
+
+def turns(*contents, system=None):
+    messages = [{"role": ["user", "assistant"][index % 2], "content": text} for index, text in enumerate(contents)]
+    return [{"role": "system", "content": system}, *messages] if system else messages
+
+
+def sharegpt(*pairs):
+    return {"conversations": [{"from": who, "value": text} for who, text in pairs]}
+
+
+def pairs(count):
+    return [{"prompt": f"the {n} cat?", "response": f"a dog {n} " + "ran " * (n % 5)} for n in range(count)]
+
+
+def examples(source, **reading):
+    return list(sample_examples(source, Reading(**reading), Path("cache")))
+
+
+def mix_of(*chosen, **flags):
+    settings = core.read_settings(cpt.__name__, {"seq_len": 32, "mix_by": "tokens", "cache_dir": "cache"} | flags)
+    mix = Mix(chosen, BYTES, Reading(), settings)
+    mix.pack()
+    return mix
+
+
+def pieces_of(row):
+    """Each document in a row, as its inputs and targets; padding is left out."""
+    cuts = np.flatnonzero(row.positions == 0)[1:]
+    pairs = zip(np.split(row.inputs, cuts), np.split(row.targets, cuts), strict=True)
+    return [(inputs.tolist(), targets.tolist()) for inputs, targets in pairs if inputs[0]]
+
+
+def texts_in(rows, numbers):
+    return [BYTES.decode(inputs) for number in numbers for inputs, _ in pieces_of(rows[number])]
+
+
+def chats(count):
+    return [
+        {"messages": [user(f"{n}?"), reply(prose(1, n)), user("And?"), reply(f"task {9 * n // count}")]}
+        for n in range(count)
+    ]
+
+
+def user(content, **keys):
+    return {"role": "user", "content": content, **keys}
+
+
+def reply(content, **keys):
+    return {"role": "assistant", "content": content, **keys}
+
+
+def cached(path, tokenizer=CHATML, **reading):
+    reading = Reading(**{"conversations_only": True, "train_on_prompt": False} | reading)
+    return CachedSource(Source(str(path)), tokenizer, reading, Path("cache"))
+
+
+def marked(span):
+    """Targets between brackets, and ChatML in short: `user:Q|`."""
+    ids, is_target = core.read_pieces([(span, 0, len(span), 0)], len(span))
+    text = ""
+    for is_marked, run in groupby(zip(ids.tolist(), is_target, strict=True), key=lambda pair: pair[1]):
+        piece = BYTES.backend.decode([number for number, _ in run], skip_special_tokens=False)
+        text += f"[{piece}]" if is_marked else piece
+    for role in ("system", "user", "assistant", "tool"):
+        text = text.replace(f"<|im_start|>{role}\n", f"{role}:")
+    return text.replace("<|im_end|>]\n", "]|").replace("<|im_end|>\n", "|")
+
+
+def rows_in(path, *arguments, **reading):
+    (part,) = cached(path, *arguments, **reading).parts
+    return [marked(part.document(number)) for number in range(len(part.lengths))]
+
+
+def spans_of(data, tokenizer=TOKENIZER):
+    parts, val = TextCorpus(core.read_settings("pretrain", {"data": data}), tokenizer, Path("cache")).read()
+    return parts[0], val
+
+
+def texts_of(spans, tokenizer):
+    ids = np.concatenate([span.ids() for span in spans])
+    return [tokenizer.decode(part.tolist()) for part in np.split(ids, np.flatnonzero(ids == 0) + 1)[:-1]]
+
+
+def targets_of(rows, numbers=None):
+    targets = np.concatenate([rows[number].targets for number in numbers or range(len(rows))])
+    return targets[targets != core.IGNORE].tolist()
+
+
+def rows_of(data):
+    return prepared(data, **TINY | {"seq_len": 8, "global_tokens": 8, "vocab_size": 1000})[1:]

@@ -1,0 +1,31 @@
+"""The precision, allocator and batch size that a device gets."""
+
+import pytest
+import torch
+
+import core
+from tests.helpers import prepared, train_config
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_precision_follows_the_card(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert core.pick_dtype("auto", torch.device("cuda")) == expected
+
+
+def test_the_allocator_is_set_unless_the_user_did(monkeypatch):
+    for given, expected in (({}, "expandable_segments:True"), ({"PYTORCH_ALLOC_CONF": "mine"}, None)):
+        monkeypatch.setattr(core.os, "environ", given)
+        core.pick_device("cpu")
+        assert given.get("PYTORCH_CUDA_ALLOC_CONF") == expected
+
+
+def test_the_default_batch_follows_the_cards_memory(tokens, monkeypatch):
+    model, *_ = prepared(tokens, size="100m", vocab_size=32000)
+
+    def rows(gib, **flags):
+        monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
+        config = train_config(seq_len=1024, dtype="bfloat16", **flags)
+        return core.Estimate(model, config, torch.device("cuda"), core.Workload()).rows_that_fit()
+
+    assert 1 == rows(2) < rows(15) == rows(80, max_vram_gib=15) < rows(15, activation_checkpointing=True) <= rows(80)

@@ -1,0 +1,50 @@
+"""Runs under SLURM."""
+
+import os
+import signal
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from interop.slurm import take_ranks_from_slurm
+from tests.helpers import column, read_log, train
+from tests.processes import Job, at, signalled
+from tests.runtime.helpers import FLAGS
+
+
+def under_srun(warned):
+    rank, size = os.environ.pop("RANK"), os.environ.pop("WORLD_SIZE")
+    del os.environ["MASTER_ADDR"]
+    os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_STEP_NUM_TASKS=size, SLURM_JOB_ID="7")
+    os.environ.update(SLURM_STEP_NODELIST="127.0.0.[1-2]", SLURM_RESTART_COUNT="0" if warned else "1")
+    if warned:
+        at("stepping", 2, signalled(signal.SIGUSR1))()
+
+
+def test_srun_gives_the_ranks_its_warning_saves_and_a_requeued_job_resumes_even_under_overwrite(tokens):
+    Job("pretrain", 2, partial(under_srun, True), overwrite=True, **FLAGS).wait(128 + signal.SIGUSR1)
+    printed = Job("pretrain", 2, partial(under_srun, False), overwrite=True, **FLAGS).wait()
+    assert "machine   2 x" in printed
+    assert "resuming at step 2" in printed
+    alone = train(tokens, max_steps=4, out="alone")
+    assert column(read_log(), "train_loss") == pytest.approx(column(alone, "train_loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ("9", "16", "1", "8", "gpu03")),
+        ({"SLURM_STEP_NODELIST": "a7,b[1,2]"}, ("9", "16", "1", "8", "a7")),
+        ({"SLURM_STEP_NODELIST": "r[2-3]n[01,04]"}, ("9", "16", "1", "8", "r2n01")),
+        ({"SLURM_STEP_NUM_TASKS": "1"}, (None,) * 5),
+        ({"WORLD_SIZE": "1"}, (None, "1", None, None, None)),
+    ],
+)
+def test_slurms_variables(changes, expected):
+    env = {"SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "16", "SLURM_JOB_ID": "7"}
+    env |= {"SLURM_STEP_TASKS_PER_NODE": "8(x2)", "SLURM_STEP_NODELIST": "gpu[03-05,09],login"} | changes
+    with mock.patch.dict(os.environ, env):
+        take_ranks_from_slurm()
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
+        assert tuple(map(os.environ.get, names)) == expected
