@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, TINY, command, load, read_log, run, train
-from tools import bundle
+from tests.helpers import ROOT, TINY, column, command, load, read_log, run, train
+from tests.processes import forked
 
 COMMANDS = "pretrain cpt sft finetune_mix dpo grpo sample prepare export evaluate plot bundle".split()
 OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
@@ -23,8 +23,10 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for path in [*ROOT.glob("*.py"), *map(ROOT.joinpath, ("pyproject.toml", "README.md", "LICENSE", ".gitignore"))]:
         shutil.copy(path, folder)
-    for name in ("loaders", "inference", "evals", "interop", "tools", "package", "bench"):
-        shutil.copytree(ROOT / name, folder / name)
+    for package in {path.parent for path in ROOT.glob("*/__init__.py")} - {ROOT / "tests"}:
+        shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / "tools/one/two").mkdir(parents=True)
+    (folder / "tools/one/two/deep.py").write_text("import core  # a comment\nimport tools.plot as plot\n")
     for step in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -q -m test"):
         subprocess.run(["git", *step.split()], cwd=folder, check=True)
     return folder
@@ -45,6 +47,9 @@ def test_the_wheel_adds_one_name_and_every_command_runs(repository, text):
     (wheel,) = Path().glob("stockpot-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.partition("/")[0].partition("-")[0] for name in archive.namelist()} == {"stockpot"}
+        modules = {name.removeprefix("stockpot/") for name in archive.namelist() if name.endswith(".py")}
+    sources = {path.relative_to(repository).as_posix() for path in repository.glob("*/**/*.py")}
+    assert {name.partition("/")[0] for name in sources - modules} <= {"bench", "examples", "package"}
     programs = installed(wheel, "env")
     Path("pairs.jsonl").write_text('{"prompt": "a", "response": "cat"}\n{"prompt": "the", "response": "dog"}\n')
     tiny = " ".join(f"--{name}={value}" for name, value in TINY.items())
@@ -62,11 +67,13 @@ def test_the_wheel_adds_one_name_and_every_command_runs(repository, text):
     ]
     # One process for them all, as importing torch is most of the time that each takes
     each = "import sys\nfrom stockpot.__main__ import main\nfor line in sys.stdin: sys.argv[1:] = line.split(); main()"
-    check = "\nassert not {'core', 'loaders', 'evals', 'interop', 'tools', 'pretrain'} & sys.modules.keys()"
+    flat_names = {name.partition("/")[0].removesuffix(".py") for name in modules} - {"__main__"}
+    check = f"\nimport stockpot.tools.one.two.deep\nassert not {flat_names} & sys.modules.keys()"
     assert "response_loss" in run([programs / "python", "-c", each + check], input="\n".join(lines)).stdout
     assert {"m.gguf", "plot.png"} <= {*os.listdir()} and {"cpt", "sft", "mix"} <= {*os.listdir("out")}
-    bundle.main("sft.py", out="here/train.py")
-    assert Path("train.py").read_text() == Path("here/train.py").read_text()
+    forked([sys.executable, "train.py", "--data=pairs.jsonl", "--max_steps=1", "--format=chat", "--out=bundled"])
+    (loss,) = column(read_log("bundled"), "train_loss")
+    assert [loss] == pytest.approx(column(read_log("out/sft"), "train_loss"))
     Path("model.py").write_text("from core import get_model as ours\nget_model = lambda c: ours(c | {'d_ff': 7})\n")
     run([programs / "stockpot", "pretrain", *tiny.split(), "--max_steps=1", "--out=own", "--checkpoint_path=f.pt"])
     assert load("f.pt")["config"]["d_ff"] == 7
