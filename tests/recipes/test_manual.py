@@ -18,6 +18,7 @@ from tests.helpers import ROOT, TINY, column, prose, read_log, run, train
 from tests.processes import Job, forked, imports_from
 from tools import export
 
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "bench/README.md", *ROOT.glob("docs/*.md")]
 SMALLER = {
     "pretrain": [f"--{name}={value}" for name, value in (TINY | {"seq_len": 128, "vocab_size": 300}).items()],
     "sample": ["--max_new_tokens=8"],
@@ -96,9 +97,19 @@ def test_an_added_layer_trains_and_is_not_exported(text, monkeypatch):
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             path = page.parent / target if target else page
             assert path.is_file(), (page.name, target)
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles], anchor
+
+
+def test_every_flag_in_the_manuals_commands_is_a_setting():
+    scripts = "".join(block for page in PAGES for block in blocks(page, "bash")).replace("\\\n", "")
+    commands = re.findall(r"(\w+\.py|(?:tools|bench)\.\w+) (.*)", scripts)
+    assert len(commands) > 20
+    for script, flags in commands:
+        module = importlib.import_module(script.removesuffix(".py"))
+        for name in re.findall(r"--(\w+)", flags):
+            assert name in module.__annotations__ | core.__annotations__, (script, name)
