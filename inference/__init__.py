@@ -1,1 +1,1 @@
-"""Generation for many prompts. Start with `engine.py`. Private to the recipes and tools."""
+"""Fast generation, for one prompt or for many. Start with `engine.py`. Private to the recipes and tools."""

@@ -12,7 +12,7 @@ import core
 from inference.prefix_trees import Trees, pack_trees
 from interop.adapter import Adapter
 
-# Given a layer's number and its new keys and values, each (B, KV, T, D), gives those that its attention reads
+# This takes a layer's number and its new keys and values, each (B, KV, T, D), and returns all that it reads.
 CacheUpdate = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -23,17 +23,20 @@ class _LayerUpdate(NamedTuple):
 
 
 class Backbone:
-    """Of our own model."""
+    """Runs the layers and the output matrix of our own model."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.device = model, next(model.parameters()).device
-        self.widest_tree: float = 4096  # its mask is dense
+        self.model = model
+        self.device = next(model.parameters()).device
+        self.widest_tree: float = 4096  # A tree's mask is dense.
         self.longest_sequence = math.inf
 
     def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
-        """From (B, T) to (B, T, C). `mask` is (B, 1, T, S), or None for causal attention."""
-        layers = range(len(self.model.layers))
-        caches = [None if update is None else _LayerUpdate(partial(update, layer)) for layer in layers]
+        """Maps (B, T) to (B, T, C). `mask` is (B, 1, T, S), or None for causal attention."""
+        n_layers = len(self.model.layers)
+        caches: list[_LayerUpdate | None] = [None] * n_layers
+        if update is not None:
+            caches = [_LayerUpdate(partial(update, layer)) for layer in range(n_layers)]
         if mask is not None and ids.size(1) == 1:
             mask = self._additive(mask)  # once, and not in each layer
         return self.model._run_layers(ids, positions, mask, caches)
@@ -43,11 +46,11 @@ class Backbone:
 
     @cached_property
     def _head(self) -> Tensor:
-        """Cast once: autocast would do it at every step."""
+        """The output matrix is cast once: autocast would do it at every step."""
         return core.aligned(self.model.head.to(core._matmul_dtype(self.model.head)))
 
     def refresh(self) -> None:
-        """After the model's weights have changed."""
+        """Takes the model's present output matrix."""
         if self._head is not self.model.head:
             self._head[: len(self.model.head)] = self.model.head
 
@@ -56,7 +59,7 @@ class Backbone:
 
 
 class _TransformersCache(NamedTuple):
-    """As much of transformers' `Cache` as a model uses when it is given its positions and its mask."""
+    """Offers as much of transformers' `Cache` as a model uses when it is given its positions and its mask."""
 
     write: CacheUpdate
 
@@ -68,6 +71,8 @@ class _TransformersCache(NamedTuple):
 
 
 class _TransformersBackbone(Backbone):
+    """Runs the layers and the output matrix of a model of transformers."""
+
     def __init__(self, model: Adapter) -> None:
         super().__init__(model)
         config = model.module.config.get_text_config()
@@ -89,7 +94,9 @@ class _TransformersBackbone(Backbone):
             mask = core.attention_mask(positions)
         masks: Any = self._additive(mask)
         if self._window:
-            key_positions = positions if ids.size(1) > 1 else torch.arange(mask.size(-1), device=ids.device)[None]
+            key_positions = positions
+            if mask.size(-1) != ids.size(1):  # The keys are a slot's, and not just these tokens'.
+                key_positions = torch.arange(mask.size(-1), device=ids.device)[None]
             is_near = positions[:, None, :, None] - key_positions[:, None, None, :] < self._window  # (B, 1, T, S)
             masks = {"full_attention": masks, "sliding_attention": self._additive(mask & is_near)}
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": masks, "use_cache": False}
@@ -105,36 +112,37 @@ class _TransformersBackbone(Backbone):
 
 
 def checked_backbone(model: core.LanguageModel, longest: int) -> Backbone | None:
-    """None for a model.py, and for a model whose logits in a prefix tree are not its own: a recurrent one, say."""
+    """Returns None for a model.py, and for a model that a prefix tree gives other logits: a recurrent one, say."""
     if not isinstance(model, core.Transformer | Adapter):
         return None
     backbone = _TransformersBackbone(model) if isinstance(model, Adapter) else Backbone(model)
-    trunk, *_ = sequences = trial_sequences(model)
+    if longest > backbone.longest_sequence:
+        return None
+    sequences = trial_sequences(model)
 
     def in_a_tree() -> Tensor:
         trees: Trees = next(pack_trees(sequences, math.inf, backbone.device))
         hidden = backbone.hidden(trees.ids, trees.positions, trees.mask).flatten(0, 1)
         return backbone.logits(hidden[trees.places[0]])
 
-    is_usable = longest <= backbone.longest_sequence and gives_own_logits(model, trunk, in_a_tree)
-    return backbone if is_usable else None
+    return backbone if gives_own_logits(model, sequences[0], in_a_tree) else None
 
 
 def trial_sequences(model: core.LanguageModel) -> list[list[int]]:
-    """The second begins as the first does, and in a tree its last tokens come between the first one's."""
+    """Returns two that begin alike. In a tree, the second one's last tokens come between the first one's."""
     generator = torch.Generator().manual_seed(0)
     first = torch.randint(1, model.vocab_size, (min(10, model.context),), generator=generator).tolist()
     return [first, [*first[:-3], 0, *first[-2:]]]
 
 
 def gives_own_logits(model: core.LanguageModel, ids: list[int], shortcut: Callable[[], Tensor]) -> bool:
-    """Whether the shortcut's logits, (T, V), are the last T of a plain forward pass."""
+    """Says whether the shortcut's logits, (T, V), are the last T of a plain forward pass."""
     expected = model(torch.tensor([ids], device=next(model.parameters()).device))[0][0]
     try:
         got = shortcut()
         expected = expected[-len(got) :]
         error = (got - expected).float().norm()
-    except Exception as failure:  # a model may refuse an argument in any way it likes
+    except Exception as failure:  # A model may refuse an argument in any way it likes.
         if core.is_out_of_memory(failure):
             raise
         return False

@@ -1,4 +1,7 @@
-"""Continues many prompts by continuous batching: a row that has finished gives its slot to the next prompt."""
+"""Continues prompts: `complete` takes many at once, and a `Streamer` one at a time, as someone types them.
+
+Both decode by continuous batching: a row that has finished gives its slot to the next that waits.
+"""
 
 import math
 from collections import deque
@@ -12,17 +15,17 @@ import torch
 
 import core
 from inference.backbone import Backbone
-from inference.decoders import BatchDecoder, RowDecoder, batched_backbone
+from inference.decoders import BatchDecoder, RowDecoder, batched_backbone, streaming_decoder
 from inference.sampling import noise_keys
-from inference.slots import Admission, Slots
+from inference.slots import Admission, Slots, StreamingSlots
 from inference.stops import Stops
 from interop.adapter import Adapter
 from interop.frozen import CastCopy
 
-_UNBATCHED = WeakSet[core.LanguageModel]()  # warned of once, though a run generates again and again
+_UNBATCHED = WeakSet[core.LanguageModel]()  # These are warned of once, though a run generates often.
 MOST_ROWS_ON_A_GPU = 512  # More would gain little speed.
 SAMPLING_BYTES_PER_ID = 32  # for each row: its logits, and what sampling makes of them
-_WAVE_BATCHES = 16  # prompts are taken in waves of so many batches, which bounds the host's memory
+_WAVE_BATCHES = 16  # Prompts are taken in waves of so many batches, which bounds the host's memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,7 @@ class Completion(NamedTuple):
     stop: str  # "eos", "string" or "length"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Sample:
     prompt: Sequence[int]
     prompt_number: int
@@ -52,6 +55,7 @@ class _Sample:
     ids: list[int] = field(default_factory=list)  # those that have been read back from the device
     log_probs: list[float] = field(default_factory=list)
     start: int = 0  # the position in its slot of the first token that has not
+    position: int = 0  # that of its latest token
     result: Completion | None = None
 
 
@@ -88,18 +92,70 @@ def complete(
 
 
 def _most_rows(model: core.LanguageModel, decoding: Decoding) -> int:
-    return decoding.batch_size or (MOST_ROWS_ON_A_GPU if next(model.parameters()).is_cuda else 64)
+    if decoding.batch_size:
+        return decoding.batch_size
+    return MOST_ROWS_ON_A_GPU if next(model.parameters()).is_cuda else 64
+
+
+class Streamer:
+    """Continues one prompt after another, with the samples that `complete` would give them.
+
+    It keeps its KV cache, CUDA graphs and compiled step. So with one sample for each prompt, as in a chat, the
+    model reads only what a prompt does not share with the text before it. The weights must not change meanwhile.
+    """
+
+    @torch.inference_mode()
+    @core.without_cudnn()
+    def __init__(self, model: core.LanguageModel, tokenizer: core.Tokenizer, decoding: Decoding) -> None:
+        self._tokenizer = Stops(tokenizer, decoding.stop, decoding.continues).tokenizer
+        self._decoding = decoding
+        self._context = model.context
+        self._n_prompts = 0
+        self._slots = StreamingSlots(
+            streaming_decoder(model, decoding.num_samples),
+            self._tokenizer,
+            decoding.sampler,
+            n_slots=decoding.num_samples,
+            capacity=model.context,
+            device=next(model.parameters()).device,
+            compiled=decoding.compiled,
+        )
+
+    @torch.inference_mode()
+    @core.without_cudnn()
+    def complete(
+        self, prompt: Sequence[int], show: Callable[[str], object] | None = None, *, is_empty: bool = False
+    ) -> list[Completion]:
+        """Returns the prompt's samples, and gives `show` the first one's text, piece by piece as it is written.
+
+        A prompt that `is_empty` has no text to continue, so its samples keep no leading space.
+        """
+        decoding = self._decoding
+        if not decoding.max_new_tokens:
+            return [Completion([], [], "", "length")] * decoding.num_samples
+        group = [_Sample(prompt, self._n_prompts, n) for n in range(decoding.num_samples)]
+        self._n_prompts += 1
+        stops = Stops(self._tokenizer, decoding.stop, decoding.continues and not is_empty)
+        scheduler = _Scheduler(self._slots, stops, decoding, self._context)
+        n_shown = 0
+        for _ in scheduler.stream(group, self._slots.start):
+            if show and (piece := scheduler.text_so_far(group[0])[n_shown:]):
+                show(piece)
+                n_shown += len(piece)
+        return [sample.result for sample in group if sample.result]
 
 
 class Workspace:
-    """The weights in autocast's dtype, and the slots with their KV cache and CUDA graphs.
+    """Holds the weights in autocast's dtype, and the slots with their KV cache and CUDA graphs.
 
     A run that samples in every step passes the same one to each `complete`, with the same model and tokenizer. It then
     captures its graphs once, if it says how many samples and tokens to make room for.
     """
 
     def __init__(self, model: core.LanguageModel, n_samples: int = 0, longest: int = 0) -> None:
-        self._model, self._n_samples, self._longest = model, n_samples, longest
+        self._model = model
+        self._n_samples = n_samples
+        self._longest = longest
         self._copy: CastCopy | None = None
         self._backbone: Backbone | None = None
         self._slots: Slots | None = None
@@ -108,16 +164,17 @@ class Workspace:
         """Takes the model's present weights."""
         if self._copy:
             self._copy.refresh()
-        elif isinstance(self._model, core.Transformer | Adapter) and (head := self._model.head) is not None:
-            is_autocast = torch.is_autocast_enabled(head.device.type)
-            self._copy = CastCopy(self._model, core._matmul_dtype(head)) if is_autocast else None
+        elif isinstance(self._model, core.Transformer | Adapter):
+            head = self._model.head
+            if head is not None and torch.is_autocast_enabled(head.device.type):
+                self._copy = CastCopy(self._model, core._matmul_dtype(head))
         if self._backbone:
             self._backbone.refresh()
 
     def slots_for(self, tokenizer: core.Tokenizer, decoding: Decoding, n_samples: int, longest: int) -> Slots:
         capacity = min(64 * math.ceil(max(longest, self._longest) / 64), self._model.context)
         if self._slots is None or not capacity <= self._slots.capacity <= 2 * capacity:
-            self._slots = None  # frees their memory first
+            self._slots = None  # This frees their memory first.
             self._slots = self._new_slots(tokenizer, decoding, self._n_samples or n_samples, capacity)
         self._slots.sampler = decoding.sampler
         return self._slots
@@ -128,14 +185,15 @@ class Workspace:
         device = next(model.parameters()).device
         self._backbone, token_bytes = batched_backbone(model, capacity)
         if self._backbone is None:
-            if self._model not in _UNBATCHED:
+            if n_samples > 1 and self._model not in _UNBATCHED:
                 core.warn("this model cannot decode in a batch, so prompts take turns, which is slower.")
                 _UNBATCHED.add(self._model)
             return Slots(RowDecoder(model), tokenizer, decoding.sampler, 1, capacity, device)
         n_slots = min(n_samples, _most_rows(model, decoding))
         if not decoding.batch_size:
             row_bytes = capacity * token_bytes + SAMPLING_BYTES_PER_ID * model.vocab_size
-            n_slots = max(1, int(min(n_slots, _free_bytes(model, device) / 2 / row_bytes)))  # half is for the prefill
+            room = _free_bytes(model, device) / 2  # The other half is for the prefill.
+            n_slots = max(1, int(min(n_slots, room / row_bytes)))
         decoder = BatchDecoder(self._backbone, n_slots, capacity)
         return Slots(decoder, tokenizer, decoding.sampler, n_slots, capacity, device, compiled=decoding.compiled)
 
@@ -143,85 +201,121 @@ class Workspace:
 def _free_bytes(model: core.LanguageModel, device: torch.device) -> float:
     if device.type == "cuda":
         return core.bytes_free(device) - torch.cuda.memory_allocated(device)
-    held = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in model.parameters())  # if in training
+    # A weight that is being trained also has a gradient and the optimizer's state.
+    held = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in model.parameters())
     return core.bytes_available(device) - held
 
 
 class _Scheduler:
-    """The host's side of one wave: which samples wait, and which are in the slots."""
+    """Keeps the host's side of one wave: which samples wait, and which are in the slots."""
 
     def __init__(self, slots: Slots, stops: Stops, decoding: Decoding, context: int) -> None:
-        self._slots, self._stops, self._decoding, self._context = slots, stops, decoding, context
-        self._waiting = deque[list[_Sample]]()  # those of one prompt go in together, to share its prefill
+        self._slots = slots
+        self._stops = stops
+        self._decoding = decoding
+        self._context = context
+        self._waiting = deque[list[_Sample]]()  # One prompt's samples go in together, to share its prefill.
         self._running: list[_Sample] = []  # by slot
-        self._furthest = 0  # of their positions
 
     def run(self, groups: Sequence[list[_Sample]], between_steps: Callable[[], object]) -> Iterator[list[Completion]]:
+        """Yields the completions of each group, in order."""
         n_slots = self._slots.n_slots
-        self._waiting.extend(group[i : i + n_slots] for group in groups for i in range(0, len(group), n_slots))
+        for group in groups:
+            self._waiting.extend(group[i : i + n_slots] for i in range(0, len(group), n_slots))
         for group in groups:
             while not all(sample.result for sample in group):
-                self.advance()
+                with core.without_cudnn():
+                    self.advance()
                 between_steps()
             yield [sample.result for sample in group if sample.result]
 
-    @core.without_cudnn()
+    def stream(self, group: list[_Sample], start: Callable[[list[Admission]], None]) -> Iterator[None]:
+        """Completes one group, which `start` puts into the slots, and yields after each token."""
+        start([self._admission(sample) for sample in group])
+        self._running = list(group)
+        self._collect_finished()
+        yield
+        while self._running or self._waiting:
+            self.advance()
+            yield
+
+    def text_so_far(self, sample: _Sample) -> str:
+        """Returns as much of a sample's text as no later token can change."""
+        if sample.result:
+            return sample.result.text
+        ids = sample.ids
+        if sample in self._running:
+            ids = ids + self._unread_ids(self._running.index(sample))
+        return self._stops.settled(ids)
+
     def advance(self) -> None:
         """Fills free slots, takes a few steps, and collects what has finished."""
         self._admit()
-        self._slots.run(self._furthest)
-        positions, are_running = self._slots.progress()
-        self._furthest = max(positions)
-        finished = {slot for slot, is_running in enumerate(are_running) if not is_running}
-        if self._stops.strings:
-            finished |= set(self._at_stop_strings(positions))
-        for slot in finished:
-            self._collect(self._running[slot], slot, positions[slot])
-        if finished:
-            for source, target in self._slots.release(sorted(finished), self._furthest):
-                self._running[target] = self._running[source]
-            del self._running[self._slots.n_rows :]
-            self._furthest = max((p for slot, p in enumerate(positions) if slot not in finished), default=0)
+        self._slots.run(self._furthest())
+        self._collect_finished()
+
+    def _furthest(self) -> int:
+        return max(sample.position for sample in self._running)
 
     def _admit(self) -> None:
-        n_slots, admitted = self._slots.n_slots, list[_Sample]()
-        n_free = n_slots - len(self._running)
-        if n_free < n_slots // 8:  # a prefill of one prompt costs nearly as much as one of several
+        n_free = self._slots.n_slots - len(self._running)
+        if n_free < self._slots.n_slots // 8:  # A prefill of one prompt costs nearly as much as one of several.
             return
+        admitted: list[_Sample] = []
         while self._waiting and len(admitted) + len(self._waiting[0]) <= n_free:
             admitted += self._waiting.popleft()
         if admitted:
-            self._slots.admit(list(map(self._admission, admitted)))
+            self._slots.admit([self._admission(sample) for sample in admitted])
             self._running += admitted
-            self._furthest = max(self._furthest, *(sample.start - 1 for sample in admitted))
 
     def _admission(self, sample: _Sample) -> Admission:
-        context, history, n_done = self._context, [*sample.prompt, *sample.ids], len(sample.ids)
-        window = history[-max(1, context * 3 // 4) :] if n_done else history[-context:]
+        history = [*sample.prompt, *sample.ids]
+        n_done = len(sample.ids)
+        width = max(1, self._context * 3 // 4) if n_done else self._context
+        window = history[-width:]
         sample.start = len(window)
-        n_tokens = min(self._decoding.max_new_tokens, n_done + context - len(window) + 1)
+        sample.position = len(window) - 1
+        n_tokens = min(self._decoding.max_new_tokens, n_done + self._context - len(window) + 1)
         keys = noise_keys(self._decoding.seed, sample.prompt_number, sample.number, n_tokens)
         return Admission(window, history, keys[n_done:])
 
-    def _at_stop_strings(self, positions: Sequence[int]) -> Iterator[int]:
-        tails = self._slots.tails(self._stops.most_tokens + self._slots.steps_per_read)
-        for slot, (sample, position, tail) in enumerate(zip(self._running, positions, tails, strict=True)):
-            if self._stops.may_be_in(tail):  # or that may be the prompt's
-                ids, _ = self._slots.read(slot, sample.start, position + 1)
-                if self._stops.cut(sample.ids + ids):
-                    yield slot
+    def _collect_finished(self) -> None:
+        positions, are_running = self._slots.progress()
+        for sample, position in zip(self._running, positions, strict=True):
+            sample.position = position
+        finished = {slot for slot, is_running in enumerate(are_running) if not is_running}
+        if self._stops.strings:
+            finished |= set(self._at_stop_strings())
+        if not finished:
+            return
+        for slot in finished:
+            self._collect(slot)
+        for source, target in self._slots.release(sorted(finished), self._furthest()):
+            self._running[target] = self._running[source]
+        del self._running[self._slots.n_rows :]
 
-    def _collect(self, sample: _Sample, slot: int, position: int) -> None:
-        new_ids, new_log_probs = self._slots.read(slot, sample.start, position + 1)
-        sample.ids += new_ids
-        sample.log_probs += new_log_probs
-        ids, log_probs = sample.ids, sample.log_probs
+    def _unread_ids(self, slot: int) -> list[int]:
+        sample = self._running[slot]
+        return self._slots.ids(slot, sample.start, sample.position + 1)
+
+    def _at_stop_strings(self) -> Iterator[int]:
+        """Yields the slots whose text has a stop string. One in a row's tail may be the prompt's."""
+        tails = self._slots.tails(self._stops.most_tokens + self._slots.steps_per_read)
+        for slot, (sample, tail) in enumerate(zip(self._running, tails, strict=True)):
+            if self._stops.may_be_in(tail) and self._stops.cut(sample.ids + self._unread_ids(slot)):
+                yield slot
+
+    def _collect(self, slot: int) -> None:
+        sample = self._running[slot]
+        sample.ids += self._unread_ids(slot)
+        sample.log_probs += self._slots.log_probs(slot, sample.start, sample.position + 1)
+        ids = sample.ids
         if cut := self._stops.cut(ids):
             n_tokens, text = cut
-            sample.result = Completion(ids[:n_tokens], log_probs[:n_tokens], text, "string")
+            sample.result = Completion(ids[:n_tokens], sample.log_probs[:n_tokens], text, "string")
         elif ids[-1] in self._stops.tokenizer.stop_ids:
-            sample.result = Completion(ids, log_probs, self._stops.text_of(ids), "eos")
+            sample.result = Completion(ids, sample.log_probs, self._stops.text_of(ids), "eos")
         elif len(ids) == self._decoding.max_new_tokens:
-            sample.result = Completion(ids, log_probs, self._stops.text_of(ids), "length")
-        else:  # it has filled the context
+            sample.result = Completion(ids, sample.log_probs, self._stops.text_of(ids), "length")
+        else:  # It has filled the context.
             self._waiting.appendleft([sample])

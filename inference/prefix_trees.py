@@ -14,7 +14,7 @@ from torch import Tensor
 
 Ids = Sequence[int] | np.ndarray
 
-_USUAL_TREE_TOKENS = 256  # attention within a row is dense, so rows are short unless they share much
+_USUAL_TREE_TOKENS = 256  # Attention within a row is dense, so rows are short unless they share much.
 
 
 class Trees(NamedTuple):
@@ -43,7 +43,7 @@ def pack_trees(
         trees = [waiting.pop()]  # the largest first, so that a lack of memory shows at once
         width = trees[0].size
         while waiting and (len(trees) + 1) * width <= micro_batch_tokens:
-            if device.type == "cpu" and waiting[-1].size < 0.9 * width:  # there, padding costs more than a call
+            if device.type == "cpu" and waiting[-1].size < 0.9 * width:  # There, padding costs more than a call.
                 break
             if waiting[-1].branches and width > widest:
                 break
@@ -53,17 +53,23 @@ def pack_trees(
 
 def _grow_trees(sequences: Sequence[Ids], widest: float) -> list[_Tree]:
     """In sorted order, a sequence shares the most with its neighbour, and a token's descendants follow it."""
-    trees, previous = [_Tree()], np.zeros(0)
-    for number in sorted(range(len(sequences)), key=lambda number: np.asarray(sequences[number], ">u4").tobytes()):
-        ids, tree = np.asarray(sequences[number]), trees[-1]
+    trees = [_Tree()]
+    previous = np.zeros(0)
+    sort_keys = [np.asarray(ids, ">u4").tobytes() for ids in sequences]
+    for number in sorted(range(len(sequences)), key=sort_keys.__getitem__):
+        ids = np.asarray(sequences[number])
+        tree = trees[-1]
         overlap = min(len(ids), len(previous))
         n_shared = int(np.cumprod(ids[:overlap] == previous[:overlap]).sum())
         branches = tree.branches or n_shared < len(previous)
         room = min(widest, max(_USUAL_TREE_TOKENS, len(ids) + n_shared))
         if branches and n_shared < len(ids) and tree.size + len(ids) - n_shared > room:
-            trees.append(tree := _Tree())
-            n_shared, branches = 0, False
-        tree.n_shared[number], tree.branches = n_shared, branches
+            tree = _Tree()
+            trees.append(tree)
+            n_shared = 0
+            branches = False
+        tree.n_shared[number] = n_shared
+        tree.branches = branches
         tree.size += len(ids) - n_shared
         previous = ids
     return [tree for tree in trees if tree.size]
@@ -76,17 +82,20 @@ def _lay_out(trees: Sequence[_Tree], sequences: Sequence[Ids], device: torch.dev
     last_descendants = positions.copy()  # (B, T); padding sees only itself
     places = {}
     for row, tree in enumerate(trees):
-        path, size = np.zeros(0, np.int64), 0
+        path = np.zeros(0, np.int64)  # where the latest sequence's tokens are in the row
+        size = 0
         for number, n_shared in tree.n_shared.items():
             length = len(sequences[number])
             path = np.concatenate([path[:n_shared], np.arange(size, size + length - n_shared)])
             size += length - n_shared
-            ids[row, path], positions[row, path] = sequences[number], np.arange(length)
+            ids[row, path] = sequences[number]
+            positions[row, path] = np.arange(length)
             last_descendants[row, path] = size - 1
             places[number] = row * width + path
         positions[row, size:] = 0
     mask = None
     if any(tree.branches for tree in trees):
         queries = torch.arange(width, device=device)[:, None]
-        mask = (queries >= queries.T) & (queries <= torch.from_numpy(last_descendants).to(device)[:, None, None])
+        last_queries = torch.from_numpy(last_descendants).to(device)[:, None, None]  # (B, 1, 1, T)
+        mask = (queries >= queries.T) & (queries <= last_queries)
     return Trees(torch.from_numpy(ids).to(device), torch.from_numpy(positions).to(device), mask, places)

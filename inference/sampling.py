@@ -10,13 +10,13 @@ _BLOCK = 512  # about the root of a large vocabulary
 
 
 def noise_keys(seed: int, prompt_number: int, sample_number: int, n_tokens: int) -> np.ndarray:
-    """One for each new token of a sample. The first ones do not depend on how many are asked for."""
+    """Returns a key for each new token of a sample. The first ones do not depend on how many are asked for."""
     sequence = np.random.SeedSequence(seed, spawn_key=(prompt_number, sample_number))
     return sequence.generate_state(n_tokens).view(np.int32)
 
 
 def choose_tokens(sampler: core.Sampler, logits: Tensor, seen: Tensor, keys: Tensor) -> Tensor:
-    """From logits and the tokens that each row has had, both (B, V), and its noise key, (B, 1), to ids, (B, 1)."""
+    """Returns ids, (B, 1), for the logits and the tokens that each row has had, both (B, V), and its key, (B, 1)."""
     if (penalty := sampler.repetition_penalty) != 1:
         logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
     if sampler.temperature == 0:
@@ -37,13 +37,13 @@ def choose_tokens(sampler: core.Sampler, logits: Tensor, seen: Tensor, keys: Ten
 
 
 def _draw(probs: Tensor, ids: Tensor, keys: Tensor) -> Tensor:
-    """The Gumbel-max trick. Unlike one draw along the cumulative sum, it is seldom swayed by the rounding of logits."""
+    """Draws by the Gumbel-max trick, which rounding sways less often than one draw along the cumulative sum."""
     winners = (probs / _exponential_noise(keys, ids)).argmax(-1, keepdim=True)
     return ids.expand_as(probs).gather(1, winners)
 
 
 def _exponential_noise(keys: Tensor, ids: Tensor) -> Tensor:
-    """A hash of the key and the token's id: a generator would give a row other numbers in another slot."""
+    """Hashes the key and the token's id: a generator would give a row other numbers in another slot."""
     bits = keys + ids.int() * -1640531527  # int32, which wraps around; then MurmurHash3's finaliser
     for shift, factor in ((16, -2048144789), (13, -1028477387)):
         bits ^= (bits >> shift) & (2 ** (32 - shift) - 1)

@@ -11,7 +11,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "|": "|", "\\": "\\"}
 
 
 def stop_strings(given: object) -> list[str]:
-    """Those in a flag, between bars, though not the bars of <|im_end|>. A list from Python is taken as it is."""
+    """Splits a flag at its bars, though not at those of <|im_end|>. A list from Python is taken as it is."""
     if isinstance(given, list | tuple):
         return [str(text) for text in given if text]
     pieces = re.findall(r"(?:<\|[^|<>]*\|>|\\.|[^|])+", str(given or ""))
@@ -19,26 +19,31 @@ def stop_strings(given: object) -> list[str]:
 
 
 class Stops:
+    """Turns a sample's ids into text, and finds where that ends."""
+
     def __init__(self, tokenizer: core.Tokenizer, strings: Sequence[str], continues: bool) -> None:
         """`continues` says that the text follows its prompt directly, and so keeps a leading space."""
         # A special token has no text in which to find it. So a stop string that spells one makes it a stop token.
         spelled = [number for number, token in tokenizer.special_tokens.items() if token in strings]
         if not set(spelled) <= set(tokenizer.stop_ids):
             tokenizer = replace(tokenizer, extra_stop_ids=(*tokenizer.extra_stop_ids, *spelled))
-        self.tokenizer, self.strings, self._continues = tokenizer, strings, continues
-        self._pattern = re.compile("|".join(map(re.escape, strings)) or "(?!)")  # (?!) never matches
-        self.most_tokens = max((len(text.encode(errors="replace")) for text in strings), default=0)  # in one of them
+        self.tokenizer = tokenizer
+        self.strings = strings
+        self._continues = continues
+        self._pattern = re.compile("|".join(map(re.escape, strings)) or "(?!)")  # (?!) never matches.
+        # A stop string has no more tokens than bytes.
+        self.most_tokens = max((len(text.encode(errors="replace")) for text in strings), default=0)
 
     def text_of(self, ids: Sequence[int]) -> str:
         stop_ids = self.tokenizer.stop_ids
         return self.tokenizer.decode([i for i in ids if i not in stop_ids], continues=self._continues)
 
     def may_be_in(self, tail: Sequence[int]) -> bool:
-        """A quick look at the last tokens alone."""
+        """Takes a quick look at the last tokens alone."""
         return bool(self._pattern.search(self.tokenizer.decode(tail, continues=True)))
 
     def cut(self, ids: Sequence[int]) -> tuple[int, str] | None:
-        """How many tokens it takes to complete a stop string, and the text before it. None if there is none."""
+        """Returns how many tokens it takes to complete a stop string, and the text before it, or else None."""
 
         def match(n_tokens: int) -> re.Match[str] | None:
             return self._pattern.search(self.text_of(ids[:n_tokens]))
@@ -48,7 +53,13 @@ class Stops:
         n_tokens = bisect_left(range(len(ids)), True, key=lambda count: bool(match(count)))
         return n_tokens, self._pattern.split(self.text_of(ids[:n_tokens]), maxsplit=1)[0]
 
-    def settled(self, text: str) -> str:
-        """What can be shown of a text that is still being written: not what a stop string may turn out to cover."""
-        starts = range(max(0, len(text) - self.most_tokens), len(text))
-        return text[: next((i for i in starts if any(stop.startswith(text[i:]) for stop in self.strings)), None)]
+    def settled(self, ids: Sequence[int]) -> str:
+        """Returns what can be shown of a text that is still being written."""
+        # A character that is split across tokens decodes as U+FFFD until its last byte comes.
+        text = self.text_of(ids).rstrip("\ufffd")
+        if match := self._pattern.search(text):
+            return text[: match.start()]
+        for start in range(max(0, len(text) - self.most_tokens), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self.strings):
+                return text[:start]  # The rest may turn out to be a stop string.
+        return text
