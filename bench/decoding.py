@@ -1,10 +1,14 @@
-"""Greedy decoding in float32, beside transformers' `generate`. All must give the same tokens.
+"""Streams one prompt's text as sample.py does, beside transformers' `generate`.
 
 python -m bench.decoding --ckpt=HuggingFaceTB/SmolLM2-135M
+
+Decoding is greedy and in float32, and all must give the same tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from io import StringIO
+from itertools import count
 from typing import Any, Literal
 
 import torch
@@ -12,6 +16,7 @@ import torch
 import core
 import sample
 from bench.harness import now, print_table, race, report
+from inference.engine import Decoding, Streamer
 from interop.load import load_model
 
 ckpt: str = "HuggingFaceTB/SmolLM2-135M"  # a Hugging Face folder or Hub id
@@ -20,29 +25,35 @@ rounds: core.Count = 3  # runs of each contestant
 quick: bool = False  # a tiny run that only shows that the benchmark works
 contestant: Literal["all", "stockpot", "transformers"] = "all"  # the rest are for one contestant's process
 
-_PROMPT = list(range(100, 116))
+
+def _prompts() -> Iterator[list[int]]:
+    """No two begin alike, or the timed run would find its prompt in the KV cache."""
+    return (list(range(first, first + 16)) for first in count(100))
 
 
-def _stockpot(settings: core.Settings, device: torch.device, dtype: torch.dtype) -> Callable[[], list[int | None]]:
+def _stockpot(settings: core.Settings, device: torch.device, dtype: torch.dtype) -> Callable[[], list[int]]:
     loaded = load_model(settings.ckpt, core.read_settings(sample.__name__, {}))
-    model, cache = loaded.model.cast(dtype).to(device), core.KVCache(compiled=bool(settings.compile))
     endless = replace(loaded.required_tokenizer(settings.ckpt), eos_id=None, extra_stop_ids=())
-
-    def decode() -> list[int | None]:
-        cache._row = []  # or the timed run would not read its prompt
-        steps = core.generate(model, endless, [_PROMPT], settings.new_tokens, core.Sampler(temperature=0), cache=cache)
-        return [token for (token,) in steps]
-
-    return decode
+    greedy = core.Sampler(temperature=0)
+    decoding = Decoding(sampler=greedy, max_new_tokens=settings.new_tokens, compiled=bool(settings.compile))
+    streamer = Streamer(loaded.model.cast(dtype).to(device), endless, decoding)
+    prompts = _prompts()
+    return lambda: streamer.complete(next(prompts), StringIO().write)[0].ids
 
 
-def _transformers(settings: core.Settings, device: torch.device, dtype: torch.dtype) -> Callable[[], list[int | None]]:
+def _transformers(settings: core.Settings, device: torch.device, dtype: torch.dtype) -> Callable[[], list[int]]:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(settings.ckpt, dtype=dtype).to(device)
     model.generation_config.eos_token_id = None
-    options = {"max_new_tokens": settings.new_tokens, "do_sample": False}
-    return lambda: model.generate(torch.tensor([_PROMPT], device=device), **options)[0, len(_PROMPT) :].tolist()
+    prompts = _prompts()
+
+    def decode() -> list[int]:
+        prompt = torch.tensor([next(prompts)], device=device)
+        ids = model.generate(prompt, max_new_tokens=settings.new_tokens, do_sample=False)
+        return ids[0, prompt.size(1) :].tolist()
+
+    return decode
 
 
 CONTESTANTS = {"stockpot": _stockpot, "transformers": _transformers}
@@ -53,12 +64,14 @@ def main(**overrides: Any) -> None:
     if settings.contestant != "all":
         decode = CONTESTANTS[settings.contestant](settings, core.pick_device(settings.device), torch.float32)
         decode()
-        started, ids = now(), decode()
+        started = now()
+        ids = decode()
         report(tok_per_s=len(ids) / (now() - started), ids=ids)
         return
     contestants: dict[str, dict[str, object]] = {name: {"contestant": name} for name in ("stockpot", "transformers")}
     if settings.quick:
-        settings.rounds, settings.new_tokens = 1, 8
+        settings.rounds = 1
+        settings.new_tokens = 8
     else:
         contestants["stockpot, compiled"] = {"contestant": "stockpot", "compile": True}
     results = race("bench.decoding", {name: vars(settings) | own for name, own in contestants.items()}, settings.rounds)

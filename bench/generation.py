@@ -16,7 +16,7 @@ import torch
 import core
 import sample
 from bench.harness import fastest, now, print_table, race, report
-from inference.engine import Decoding, complete
+from inference.engine import Decoding, Streamer, complete
 from inference.stops import Stops
 from interop.load import load_model
 from loaders.chat import ChatFormat
@@ -34,30 +34,31 @@ _NEXT_QUESTION = "Question:"
 _Answerer = Callable[[list[list[int]]], list[list[int]]]
 
 
+def _decoding(stops: Stops, settings: core.Settings) -> Decoding:
+    return Decoding(
+        sampler=core.Sampler(temperature=0),
+        max_new_tokens=settings.new_tokens,
+        stop=stops.strings,
+        batch_size=settings.batch_size,
+        compiled=bool(settings.compile),
+    )
+
+
 def _stockpot(loaded: core.Pretrained, stops: Stops, settings: core.Settings) -> _Answerer:
-    decoding = Decoding(
-        sampler=core.Sampler(temperature=0), max_new_tokens=settings.new_tokens, stop=stops.strings,
-        batch_size=settings.batch_size, compiled=bool(settings.compile),
-    )  # fmt: skip
+    decoding = _decoding(stops, settings)
     return lambda prompts: [first.ids for first, *_ in complete(loaded.model, stops.tokenizer, prompts, decoding)]
 
 
 def _alone(loaded: core.Pretrained, stops: Stops, settings: core.Settings) -> _Answerer:
-    def answer(prompt: list[int]) -> list[int]:
-        ids: list[Any] = []
-        for step in core.generate(loaded.model, stops.tokenizer, [prompt], settings.new_tokens, core.Sampler(0)):
-            ids += step
-            if stops.cut(ids):
-                break
-        return ids
-
-    return lambda prompts: list(map(answer, prompts))
+    streamer = Streamer(loaded.model, stops.tokenizer, _decoding(stops, settings))
+    return lambda prompts: [streamer.complete(prompt)[0].ids for prompt in prompts]
 
 
 def _transformers(loaded: core.Pretrained, stops: Stops, settings: core.Settings) -> _Answerer:
     from transformers import AutoModelForCausalLM
 
-    weight, stop_ids = next(loaded.model.parameters()), stops.tokenizer.stop_ids
+    weight = next(loaded.model.parameters())
+    stop_ids = stops.tokenizer.stop_ids
     model = AutoModelForCausalLM.from_pretrained(settings.ckpt, dtype=weight.dtype).to(weight.device)
 
     def trimmed(ids: list[int]) -> list[int]:
@@ -78,7 +79,8 @@ def _transformers(loaded: core.Pretrained, stops: Stops, settings: core.Settings
         return list(map(trimmed, rows[:, width:].tolist()))
 
     def answer(prompts: list[list[int]]) -> list[list[int]]:
-        order, answers = sorted(range(len(prompts)), key=lambda n: len(prompts[n])), dict[int, list[int]]()
+        order = sorted(range(len(prompts)), key=lambda n: len(prompts[n]))
+        answers: dict[int, list[int]] = {}
         for start in range(0, len(order), settings.batch_size):
             batch = order[start : start + settings.batch_size]
             answers.update(zip(batch, answer_batch([prompts[n] for n in batch]), strict=True))
@@ -88,7 +90,7 @@ def _transformers(loaded: core.Pretrained, stops: Stops, settings: core.Settings
 
 
 def measure(settings: core.Settings, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
-    """One contestant's speed and tokens, after one short answer to warm up."""
+    """Returns one contestant's speed and tokens, after one short answer to warm up."""
     core._set_up_device(device := core.pick_device(settings.device), None)  # the same allocator for all
     loaded = load_model(settings.ckpt, core.read_settings(sample.__name__, {}))
     loaded.model.cast(dtype).to(device)
@@ -96,14 +98,16 @@ def measure(settings: core.Settings, dtype: torch.dtype = torch.float32) -> dict
     with Path(settings.data).open(encoding="utf-8") as file:
         questions = [loads(line)["question"] for line in islice(file, settings.n_prompts)]
     if tokenizer.chat_template:
-        prompts, stops = list(map(ChatFormat(tokenizer).question_ids, questions)), Stops(tokenizer, [], False)
+        prompts = list(map(ChatFormat(tokenizer).question_ids, questions))
+        stops = Stops(tokenizer, [], continues=False)
     else:
         prompts = [tokenizer.encode_prompt(f"Question: {text}\nAnswer:") for text in questions]
         stops = Stops(tokenizer, [_NEXT_QUESTION], continues=True)
     build = {"stockpot": _stockpot, "alone": _alone, "transformers": _transformers}[settings.contestant]
     build(loaded, stops, core.Settings(**vars(settings) | {"new_tokens": 4}))(prompts[:2])
     answer = build(loaded, stops, settings)
-    started, answers = now(), answer(prompts)
+    started = now()
+    answers = answer(prompts)
     return {"tok_per_s": sum(map(len, answers)) / (now() - started), "ids": answers}
 
 

@@ -5,7 +5,7 @@ Rows fill the first slots without gaps, and a step computes only those. Shapes: 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,8 @@ class Slots:
         self._last_positions = zeros(n_slots, 1, dtype=torch.int64)
         self._is_running = zeros(n_slots, 1, dtype=torch.bool)
         self._seen = zeros(n_slots, tokenizer.size, dtype=torch.bool)
-        is_stop_token = np.isin(np.arange(tokenizer.size), tokenizer.stop_ids)
+        is_stop_token = np.zeros(tokenizer.size, bool)
+        is_stop_token[[number for number in tokenizer.stop_ids if number < tokenizer.size]] = True
         self._is_stop_token = torch.from_numpy(is_stop_token).to(device)
 
         is_batched = isinstance(decoder, BatchDecoder)
@@ -63,9 +64,6 @@ class Slots:
         self._is_compiled = is_batched and compiled
         self._graphs: dict[tuple[core.Sampler, int, int], Callable[[], Tensor]] = {}  # by sampler, B and S
         self._pool: core.GraphPool | None = None
-        self._next_logits: Callable[[Tensor, Tensor], Tensor] = decoder.next_logits
-        if self._is_compiled:
-            self._next_logits = torch.compile(decoder.next_logits, dynamic=self._compiles_any_shape)
         self.steps_per_read = self._steps_per_read()
 
     def _steps_per_read(self) -> int:
@@ -74,10 +72,16 @@ class Slots:
             return 8
         return 2 if isinstance(self._decoder, BatchDecoder) else 1
 
+    @cached_property
+    def _compiled_next_logits(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """The compiler takes seconds to import, which a stream's first token should not wait for."""
+        return torch.compile(self._decoder.next_logits, dynamic=self._compiles_any_shape)
+
     def _step(self, n_rows: int, width: int) -> Tensor:
         """Adds a token to each row that is running. Of the other rows, it changes nothing that is read."""
         positions = self._positions[:n_rows].clamp(max=width - 1)
-        return self._append(self._next_logits(self._ids[:n_rows, :width], positions))
+        next_logits = self._compiled_next_logits if self._is_compiled else self._decoder.next_logits
+        return self._append(next_logits(self._ids[:n_rows, :width], positions))
 
     def _append(self, logits: Tensor) -> Tensor:
         """Chooses the first rows' next tokens by their logits, (B, V). Returns which rows still run."""
@@ -111,7 +115,6 @@ class Slots:
             core.warn(f"compiling or capturing failed, so sampling runs without: {core.first_line(error)}")
             self._uses_graphs = False
             self._is_compiled = False
-            self._next_logits = self._decoder.next_logits
 
     def _shape(self, width: int) -> tuple[int, int]:
         """Returns B and S for steps that read up to `width` positions."""

@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import tracemalloc
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,10 +12,12 @@ import pytest
 
 import core
 import sample
-from inference.many_prompts import open_prompts
+from inference.prompts import open_prompts
 from loaders.chat import ChatFormat
+from loaders.examples import Reading
 from loaders.formats import with_format
 from loaders.shapes import Conversation
+from loaders.sources import listed_sources
 from tests.helpers import hf_folder, open_model, sampled, write_jsonl
 
 TEXTS = ["the cat", "a dog sat on the", "café, “house”", "the cat"]
@@ -63,8 +66,9 @@ def test_samples_come_together_with_log_probs_and_as_text(base, capsys):
     got = sampled(capsys, log_probs=True, **flags)
     assert [line["prompt"] for line in got] == [text for text in TEXTS for _ in range(2)]
     assert all(len(line["log_probs"]) == len(line["ids"]) and max(line["log_probs"]) < 0 for line in got)
-    one_prompt = sampled(capsys, **flags | {"prompts": "", "prompt": TEXTS[0], "batch_size": 1})
-    assert [line["ids"] for line in one_prompt] == [line["ids"] for line in got[:2]]
+    for batch_size in (None, 1):
+        one_prompt = sampled(capsys, **flags | {"prompts": "", "prompt": TEXTS[0], "batch_size": batch_size})
+        assert [line["ids"] for line in one_prompt] == [line["ids"] for line in got[:2]]
     sample.main(device="cpu", **flags)
     assert capsys.readouterr().out == "---\n".join(f"{line['prompt']}{line['text']}\n" for line in got)
 
@@ -121,6 +125,18 @@ def test_conversations_and_tools_are_prompted_as_they_were_trained(chat_model, c
     )
 
 
+def test_a_chat_prints_only_its_responses_and_reset_forgets_them(chat_model, capsys, monkeypatch):
+    flags = {"ckpt": chat_model, "chat": True, "prompt": "hot?"} | GREEDY
+    monkeypatch.setattr(sys, "stdin", io.StringIO("why?\n\n/reset\nhot?\n"))
+    first, second, again = sampled(capsys, **flags)
+    assert first == again
+    turns = [user("hot?"), assistant(first["text"]), user("why?")]
+    assert second["prompt_ids"] == ChatFormat(open_model(chat_model).tokenizer).prompt_ids(turns)
+    sys.stdin.seek(0)
+    sample.main(device="cpu", **flags)
+    assert capsys.readouterr().out == "".join(line["text"] + "\n" for line in (first, second, again))
+
+
 def test_what_is_left_out_or_cut_is_said(base, capsys):
     Path("p.jsonl").write_text(
         '{"prompt": "a", "id": 1}\n{"prompt": ""}\nbroken\n' + json.dumps({"prompt": "a " * 200})
@@ -134,9 +150,9 @@ def test_what_is_left_out_or_cut_is_said(base, capsys):
 
 def test_reading_prompts_takes_flat_memory():
     Path("p.txt").write_text(("word " * 200 + "\n") * 8000)
-    settings = core.read_settings("sample", {"prompts": "p.txt", "encoding": "utf-8"})
+    sources = [replace(source, encoding="utf-8") for source in listed_sources("p.txt")]
     tracemalloc.start()
-    assert sum(1 for _ in islice(open_prompts(settings), 1000)) == 1000
+    assert sum(1 for _ in islice(open_prompts(sources, Reading()), 1000)) == 1000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < Path("p.txt").stat().st_size / 4
@@ -159,9 +175,3 @@ def test_a_mistake_is_found_before_the_model_is_loaded(content, flags, message):
     Path("p.jsonl").write_text(content)
     with pytest.raises(core.UserError, match=message):
         sample.main(ckpt="missing.pt", prompts="p.jsonl", **flags)
-
-
-def test_beside_core_alone_many_prompts_ask_for_the_rest(base, monkeypatch):
-    monkeypatch.setitem(sys.modules, "inference.many_prompts", None)
-    with pytest.raises(core.UserError, match="in the repository, or bundle it"):
-        sample.main(ckpt=base, prompts="p.txt")

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import pty
+import runpy
 import shutil
 import subprocess
 import sys
@@ -91,9 +92,10 @@ def test_samples_differ_and_the_seed_repeats_them(trained, capsys):
 
 def test_streaming_never_shows_half_a_character(trained, monkeypatch, capsys):
     ids, shown = core.load_checkpoint("out").tokenizer.encode([SCRIPTS])[0], []
-    monkeypatch.setattr(core, "generate", lambda *_: ([token] for token in ids))
+    script = iter(ids)
+    monkeypatch.setattr("inference.slots.choose_tokens", lambda *_: torch.tensor([[next(script)]]))
     with redirect_stdout(SimpleNamespace(write=shown.append, flush=lambda: None, isatty=lambda: False)):
-        sample.main(prompt="A ")
+        sample.main(prompt="A ", max_new_tokens=len(ids), device="cpu")
     assert "".join(shown) == f"A {SCRIPTS}\n"
     assert len(shown) > 2 * 40  # each print writes its text and its end
     assert "tok/s" in capsys.readouterr().err
@@ -107,20 +109,26 @@ def test_a_prompt_comes_from_a_file_or_a_pipe(trained, monkeypatch, capsys):
 
 def test_a_terminal_is_asked_for_prompts(trained):
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"the cat\na dog\n\x04")
+    os.write(keyboard, b"the cat\na dog\nthe cat\n\x04")
     done = subprocess.run(command("sample.py", json=1), stdin=terminal, capture_output=True, timeout=60, check=True)
-    assert [json.loads(line)["prompt"] for line in done.stdout.splitlines()] == ["the cat", "a dog"]
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [line["prompt"] for line in lines] == ["the cat", "a dog", "the cat"]
+    assert lines[0]["ids"] != lines[2]["ids"]
 
 
-def test_core_and_sample_are_enough_even_on_a_cp1252_console(trained):
-    for name in ("core.py", "sample.py"):
-        shutil.copy(ROOT / name, ".")
+def test_a_cp1252_console_gets_escapes(trained):
     done = run(
-        [sys.executable, "sample.py", "--prompt", "नमस्ते"],
+        [sys.executable, str(ROOT / "sample.py"), "--prompt", "नमस्ते"],
         env=os.environ | {"PYTHONIOENCODING": "cp1252"},
         errors="replace",
     )
     assert done.stdout.startswith("\\u0928")
+
+
+def test_a_copy_without_core_says_how_to_make_one_file(monkeypatch):
+    monkeypatch.setitem(sys.modules, "core", None)
+    with pytest.raises(SystemExit, match=r"tools\.bundle sample\.py"):
+        runpy.run_path(str(ROOT / "sample.py"))
 
 
 def test_a_checkpoint_with_no_tokenizer_takes_one_that_fits(tokens, capsys):
@@ -183,6 +191,9 @@ def test_a_model_of_ones_own_scores_as_its_forward_does_and_samples(text, capsys
     with pytest.raises(core.UserError, match="--model="):
         sample.main(prompt="a")
     (got,) = sampled(capsys, model="mine.py", prompt="the", temperature=0, max_new_tokens=TINY["seq_len"] + 4)
+    for flags in ({"num_samples": 2}, {"json": True, "log_probs": True}):
+        sample.main(model="mine.py", prompt="the", max_new_tokens=2, **flags)
+        assert "warning" not in capsys.readouterr().err
     model = core.load_checkpoint("out", "mine.py").model
     ids = torch.tensor([got["prompt_ids"] + got["ids"]])
     assert model.network(ids)[0][0, -2].argmax() == ids[0, -1]
