@@ -104,25 +104,25 @@ class Streamer:
     model reads only what a prompt does not share with the text before it. The weights must not change meanwhile.
     """
 
-    @torch.inference_mode()
-    @core.without_cudnn()
     def __init__(self, model: core.LanguageModel, tokenizer: core.Tokenizer, decoding: Decoding) -> None:
         self._tokenizer = Stops(tokenizer, decoding.stop, decoding.continues).tokenizer
         self._decoding = decoding
         self._context = model.context
         self._n_prompts = 0
-        self._slots = StreamingSlots(
-            streaming_decoder(model, decoding.num_samples),
-            self._tokenizer,
-            decoding.sampler,
-            n_slots=decoding.num_samples,
-            capacity=model.context,
-            device=next(model.parameters()).device,
-            compiled=decoding.compiled,
-        )
+        device = next(model.parameters()).device
+        # Inference mode makes a tiny model faster. A CUDA graph has no such overhead to save.
+        self._no_autograd = torch.no_grad if device.type == "cuda" else torch.inference_mode
+        with self._no_autograd(), core.without_cudnn():
+            self._slots = StreamingSlots(
+                streaming_decoder(model, decoding.num_samples),
+                self._tokenizer,
+                decoding.sampler,
+                n_slots=decoding.num_samples,
+                capacity=model.context,
+                device=device,
+                compiled=decoding.compiled,
+            )
 
-    @torch.inference_mode()
-    @core.without_cudnn()
     def complete(
         self, prompt: Sequence[int], show: Callable[[str], object] | None = None, *, is_empty: bool = False
     ) -> list[Completion]:
@@ -138,10 +138,11 @@ class Streamer:
         stops = Stops(self._tokenizer, decoding.stop, decoding.continues and not is_empty)
         scheduler = _Scheduler(self._slots, stops, decoding, self._context)
         n_shown = 0
-        for _ in scheduler.stream(group, self._slots.start):
-            if show and (piece := scheduler.text_so_far(group[0])[n_shown:]):
-                show(piece)
-                n_shown += len(piece)
+        with self._no_autograd(), core.without_cudnn():
+            for _ in scheduler.stream(group, self._slots.start):
+                if show and (piece := scheduler.text_so_far(group[0])[n_shown:]):
+                    show(piece)
+                    n_shown += len(piece)
         return [sample.result for sample in group if sample.result]
 
 
