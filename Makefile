@@ -26,7 +26,7 @@ test: setup
 OLDEST_PYTHON := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.10*/bin/python) python3.10)
 OLDEST_TESTS := tests/formats/test_stored_runs.py tests/interop/test_gguf.py tests/core/test_objectives.py \
 	tests/runtime/test_own_optimizers.py tests/runtime/test_flags.py \
-	tests/test_bundle.py::test_an_edited_bundle_trains_in_an_empty_folder_alone_and_on_two_ranks \
+	tests/tools/test_bundle.py::test_an_edited_bundle_trains_in_an_empty_folder_alone_and_on_two_ranks \
 	tests/recipes/test_rank_faults.py::test_a_run_resumes_with_any_ranks_and_batch_sharded_or_not[pretrain] \
 	tests/recipes/test_rank_faults.py::test_a_rank_that_fails_ends_the_others_and_no_step_is_lost \
 	tests/runtime/test_parallel.py::test_a_compiled_run_gives_the_eager_losses_and_plain_names[ddp] \
@@ -60,6 +60,7 @@ lint: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()" --no-cache --no-logo
 
 bundle: setup
 	for recipe in pretrain cpt sft finetune_mix dpo grpo sample; do $(PYTHON) -m tools.bundle $$recipe.py || exit 1; done

@@ -7,65 +7,54 @@ from typing import Any, Literal
 
 try:
     import core
-    from core import Count, Positive, Settings, Share, Signed, UpToOne
-    from evals.probes import read_probes, score_probes
-    from evals.training import EvalTasks
-    from interop.distillation import check_teacher, distilling, load_teacher, teacher_workload
-    from interop.load import check_size, load_base
-    from interop.lora_run import link_base, make_best_whole
-    from interop.packed_attention import for_tuning
-    from interop.step_folders import plan_step_folders
-    from loaders.config import read_run_settings
-    from loaders.mixing import Mix
-    from loaders.plan import budget_steps, fit_budget, fit_model, make_plan, print_before_and_after
-    from loaders.sources import Source, check_names, corpus_sources, weighted
-    from loaders.spellings import keep_cpt_meanings, respell
-    from loaders.tokenizing import Reading
 except ModuleNotFoundError as error:
     raise SystemExit(
         f"error: {error}. This recipe needs the stockpot repository around it, and its requirements.\n"
         "To copy just one file, make it in the repository: python -m tools.bundle cpt.py --out=train.py"
     ) from None
+from core import Count, Positive, Settings, Share, Signed, UpToOne
+from evals.probes import read_probes
+from loaders.encode.examples import Reading
+from loaders.read.source import Source
+from loaders.read.source_flags import check_names, corpus_sources, weighted
+from runtime.settings import fill_in
+from training.base_model import for_tuning, load_base
+from training.defaults import fill_in_budget_and_step, fill_in_for_model
+from training.distillation import check_teacher, load_teacher, objective_for, teacher_workload
+from training.eval_tasks import EvalTasks
+from training.hf_snapshots import plan_hf_snapshots
+from training.lora import link_base, make_best_whole
+from training.planning import print_dry_run
+from training.sn38 import check_size, keep_cpt_meanings, score_probes, translate_flags
+from training.tuning_data import budget_steps, data_defaults, read_for_budget, read_mix
+from training.validation import print_before_and_after, validate_mix
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
-# In and out
-config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
+
+# Common
 data: str = ""  # a corpus whose sub-folders are its sources; or files, folders and Hub ids, with commas; or JSON
-mix: str = ""  # weights, as in news=0.7,web=0.3; a source at 0 is only evaluated; by default shares follow size
-mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: tokens (the default) or documents
-replay_sources: str = ""  # sources of old text, with commas: validation is also grouped into new and replay
-val_data: str = ""  # validation text; by default each source's own validation files, or documents held out of it
-val_docs: Count = 64  # validation documents for each source
-eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
-best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
-subset: str = ""  # of a Hub dataset, as in sample-10BT
-split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
-val_split: str = ""  # the split to validate on
-encoding: str = ""  # of text files; by default guessed for each file
-allow_special: bool = False  # text that spells a special token becomes that token
-skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 base: str = "out/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
-tokenizer: str = ""  # needed only if the base carries none
-import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
-trust_remote_code: bool = False  # allow the Python files that come with the model to run
 out: str = "out/cpt"  # the folder for best.pt, last.pt, log.csv and settings.json
-cache_dir: str = ""  # where tokenized text is kept; by default in `out`
-resume_from: str = ""  # the folder of a run to continue, which is only read
+lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
+config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 overwrite: bool = False  # start afresh, replacing the run in `out`
 dry_run: bool = False  # build the cache, print the plan and stop
 plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
+
+# Budget: the first one reached ends the run. With none, 1 epoch (3 of little data), or what the machine can finish.
+max_steps: Count | None = None  # optimizer steps
+tokens: Count | None = None  # training tokens
+epochs: Positive | None = None  # passes over the source with the largest share
+time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+cooldown_steps: Count | None = None  # continue `resume_from` for this many steps, while the rate falls to min_lr
+
 # Batch
 seq_len: Count | None = None  # tokens in a row; 2048 on a GPU, else 512, or the model's context if that is less
 global_tokens: Count | None = None  # tokens per step over all devices; 1,048,576, or fewer for little data
 batch_size: Count | None = None  # rows in a micro-batch on each device; by default what fits
 grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of global_tokens
 doc_mask: bool = True  # mask attention between the documents that are packed into a row
-# Budget: the first one reached ends the run. With none, 1 epoch (3 of little data), or what the machine can finish.
-max_steps: Count | None = None  # optimizer steps
-tokens: Count | None = None  # training tokens
-epochs: Positive | None = None  # passes over the source with the largest share
-time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
-cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
+
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 1e-4, or 1e-3 under LoRA
@@ -77,71 +66,105 @@ weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm w
 beta1: Share = 0.9  # AdamW's decay rate for the first moment
 beta2: Share = 0.95  # AdamW's decay rate for the second moment
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
+
+# Reading the data
+mix: str = ""  # weights, as in news=0.7,web=0.3; a source at 0 is only evaluated; by default shares follow size
+mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: tokens (the default) or documents
+replay_sources: str = ""  # sources of old text, with commas: validation is also grouped into new and replay
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
+skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
+cache_dir: str = ""  # where tokenized text is kept; by default in `out`
+
+# Validation
+val_data: str = ""  # validation text; by default each source's own validation files, or documents held out of it
+val_split: str = ""  # the split to validate on
+val_docs: Count = 64  # validation documents for each source
+eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
+best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
+eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
+eval_every: int = 100  # validation and probes
+patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
+
+# Logs and saves. Intervals count steps, and every run ends with an evaluation and a save.
+log_every: int = 10  # a row in log.csv
+sample_every: int = 0  # print samples; 0 for never
+sample_prompts: list[str] = [""]  # what the samples continue, separated by |
+save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
+keep_every: int = 0  # step_N.pt snapshots; 0 for none
+keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
+resume_from: str = ""  # the folder of a run to continue, which is only read
+export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
+keep_last: int | None = None  # step folders to keep, 0 for all; all if save_every is given, else 3
+
+# The model
+tokenizer: str = ""  # needed only if the base carries none
+lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
+trust_remote_code: bool = False  # allow the Python files that come with the model to run
+
+# A longer context
+rope_theta: Positive | None = None  # the base of the rotary angles; by default the model's own
+yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
+
 # Distillation
 teacher: str = ""  # a larger model with the same vocabulary, named as `base` is, whose predictions are also learned
 teacher_weight: UpToOne = 0.5  # its share of the loss; the rest is the cross-entropy on the data
 teacher_temperature: Positive = 1.0  # softens both distributions in the KL divergence
-# LoRA
-lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
-lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
-# A longer context
-rope_theta: Positive | None = None  # the base of the rotary angles; by default the model's own
-yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
-# Intervals, in steps. Every run begins and ends with an evaluation.
-log_every: int = 10  # a row in log.csv
-eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
-keep_every: int = 0  # step_N.pt snapshots; 0 for none
-keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
-eval_every: int = 100  # validation and probes
-save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
-sample_every: int = 0  # print samples; 0 for never
-sample_prompts: list[str] = [""]  # what the samples continue, separated by |
-patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
-# Probes and Hugging Face folders
+
+# Only for Bittensor's SN38
 probes: str = ""  # a CSV of year,sentence,phrase and optionally weight, scored at each evaluation
 epsilon: Signed = -11.51  # a probe is known if its log-probability is above this
 cutoff_year: Count | None = None  # check that at least 70% of probes are known up to this year, at most 10% after
-export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
-keep_last: int | None = None  # step folders to keep, 0 for all; all if save_every is given, else 3
-rep_penalty: Positive = 1.1  # the repetition penalty in a step folder's generation config
 max_params: Count | None = None  # refuse a larger model; 2.2e9 for an SN38 base
+rep_penalty: Positive = 1.1  # the repetition penalty in a step folder's generation config
 
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
-    settings = read_run_settings(__name__, respell(overrides, "cpt"))
-    sources, probes = weighted(corpus_sources(settings.data), settings.mix), read_probes(settings.probes)
-    if "mode" in overrides or "corpus" in overrides:  # another trainer's command line
+    settings = core.read_settings(__name__, translate_flags(overrides, "cpt"))
+    resume = core.find_resume(settings)
+    sources = weighted(corpus_sources(settings.data), settings.mix)
+    if "mode" in overrides or "corpus" in overrides:  # It is a command line for SN38's trainer.
         keep_cpt_meanings(settings, sources)
     groups = _replay_groups(settings, sources)
+    probes = read_probes(settings.probes)
     tasks = EvalTasks(settings, [source.name for source in sources])
+    settings.best_on = tasks.best_on
 
-    start, tokenizer = load_base(settings)
-    check_size(start.model, settings.max_params)
+    base = load_base(settings, resume)
+    tokenizer = base.required_tokenizer(settings.base)
+    check_size(base.model, settings.max_params)
+    fill_in_for_model(settings, base, lr=1e-4)
     teacher = load_teacher(settings)
-    fit_model(settings, start, gpu_seq_len=2048, lr=1e-4)
-    check_teacher(teacher, start.model, tokenizer, settings)
-    core.fill_in(settings, mix_by="tokens", export_hf=start.is_hugging_face)
+    check_teacher(teacher, base.model, tokenizer, settings)
+
+    fill_in(settings, mix_by="tokens")
     reading = Reading(skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special)
-    mix = Mix(sources, tokenizer, reading, settings)
-    mix.pack()
-    fit_budget(settings, start.model, mix, most_tokens=3e9, most_rows=2**20 // settings.seq_len)
-    make_plan(settings, start.model, tokenizer, mix)
+    defaults = data_defaults(tokenizer, resume)
+    mix = read_mix(settings, sources, tokenizer, reading, defaults)
+    mix.pack(settings.seq_len)
+    fill_in_budget_and_step(settings, base.model, mix, most_step_tokens=2**20)
+    read_for_budget(settings, base.model, tokenizer, mix)
     workload = teacher_workload(teacher, settings)
     if settings.dry_run:
-        core.print_dry_run(start.model, settings, len(mix), workload)
+        print_dry_run(base.model, settings, resume, len(mix), workload)
         return
 
-    model = for_tuning(start.model, settings)
-    objective, step_folders = distilling(teacher, settings), plan_step_folders(settings, budget_steps(settings, mix))
-
     def evaluate(run: core.Run) -> None:
-        run.record(mix.evaluate(run, groups) | score_probes(run, probes, settings) | tasks.score(run), tasks.best_by)
+        metrics = validate_mix(run, mix, groups) | score_probes(run, probes, settings) | tasks.score(run)
+        run.record(metrics, tasks.best_by)
 
+    model = for_tuning(base, tokenizer, settings)
+    hf_snapshots = plan_hf_snapshots(settings, base, budget_steps(settings, mix))
     with core.Run(
-        model, tokenizer, mix, settings, objective=objective, workload=workload, background_saves=True, **step_folders
-    ) as run:
-        link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
+        model, tokenizer, mix, settings,
+        objective=objective_for(teacher, settings), workload=workload,
+        resume=resume, kept_defaults=defaults._asdict(), **hf_snapshots,
+    ) as run:  # fmt: skip
+        link_base(run)  # Under LoRA, saves hold only the adapter until `make_best_whole`.
         if run.step == 0:
             evaluate(run)
         for _step in run:

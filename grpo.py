@@ -15,70 +15,64 @@ from torch import Tensor
 
 try:
     import core
-    from core import Count, Positive, Settings, Share, UpToOne, UserError
-    from evals.rollouts import SamplingRun, read_reward, sampling_workload
-    from evals.training import EvalTasks
-    from interop.logits import target_log_probs
-    from interop.lora_run import link_base, make_best_whole
-    from interop.step_folders import plan_step_folders
-    from loaders.config import read_run_settings
-    from loaders.plan import fill_in_budget, fit_eval_every, fit_model, print_validation_changes
-    from loaders.policy import Base
-    from loaders.questions import Questions, fit_step
-    from loaders.sources import listed_sources, with_flags
 except ModuleNotFoundError as error:
     raise SystemExit(
         f"error: {error}. This recipe needs the stockpot repository around it, and its requirements.\n"
         "To copy just one file, make it in the repository: python -m tools.bundle grpo.py --out=train.py"
     ) from None
+from core import Count, Positive, Settings, Share, UpToOne, UserError
+from interop.logits import target_log_probs
+from runtime.settings import fill_in
+from training.base_model import Policy, in_its_own_format, load_base
+from training.defaults import (
+    default_alignment_lr,
+    default_eval_every,
+    fill_in_budget,
+    fill_in_for_model,
+    fill_in_rl_step,
+)
+from training.eval_tasks import EvalTasks
+from training.hf_snapshots import plan_hf_snapshots
+from training.lora import link_base, make_best_whole
+from training.planning import print_dry_run, trial_plan
+from training.rl_prompts import Prompts
+from training.rollouts import Rollouts, read_reward, sampling_workload
+from training.tuning_data import chat_sources, data_defaults
+from training.validation import print_validation_changes
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
-# In and out
-config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
+
+# Common
 data: str = ""  # prompts, with answers unless there is a `reward`: files, folders and Hub ids, with commas; or JSON
 reward: str = ""  # a Python file with reward(prompts, completions, **columns); by default exact match with the answer
-system: str = ""  # a system prompt, for the prompts that have none
-prompt_field: str = ""  # the column of the prompt, if it has an unusual name
-response_field: str = ""  # the column of the answer, if it has an unusual name
-chat_template: str = ""  # a file with a Jinja template, or chatml, in place of the model's own
-template_date: str = ""  # for a chat template that writes the date; by default the day on which the run began
-val_data: str = ""  # validation prompts; by default the data's own validation files, or a slice held out of it
-val_docs: Count = 256  # validation prompts, which are answered greedily
-eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
-best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the held-out reward does
-subset: str = ""  # of a Hub dataset, as in sample-10BT
-split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
-val_split: str = ""  # the split to validate on
-encoding: str = ""  # of text files; by default guessed for each file
-allow_special: bool = False  # text that spells a special token becomes that token
-skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 base: str = "out/sft/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
-tokenizer: str = ""  # needed only if the base carries none
-import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
-trust_remote_code: bool = False  # allow the Python files that come with the model to run
 out: str = "out/grpo"  # the folder for best.pt, last.pt, log.csv and settings.json
-cache_dir: str = ""  # where a Hub dataset's revision is kept; by default in `out`
-resume_from: str = ""  # the folder of a run to continue, which is only read
+lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
+config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 overwrite: bool = False  # start afresh, replacing the run in `out`
 dry_run: bool = False  # read the prompts, print the plan and stop
 plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
+
+# Budget: the first one reached ends the run. With none, 3 epochs (1 of much data), or what the machine can finish.
+max_steps: Count | None = None  # optimizer steps
+tokens: Count | None = None  # training tokens
+epochs: Positive | None = None  # passes over the prompts
+time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
+cooldown_steps: Count | None = None  # continue `resume_from` for this many steps, while the rate falls to min_lr
+
 # Sampling and loss
 group_size: Count = 8  # completions of each prompt
 max_new_tokens: Count | None = None  # in a completion; 256, or half of a short context
 temperature: Positive = 1.0  # of sampling, and of the log-probabilities in the loss
 beta: float = 0.0  # the weight of a KL term toward the base, which is then held as a second model
+
 # Batch. In `global_tokens`, `tokens` and `eval_tokens`, each completion counts as a row of seq_len tokens.
 prompts_per_step: Count | None = None  # over all devices; 32 on a GPU, else 8
 seq_len: Count | None = None  # tokens in a row; the longest prompt, up to 1024, and max_new_tokens
 global_tokens: Count | None = None  # tokens per step, if prompts_per_step is not given
 batch_size: Count | None = None  # the most rows in a micro-batch on each device; by default what fits
 grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of prompts_per_step
-# Budget: the first one reached ends the run. With none, 3 epochs (1 of much data), or what the machine can finish.
-max_steps: Count | None = None  # optimizer steps
-tokens: Count | None = None  # training tokens
-epochs: Positive | None = None  # passes over the prompts
-time_limit_min: Positive | None = None  # minutes from the first forward pass to the last save
-cooldown_steps: Count | None = None  # go on from `resume_from` for this many steps, while the rate falls to min_lr
+
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 1e-3 up to width 256, then falls as 1/width^4 to 1e-6; more under LoRA
@@ -90,27 +84,53 @@ weight_decay: float = 0.0  # each step shrinks matrices by lr times this; norm w
 beta1: Share = 0.9  # AdamW's decay rate for the first moment
 beta2: Share = 0.95  # AdamW's decay rate for the second moment
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
-# LoRA
-lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
-lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
-# Intervals, in steps. Every run begins and ends with an evaluation.
-log_every: int = 1  # a row in log.csv
+
+# Reading the data
+system: str = ""  # a system prompt, for the prompts that have none
+prompt_field: str = ""  # the column of the prompt, if it has an unusual name
+response_field: str = ""  # the column of the answer, if it has an unusual name
+chat_template: str = ""  # a file with a Jinja template, or chatml, in place of the model's own
+template_date: str = ""  # for a chat template that writes the date; by default the day on which the run began
+subset: str = ""  # of a Hub dataset, as in sample-10BT
+split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+encoding: str = ""  # of text files; by default guessed for each file
+allow_special: bool = False  # text that spells a special token becomes that token
+skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
+cache_dir: str = ""  # where a Hub dataset's revision is kept; by default in `out`
+
+# Validation
+val_data: str = ""  # validation prompts; by default the data's own validation files, or a slice held out of it
+val_split: str = ""  # the split to validate on
+val_docs: Count = 256  # validation prompts, which are answered greedily
+eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
+best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the held-out reward does
 eval_tokens: int | None = None  # the most tokens in a validation, which has at least 32 prompts; 0 for all
+eval_every: int | None = None  # validation; a tenth of the run
+patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
+
+# Logs and saves. Intervals count steps, and every run ends with an evaluation and a save.
+log_every: int = 1  # a row in log.csv
+sample_every: int = 10  # print a group's best and worst completion, with their rewards; 0 for never
+save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
-eval_every: int | None = None  # validation; a tenth of the run
-save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
-sample_every: int = 10  # print a group's best and worst completion, with their rewards; 0 for never
-patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
-# Hugging Face folders
+resume_from: str = ""  # the folder of a run to continue, which is only read
 export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
 keep_last: int | None = None  # step folders to keep, 0 for all; all if save_every is given, else 3
+
+# The model
+tokenizer: str = ""  # needed only if the base carries none
+lora_alpha: Positive = 32.0  # the adapters are scaled by lora_alpha / lora_rank, so that one lr suits any rank
+import_module: str = ""  # a package to import first, which registers the model's architecture with transformers
+trust_remote_code: bool = False  # allow the Python files that come with the model to run
+
+# Only for Bittensor's SN38
 rep_penalty: Positive = 1.1  # the repetition penalty in a step folder's generation config
 
 
 def group_advantages(rewards: Sequence[float]) -> Tensor:
     """How far each reward lies above its group's mean, in standard deviations."""
-    if min(rewards) == max(rewards):  # rounding would leave noise, and the noise would be trained on
+    if min(rewards) == max(rewards):  # Rounding would leave noise, and the noise would be trained on.
         return torch.zeros(len(rewards))
     values = torch.tensor(rewards, dtype=torch.float64)
     return (values - values.mean()) / (values.std() + 1e-4)
@@ -121,11 +141,13 @@ def make_objective(temperature: float, beta: float) -> core.Objective:
         log_probs = target_log_probs(model, batch, temperature)  # (N,)
         # These weights have sampled, so the ratio is 1 and needs no clipping. Its gradient is that of log_probs.
         ratio = (log_probs - log_probs.detach()).exp()
-        losses, metrics = -ratio * batch.extras["advantages"], {}
+        losses = -ratio * batch.extras["advantages"]
+        metrics = {}
         if beta:
             log_ratio = batch.extras["reference"] - log_probs
-            kl = log_ratio.exp() - log_ratio - 1  # an estimate that is never negative
-            losses, metrics = losses + beta * ratio * kl, {"kl": kl.sum()}
+            kl = log_ratio.exp() - log_ratio - 1  # This estimate is never negative.
+            losses = losses + beta * ratio * kl
+            metrics["kl"] = kl.sum()
         return core.Loss(losses.sum(), count=batch.extras["count"], metrics=metrics)
 
     return grpo_loss
@@ -133,36 +155,57 @@ def make_objective(temperature: float, beta: float) -> core.Objective:
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
-    settings = read_run_settings(__name__, overrides)
+    settings = core.read_settings(__name__, overrides)
     if settings.group_size < 2:
         raise UserError("--group_size=1 leaves a completion nothing to be compared with: give 2 or more.")
-    sources = with_flags(listed_sources(settings.data, streaming=False), settings)
+    resume = core.find_resume(settings)
+    sources = chat_sources(settings)
     tasks = EvalTasks(settings)
+    settings.best_on = tasks.best_on
     best_by = tasks.best_by if settings.best_on else "val_reward"
-    base = Base(settings)
-    questions = Questions(sources, base.tokenizer, settings, room=_room_for_prompts(settings, base.start.model.context))
-    score = read_reward(settings.reward, questions)
-    n_steps = _fit_to_data(settings, base, questions)
-    questions.print_plan()
+    base = load_base(settings, resume)
+    tokenizer = in_its_own_format(base.required_tokenizer(settings.base), settings.chat_template)
+
+    room = _room_for_prompts(settings, base.model.context)
+    defaults = data_defaults(tokenizer, resume, settings.template_date)
+    prompts = Prompts(sources, tokenizer, settings, room, defaults.template_date)
+    reward = read_reward(settings.reward, prompts)
+
+    # The settings that are still None follow from the model and the data.
+    needed = 64 * math.ceil((prompts.longest + settings.max_new_tokens) / 64)
+    fill_in(settings, seq_len=min(needed, room + settings.max_new_tokens))
+    fill_in(settings, compile=False)  # Each step has new shapes.
+    fill_in_for_model(settings, base, default_alignment_lr(base.model))
+    fill_in_rl_step(settings)
+    fill_in_budget(settings, base.model, epoch_tokens=len(prompts) * settings.seq_len)
+    n_steps = trial_plan(settings, len(prompts)).steps
+    fill_in(settings, eval_every=default_eval_every(n_steps))
+
+    prompts.print_plan()
     if settings.dry_run:
-        core.print_dry_run(base.start.model, settings, len(questions), sampling_workload(base.start.model, settings))
+        print_dry_run(base.model, settings, resume, len(prompts), sampling_workload(base.model, settings))
         return
 
-    objective, step_folders = make_objective(settings.temperature, settings.beta), plan_step_folders(settings, n_steps)
-    with SamplingRun(
-        base, questions, score, settings, objective=objective, background_saves=True, **step_folders
-    ) as run:
-        link_base(run)  # under LoRA, saves hold only the adapter until `make_best_whole`
+    policy = Policy(base, tokenizer, settings, resume)
+    workload = sampling_workload(policy.model, settings)
+    with core.Run(
+        policy.model, tokenizer, prompts, settings,
+        objective=make_objective(settings.temperature, settings.beta), workload=workload,
+        identity={"group_size": settings.group_size},  # The position in the data counts completions.
+        resume=resume, kept_defaults=defaults._asdict(), **plan_hf_snapshots(settings, base, n_steps),
+    ) as run:  # fmt: skip
+        link_base(run)  # Under LoRA, saves hold only the adapter until `make_best_whole`.
+        rollouts = Rollouts(run, policy, prompts, reward, workload)
         if run.step == 0:
-            run.record(run.validate() | tasks.score(run), best_by)
+            run.record(rollouts.validate() | tasks.score(run), best_by)
         for _step in run:
-            groups = run.sample_groups()
+            groups = rollouts.sample_groups()
             advantages = [group_advantages(group.rewards) for group in groups]
-            run.train_step(run.micro_batches(groups, advantages))
+            run.train_step(rollouts.micro_batches(groups, advantages))
             if run.due(settings.eval_every):
-                run.record(run.validate() | tasks.score(run), best_by)
+                run.record(rollouts.validate() | tasks.score(run), best_by)
             if settings.sample_every and run.due(settings.sample_every):
-                run.show_group(groups)
+                rollouts.show_group(groups)
         make_best_whole(run)
         print_validation_changes(run, "val_reward")
 
@@ -171,25 +214,11 @@ def _room_for_prompts(settings: Settings, context: int) -> int:
     most = settings.seq_len or context
     if most > context:
         raise UserError(f"--seq_len={most} is above this model's context of {context}: lower it.")
-    core.fill_in(settings, max_new_tokens=min(256, most // 2))
+    fill_in(settings, max_new_tokens=min(256, most // 2))
     if settings.max_new_tokens >= most:
         raise UserError(f"--max_new_tokens={settings.max_new_tokens} leaves a prompt none of {most} tokens: lower it.")
     room = most - settings.max_new_tokens
     return room if settings.seq_len else min(room, 1024)
-
-
-def _fit_to_data(settings: Settings, base: Base, questions: Questions) -> float:
-    """Returns the planned steps."""
-    needed = 64 * math.ceil((questions.longest + settings.max_new_tokens) / 64)
-    core.fill_in(settings, seq_len=min(needed, questions.room + settings.max_new_tokens))
-    core.fill_in(settings, export_hf=base.start.is_hugging_face, compile=False)  # each step has new shapes
-    fit_model(settings, base.start, settings.seq_len, base.default_lr)
-    fit_step(settings)
-    fill_in_budget(settings, base.start.model, len(questions) * settings.seq_len, most_tokens=3e9)
-    n_steps = core.trial_plan(settings, len(questions)).steps
-    fit_eval_every(settings, n_steps)
-    core.TrainConfig.from_settings(settings)  # so that a dry run also finds a mistake in the settings
-    return n_steps
 
 
 if __name__ == "__main__":

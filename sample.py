@@ -19,19 +19,24 @@ import torch
 
 try:
     import core
+    from interop.hf_loading import LoadOptions
+    from loaders.read.source_flags import SourceFlags
+    from runtime.console import printable
+    from runtime.devices import pick_device, pick_dtype
 except ModuleNotFoundError as error:
     raise SystemExit(
         f"error: {error}. Run this recipe in the repository, or make one file of it there:\n"
         "python -m tools.bundle sample.py --out=generate.py"
     ) from None
 from core import Count, Positive, Settings, Share, UpToOne, UserError
-from inference.engine import Completion, Decoding, Streamer, complete
+from inference.engine import Streamer, complete
 from inference.prompts import PromptEncoder, chat_prompt, open_prompts, read_prompt_file, text_prompt
+from inference.scheduler import Completion, Decoding
 from inference.stops import stop_strings
 from interop.load import load_model
-from loaders.examples import Reading
+from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, read_tools
-from loaders.sources import listed_sources, with_flags
+from loaders.read.source_flags import listed_sources, with_flags
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied.
 
@@ -155,7 +160,9 @@ def _batch_of_prompts(given: str | None, settings: Settings) -> Iterable[Prompt]
             raise UserError(f"--prompts={path} is a pipe, which cannot be read twice: save it to a file.")
         reading = Reading(prompt_field=settings.prompt_field, skip_bad_rows=settings.skip_bad_rows)
         with redirect_stdout(sys.stderr):
-            return open_prompts(with_flags(listed_sources(settings.prompts), settings), reading)
+            return open_prompts(
+                with_flags(listed_sources(settings.prompts), SourceFlags.from_settings(settings)), reading
+            )
     if not (settings.batch_size or settings.log_probs):
         return None
     if given is None:
@@ -164,11 +171,11 @@ def _batch_of_prompts(given: str | None, settings: Settings) -> Iterable[Prompt]
 
 
 def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
-    device = core.pick_device(settings.device)
-    dtype = core.pick_dtype(settings.dtype, device)
+    device = pick_device(settings.device)
+    dtype = pick_dtype(settings.dtype, device)
     if settings.dtype == "auto" and (device.type == "cpu" or dtype == torch.float16):
         dtype = torch.float32  # It is exact on a CPU, and float16 can overflow on weights trained otherwise.
-    loaded = load_model(settings.ckpt, settings, dtype=dtype)
+    loaded = load_model(settings.ckpt, LoadOptions.from_settings(settings), dtype=dtype)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     tokenizer.backend.encode_special_tokens = not settings.allow_special
     return loaded.model.cast(dtype).to(device), tokenizer
@@ -241,7 +248,7 @@ def _answer_batch(
             else:
                 _show(f"{separator}{lead}{sample.text}\n")
             n_tokens += len(sample.ids)
-    encoder.account.warn("prompts")
+    encoder.report.warn("prompts")
     _print_speed(n_tokens, started)
 
 
@@ -258,7 +265,7 @@ def _print_speed(n_tokens: int, started: float) -> None:
 
 
 def _show(text: str) -> None:
-    print(core.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from typing import Any
 import core
 import pretrain
 from bench.harness import print_row, race, ratios, read_log, report, spread, token_files
+from runtime.optim import _NEWTON_SCHULZ
+from training.scaling import PRESETS
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 tokens: core.Count = 200_000  # each run's budget
@@ -27,11 +29,11 @@ def _changes(budget: int) -> dict[str, dict[str, Any]]:
         "half the tokens": {"tokens": budget // 2},
         "no priming": {"prime": False},
         "AdamW for Muon": {"optimizer": "adamw"},
-        "five Newton-Schulz steps": {"_QUICK_NEWTON_SCHULZ": core._NEWTON_SCHULZ},
+        "five Newton-Schulz steps": {"_QUICK_NEWTON_SCHULZ": _NEWTON_SCHULZ},
         "no QK-norm": {"qk_norm": False},
         "cosine with warm-up": {"schedule": "cosine", "warmup_steps": budget // 10240},
         "bfloat16": {"dtype": "bfloat16"},
-        "bfloat16, the residual stream too": {"dtype": "bfloat16", "_is_all_16_bit": lambda *_: True},
+        "bfloat16, the residual stream too": {"dtype": "bfloat16", "is_all_16_bit": lambda *_: True},
     }
 
 
@@ -53,7 +55,7 @@ def main(**overrides: Any) -> None:
         settings.tokens, settings.rounds, settings.only = 2**10, 1, ["no priming"]
     plain, *others = _changes(settings.tokens)
     names = [plain, *(name for name in others if name in settings.only or not any(settings.only))]
-    with token_files(settings.data, pretrain._PRESETS["1m"].vocab_size) as settings.data:
+    with token_files(settings.data, PRESETS["1m"].vocab_size) as settings.data:
         results = race("bench.ablations", {n: vars(settings) | {"contestant": n} for n in names}, settings.rounds)
     print_row("", "val_loss", "change", "time, as a ratio", heading=True)
     for name, runs in results.items():

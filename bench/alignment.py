@@ -23,8 +23,10 @@ import core
 import dpo
 import grpo
 from bench.harness import after_each_step, peak_mib, print_table, race, report, stopwatch, write_jsonl
-from evals.pairs import Reference
-from evals.rollouts import SamplingRun
+from runtime.devices import _keep_freed_memory, pick_dtype
+from runtime.settings import fill_in
+from training.dpo_reference import Reference
+from training.rollouts import Rollouts
 
 recipe: Literal["dpo", "grpo"] = "dpo"  # dpo or grpo
 data: str = ""  # a JSON list of pairs, or a JSONL file of questions
@@ -109,7 +111,7 @@ def trl_trainer(recipe: str, base: str, rows: Sequence[Mapping[str, Any]], folde
 def _time_ours(settings: core.Settings, rows: Sequence[Mapping[str, Any]], folder: str) -> tuple[float, float]:
     """Seconds, and the peak memory at the last step."""
     peaks = []
-    parts = [(Reference, "next_batches"), (SamplingRun, "sample_groups"), (SamplingRun, "micro_batches")]
+    parts = [(Reference, "next_batches"), (Rollouts, "sample_groups"), (Rollouts, "micro_batches")]
     times = [stopwatch(owner, method) for owner, method in (*parts, (core.Run, "train_step"))]
     after_each_step(lambda _run: peaks.append(peak_mib()))
     step = {"global_tokens": 2 * _PAIRS * 128} if settings.recipe == "dpo" else {"prompts_per_step": _PROMPTS}
@@ -120,14 +122,14 @@ def _time_ours(settings: core.Settings, rows: Sequence[Mapping[str, Any]], folde
 def _time_trl(settings: core.Settings, rows: Sequence[Mapping[str, Any]], folder: str) -> tuple[float, float]:
     import trl
 
-    core._keep_freed_memory()
+    _keep_freed_memory()
     options = _TRL_SETTINGS[settings.recipe][settings.contestant]
     per_step = _PAIRS if settings.recipe == "dpo" else _PROMPTS * GROUP_SIZE
     reference_s = stopwatch(trl.DPOTrainer, "_precompute_ref_logps")
     trainer = trl_trainer(
         settings.recipe, settings.base, rows, folder, num_train_epochs=1,
         gradient_accumulation_steps=per_step // options["per_device_train_batch_size"],
-        bf16=core.pick_dtype("auto", torch.device("cpu")) == torch.bfloat16, **options,
+        bf16=pick_dtype("auto", torch.device("cpu")) == torch.bfloat16, **options,
     )  # fmt: skip
     started = time.perf_counter()
     trainer.train()
@@ -139,7 +141,7 @@ def main(**overrides: Any) -> None:
     if not Path(settings.data).is_file():
         raise core.UserError("give a file of pairs or of questions as --data.")
     is_dpo = settings.recipe == "dpo"
-    core.fill_in(settings, steps=4 if is_dpo else 1)
+    fill_in(settings, steps=4 if is_dpo else 1)
     if settings.contestant != "all":
         n_rows = settings.steps * (_PAIRS if is_dpo else _PROMPTS)
         rows = read_rows(settings.data, settings.recipe, n_rows + 1)

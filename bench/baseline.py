@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import core
+from runtime.batches import read_rows
+from runtime.devices import _keep_freed_memory, pick_device, pick_dtype
 
 
 class Tuning(NamedTuple):
@@ -22,11 +24,11 @@ class Tuning(NamedTuple):
 class Baseline:
     def __init__(self, shape: core.ModelConfig, settings: core.Settings, *, tricks: bool) -> None:
         """Our CPU `tricks`, which no user's loop has: freed memory is kept, and bfloat16 attention is plain matmuls."""
-        self.device = core.pick_device(settings.device)
-        self.dtype = core.pick_dtype(settings.dtype, self.device)
+        self.device = pick_device(settings.device)
+        self.dtype = pick_dtype(settings.dtype, self.device)
         by_matmul = tricks and self.device.type == "cpu" and self.dtype == torch.bfloat16
         if tricks:
-            core._keep_freed_memory()
+            _keep_freed_memory()
         config = LlamaConfig(
             vocab_size=shape.vocab_size, hidden_size=shape.n_embd, intermediate_size=shape.d_ff,
             num_hidden_layers=shape.n_layer, num_attention_heads=shape.n_head, num_key_value_heads=shape.n_kv_head,
@@ -46,7 +48,7 @@ class Baseline:
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 
     def _batches(self, rows: core.Rows, numbers: range, size: int) -> list[core.Batch]:
-        chunks = (core.read_rows(rows, numbers[at : at + size]) for at in range(0, len(numbers), size))
+        chunks = (read_rows(rows, numbers[at : at + size]) for at in range(0, len(numbers), size))
         return [core.Batch.of(chunk).pinned_for(self.device).to(self.device) for chunk in chunks]
 
     def train(self, rows: core.Rows, steps: int, tuning: Tuning, batch_size: int) -> Iterator[torch.Tensor]:

@@ -16,6 +16,9 @@ import torch
 import core
 import pretrain
 from bench.harness import after_each_step, as_flags, print_row, spread, stopwatch, timed_python, token_files
+from runtime.optim import MuonAdamW
+from runtime.saving import Checkpointer
+from training.scaling import PRESETS
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 size: Literal["5m", "30m", "100m"] = "5m"  # the shape
@@ -44,11 +47,11 @@ def _start_up(flags: dict[str, Any], rounds: int) -> None:
 
 def _between_steps(flags: dict[str, Any]) -> None:
     parts = {
-        "forward and backward": stopwatch(core.Engine, "forward_backward"),
-        "optimizer": stopwatch(core.MuonAdamW, "step"),
+        "forward and backward": stopwatch(core.GradientStep, "forward_backward"),
+        "optimizer": stopwatch(MuonAdamW, "step"),
         "evaluating": stopwatch(core.Run, "evaluate"),
         "sampling": stopwatch(core.Run, "show_samples"),
-        "saving": stopwatch(core.Checkpointer, "save"),
+        "saving": stopwatch(Checkpointer, "save"),
     }
     started = time.perf_counter()
     with redirect_stdout(sys.stderr):
@@ -76,7 +79,7 @@ def _inside_a_step(flags: dict[str, Any]) -> None:
 
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
-    with token_files(settings.data, pretrain._PRESETS[settings.size].vocab_size) as folder:
+    with token_files(settings.data, PRESETS[settings.size].vocab_size) as folder:
         flags = {"data": folder, "size": settings.size, "device": "cpu", "compile": False, "max_steps": settings.steps}
         if settings.quick:
             flags |= {"max_steps": 2, "global_tokens": 512, "eval_tokens": 512}

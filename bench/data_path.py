@@ -16,11 +16,13 @@ import numpy as np
 
 import core
 from bench.harness import spread
-from loaders.bpe import train_bpe
-from loaders.mixing import Mix
+from loaders.encode.bpe import train_bpe
+from loaders.encode.examples import Reading
+from loaders.mixing import Mix, MixOptions
 from loaders.packing import best_fit
-from loaders.sources import Source
-from loaders.tokenizing import CachedSource, Reading, sample_examples, text_of
+from loaders.read.schema import text_of
+from loaders.read.source import Source
+from loaders.tokenizing import CachedSource, sample_examples
 
 data: str = ""  # text to cut the benchmark's documents from
 rounds: core.Count = 5  # of each timing
@@ -47,9 +49,9 @@ def _write_source(folder: Path, name: str, text: str) -> tuple[Source, list[str]
 
 def _measure_mix(sources: list[Source], tokenizer: core.Tokenizer, cache: Path, unit: str) -> None:
     """Counts the tokens and documents that are really in the first 4,000 rows."""
-    chosen = core.Settings(seq_len=_SEQ_LEN, seed=0, doc_mask=True, mix_by=unit, val_docs=64, val_data="", best_on="")
-    mix = Mix(sources, tokenizer, Reading(), core.Settings(**vars(chosen), cache_dir=cache))
-    mix.pack()
+    options = MixOptions(seed=0, mix_by=unit, val_docs=64, val_data="", best_on="")
+    mix = Mix(sources, tokenizer, Reading(), cache, options)
+    mix.pack(_SEQ_LEN)
     measured, n_tokens, n_rows = Counter[str](), 0, 4000
     for number in range(n_rows):
         row, turn = mix[number], np.subtract(mix.counts(number + 1), mix.counts(number)).argmax()

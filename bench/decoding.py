@@ -14,10 +14,12 @@ from typing import Any, Literal
 import torch
 
 import core
-import sample
 from bench.harness import now, print_table, race, report
-from inference.engine import Decoding, Streamer
+from inference.engine import Streamer
+from inference.scheduler import Decoding
+from interop.hf_loading import LoadOptions
 from interop.load import load_model
+from runtime.devices import pick_device
 
 ckpt: str = "HuggingFaceTB/SmolLM2-135M"  # a Hugging Face folder or Hub id
 new_tokens: core.Count = 96  # in each run, which is timed after one to warm up
@@ -32,7 +34,7 @@ def _prompts() -> Iterator[list[int]]:
 
 
 def _stockpot(settings: core.Settings, device: torch.device, dtype: torch.dtype) -> Callable[[], list[int]]:
-    loaded = load_model(settings.ckpt, core.read_settings(sample.__name__, {}))
+    loaded = load_model(settings.ckpt, LoadOptions())
     endless = replace(loaded.required_tokenizer(settings.ckpt), eos_id=None, extra_stop_ids=())
     greedy = core.Sampler(temperature=0)
     decoding = Decoding(sampler=greedy, max_new_tokens=settings.new_tokens, compiled=bool(settings.compile))
@@ -62,7 +64,7 @@ CONTESTANTS = {"stockpot": _stockpot, "transformers": _transformers}
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=("device", "compile"))
     if settings.contestant != "all":
-        decode = CONTESTANTS[settings.contestant](settings, core.pick_device(settings.device), torch.float32)
+        decode = CONTESTANTS[settings.contestant](settings, pick_device(settings.device), torch.float32)
         decode()
         started = now()
         ids = decode()

@@ -17,9 +17,10 @@ from typing import Any, Literal
 import core
 from bench.harness import compete, peak_mib, print_row, print_table, python_sources, race, report
 from interop.tokenizer_files import load_tokenizer
-from loaders.formats import with_format
-from loaders.sources import Source
-from loaders.tokenizing import CachedSource, Reading, sample_examples
+from loaders.encode.examples import Reading
+from loaders.encode.formats import with_format
+from loaders.read.source import Source
+from loaders.tokenizing import CachedSource, sample_examples
 from tools import prepare
 
 data: str = ""  # pairs; by default lines of Python's standard library

@@ -14,12 +14,14 @@ from typing import Any, Literal
 import torch
 
 import core
-import sample
 from bench.harness import fastest, now, print_table, race, report
-from inference.engine import Decoding, Streamer, complete
+from inference.engine import Streamer, complete
+from inference.scheduler import Decoding
 from inference.stops import Stops
+from interop.hf_loading import LoadOptions
 from interop.load import load_model
-from loaders.chat import ChatFormat
+from loaders.encode.chat import ChatFormat
+from runtime.devices import pick_device, set_up_device
 
 data: str = ""  # a JSONL file with a `question` in each row
 ckpt: str = "HuggingFaceTB/SmolLM2-135M"  # a Hugging Face folder or Hub id; a chat model is asked in its template
@@ -91,8 +93,8 @@ def _transformers(loaded: core.Pretrained, stops: Stops, settings: core.Settings
 
 def measure(settings: core.Settings, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
     """Returns one contestant's speed and tokens, after one short answer to warm up."""
-    core._set_up_device(device := core.pick_device(settings.device), None)  # the same allocator for all
-    loaded = load_model(settings.ckpt, core.read_settings(sample.__name__, {}))
+    set_up_device(device := pick_device(settings.device), None)  # the same allocator for all
+    loaded = load_model(settings.ckpt, LoadOptions())
     loaded.model.cast(dtype).to(device)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     with Path(settings.data).open(encoding="utf-8") as file:

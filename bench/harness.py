@@ -19,6 +19,9 @@ import torch
 
 import core
 import pretrain
+from runtime.files import digest
+from runtime.resume import Resume
+from training.scaling import choose_preset
 
 Figures = dict[str, Any]
 Results = dict[str, list[Figures]]
@@ -65,7 +68,7 @@ def python_sources(n_bytes: float) -> Iterator[str]:
     """The Python files of the standard library and of the installed packages, in a fixed random order."""
     roots = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
     paths = {path: path.relative_to(root).as_posix() for root in sorted(roots) for path in Path(root).rglob("*.py")}
-    for path in sorted(paths, key=lambda path: core.digest(paths[path])):
+    for path in sorted(paths, key=lambda path: digest(paths[path])):
         if 500 < path.stat().st_size < 200_000:  # the largest are tables that a program wrote
             yield (text := path.read_text("utf-8", "replace"))
             if (n_bytes := n_bytes - len(text)) <= 0:
@@ -105,7 +108,7 @@ def read_log(out: str | Path) -> list[dict[str, str]]:
 def preset_shape(size: str, **changes: int | None) -> dict[str, Any]:
     """The shape settings of pretrain.py for a size, with any of them changed."""
     settings = core.read_settings(pretrain.__name__, {"size": size} | changes)
-    preset = pretrain._choose_preset(settings, math.inf, None)
+    preset = choose_preset(settings, math.inf, Resume())
     names = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff", "seq_len")
     return {name: getattr(settings, name) for name in names} | {"vocab_size": settings.vocab_size or preset.vocab_size}
 

@@ -22,10 +22,16 @@ import core
 import pretrain
 import sft
 from bench.harness import after_each_step, print_row, spread
-from loaders.bpe import train_bpe
-from loaders.mixing import Mix
-from loaders.sources import Source
-from loaders.tokenizing import Reading
+from loaders.encode.bpe import train_bpe
+from loaders.encode.examples import Reading
+from loaders.mixing import Mix, MixOptions
+from loaders.read.source import Source
+from loaders.token_files import open_tokens
+from loaders.windows import Windows
+from runtime.batches import micro_batches
+from runtime.devices import _keep_freed_memory
+from runtime.optim import MuonAdamW
+from training.planning import trial_plan
 
 rounds: core.Count = 5  # of each timing
 quick: bool = False  # a tiny run that only shows that the benchmark works
@@ -54,16 +60,18 @@ def _mix(folder: Path, n_sources: int, n_documents: int) -> Mix:
         pairs = [{"prompt": f"{n}" + "q" * asked, "response": "a" * told} for n, (asked, told) in enumerate(lengths)]
         (folder / f"{number}.jsonl").write_text("".join(dumps(pair) + "\n" for pair in pairs))
         sources.append(Source(str(folder / f"{number}.jsonl"), str(number), 1.0 + number))
-    settings = core.read_settings(sft.__name__, {"seq_len": _SEQ_LEN, "out": folder})
-    mix = Mix(sources, core.Tokenizer(train_bpe([], 259), eos_id=0), Reading(train_on_prompt=False), settings)
-    mix.pack()
+    options = MixOptions.from_settings(core.read_settings(sft.__name__, {}))
+    mix = Mix(
+        sources, core.Tokenizer(train_bpe([], 259), eos_id=0), Reading(train_on_prompt=False), folder / "cache", options
+    )
+    mix.pack(_SEQ_LEN)
     return mix
 
 
 def _kinds_of_rows(folder: Path, quick: bool) -> Iterator[tuple[str, core.Rows]]:
     n_tokens, n_documents = (2**18, 500) if quick else (2**26, 50_000)
     np.random.default_rng(0).integers(32000, size=n_tokens, dtype="<u2").tofile(folder / "train.bin")
-    yield "a token file", core.Windows([pretrain.open_tokens(folder / "train.bin", "auto")], _SEQ_LEN, 32000)
+    yield "a token file", Windows([open_tokens(folder / "train.bin", "auto")], _SEQ_LEN, 32000)
     mix = _mix(folder, 3, n_documents)
     yield "packed pairs", mix.sources[0].packed[0]
     yield "a mix of three such", mix
@@ -71,7 +79,7 @@ def _kinds_of_rows(folder: Path, quick: bool) -> Iterator[tuple[str, core.Rows]]
 
 def _reading(folder: Path, settings: core.Settings) -> None:
     batch = {"batch_size": _MICRO_BATCH_ROWS, "seq_len": _SEQ_LEN, "global_tokens": _STEP_ROWS * _SEQ_LEN}
-    plan, n_steps = core.trial_plan(core.read_settings(pretrain.__name__, batch), None), 1 if settings.quick else 40
+    plan, n_steps = trial_plan(core.read_settings(pretrain.__name__, batch), None), 1 if settings.quick else 40
     kinds = dict(_kinds_of_rows(folder, settings.quick))
     speeds: dict[str, list[float]] = {name: [] for name in kinds}
     for turn in range(settings.rounds):
@@ -79,7 +87,7 @@ def _reading(folder: Path, settings: core.Settings) -> None:
             started = time.perf_counter()
             for step in range(turn * n_steps, (turn + 1) * n_steps):
                 numbers = range(step * _STEP_ROWS, (step + 1) * _STEP_ROWS)
-                list(core.micro_batches(rows, numbers, plan, torch.device("cpu")))
+                list(micro_batches(rows, numbers, plan, torch.device("cpu")))
             speeds[name].append(n_steps * _STEP_ROWS * _SEQ_LEN / (time.perf_counter() - started) / 1e6)
     for name, own in speeds.items():
         print_row(f"Rows of {_SEQ_LEN} from {name}, M tok/s of one core", spread(own, ".1f"))
@@ -87,7 +95,7 @@ def _reading(folder: Path, settings: core.Settings) -> None:
 
 def optimizer_dispatches(folder: Path, n_layer: int) -> int:
     """In the second step of pretrain.py, AdamW's groups included, with the five Newton-Schulz steps of a GPU's run."""
-    plain, counts = core.MuonAdamW.step, []
+    plain, counts = MuonAdamW.step, []
 
     def counted(*arguments: Any, **options: Any) -> None:
         with Dispatches() as seen:
@@ -96,12 +104,12 @@ def optimizer_dispatches(folder: Path, n_layer: int) -> int:
 
     np.save(folder / "few.npy", np.arange(2**12) % 300)
     try:
-        core.MuonAdamW.step = counted  # type: ignore[method-assign]
+        MuonAdamW.step = counted  # type: ignore[method-assign]
         flags = {"global_tokens": 2**15, "batch_size": 1, "grad_accum_steps": 128, "epochs": 18, "n_layer": n_layer}
         with redirect_stdout(io.StringIO()):
             pretrain.main(data=folder / "few.npy", out=folder / f"out{n_layer}", device="cpu", **_TINY | flags)
     finally:
-        core.MuonAdamW.step = plain  # type: ignore[method-assign]
+        MuonAdamW.step = plain  # type: ignore[method-assign]
     return counts[1]
 
 
@@ -132,7 +140,7 @@ def _saving(folder: Path, settings: core.Settings) -> None:
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     torch.set_num_threads(1)  # the other core is the writer's, as on a GPU's host
-    core._keep_freed_memory()  # as in any run
+    _keep_freed_memory()  # as in any run
     print_row("Measure", "Result", heading=True)
     with tempfile.TemporaryDirectory() as name:
         _reading(Path(name), settings)

@@ -14,6 +14,8 @@ from typing import Any, Literal
 
 import core
 from bench.harness import as_flags, print_row, spread, timed_python, write_jsonl
+from runtime.console import needs
+from runtime.devices import pick_device
 
 task: Literal["piqa", "arc_easy", "lambada_openai", "gsm8k"] = "piqa"  # piqa, arc_easy, lambada_openai or gsm8k
 data: str = ""  # its JSONL file: PIQA's and GSM8K's own, or llm-foundry's of ARC and LAMBADA
@@ -100,9 +102,9 @@ def _compare(folder: Path) -> None:
 
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=("device",))
-    settings.device = str(core.pick_device(settings.device))
+    settings.device = str(pick_device(settings.device))
     with tempfile.TemporaryDirectory() as name:
-        with core.needs("this benchmark", 'pip install "lm-eval[hf]"'):
+        with needs("this benchmark", 'pip install "lm-eval[hf]"'):
             _write_task(settings, folder := Path(name))
         ours, theirs = list[float](), {size: list[float]() for size in settings.their_batch_sizes}
         for _ in range(settings.rounds):

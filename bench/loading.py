@@ -4,6 +4,7 @@ from typing import Any
 
 import core
 from bench.harness import peak_mib
+from interop.hf_loading import LoadOptions
 from interop.load import load_model
 
 ckpt: str = "HuggingFaceTB/SmolLM2-135M"  # any model that stockpot opens
@@ -15,7 +16,7 @@ trust_remote_code: bool = False  # allow the Python files that come with the mod
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     before = peak_mib()
-    model = load_model(settings.ckpt, settings).model
+    model = load_model(settings.ckpt, LoadOptions.from_settings(settings)).model
     for weight in model.parameters():
         weight.sum()  # a mapped weight takes memory only once it is read
     weights, peak = sum(weight.nbytes for weight in model.parameters()) / 2**20, peak_mib() - before

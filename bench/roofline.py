@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple
 import core
 from bench.harness import print_row
 from bench.tracing import Trace, trace
+from runtime.console import first_line
+from runtime.flags import parse_flags
 from tests import emulated_cuda
 
 cases: list[str] = []  # which to trace, separated by |; by default all
@@ -87,7 +89,7 @@ def main(**overrides: Any) -> None:
     if reason := emulated_cuda.why_unavailable():
         raise core.UserError(f"{reason}: install that, or run this elsewhere.")
     emulated = emulated_cuda.install(settings.card.upper())
-    more_flags = core.parse_flags(shlex.split(settings.flags))[1]
+    more_flags = parse_flags(shlex.split(settings.flags))[1]
     print(f"Estimates for one emulated {settings.card.upper()}. None is a measurement of a GPU.")
     print_row("Case", "batch_size", "Peak GiB", "The plan says", "Ratio", "ms a step", "tok/s", "MFU", heading=True)
     traces = {}
@@ -95,7 +97,7 @@ def main(**overrides: Any) -> None:
         try:
             traces[name] = traced = trace(emulated, CASES[name].recipe, CASES[name].flags | more_flags)
         except core.UserError as error:
-            print_row(name, core.first_line(error), *[""] * 6)
+            print_row(name, first_line(error), *[""] * 6)
             continue
         peak, planned = traced.peak_bytes / 2**30, traced.estimated_bytes / 2**30
         speed = tokens_per_s(traced)

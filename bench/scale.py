@@ -20,7 +20,7 @@ import core
 import pretrain
 from bench.harness import after_each_step, compete, peak_mib, print_row, report, stopwatch
 from loaders import corpus
-from loaders.data_files import find_data_files
+from loaders.read.data_files import find_data_files
 from tools import prepare
 
 data: str = ""  # text to draw lines from; by default the source of Python's standard library

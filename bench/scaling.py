@@ -12,6 +12,8 @@ from typing import Any, Literal
 import core
 import pretrain
 from bench.harness import Figures, compete, preset_shape, print_row, read_log, report, token_files, vocab_size_of
+from runtime.optim import OptimizerConfig
+from training.scaling import _best_step, _scale_optimizer
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 size: Literal["1m", "5m", "30m", "100m"] = "1m"  # the shape
@@ -30,9 +32,9 @@ CHANGES: dict[str, dict[str, float]] = {"the rule": {}} | {
 
 def train(flags: Mapping[str, Any], step: float = 1, lr: float = 1, decay: float = 1) -> Figures:
     """For a process of its own. Another step gets the rule's optimizer for it; another lr keeps the shrinking."""
-    best_step, scale_optimizer = pretrain._best_step, pretrain._scale_optimizer
+    best_step, scale_optimizer = _best_step, _scale_optimizer
 
-    def changed(settings: core.Settings, *rest: Any) -> core.OptimizerConfig:
+    def changed(settings: core.Settings, *rest: Any) -> OptimizerConfig:
         config = scale_optimizer(settings, *rest)
         settings.lr *= lr
         settings.weight_decay *= decay / lr

@@ -21,6 +21,7 @@ import torch
 import core
 import sft
 from bench.harness import after_each_step, fastest, peak_mib, print_table, race, report
+from runtime.devices import _keep_freed_memory, pick_dtype
 
 data: str = ""  # a JSONL file of questions and answers
 base: str = "HuggingFaceTB/SmolLM2-135M"  # the model to tune
@@ -55,7 +56,7 @@ def _padding(row: core.Row) -> int:
 def _rival(settings: core.Settings) -> tuple[Any, Any, list[dict[str, str]], bool]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    core._keep_freed_memory()
+    _keep_freed_memory()
     options = {"dtype": torch.float32, "attn_implementation": settings.attention, "use_cache": False}
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(settings.base, **options),
@@ -65,7 +66,7 @@ def _rival(settings: core.Settings) -> tuple[Any, Any, list[dict[str, str]], boo
     pairs = [
         {"prompt": row["question"], "completion": " " + row["answer"]} for row in random.Random(0).sample(rows, 800)
     ]
-    return model.train(), tokenizer, pairs, core.pick_dtype("auto", torch.device("cpu")) == torch.bfloat16
+    return model.train(), tokenizer, pairs, pick_dtype("auto", torch.device("cpu")) == torch.bfloat16
 
 
 def _padded(settings: core.Settings) -> _Marks:

@@ -19,6 +19,15 @@ import core
 import pretrain
 from bench.harness import after_each_step, fastest, now, peak_mib, print_table, race, report, stopwatch
 from core import Count, Settings
+from loaders.token_files import open_tokens
+from loaders.windows import Windows
+from runtime.devices import device_name, peak_flops, pick_device, pick_dtype
+from runtime.optim import MuonAdamW
+from runtime.plan import power_of_two_below
+from runtime.saving import Checkpointer
+from runtime.trainable import Workload, count_parameters
+from training.planning import planned_estimate
+from training.scaling import PRESETS
 
 size: Literal["5m", "30m", "100m", "200m", "1b"] = "5m"  # the shape, and the tokens in a step
 rounds: Count = 3  # runs of each contestant
@@ -39,9 +48,9 @@ _CONTESTANTS: dict[str, dict[str, object]] = {
 
 
 def _stockpot(settings: Settings, shape: dict[str, Any], data: Path, step_rows: int) -> tuple[list[float], list[float]]:
-    ends, updates = list[float](), stopwatch(core.MuonAdamW, "step")
+    ends, updates = list[float](), stopwatch(MuonAdamW, "step")
     after_each_step(lambda _: ends.append(now()))
-    core.Checkpointer.save = lambda *_, **__: None  # type: ignore[method-assign]  # the baseline saves nothing either
+    Checkpointer.save = lambda *_, **__: None  # type: ignore[method-assign]  # the baseline saves nothing either
     flags = {name: getattr(settings, name) for name in ("device", "dtype", "compile", "batch_size")}
     flags |= {"global_tokens": step_rows * shape["seq_len"], "max_steps": 1 + settings.steps, "eval_tokens": 1}
     pretrain.main(data=data, out=data.with_name("out"), **shape | flags)
@@ -57,22 +66,22 @@ def _baseline(settings: Settings, shape: dict[str, Any], data: Path, step_rows: 
         with torch.device("meta"):
             ours = core.Transformer(config)
         flags = {"seq_len": config.seq_len, "dtype": settings.dtype, "global_tokens": 1, "lr": 1}
-        plain = core.planned_config(core.read_settings("pretrain", flags | {"device": settings.device}))
-        fitting = core.Estimate(ours, plain, baseline.device, core.Workload()).rows_that_fit()
-        settings.batch_size = core.power_of_two_below(fitting // 4 if baseline.device.type != "cpu" else fitting)
-    rows = core.Windows([pretrain.open_tokens(data, "uint16")], config.seq_len, config.vocab_size)
+        plain = core.read_settings("pretrain", flags | {"device": settings.device})
+        fitting = planned_estimate(ours, plain, Workload()).rows_that_fit()
+        settings.batch_size = power_of_two_below(fitting // 4 if baseline.device.type != "cpu" else fitting)
+    rows = Windows([open_tokens(data, "uint16")], config.seq_len, config.vocab_size)
     steps = baseline.train(rows, 1 + settings.steps, Tuning(rows=step_rows), settings.batch_size)
     return [now() for _ in steps], updates
 
 
 def _shape(size: str) -> dict[str, Any]:
-    return {name: value for name, value in pretrain._PRESETS[size]._asdict().items() if name != "tokens"}
+    return {name: value for name, value in PRESETS[size]._asdict().items() if name != "tokens"}
 
 
 def _compete(settings: Settings) -> None:
     shape = _shape(settings.size)
     whole_rows = step_rows = shape["global_tokens"] // shape["seq_len"]
-    if core.pick_device(settings.device).type == "cpu":
+    if pick_device(settings.device).type == "cpu":
         step_rows = min(whole_rows, 2 * (settings.batch_size or 2048 // shape["seq_len"]))
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "train.bin")
@@ -94,7 +103,7 @@ def _matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()
         return 2 * width**3 / (now() - started)
 
-    return core.peak_flops(device) or max(speed(width) for width in [1024, 2048] * 10)
+    return peak_flops(device) or max(speed(width) for width in [1024, 2048] * 10)
 
 
 def main(**overrides: Any) -> None:
@@ -112,14 +121,14 @@ def main(**overrides: Any) -> None:
     for baseline in dict.fromkeys([rivals[0], fastest(results, "transformers")] if rivals else [*results][:1]):
         print_table(results, ["tok_per_s", "peak_mib"], baseline)
 
-    device, best = core.pick_device(settings.device), results[fastest(results, "")]
+    device, best = pick_device(settings.device), results[fastest(results, "")]
     with torch.device("meta"):
         model = core.get_model(_shape(settings.size))
     flops = statistics.median(run["tok_per_s"] for run in best) * model.flops_per_token(model.context)
-    peak = _matmul_peak(device, core.pick_dtype(settings.dtype, device))
+    peak = _matmul_peak(device, pick_dtype(settings.dtype, device))
     print(
         f"'{fastest(results, '')}' runs at {flops / peak:.0%} of the matmul peak of {peak / 1e9:,.0f} GFLOP/s "
-        f"({core.device_name(device)}; {core.count_parameters(model):,} parameters)."
+        f"({device_name(device)}; {count_parameters(model):,} parameters)."
     )
 
 

@@ -14,7 +14,6 @@ from typing import Any, Literal
 import numpy as np
 
 import core
-import pretrain
 from bench.harness import (
     Figures,
     as_flags,
@@ -29,6 +28,9 @@ from bench.harness import (
     vocab_size_of,
 )
 from core import Count, Positive, Settings
+from loaders.token_files import open_tokens
+from loaders.windows import Windows
+from runtime.console import needs
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 size: Literal["1m", "5m", "30m", "100m"] = "5m"  # the shape
@@ -63,7 +65,7 @@ def _train_baseline(settings: Settings) -> None:
 
     folder, shape = Path(settings.data), core.ModelConfig.of(_shape(settings))
     train, val = (
-        core.Windows([pretrain.open_tokens(folder / name, "auto")], shape.seq_len, shape.vocab_size, seed=seed)
+        Windows([open_tokens(folder / name, "auto")], shape.seq_len, shape.vocab_size, seed=seed)
         for name, seed in (("train.bin", settings.seed), ("val.bin", 0))
     )
     baseline, tuning = Baseline(shape, settings, tricks=True), Tuning(*(getattr(settings, name) for name in _TUNED))
@@ -152,7 +154,7 @@ def main(**overrides: Any) -> None:
     if settings.quick:
         settings.tokens, settings.rounds = 2**13, 1
     if settings.plot:
-        with core.needs("--plot", "pip install matplotlib"):
+        with needs("--plot", "pip install matplotlib"):
             import matplotlib  # noqa: F401
     with token_files(settings.data, _shape(settings)["vocab_size"]) as settings.data:
         settings.vocab_size = vocab_size_of(settings.data)

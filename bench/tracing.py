@@ -22,8 +22,14 @@ import core
 from bench.harness import write_jsonl
 from inference import slots
 from interop import load
-from interop.adapter import Adapter
-from loaders.bpe import train_bpe
+from interop.hf_loading import LoadOptions
+from interop.hf_model import HFModel
+from loaders.encode.bpe import train_bpe
+from runtime import devices
+from runtime.optim import MuonAdamW
+from runtime.preflight import Preflight
+from runtime.run_folder import RunFolder
+from runtime.saving import Checkpointer
 
 Flags = Mapping[str, Any]
 
@@ -49,10 +55,10 @@ BASES: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 # A kernel belongs to the part of the innermost of these functions that is running, or else to the layers.
 _PARTS = {
-    core._FusedLoss.forward.__code__: "loss",
-    core.MuonAdamW._adamw.__code__: "optimizer",
-    core.MuonAdamW._muon.__code__: "optimizer",
-    core.Engine.normalize_and_clip.__code__: "optimizer",
+    core.ChunkedLoss.forward.__code__: "loss",
+    MuonAdamW._adamw.__code__: "optimizer",
+    MuonAdamW._muon.__code__: "optimizer",
+    core.GradientStep.normalize_and_clip.__code__: "optimizer",
     slots.Slots.admit.__code__: "sampling",
     slots.Slots.run.__code__: "sampling",
 }
@@ -147,9 +153,9 @@ def _without_values() -> Iterator[None]:
     """Leaves out all that would read a large tensor: the host never touches their pages, and so needs no memory."""
     open_model, choose_tokens = load._hf_model, slots.choose_tokens
 
-    def untouched_model(name: str, folder: Path, settings: core.Settings, request: Any) -> core.LanguageModel:
-        model = open_model(name, folder, settings, request._replace(weights=False)).to_empty(device="cpu")
-        if isinstance(model, Adapter):
+    def untouched_model(name: str, folder: Path, options: LoadOptions, request: Any) -> core.LanguageModel:
+        model = open_model(name, folder, options, request._replace(weights=False)).to_empty(device="cpu")
+        if isinstance(model, HFModel):
             model.module.tie_weights()
             model.is_chunked = True
         for tensor in (*model.parameters(), *model.buffers()):
@@ -163,12 +169,12 @@ def _without_values() -> Iterator[None]:
     stand_ins = [
         (load, "_hf_model", untouched_model),
         (slots, "choose_tokens", some_letter),
-        (Adapter, "for_training", lambda model, *_, **__: model),
+        (HFModel, "for_training", lambda model, *_, **__: model),
         (core.Transformer, "_initialise", lambda _: None),
-        (core.Preflight, "_check_fast_path", lambda *_: ""),
-        (core.Checkpointer, "save", lambda *_, **__: None),
-        (core.RunFolder, "check_room", lambda *_: None),
-        (core, "_keep_freed_memory", lambda: None),
+        (Preflight, "_check_fast_path", lambda *_: ""),
+        (Checkpointer, "save", lambda *_, **__: None),
+        (RunFolder, "check_room", lambda *_: None),
+        (devices, "_keep_freed_memory", lambda: None),
     ]
     with ExitStack() as patches:
         for owner, name, stand_in in stand_ins:

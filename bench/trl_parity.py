@@ -21,8 +21,9 @@ from torch import Tensor
 import core
 from bench.alignment import read_rows, run_ours, trl_trainer
 from bench.harness import print_row, read_log
-from evals.groups import Group
-from evals.rollouts import SamplingRun
+from runtime.optim import TorchOptimizer
+from training.groups import Group
+from training.rollouts import Rollouts
 
 pairs: str = ""  # a JSON list of rows with an instruction, an input, chosen and rejected
 questions: str = ""  # a JSONL file of questions
@@ -57,22 +58,22 @@ def _recording_sgd(model: torch.nn.Module, grads: dict[str, Tensor]) -> torch.op
 
 def _ours(recipe: str, base: str, rows: Sequence[Any], flags: Mapping[str, Any], sampled: list[Group]) -> _Step:
     grads: dict[str, Tensor] = {}
-    sample_groups = SamplingRun.sample_groups
+    sample_groups = Rollouts.sample_groups
 
-    def keep_groups(run: SamplingRun) -> list[Group]:
-        sampled.extend(groups := sample_groups(run))
+    def keep_groups(rollouts: Rollouts) -> list[Group]:
+        sampled.extend(groups := sample_groups(rollouts))
         return groups
 
-    def build_optimizer(run: core.Run, _own: Any) -> core.TorchOptimizer:
-        return core.TorchOptimizer(_recording_sgd(run.model, grads), run.model, _LR)
+    def build_optimizer(run: core.Run) -> TorchOptimizer:
+        return TorchOptimizer(_recording_sgd(run.model, grads), run.model, _LR)
 
     shape: dict[str, Any] = {"group_size": _GROUP_SIZE, "prompts_per_step": _N_PROMPTS, "max_new_tokens": _NEW_TOKENS}
     if recipe == "dpo":
         shape = {"seq_len": 512, "global_tokens": 1024}  # two rows hold all the pairs
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(core, "_build_optimizer", build_optimizer),
-        mock.patch.object(SamplingRun, "sample_groups", keep_groups),
+        mock.patch.object(core.Run, "_build_optimizer", build_optimizer),
+        mock.patch.object(Rollouts, "sample_groups", keep_groups),
     ):
         steady = {"lr": _LR, "schedule": "constant", "warmup_steps": 0, "grad_clip": 0, "dtype": "float32"}
         run_ours(recipe, base, rows, folder, max_steps=2, **steady, **shape, **flags)

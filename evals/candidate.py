@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 import core
 from evals.scoring import Score, Scored, score_rows
+from runtime.console import printable
 
 Metrics = dict[str, float]
 Advance = Callable[[int], object]  # is told how many more items are done
@@ -30,7 +31,7 @@ class Candidate:
         return self.loaded.required_tokenizer(self.name)
 
     def progress(self, n_rows: int) -> tqdm:
-        return tqdm(total=n_rows, desc=core.printable(self.name), unit=" rows", leave=False, disable=None)
+        return tqdm(total=n_rows, desc=printable(self.name), unit=" rows", leave=False, disable=None)
 
     def for_each(self, n_items: int, work: Callable[[range, Advance], list[Result]]) -> list[Result]:
         """A result for each item. `work` gives those of a range of them, so that ranks can share the items."""

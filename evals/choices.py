@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from core import UserError
-from loaders.cells import BadRow, cell_text, column, decoded
-from loaders.data_files import LABELS_ENDING
-from loaders.readers import Record
-from loaders.text_files import read_text
+from loaders.read.data_files import LABELS_ENDING
+from loaders.read.readers import Record
+from loaders.read.text_files import read_text
+from loaders.read.values import BadRow, cell_text, column, decoded
 
 
 class Question(NamedTuple):
@@ -47,11 +47,12 @@ def read_questions(records: Iterable[Record], keeps: Callable[[Record], bool] = 
             if not label_column and number < len(labels := labels_beside(record.origin)):
                 label = labels[number]
             if keeps(record):
-                question, label = _question_of(record.columns), _by_own_names(label, record.columns)
+                question = _question_of(record.columns)
+                label = _by_own_names(label, record.columns)
                 meanings = _meanings(label, question.choices)
                 rows.append(_Labelled(f"{record.origin}, {record.place}", question, label, meanings))
         except BadRow as error:
-            raise UserError(f"{record.origin}, {record.place}: {error}: mend the file.") from None
+            raise UserError(f"{record.origin}, {record.place}: {error}: fix the file.") from None
         if label_column:
             del seen[record.origin]
     for origin, last in seen.items():
@@ -100,26 +101,33 @@ def _question_of(columns: Mapping[str, Any]) -> Question:
 
     context = ending = ""
     if "sol1" in columns:
-        context, choices = f"Question: {text('goal')}\nAnswer:", [text("sol1"), text("sol2")]
+        context = f"Question: {text('goal')}\nAnswer:"
+        choices = [text("sol1"), text("sol2")]
     elif "endings" in columns:
         context = f"{text('ctx_a')} {text('ctx_b').capitalize()}" if "ctx_a" in columns else text("ctx")
         topic = f"{text('activity_label')}: " if "activity_label" in columns else ""
-        context, choices = _without_markup(topic + context), list(map(_without_markup, texts("endings")))
+        context = _without_markup(topic + context)
+        choices = list(map(_without_markup, texts("endings")))
     elif "context_options" in columns:
-        choices, ending = texts("context_options"), text("continuation")
+        choices = texts("context_options")
+        ending = text("continuation")
     elif "choices" not in columns:
         before, blank, after = text("sentence").partition("_")
         if not blank:
             raise BadRow("the sentence has no _ for the options to fill")
-        choices, ending = [before + text("option1"), before + text("option2")], after.strip()
+        choices = [before + text("option1"), before + text("option2")]
+        ending = after.strip()
     elif "context" in columns:
-        context, choices = text("context"), texts("choices")
+        context = text("context")
+        choices = texts("choices")
     elif "query" in columns:
-        context, choices = text("query").rstrip(), texts("choices")
+        context = text("query").rstrip()
+        choices = texts("choices")
         if context.startswith("Question:") and not context.endswith("Answer:"):
             context += "\nAnswer:"
     elif "question" in columns and _label_column(columns):
-        context, choices = f"Question: {text('question')}\nAnswer:", texts("choices")
+        context = f"Question: {text('question')}\nAnswer:"
+        choices = texts("choices")
     else:
         raise BadRow(
             f"multiple choice needs context, choices and label (or, as pairs, --response_field), not {[*columns]}"
@@ -136,7 +144,8 @@ def _without_markup(text: str) -> str:
 
 def _meanings(label: Any, choices: list[str]) -> dict[str, int]:
     text = "" if label is None else str(label).strip()
-    stripped, meanings = [choice.strip() for choice in choices], {}
+    stripped = [choice.strip() for choice in choices]
+    meanings = {}
     if (number := re.fullmatch(r"([0-9]{1,6})(\.0*)?", text)) and int(number[1]) < len(choices):
         meanings["an index from 0"] = int(number[1])
     if text in stripped:

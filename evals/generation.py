@@ -11,9 +11,10 @@ from evals.candidate import Advance, Candidate, Metrics, mean_with_error
 from evals.exact_match import answer_text, final_answer, reference_answer
 from evals.options import TaskOptions
 from evals.rewards import Reward, exact_match_reward
-from inference.engine import Completion, Decoding, complete
-from loaders.chat import ChatFormat, text_backend
-from loaders.formats import with_format
+from inference.engine import complete
+from inference.scheduler import Completion, Decoding
+from loaders.encode.chat import ChatFormat, text_backend
+from loaders.encode.formats import with_format
 from loaders.prompts import Prompt
 
 
@@ -27,7 +28,8 @@ class GenerationTask:
 
     def __call__(self, candidate: Candidate) -> Metrics:
         """`accuracy` is the mean reward. For pass@k, a sample passes if its reward is 1 or more."""
-        options, wording = self.options, _Wording(self, candidate)
+        options = self.options
+        wording = _Wording(self, candidate)
         prompt_ids = wording.encode_all()
         temperature = options.temperature
         if temperature is None:
@@ -39,7 +41,8 @@ class GenerationTask:
 
         def answer(share: range, advance: Advance) -> list[tuple[Completion, float]]:
             completions: list[Completion] = []
-            model, own_ids = candidate.loaded.model, (prompt_ids[number] for number in share)
+            model = candidate.loaded.model
+            own_ids = (prompt_ids[number] for number in share)
             for samples in complete(model, wording.tokenizer, own_ids, decoding, share.start, lambda: advance(0)):
                 completions += samples
                 advance(1)
@@ -80,8 +83,11 @@ class _Wording:
     """A chat model gets the shots as earlier turns. Any other gets one text, worded as lm-eval words GSM8K."""
 
     def __init__(self, task: GenerationTask, candidate: Candidate) -> None:
-        self._task, self._candidate, options = task, candidate, task.options
-        self.tokenizer, self._is_chat = candidate.tokenizer, bool(candidate.tokenizer.chat_template) and not options.raw
+        self._task = task
+        self._candidate = candidate
+        options = task.options
+        self.tokenizer = candidate.tokenizer
+        self._is_chat = bool(candidate.tokenizer.chat_template) and not options.raw
         self._backend = text_backend(self.tokenizer, options.allow_special)
         if self._is_chat:
             self.tokenizer = with_format(self.tokenizer, "chat")
@@ -97,7 +103,8 @@ class _Wording:
         """Shots that leave no room for the answer are dropped, the first ones first."""
         context = self._candidate.loaded.model.context
         room = context - min(self._task.options.max_new_tokens, context // 2)
-        encoded, n_with_fewer = [], 0
+        encoded = []
+        n_with_fewer = 0
         for prompt, shots in zip(self._task.prompts, self._task.shots, strict=True):
             n_dropped = 0
             while len(ids := self._encode(prompt, shots[n_dropped:])) > room and n_dropped < len(shots):

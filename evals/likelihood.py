@@ -10,8 +10,9 @@ import core
 from evals.candidate import Candidate, Metrics, mean_with_error
 from evals.choices import Question
 from evals.scoring import Score, Scored
-from loaders.cells import EmptyRow, cell_text, column
-from loaders.shapes import KNOWN_COLUMNS
+from loaders.read.schema import KNOWN_COLUMNS
+from loaders.read.values import EmptyRow, cell_text, column
+from runtime.tokenizer import shared_length
 
 
 class Passage(NamedTuple):
@@ -42,10 +43,12 @@ def _joined(context: str, rest: str) -> str:
 
 def _score_continuations(pairs: Sequence[tuple[str, str]], candidate: Candidate, noun: str) -> list[Score]:
     """Each context is tokenized with its continuation, as one text."""
-    tokenizer, rows, max_len = candidate.tokenizer, [], candidate.seq_len + 1
+    tokenizer = candidate.tokenizer
+    rows = []
+    max_len = candidate.seq_len + 1
     for context, rest in pairs:
         before, whole = tokenizer.encode([context.rstrip(), _joined(context, rest)])
-        n_given = core.shared_length(before, whole)
+        n_given = shared_length(before, whole)
         start = tokenizer.start_ids if n_given else tokenizer.encode_prompt("")
         rows.append(Scored(start + whole, len(whole) - n_given))
     if n_cut := sum(len(row.ids) > max_len for row in rows):
@@ -72,7 +75,9 @@ def accuracy_metrics(
     for question, own_shots in zip(questions, shots, strict=True):
         lead = _shots_text([_alternatives(shot)[shot.answer] for shot in own_shots])
         pairs += [(lead + context, rest) for context, rest in _alternatives(question)]
-    scores, right, right_by_length = iter(_score_continuations(pairs, candidate, "choices")), [], []
+    scores = iter(_score_continuations(pairs, candidate, "choices"))
+    right = []
+    right_by_length = []
     for number, question in enumerate(questions):
         totals = np.array([next(scores).log_probs.sum() for _ in question.choices])
         right.append(totals.argmax() == question.answer)

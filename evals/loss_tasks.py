@@ -9,23 +9,23 @@ from functools import partial
 from core import UserError
 from evals.candidate import Candidate, Metrics
 from evals.metrics import response_metrics, text_metrics
-from loaders.account import Account
-from loaders.cells import BadRow, EmptyRow
-from loaders.examples import Reading
-from loaders.readers import Record
-from loaders.shapes import Cells, Example, recognise, text_of
-from loaders.source import Source
+from loaders.encode.examples import Reading
+from loaders.read.readers import Record
+from loaders.read.report import Report
+from loaders.read.schema import Cells, Example, recognise, text_of
+from loaders.read.source import Source
+from loaders.read.values import BadRow, EmptyRow
 
 _LONGEST_DOCUMENT = 2**20  # characters of plain text; tokenizing more at once takes much memory
 MAX_TASK_CHARS = 2**28  # a dataset is held in memory
 
 
 def loss_task(
-    source: Source, records: Iterable[Record], first: Record, limit: int | None, reading: Reading, account: Account
+    source: Source, records: Iterable[Record], first: Record, limit: int | None, reading: Reading, report: Report
 ) -> tuple[str, Callable[[Candidate], Metrics]]:
     as_responses = _has_responses(first, reading.prompt_field, reading.response_field) and not source.template
     reading = replace(reading, conversations_only=as_responses)
-    examples = _examples(_first(records, limit), source, reading, account)
+    examples = _examples(_first(records, limit), source, reading, report)
     texts = [example for example in examples if isinstance(example, str)]
     conversations = [example for example in examples if not isinstance(example, str)]
     if bool(texts) == bool(conversations):  # both or neither
@@ -60,15 +60,16 @@ def _first(records: Iterable[Record], limit: int | None) -> Iterator[Record]:
             return
 
 
-def _examples(records: Iterable[Record], source: Source, reading: Reading, account: Account) -> list[Example]:
+def _examples(records: Iterable[Record], source: Source, reading: Reading, report: Report) -> list[Example]:
     """A file of plain text is one document here: the pieces that were cut for training are joined again."""
     examples: list[Example] = []
-    open_file, n_chars = None, 0
+    open_file = None
+    n_chars = 0
     for record in records:
         try:
-            example = reading.example(record, source, account)
+            example = reading.example(record, source, report)
         except (BadRow, EmptyRow) as error:
-            reading.drop(record, error, account)
+            reading.drop(record, error, report)
             continue
         n_chars += len(text_of(example))
         if n_chars > MAX_TASK_CHARS:

@@ -7,18 +7,20 @@ from itertools import chain
 import numpy as np
 
 import core
-from core import Settings, UserError
+from core import UserError
 from evals.candidate import Advance, Candidate, Metrics
 from evals.options import TaskOptions
 from evals.probes import Probe, known_shares, probe_scores
 from evals.scoring import Scored, log_probabilities
-from loaders.account import Account
-from loaders.cells import BadRow
-from loaders.chat import TEXT_CHANGED, ChatFormat, Encoded, special_pattern, text_backend
-from loaders.encoders import encode_in_pieces
-from loaders.examples import Reading, fitted_ids
-from loaders.formats import with_format
-from loaders.shapes import Conversation, TokenIds
+from loaders.encode.chat import TEXT_CHANGED, ChatFormat, Encoded, special_pattern, text_backend
+from loaders.encode.encoders import encode_in_pieces
+from loaders.encode.examples import Reading, fitted_ids
+from loaders.encode.formats import with_format
+from loaders.read.report import Report
+from loaders.read.schema import Conversation, TokenIds
+from loaders.read.spans import Span
+from loaders.read.values import BadRow
+from loaders.windows import Windows
 
 
 def _loss_metrics(total: float, n_tokens: int, n_bytes: int) -> Metrics:
@@ -31,8 +33,11 @@ def _loss_metrics(total: float, n_tokens: int, n_bytes: int) -> Metrics:
 
 def text_metrics(texts: Sequence[str], reading: Reading, candidate: Candidate) -> Metrics:
     """Every token of a document is predicted once, in windows of `seq_len`; the first from BOS, or else from EOS."""
-    tokenizer, size, rows = candidate.tokenizer, candidate.seq_len, []
-    backend, special = text_backend(tokenizer, reading.allow_special), special_pattern(tokenizer)
+    tokenizer = candidate.tokenizer
+    size = candidate.seq_len
+    rows = []
+    backend = text_backend(tokenizer, reading.allow_special)
+    special = special_pattern(tokenizer)
     if not reading.allow_special and (n_spelling := sum(bool(special.search(text)) for text in texts)):
         core.warn(f"{n_spelling:,} texts spell special tokens, which stay text; --allow_special makes them ids.")
     for text in texts:
@@ -43,16 +48,17 @@ def text_metrics(texts: Sequence[str], reading: Reading, candidate: Candidate) -
     return _loss_metrics(-float(logs.sum()), len(logs), sum(len(text.encode()) for text in texts))
 
 
-def token_metrics(
-    spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int, candidate: Candidate
-) -> Metrics:
+def token_metrics(spans: Sequence[Span], made_with: core.Tokenizer | None, limit: int, candidate: Candidate) -> Metrics:
     """Scores the windows that `pretrain.py` cuts, a few at a time, as a file may hold billions of tokens."""
-    model, tokenizer = candidate.loaded.model, candidate.loaded.tokenizer or made_with
+    model = candidate.loaded.model
+    tokenizer = candidate.loaded.tokenizer or made_with
     if made_with and tokenizer and not tokenizer.fits(made_with):
         raise UserError(f"{spans[0].path} was not made with the tokenizer of {candidate.name}: give the text instead.")
-    windows = core.Windows.for_model(spans, model, tokenizer, seq_len=candidate.seq_len)
+    windows = Windows.for_tokenizer(spans, tokenizer, model.vocab_size, seq_len=candidate.seq_len)
     numbers = range(min(len(windows), limit or len(windows)))
-    total, n_targets, n_bytes = 0.0, 0, 0
+    total = 0.0
+    n_targets = 0
+    n_bytes = 0
     with candidate.progress(len(numbers)) as bar:
         for start in numbers[::64]:
             rows = [windows[number] for number in numbers[start : start + 64]]
@@ -79,17 +85,18 @@ def response_metrics(examples: Sequence[Conversation | TokenIds], reading: Readi
     """The loss on the ids and targets that `sft.py` would train on, in the model's own format."""
     form = "chat" if candidate.tokenizer.chat_template else "plain"
     chat = ChatFormat(with_format(candidate.tokenizer, form), reading.allow_special)
-    encoded, account = list[Encoded](), Account()
+    encoded = list[Encoded]()
+    report = Report()
     try:
         for example in examples:
             if isinstance(example, TokenIds):
                 encoded.append(fitted_ids(example, candidate.tokenizer, candidate.seq_len))
             else:
                 encoded += chat.encode(example, candidate.seq_len)
-                account.name("unread keys of a turn", sorted(chat.unread_keys(example)))
+                report.name("unread keys of a turn", sorted(chat.unread_keys(example)))
     except BadRow as error:
         raise UserError(f"{candidate.name} cannot take the data ({error}): give other data.") from None
-    account.warn(candidate.name)
+    report.warn(candidate.name)
     if n_cut := sum(bool(set(example.cuts) - {TEXT_CHANGED}) for example in encoded):
         core.warn(f"{n_cut:,} of {len(encoded):,} examples are cut to {candidate.seq_len} tokens.")
     if not any(any(example.is_target[1:]) for example in encoded):
@@ -104,4 +111,4 @@ def probe_metrics(probes: Sequence[Probe], options: TaskOptions, candidate: Cand
         return probe_scores(candidate.loaded.model, candidate.tokenizer, [probes[n] for n in share]).tolist()
 
     scores = np.array(candidate.for_each(len(probes), score))
-    return known_shares(probes, scores, Settings(**vars(options))) | {"probes": len(probes)}
+    return known_shares(probes, scores, options.epsilon, options.cutoff_year) | {"probes": len(probes)}

@@ -7,11 +7,11 @@ from dataclasses import dataclass, fields, replace
 from json import dumps, loads
 from typing import Any, get_type_hints
 
-import core
-from core import Count, Settings, UserError
+from core import Count, Signed, UserError
 from inference.stops import stop_strings
-from loaders.source import Source
-from loaders.sources import listed_sources, with_flags
+from loaders.read.source import Source
+from loaders.read.source_flags import SourceFlags, listed_sources, with_flags
+from runtime.flags import convert_setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,20 +32,20 @@ class TaskOptions:
     response_field: str = ""
     skip_bad_rows: bool = False
     allow_special: bool = False
-    epsilon: core.Signed = -11.51
+    epsilon: Signed = -11.51
     cutoff_year: Count | None = None
 
     def overridden(self, values: Mapping[str, Any]) -> "TaskOptions":
         """By those of the values that are its own."""
         hints = get_type_hints(TaskOptions, include_extras=True)
         own = {name: value for name, value in values.items() if name in hints and name != "stop"}
-        own = {name: core._convert_setting(name, value, hints[name]) for name, value in own.items()}
+        own = {name: convert_setting(name, value, hints[name]) for name, value in own.items()}
         if "stop" in values:
             own["stop"] = tuple(stop_strings(values["stop"]))
         return replace(self, **own)
 
 
-def listed_tasks(data: str, options: TaskOptions, flags: Settings) -> list[tuple[Source, TaskOptions]]:
+def listed_tasks(data: str, options: TaskOptions, flags: SourceFlags) -> list[tuple[Source, TaskOptions]]:
     """As `listed_sources`, but an object in a JSON list may also have any of the options."""
     entries = _entries_in(data)
     names = {field.name for field in fields(TaskOptions)}

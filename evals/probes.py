@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import core
-from core import Settings, UserError
+from core import UserError
 from evals.scoring import Scored, log_probabilities
-from loaders.readers import ReadOptions, Record, csv_records
-
-_KNOWN_BEFORE_CUTOFF, _KNOWN_AFTER_CUTOFF = 0.7, 0.1  # the gates: a minimum share, and a maximum
+from loaders.read.readers import ReadOptions, Record, csv_records
 
 
 class Probe(NamedTuple):
@@ -43,9 +41,10 @@ def _probe(record: Record) -> Probe:
     cells = {name: "" if value is None else str(value).strip() for name, value in record.columns.items()}
     if record.fault or not is_probe(cells):
         problem = record.fault or f"probes need the columns year, sentence and phrase, not {list(cells)}"
-        raise UserError(f"{record.origin}, {record.place}: {problem}: mend the file.")
+        raise UserError(f"{record.origin}, {record.place}: {problem}: fix the file.")
     try:
-        year, weight = float(cells["year"]), float(cells.get("weight", "").replace(",", ".") or 1)
+        year = float(cells["year"])
+        weight = float(cells.get("weight", "").replace(",", ".") or 1)
     except ValueError:
         year = weight = math.nan
     if not (year.is_integer() and abs(year) < 1e9 and 0 <= weight < math.inf and cells["sentence"] and cells["phrase"]):
@@ -62,7 +61,7 @@ def read_probes(path: str) -> list[Probe]:
         return []
     options = ReadOptions()
     probes = probes_of(csv_records(Path(path), options), path)
-    options.account.warn(path)
+    options.report.warn(path)
     return probes
 
 
@@ -87,42 +86,17 @@ def probe_scores(model: core.LanguageModel, tokenizer: core.Tokenizer, probes: S
     return np.array([np.log(np.exp(logs) + 1e-10).sum() for logs in log_probabilities(model, rows)])
 
 
-def known_shares(probes: Sequence[Probe], scores: np.ndarray, settings: Settings) -> dict[str, float]:
+def known_shares(probes: Sequence[Probe], scores: np.ndarray, epsilon: float, cutoff: int | None) -> dict[str, float]:
     """The median score, and the weighted share that is known: overall, by year, and around any `cutoff_year`."""
-    years, weights = np.array([probe.year for probe in probes]), np.array([probe.weight for probe in probes])
+    years = np.array([probe.year for probe in probes])
+    weights = np.array([probe.weight for probe in probes])
 
     def known(chosen: np.ndarray) -> float:
         total = weights[chosen].sum()
-        return float(weights[chosen & (scores > settings.epsilon)].sum() / total) if total else math.nan
+        return float(weights[chosen & (scores > epsilon)].sum() / total) if total else math.nan
 
     shares = {"known": known(np.ones(len(probes), bool)), "median": float(np.sort(scores)[len(scores) // 2])}
     shares |= {f"known/{year}": known(years == year) for year in np.unique(years)}
-    if cutoff := settings.cutoff_year:
+    if cutoff:
         shares |= {"known_up_to_cutoff": known(years <= cutoff), "known_after_cutoff": known(years > cutoff)}
     return shares
-
-
-def score_probes(run: core.Run, probes: Sequence[Probe], settings: Settings) -> dict[str, float]:
-    """Returns the known share and median score. Prints the share by year and, with a `cutoff_year`, both gates."""
-    if not probes or run.tokenizer is None:
-        return {}
-    with run.evaluating():
-        if core.rank() > 0:
-            return {}
-        shares = known_shares(probes, probe_scores(run.model, run.tokenizer, probes), settings)
-    digest = core.digest(repr((probes, settings.epsilon)))
-    run.metrics.add({"probes/digest": int(digest[:6], 16)})  # so that scores on other probes are never compared
-    by_year = (f"{name.removeprefix('known/')} {share:.0%}" for name, share in shares.items() if "/" in name)
-    run.say("probes known by year: " + "  ".join(by_year))
-    if settings.cutoff_year:
-        before, after = shares["known_up_to_cutoff"], shares["known_after_cutoff"]
-        early, late = _gate(before, before >= _KNOWN_BEFORE_CUTOFF), _gate(after, after <= _KNOWN_AFTER_CUTOFF)
-        run.say(
-            f"gates: up to {settings.cutoff_year} (at least {_KNOWN_BEFORE_CUTOFF:.0%}) {early}; "
-            f"after it (at most {_KNOWN_AFTER_CUTOFF:.0%}) {late}"
-        )
-    return {"probes/known": shares["known"], "probes/median": shares["median"]}
-
-
-def _gate(share: float, passes: bool) -> str:
-    return "no probes" if math.isnan(share) else f"{share:.0%} known, {'PASS' if passes else 'FAIL'}"

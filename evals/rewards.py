@@ -12,11 +12,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import core
 from core import UserError
 from evals.exact_match import is_exact_match
-from inference.engine import Completion
+from inference.scheduler import Completion
 from loaders.prompts import Prompt
+from runtime.console import first_line, some_names
+from runtime.files import digest
 
 Reward = Callable[[Sequence[Prompt], Sequence[Completion]], list[float]]  # given one prompt for each completion
 
@@ -32,11 +33,12 @@ class OwnReward:
         path, _, function = name.rpartition(":") if ".py:" in name else (name, "", "reward")
         if not (path.endswith(".py") and Path(path).is_file()):
             raise UserError(f"--reward={name} is not a Python file: give one that defines reward(completions, ...).")
-        self._name, self._path = f"{function} in {path}", Path(path).resolve()
+        self._name = f"{function} in {path}"
+        self._path = Path(path).resolve()
         sys.path.append(str(self._path.parent))  # it may import its neighbours
         try:
             self.code = ast.unparse(ast.parse(Path(path).read_bytes(), path))  # without comments and layout
-            spec: Any = importlib.util.spec_from_file_location(f"user_reward_{core.digest(self.code)}", path)
+            spec: Any = importlib.util.spec_from_file_location(f"user_reward_{digest(self.code)}", path)
             sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # where multiprocessing looks
             with redirect_stdout(sys.stderr):
                 spec.loader.exec_module(module)
@@ -85,7 +87,7 @@ class OwnReward:
             ],
             "completion_ids": [c.ids for c in completions],
         }
-        columns = core.some_names(offered, 20)
+        columns = some_names(offered, 20)
         offered |= {"trainer_state": None, "log_extra": lambda *_: None, "log_metric": lambda *_: None}
         arguments: dict[str, Any] = {}
         for parameter in self._parameters:
@@ -101,4 +103,4 @@ class OwnReward:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == self._path]
         place = f" at line {lines[-1]}" if lines else ""
-        return UserError(f"{what} raised {type(error).__name__}{place} ({core.first_line(error)}): mend it.")
+        return UserError(f"{what} raised {type(error).__name__}{place} ({first_line(error)}): fix it.")

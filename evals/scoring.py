@@ -11,6 +11,7 @@ from torch import Tensor
 import core
 from inference.backbone import Backbone, checked_backbone
 from inference.prefix_trees import Trees, pack_trees
+from runtime.kernels import without_cudnn
 
 _LOGITS_TOKENS = 1024  # whose logits are held at once
 
@@ -26,12 +27,13 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-@core.without_cudnn()
+@without_cudnn()
 def score_rows(
     model: core.LanguageModel, rows: Sequence[Scored], on_batch: Callable[[int], object] = lambda n_rows: None
 ) -> list[Score]:
     """What rows begin with alike is computed once. Float32 weights are run in float32, even under autocast."""
-    weight, inputs = next(model.parameters()), [row.ids[:-1] for row in rows]
+    weight = next(model.parameters())
+    inputs = [row.ids[:-1] for row in rows]
     scores = [Score(np.zeros(0), True)] * len(rows)
     with torch.autocast(weight.device.type, enabled=False) if weight.dtype == torch.float32 else nullcontext():
         backbone = checked_backbone(model, max(map(len, inputs), default=0))
@@ -44,7 +46,8 @@ def score_rows(
             )
             start = 0
             for number, own in places.items():
-                mine, start = slice(start, start + len(own)), start + len(own)
+                mine = slice(start, start + len(own))
+                start = start + len(own)
                 scores[number] = Score(log_probs[mine], bool(is_likeliest[mine].all()))
             on_batch(len(places))
     return scores
@@ -71,13 +74,15 @@ def _score_targets(
     logits_at: Callable[[np.ndarray], Tensor], places: np.ndarray, targets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each target's log-probability, and whether it is the likeliest token. Several may have one place."""
-    log_probs, is_likeliest = np.zeros(len(places)), np.zeros(len(places), bool)
+    log_probs = np.zeros(len(places))
+    is_likeliest = np.zeros(len(places), bool)
     distinct, index = np.unique(places, return_inverse=True)
     for start in range(0, len(distinct), _LOGITS_TOKENS):
         logits = logits_at(distinct[start : start + _LOGITS_TOKENS]).float()  # (chunk, V)
         is_here = (start <= index) & (index < start + _LOGITS_TOKENS)
         own_rows = index[is_here] - start
-        chosen, highest = logits[own_rows, targets[is_here]], logits.amax(-1, keepdim=True)
+        chosen = logits[own_rows, targets[is_here]]
+        highest = logits.amax(-1, keepdim=True)
         log_sums = highest[:, 0] + logits.sub_(highest).exp_().sum(-1).log()  # in place: the logits are large
         log_probs[is_here] = (chosen - log_sums[own_rows]).cpu().numpy()
         is_likeliest[is_here] = (chosen == highest[own_rows, 0]).cpu().numpy()

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import core
 from core import UserError
-from loaders.source import Source
+from loaders.read.source import Source
+from loaders.read.splits import list_files, splits_of
 
 Solved = TypeVar("Solved")
 
@@ -14,7 +14,7 @@ Solved = TypeVar("Solved")
 def shots_source(source: Source, scored: Source) -> Source:
     """The training split, if the dataset has one beside the part that is scored. Otherwise that part itself."""
     if source.needs_datasets:
-        has_train = source.is_on_hub or "train" in core.splits_of(core.list_files(source.path)).values()
+        has_train = source.is_on_hub or "train" in splits_of(list_files(source.path)).values()
     else:
         has_train = "train" in source.splits.values() and scored.split != "all"
     return replace(scored, split="train") if has_train else scored

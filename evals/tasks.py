@@ -21,13 +21,15 @@ from evals.options import TaskOptions
 from evals.probes import Probe, is_probe, probes_of
 from evals.rewards import OwnReward, Reward, exact_match_reward
 from evals.shots import choose_shots, shots_source
-from loaders.account import Account
-from loaders.cells import BadRow, EmptyRow
-from loaders.examples import Reading
+from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, prompt_of, prompt_records, require_answer
-from loaders.readers import Record
-from loaders.source import Source
-from loaders.sources import held_out_part, held_out_split
+from loaders.read.readers import Record
+from loaders.read.report import Report
+from loaders.read.source import Source
+from loaders.read.source_flags import held_out_part, held_out_split
+from loaders.read.spans import Span
+from loaders.read.splits import files_of_split, say_splits, splits_of
+from loaders.read.values import BadRow, EmptyRow
 
 _SPARE_SHOTS = 8  # for the questions that are among the first examples themselves
 
@@ -45,7 +47,7 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
     reader = _TaskReader(source, options, cache)
     reader.scored.say_files("scored")
     task = reader.read()
-    reader.account.warn(source.path)
+    reader.report.warn(source.path)
     if task.kind != "generation" and (options.reward or options.num_samples > 1):
         core.warn(f"{source.path} is scored as {task.kind}, with nothing generated: reward and num_samples are unused.")
     return task._replace(fingerprint=reader.digest.hexdigest())
@@ -53,8 +55,12 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
 
 class _TaskReader:
     def __init__(self, source: Source, options: TaskOptions, cache: Path) -> None:
-        self.scored, self._whole, self._options, self._cache = held_out_part(source), source, options, cache
-        self.account, self._limit = Account(), options.limit or None
+        self.scored = held_out_part(source)
+        self._whole = source
+        self._options = options
+        self._cache = cache
+        self.report = Report()
+        self._limit = options.limit or None
         self.digest = hashlib.sha256(repr((replace(options, reward=""), source.template, source.where)).encode())
         self._reading = Reading(
             prompt_field=options.prompt_field, response_field=options.response_field,
@@ -63,19 +69,23 @@ class _TaskReader:
 
     def _records(self, source: Source, *, as_prompts: bool = False) -> Iterator[Record]:
         if as_prompts:
-            records = prompt_records(source, self._reading, self._cache, self.account)
+            records = prompt_records(source, self._reading, self._cache, self.report)
         else:
-            records = source.records(self._cache, self._reading.options(source, self.account), interleaved=False)
+            records = source.records(self._cache, self._reading.options(source, self.report), interleaved=False)
         for record in records:
             self.digest.update(ascii(record.columns).encode())
             yield record
 
     def read(self) -> Task:
-        source, options, records = self.scored, self._options, self._records(self.scored)
-        name, first = source.name, next(records, None)
+        source = self.scored
+        options = self._options
+        records = self._records(self.scored)
+        name = source.name
+        first = next(records, None)
         if first is None:
             raise UserError(f"{source.path} is empty: check the data.")
-        records, has_own_wording = chain([first], records), bool(source.template or options.response_field)
+        records = chain([first], records)
+        has_own_wording = bool(source.template or options.response_field)
         if is_multiple_choice(first.columns) and not has_own_wording:
             asked = self._with_shots(self._questions, key=lambda question: question._replace(answer=0))
             return Task(name, "choices", partial(accuracy_metrics, *asked), ("accuracy", "accuracy_norm"))
@@ -89,7 +99,7 @@ class _TaskReader:
             passes = (f"pass@{k}" for k in values_of_k(options.num_samples))
             return Task(name, "generation", self._generation_task(), ("accuracy", *passes))
 
-        kind, of_loss = loss_task(source, records, first, self._limit, self._reading, self.account)
+        kind, of_loss = loss_task(source, records, first, self._limit, self._reading, self.report)
         has_texts = kind == "text" and "text" in first.columns and not (first.is_plain_text or has_own_wording)
         if has_texts and "lambada" in Path(source.path).name.lower():  # on the Hub, nothing else tells it from text
             core.say(f"{source.path} is taken as LAMBADA, by its name: each text's last word is scored too.")
@@ -103,7 +113,8 @@ class _TaskReader:
         self, read: Callable[[Source, int | None], list[Any]], key: Callable[[Any], object] = lambda item: item
     ) -> tuple[list[Any], list[list[Any]]]:
         """The questions that `read` finds, and the shots of each."""
-        questions, n_shots = read(self.scored, self._limit), self._options.shots
+        questions = read(self.scored, self._limit)
+        n_shots = self._options.shots
         if not questions:
             cause = "passes `where`: correct it" if self.scored.where else "is left: check the data"
             raise UserError(f"no question in {self.scored.path} {cause}.")
@@ -112,21 +123,23 @@ class _TaskReader:
         source = shots_source(self._whole, self.scored)
         origin = "scored questions, but never the one that is asked" if source is self.scored else "training examples"
         core.say(f"shots     {source.name}: the first {n_shots} {origin}")
-        account, self.account = self.account, Account()  # or its rows would be counted twice
+        report = self.report
+        self.report = Report()  # or its rows would be counted twice
         pool = read(source, n_shots + _SPARE_SHOTS)
-        self.account = account
+        self.report = report
         return questions, choose_shots(source.path, questions, pool, n_shots, key)
 
     def _questions(self, source: Source, limit: int | None) -> list[Any]:
         return read_questions(self._records(source), source.keeps)[:limit]  # all labels decide how they are read
 
     def _each_row(self, records: Iterable[Record], parse: Callable[[Record], Any], limit: int | None) -> list[Any]:
-        rows, n_chars = [], 0
+        rows = []
+        n_chars = 0
         for record in records:
             try:
                 rows.append(parse(record))
             except (BadRow, EmptyRow) as error:
-                self._reading.drop(record, error, self.account)
+                self._reading.drop(record, error, self.report)
             if (n_chars := n_chars + len(str(record.columns))) > MAX_TASK_CHARS:
                 raise UserError(f"{record.origin} has over {MAX_TASK_CHARS:,} characters: score a part, with --limit.")
             if len(rows) == limit:
@@ -145,7 +158,7 @@ class _TaskReader:
 
     def _prompts(self, source: Source, limit: int | None) -> list[Prompt]:
         def parse(record: Record) -> Prompt:
-            prompt = prompt_of(record, source, self._reading, self.account)
+            prompt = prompt_of(record, source, self._reading, self.report)
             if self._options.shots or not self._options.reward:
                 require_answer(prompt, has_own_reward=bool(self._options.reward))
             return prompt
@@ -164,30 +177,30 @@ class _TaskReader:
             reward = own = OwnReward(options.reward)
             own.check(prompts)
             self.digest.update(own.code.encode())
-            self.account.names.pop("unread columns", None)  # the function gets them all
+            self.report.names.pop("unread columns", None)  # the function gets them all
         return GenerationTask(prompts, shots, reward, options, is_templated=bool(self.scored.template))
 
 
 def _is_document(record: Record, reading: Reading, source: Source) -> bool:
     """Whether it is text to take the loss on, and no question with an answer."""
     with suppress(BadRow, EmptyRow):
-        if prompt_of(record, source, reading, Account()).answer:
+        if prompt_of(record, source, reading, Report()).answer:
             return False
     with suppress(BadRow, EmptyRow, UserError):
-        return isinstance(reading.example(record, source, Account()), str)
+        return isinstance(reading.example(record, source, Report()), str)
     return False
 
 
 def scored_token_files(source: Source, files: Sequence[Path]) -> list[Path]:
-    splits = core.splits_of(files)
+    splits = splits_of(files)
     split = source.val_split or source.split or held_out_split(splits)
-    if not (scored := core.files_of_split(splits, split)):
+    if not (scored := files_of_split(splits, split)):
         raise UserError(f"{source.path} has no file named for the split {split!r}: check the name.")
-    core.say_splits({"scored": scored}, [path for path in files if path not in scored])
+    say_splits({"scored": scored}, [path for path in files if path not in scored])
     return scored
 
 
-def token_task(source: Source, spans: Sequence[core.Span], made_with: core.Tokenizer | None, limit: int) -> Task:
+def token_task(source: Source, spans: Sequence[Span], made_with: core.Tokenizer | None, limit: int) -> Task:
     if not made_with:
         core.warn(f"no tokenizer lies beside {spans[0].path}: the metrics are valid only if these are the model's ids.")
     return Task(source.name, "tokens", partial(token_metrics, spans, made_with, limit))

@@ -10,16 +10,12 @@ from torch import Tensor
 
 import core
 from inference.prefix_trees import Trees, pack_trees
-from interop.adapter import Adapter
+from interop.hf_model import HFModel
+from runtime.console import is_out_of_memory
+from runtime.kernels import aligned, linear, matmul_dtype
 
 # This takes a layer's number and its new keys and values, each (B, KV, T, D), and returns all that it reads.
 CacheUpdate = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-class _LayerUpdate(NamedTuple):
-    """Stands in for `core.LayerCache`."""
-
-    update: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Backbone:
@@ -33,21 +29,18 @@ class Backbone:
 
     def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
         """Maps (B, T) to (B, T, C). `mask` is (B, 1, T, S), or None for causal attention."""
-        n_layers = len(self.model.layers)
-        caches: list[_LayerUpdate | None] = [None] * n_layers
-        if update is not None:
-            caches = [_LayerUpdate(partial(update, layer)) for layer in range(n_layers)]
+        caches = [partial(update, layer) for layer in range(len(self.model.layers))] if update else []
         if mask is not None and ids.size(1) == 1:
             mask = self._additive(mask)  # once, and not in each layer
-        return self.model._run_layers(ids, positions, mask, caches)
+        return self.model.run_layers(ids, positions, mask, caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return core._linear(hidden, self._head)[..., : len(self.model.head)]
+        return linear(hidden, self._head)[..., : len(self.model.head)]
 
     @cached_property
     def _head(self) -> Tensor:
         """The output matrix is cast once: autocast would do it at every step."""
-        return core.aligned(self.model.head.to(core._matmul_dtype(self.model.head)))
+        return aligned(self.model.head.to(matmul_dtype(self.model.head)))
 
     def refresh(self) -> None:
         """Takes the model's present output matrix."""
@@ -55,7 +48,7 @@ class Backbone:
             self._head[: len(self.model.head)] = self.model.head
 
     def _additive(self, mask: Tensor) -> Tensor:
-        return torch.where(mask, 0, -math.inf).to(core._matmul_dtype(self.model.head))
+        return torch.where(mask, 0, -math.inf).to(matmul_dtype(self.model.head))
 
 
 class _TransformersCache(NamedTuple):
@@ -73,7 +66,7 @@ class _TransformersCache(NamedTuple):
 class _TransformersBackbone(Backbone):
     """Runs the layers and the output matrix of a model of transformers."""
 
-    def __init__(self, model: Adapter) -> None:
+    def __init__(self, model: HFModel) -> None:
         super().__init__(model)
         config = model.module.config.get_text_config()
         has_sliding_layers = "sliding_attention" in (getattr(config, "layer_types", None) or ())
@@ -113,9 +106,9 @@ class _TransformersBackbone(Backbone):
 
 def checked_backbone(model: core.LanguageModel, longest: int) -> Backbone | None:
     """Returns None for a model.py, and for a model that a prefix tree gives other logits: a recurrent one, say."""
-    if not isinstance(model, core.Transformer | Adapter):
+    if not isinstance(model, core.Transformer | HFModel):
         return None
-    backbone = _TransformersBackbone(model) if isinstance(model, Adapter) else Backbone(model)
+    backbone = _TransformersBackbone(model) if isinstance(model, HFModel) else Backbone(model)
     if longest > backbone.longest_sequence:
         return None
     sequences = trial_sequences(model)
@@ -143,8 +136,8 @@ def gives_own_logits(model: core.LanguageModel, ids: list[int], shortcut: Callab
         expected = expected[-len(got) :]
         error = (got - expected).float().norm()
     except Exception as failure:  # A model may refuse an argument in any way it likes.
-        if core.is_out_of_memory(failure):
+        if is_out_of_memory(failure):
             raise
         return False
-    tolerance = 3e-3 if core._matmul_dtype(model.head) == torch.float32 else 0.1
+    tolerance = 3e-3 if matmul_dtype(model.head) == torch.float32 else 0.1
     return bool(error <= tolerance * (expected - expected.mean(-1, keepdim=True)).float().norm())

@@ -9,25 +9,26 @@ from typing import Any
 
 import core
 from core import UserError
-from loaders.account import Account
-from loaders.chat import ChatFormat
-from loaders.examples import Reading
+from loaders.encode.chat import ChatFormat
+from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, read_prompts
-from loaders.readers import Record
-from loaders.source import Source
-from loaders.sources import held_out_part
-from loaders.turns import Message
+from loaders.read.readers import Record
+from loaders.read.report import Report
+from loaders.read.source import Source
+from loaders.read.source_flags import held_out_part
+from loaders.read.turns import Message
+from runtime.files import guess_encoding
 
 
 def open_prompts(sources: Sequence[Source], reading: Reading) -> Iterator[Prompt]:
     """Streams the sources' prompts. This call reads local files through, so that a bad row is found at once."""
 
     def read(source: Source, warns: bool) -> Iterator[Prompt]:
-        account = Account()
+        report = Report()
         with tempfile.TemporaryDirectory() as cache:
-            yield from read_prompts(source, reading, Path(cache), account)
+            yield from read_prompts(source, reading, Path(cache), report)
         if warns:
-            account.warn(source.path)
+            report.warn(source.path)
 
     parts = [held_out_part(source) for source in sources]
     for part in parts:
@@ -40,7 +41,7 @@ def open_prompts(sources: Sequence[Source], reading: Reading) -> Iterator[Prompt
 def read_prompt_file(path: str, encoding: str) -> str:
     """Returns the file's whole text. Without an `encoding`, it guesses one."""
     content = Path(path).read_bytes()
-    chosen = encoding or core.guess_encoding(content)
+    chosen = encoding or guess_encoding(content)
     try:
         text = content.decode(chosen).removeprefix("\ufeff")
     except (UnicodeError, LookupError):
@@ -69,7 +70,7 @@ class PromptEncoder:
     tools: list[Any]
     raw: bool  # no prompt is put into the chat format
     allow_special: bool
-    account: Account = field(default_factory=Account)  # counts the prompts that were cut
+    report: Report = field(default_factory=Report)  # counts the prompts that were cut
 
     @property
     def formats_text(self) -> bool:
@@ -84,7 +85,7 @@ class PromptEncoder:
         text = self.text_to_continue(prompt)
         ids = self._formatted(prompt) if text is None else self.tokenizer.encode_prompt(text)
         if len(ids) > self.context:
-            self.account.count(f"have over {self.context} tokens, of which the model reads only the last so many")
+            self.report.count(f"have over {self.context} tokens, of which the model reads only the last so many")
         return ids
 
     @cached_property
@@ -105,5 +106,5 @@ class PromptEncoder:
             return whole
         ids = self._chat.prompt_ids(messages, room, tools)
         if ids != whole:
-            self.account.count("lost their oldest turns, to leave room for the response")
+            self.report.count("lost their oldest turns, to leave room for the response")
         return ids

@@ -24,9 +24,9 @@ def choose_tokens(sampler: core.Sampler, logits: Tensor, seen: Tensor, keys: Ten
     vocab_size = logits.size(1)
     if sampler.top_k or sampler.top_p < 1:
         logits, ids = logits.topk(min(sampler.top_k or vocab_size, vocab_size))
-        return _draw(sampler._probs(logits), ids, keys)
+        return _draw(sampler.probs(logits), ids, keys)
     # Noise for every token would cost half as much as the model. So a block of ids is drawn, and then one id in it.
-    probs = sampler._probs(logits)
+    probs = sampler.probs(logits)
     n_whole = vocab_size // _BLOCK
     in_blocks, rest = probs.split([n_whole * _BLOCK, vocab_size % _BLOCK], 1)
     block_probs = torch.cat([in_blocks.unflatten(1, (n_whole, _BLOCK)).sum(-1), rest.sum(-1, keepdim=True)], 1)

@@ -15,6 +15,9 @@ from torch import Tensor
 import core
 from inference.decoders import BatchDecoder, RowDecoder
 from inference.sampling import choose_tokens
+from runtime.console import first_line, is_out_of_memory
+from runtime.cuda_graphs import GraphPool, as_cuda_graph
+from runtime.tokenizer import shared_length
 
 
 class Admission(NamedTuple):
@@ -63,7 +66,7 @@ class Slots:
         self._uses_graphs = is_batched and _has_graphs(device)
         self._is_compiled = is_batched and compiled
         self._graphs: dict[tuple[core.Sampler, int, int], Callable[[], Tensor]] = {}  # by sampler, B and S
-        self._pool: core.GraphPool | None = None
+        self._pool: GraphPool | None = None
         self.steps_per_read = self._steps_per_read()
 
     def _steps_per_read(self) -> int:
@@ -110,9 +113,9 @@ class Slots:
             for _ in range(self.steps_per_read):
                 step()
         except RuntimeError as error:  # There is no compiler, or a graph cannot hold some layer.
-            if core.is_out_of_memory(error) or not (self._uses_graphs or self._is_compiled):
+            if is_out_of_memory(error) or not (self._uses_graphs or self._is_compiled):
                 raise
-            core.warn(f"compiling or capturing failed, so sampling runs without: {core.first_line(error)}")
+            core.warn(f"compiling or capturing failed, so sampling runs without: {first_line(error)}")
             self._uses_graphs = False
             self._is_compiled = False
 
@@ -128,13 +131,13 @@ class Slots:
         shape = min(_power_of_two(n_rows, 16), self.n_slots), self._rounded_width(width)
         key = (self.sampler, *shape)
         if key not in self._graphs:
-            self._pool = self._pool or core.GraphPool(self._device)
+            self._pool = self._pool or GraphPool(self._device)
             was_running = self._is_running.clone()
             self._is_running.fill_(False)  # Capturing takes a step to warm up.
             try:
                 with _without_autocast_cache(self._device):
                     step = partial(self._step, *shape)
-                    self._graphs[key] = core._as_cuda_graph(step, self._device, self._pool)
+                    self._graphs[key] = as_cuda_graph(step, self._device, self._pool)
             finally:
                 self._is_running.copy_(was_running)
         return self._graphs[key]
@@ -219,7 +222,7 @@ class StreamingSlots(Slots):
         n_cached = 0
         if self.n_slots == 1:  # The slot's cache still holds all but the last token of the text before.
             cached = self.ids(0, 0, int(self._positions))
-            n_cached = core.shared_length(cached, window[:-1])
+            n_cached = shared_length(cached, window[:-1])
         self._reserve(len(window))
         logits = self._decoder.read_prompt(torch.tensor([window], device=self._device), n_cached)
         self.n_rows = 0

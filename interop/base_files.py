@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import core
-from interop.files import parsing
+from runtime.files import parsing
+from runtime.tokenizer import tokenizers_library
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _BASE_FILES = (*PROCESSOR_FILES, "tokenizer.model", "tokenizer_config.json")
@@ -73,7 +74,8 @@ def _named_tokens(base_config: Mapping[str, Any], tokenizer: core.Tokenizer) -> 
 
 def _has_same_pieces(sentencepiece_model: bytes, tokenizer: core.Tokenizer) -> bool:
     """Whether it gives each token the tokenizer's id. Added tokens may follow its pieces, or rename some."""
-    pieces, added = dict(enumerate(_read_pieces(sentencepiece_model))), tokenizer.backend.get_added_tokens_decoder()
+    pieces = dict(enumerate(_read_pieces(sentencepiece_model)))
+    added = tokenizer.backend.get_added_tokens_decoder()
     if not 0 < len(pieces) <= tokenizer.size:
         return False
     vocabulary = tokenizer.backend.get_vocab().items()
@@ -103,8 +105,9 @@ def _auto_tokenizer_agrees(folder: Path) -> bool:
     """Whether AutoTokenizer treats text as the folder's tokenizer.json does, which is how training did."""
     from transformers import AutoTokenizer
 
-    ours = core.tokenizers_library().Tokenizer.from_file(str(folder / "tokenizer.json"))
-    size, added = ours.get_vocab_size(), list(ours.get_added_tokens_decoder().values())
+    ours = tokenizers_library().Tokenizer.from_file(str(folder / "tokenizer.json"))
+    size = ours.get_vocab_size()
+    added = list(ours.get_added_tokens_decoder().values())
     # Text made of the vocabulary's own tokens is in every script that it has merges for.
     texts = ["word", _AWKWARD_TEXT, ours.decode(list(range(0, size, 1 + size // 5000)))]
     texts += [f"{token.content}word {token.content} word" for token in added[:2] + added[-2:]]

@@ -1,27 +1,19 @@
 """Finds a Hugging Face model folder, here or on the Hub, and reads its files."""
 
-import re
 from collections.abc import Iterator, Sequence
-from json import loads
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import core
 from core import UserError
-from interop.files import parsing
+from runtime.checkpoint import read_torch_file
+from runtime.console import first_line, needs
+from runtime.files import looks_like_hub_id, parsing, read_json
 
 SMALL_FILES = ("*config.json", "tokenizer.*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-
-
-def looks_like_hub_id(name: str) -> bool:
-    """A misspelt path should be reported as one, and not be looked up."""
-    is_file_name = name.endswith((".pt", ".json", ".model", ".bin", ".safetensors", ".pkl"))
-    well_formed = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
-    return bool(well_formed) and not is_file_name and not Path(name.partition("/")[0]).exists()
 
 
 def is_cached_hub_id(name: str, kind: str) -> bool:
@@ -39,7 +31,7 @@ def locate(name: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
         return path
     if not looks_like_hub_id(name):
         raise UserError(f"there is no file or folder {name!r}: check the path.")
-    with core.needs("a Hub id", "pip install huggingface_hub"):
+    with needs("a Hub id", "pip install huggingface_hub"):
         from huggingface_hub import errors, snapshot_download
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
@@ -48,20 +40,9 @@ def locate(name: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "is neither a path here nor a model on the Hub: check the spelling, or set HF_TOKEN if it is private"
     except Exception as error:  # whatever this version's HTTP library raises
-        reason = core.first_line(error.__cause__ or error)
+        reason = first_line(error.__cause__ or error)
         cause = f"is not a path here, is not cached and cannot be fetched ({reason}): check the name and the network"
     raise UserError(f"{name!r} {cause}.")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """An object from a file, or an empty one if there is no file."""
-    try:
-        content = loads(path.read_bytes()) if path.is_file() else {}
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} is not a JSON object: mend it, or download it again.")
-    return content
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -91,7 +72,7 @@ def weight_files(name: str) -> list[Path]:
 
 
 def _open_safetensors(path: Path) -> Any:
-    with core.needs("a Hugging Face model", "pip install safetensors"):
+    with needs("a Hugging Face model", "pip install safetensors"):
         from safetensors import SafetensorError, safe_open
     try:
         return safe_open(path, "pt")
@@ -101,7 +82,7 @@ def _open_safetensors(path: Path) -> Any:
 
 def read_tensors(path: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Opens the file anew for each tensor: a lasting memory map would hold the weights a second time."""
-    pickled = core.read_torch_file(path) if path.suffix == ".bin" else None
+    pickled = read_torch_file(path) if path.suffix == ".bin" else None
     for name in pickled or _open_safetensors(path).keys():
         tensor = pickled[name] if pickled else _open_safetensors(path).get_tensor(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:

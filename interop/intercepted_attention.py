@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-import core
+from runtime.kernels import keys_for_fused_attention
 
 
 class InterceptedAttention(TorchFunctionMode):
@@ -23,13 +23,16 @@ class InterceptedAttention(TorchFunctionMode):
             return func(*args, **kwargs or {})
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
         options = dict(zip(names, args, strict=False)) | (kwargs or {})
-        q, k, v = options.pop("query"), options.pop("key"), options.pop("value")
+        q = options.pop("query")
+        k = options.pop("key")
+        v = options.pop("value")
         if self.visible is not None:
-            own, mask = options.get("attn_mask"), self.visible
+            own = options.get("attn_mask")
+            mask = self.visible
             if own is not None:  # a sliding window, say
                 mask = own & mask if own.dtype == torch.bool else torch.where(mask, own, -math.inf)
             options.update(attn_mask=mask, is_causal=False)
         if options.get("enable_gqa"):
-            k, v = core.keys_for_fused_attention(q, k, v, options.get("attn_mask"))
+            k, v = keys_for_fused_attention(q, k, v, options.get("attn_mask"))
             options["enable_gqa"] = q.size(1) != k.size(1)
         return func(q, k, v, **options)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import core
 from interop.hub import read_tensors
+from runtime.trainable import host_weights
 
 _CONFIG_KEYS = {
     "vocab_size": "vocab_size",
@@ -76,7 +77,8 @@ def from_hf_config(hf_config: Mapping[str, Any]) -> core.ModelConfig | None:
         *factors, original_context = (rope[key] for key in _LLAMA3_KEYS)
         scaling = {"rope_scaling": (*map(float, factors), int(original_context))}
     elif rope_type == "yarn":  # Qwen's way to switch it on leaves max_position_embeddings as it was
-        factor, context = float(rope["factor"]), config["max_position_embeddings"]
+        factor = float(rope["factor"])
+        context = config["max_position_embeddings"]
         original_context = int(rope.get("original_max_position_embeddings", context))
         scaling = {"yarn": (factor, original_context), "seq_len": max(context, round(factor * original_context))}
     return core.ModelConfig.of(
@@ -111,7 +113,7 @@ def to_hf_config(config: core.ModelConfig) -> dict[str, Any]:
 def stock_weights(model: core.Transformer, n_ids: int, dtype: torch.dtype) -> dict[str, Tensor]:
     """The state dict in Hugging Face's names, without the vocabulary's padding rows, which a runtime could sample."""
     tensors = {}
-    for name, weight in core.host_weights(model, dtype).items():
+    for name, weight in host_weights(model, dtype).items():
         if not _STOCK_WEIGHT.fullmatch(name) or (name.endswith("bias") and model.config.qk_norm):
             raise core.UserError(f"no stock model has the weight {name}, so this one runs only in stockpot.")
         kept = weight[:n_ids] if name in ("embed_tokens.weight", "lm_head.weight") else weight

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recompute
 
 import core
-from interop.adapter import Adapter
+from interop.hf_model import HFModel
+from runtime.kernels import aligned, loss_chunk_size
+from runtime.trainable import Workload
 
 
 def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -20,8 +22,8 @@ def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[
         return function(capped(model, F.linear(hidden, head)[:, :n_ids].float()), ids)
 
     n_ids = len(model.head)
-    head = core.aligned(model.head)
-    size = core.loss_chunk_size(head)
+    head = aligned(model.head)
+    size = loss_chunk_size(len(head), head.device.type)
     chunks = zip(model.hidden_at_targets(batch).split(size), batch.target_ids.split(size), strict=True)
     # The backward pass computes each chunk's logits again.
     return torch.cat([recompute(of_chunk, hidden, head, ids, use_reentrant=False) for hidden, ids in chunks])
@@ -47,19 +49,19 @@ def _summed_log_probs(model: core.LanguageModel, batch: core.Batch) -> core.Loss
 
 
 # Of an objective that is built on `target_log_probs`. Autograd holds a chunk's logits and their gradient in float32.
-LOG_PROBS_WORKLOAD = core.Workload(logit_bytes=14, trial_objective=_summed_log_probs)
+LOG_PROBS_WORKLOAD = Workload(logit_bytes=14, trial_objective=_summed_log_probs)
 
 
 def capped(model: core.LanguageModel, logits: Tensor) -> Tensor:
     """From what the output matrix gives to the model's logits. They differ under a soft cap, as in Gemma 2."""
-    return model.capped(logits) if isinstance(model, Adapter) else logits
+    return model.capped(logits) if isinstance(model, HFModel) else logits
 
 
 def own_logits(model: core.LanguageModel, batch: core.Batch) -> Tensor | None:
     """At each target, (N, V), if they are more than the output matrix times the hidden states. Otherwise None."""
-    if isinstance(model, core.Transformer) or (isinstance(model, Adapter) and model.is_chunked):
+    if isinstance(model, core.Transformer) or (isinstance(model, HFModel) and model.is_chunked):
         return None
-    if isinstance(model, Adapter):
+    if isinstance(model, HFModel):
         logits = model(batch.inputs, positions=batch.positions)[0]
     else:
         logits = model(batch.inputs, batch.targets.clamp(min=0))[0]  # given no targets, nanoGPT predicts only the last

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 import core
-from core import Settings, UserError
+from core import UserError
 
 
-def stretch_rope(model: core.LanguageModel, settings: Settings) -> None:
-    """Applies `rope_theta` and `yarn_factor`, if the recipe has them and they are given."""
-    theta, factor = getattr(settings, "rope_theta", None), getattr(settings, "yarn_factor", None)
+def stretch_rope(model: core.LanguageModel, theta: float | None, factor: float | None, seq_len: int | None) -> None:
+    """Applies `--rope_theta` and `--yarn_factor`, if they are given."""
     if not (theta or factor):
         return
     if not isinstance(model, core.Transformer):
@@ -22,10 +21,11 @@ def stretch_rope(model: core.LanguageModel, settings: Settings) -> None:
             raise UserError("the base has Llama 3's RoPE scaling, which rules out YaRN: leave out --yarn_factor.")
         original_context = config.yarn[1] if config.yarn else config.seq_len
         config = replace(config, yarn=(factor, original_context), seq_len=round(factor * original_context))
-        if factor <= 1 or (settings.seq_len or 0) > config.seq_len:
-            least = max(1, (settings.seq_len or 0) / original_context)
+        if factor <= 1 or (seq_len or 0) > config.seq_len:
+            least = max(1, (seq_len or 0) / original_context)
             raise UserError(
                 f"--yarn_factor multiplies the base's context of {original_context}: raise it past {least:g}."
             )
         core.say(f"context   {config.seq_len:,} by YaRN, from {original_context:,}; --seq_len sets the length of a row")
-    model.config, model.context = config, config.seq_len
+    model.config = config
+    model.context = config.seq_len

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import core
 from core import UserError
-from interop.vocabulary import grow_vocabulary, vocabulary_weights
+from interop.vocabulary import resize_embeddings, vocabulary_weights
+from runtime.files import digest
 
 IF_BASE_IS_GONE = "restore that base, or name a copy of it to tools.export as --base"
 
@@ -51,18 +52,18 @@ def set_rows(model: core.LanguageModel, tokens: list[int], rows: Mapping[str, Te
 
 def _exact(model: core.LanguageModel, weight: Tensor) -> Tensor:
     """A GPU holds a frozen weight rounded."""
-    return model._frozen[weight][0] if weight in model._frozen else weight.detach()
+    return model.frozen[weight].exact if weight in model.frozen else weight.detach()
 
 
 def _digest_of_frozen(model: core.LanguageModel) -> str:
     """Of about a thousand values from all over each weight: hashing them all would take a minute at 7B."""
     weights = (_exact(model, w) for name, w in sorted(model.named_parameters()) if ".lora." not in name)
-    return core.digest(*(w.flatten()[:: w.numel() // 1000 | 1].float().cpu().numpy().tobytes() for w in weights))
+    return digest(*(w.flatten()[:: w.numel() // 1000 | 1].float().cpu().numpy().tobytes() for w in weights))
 
 
 def saved_adapters(saved: Mapping[str, Any]) -> dict[str, tuple[Tensor, Tensor]]:
     """For each adapted layer, by its name in the state dict: `down`, (rank, in), and `up`, (out, rank)."""
-    weights = saved["lora"]["weights"] if "lora" in saved else saved.get("resume", {}).get("lora") or {}
+    weights = saved.get("lora", {}).get("weights", {})
     wrapper = "" if saved.get("architecture") == core.Transformer.architecture else "module."
     layers = [name.removesuffix(".lora.down.weight") for name in weights if name.endswith(".lora.down.weight")]
     return {
@@ -76,15 +77,15 @@ def lora_changes(model: core.LanguageModel, saved: Mapping[str, Any]) -> Iterato
     scale = saved["run"]["lora_alpha"] / saved["run"]["lora_rank"]
     for layer, (down, up) in saved_adapters(saved).items():
         change = scale * up @ down
-        is_linear = isinstance(model.network.get_submodule(layer), nn.Linear)
-        yield f"{layer}.weight", change if is_linear else change.T  # GPT-2's are (in, out)
+        is_out_by_in = isinstance(model.network.get_submodule(layer), nn.Linear)
+        yield f"{layer}.weight", change if is_out_by_in else change.T  # GPT-2's are (in, out)
 
 
 @torch.no_grad()
 def merge_into_base(base: core.LanguageModel, saved: Mapping[str, Any], base_name: str) -> None:
     """In place. A base that is not the one that the run froze is refused."""
     lora = saved["lora"]
-    grow_vocabulary(base, saved["config"]["vocab_size"])
+    resize_embeddings(base, saved["config"]["vocab_size"])
     shapes = {name: weight.shape[1:] for name, weight in vocabulary_weights(base).items()}
     if all(shapes.get(name) == rows.shape[1:] for name, rows in lora["rows"].items()):
         set_rows(base, lora["tokens"], lora["rows"])

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 import core
-from core import Settings, UserError
-from interop.adapter import Adapter, adapt_config
+from core import UserError
 from interop.character_vocabulary import is_character_vocabulary
-from interop.older_formats import saved_tensors
+from interop.hf_loading import LoadOptions, hf_model_from_config
+from interop.hf_model import HFModel
+from interop.other_trainers import saved_tensors
 from interop.tokenizer_files import load_tokenizer
+from runtime.console import some_names
 
 _GPT2_HUB_ID = "openai-community/gpt2"
 _GPT2_VOCAB_SIZES = range(50257, 50304 + 1)  # as it is, and as nanoGPT pads it
@@ -25,14 +27,14 @@ def is_nanogpt(saved: Any) -> bool:
 
 
 def convert_nanogpt(
-    saved: Mapping[str, Any], path: Path, given: core.Tokenizer | None, settings: Settings
-) -> tuple[Adapter, core.Tokenizer | None]:
+    saved: Mapping[str, Any], path: Path, given: core.Tokenizer | None, options: LoadOptions
+) -> tuple[HFModel, core.Tokenizer | None]:
     model_args = saved.get("model_args")
     if not isinstance(model_args, dict) or "n_head" not in model_args:
         raise UserError(f"{path} has GPT-2's weights but no model_args: name a ckpt.pt that nanoGPT's train.py wrote.")
     if unknown := sorted(model_args.keys() - _NANOGPT_ARGS):
         core.warn(
-            f"{path} is from a fork of nanoGPT, and its {core.some_names(unknown)} are ignored: "
+            f"{path} is from a fork of nanoGPT, and its {some_names(unknown)} are ignored: "
             "if they change what the model computes, its outputs here are WRONG."
         )
     weights = _gpt2_weights(saved_tensors(saved), path)
@@ -57,7 +59,7 @@ def convert_nanogpt(
         "bos_token_id": tokenizer and tokenizer.bos_id,
         "eos_token_id": tokenizer and tokenizer.eos_id,
     }
-    return adapt_config({"hf_config": hf_config, "code": {}}, weights, settings), tokenizer
+    return hf_model_from_config({"hf_config": hf_config, "code": {}, "base_files": {}}, weights, options), tokenizer
 
 
 def _gpt2_weights(tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor]:

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 import core
 from core import UserError
-from interop.adapter import Adapter
-from interop.hub import locate, read_json, read_tensors, refuse_lfs_pointer
+from interop.hf_model import HFModel
+from interop.hub import locate, read_tensors, refuse_lfs_pointer
 from interop.tokenizer_files import find_tokenizer
-from interop.vocabulary import grow_vocabulary
+from interop.vocabulary import resize_embeddings
+from runtime.files import read_json
 
-PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 # These are computed here, or only choose which weights the file has. Any other option must be off, so that one which
 # a later peft adds is refused too.
@@ -80,9 +83,9 @@ def peft_tokenizer(folder: Path, of_base: core.Tokenizer | None) -> core.Tokeniz
 @torch.no_grad()
 def merge_peft(model: core.LanguageModel, config: Mapping[str, Any], layers: Mapping[str, dict[str, Tensor]]) -> None:
     """In place. On the meta device it only gives the model its shape."""
-    if not isinstance(model, core.Transformer | Adapter):
+    if not isinstance(model, core.Transformer | HFModel):
         raise UserError("a PEFT adapter needs a base that transformers has an architecture for: check its base.")
-    grow_vocabulary(model, max(_n_tokens(model, name, tensors, config) for name, tensors in layers.items()))
+    resize_embeddings(model, max(_n_tokens(model, name, tensors, config) for name, tensors in layers.items()))
     if model.head.is_meta:
         return
     embedding = _embedding_of(model)
@@ -118,7 +121,8 @@ def _merge_layer(
         target(getattr(layer, kind), tensors[kind]).copy_(tensors[kind])
     if any(key.startswith("lora_") for key in tensors):
         keys = ("lora_embedding_{}" if isinstance(layer, nn.Embedding) else "lora_{}.weight").format
-        down, up = tensors[keys("A")], tensors[keys("B")]  # (rank, in), (out, rank)
+        down = tensors[keys("A")]  # (rank, in)
+        up = tensors[keys("B")]  # (out, rank)
         change = _scale(name, len(down), config) * up @ down
         change = change if isinstance(layer, nn.Linear) else change.T  # embeddings and GPT-2's layers are (in, out)
         target(layer.weight, change).add_(change)
@@ -154,24 +158,25 @@ def _layer(model: Any, name: str) -> Any:
     if name == "lm_head" and isinstance(model, core.Transformer):
         return model.lm_head or model.embed_tokens
     try:
-        return model.network.get_submodule(name if isinstance(model, Adapter) else name.removeprefix("model."))
+        return model.network.get_submodule(name if isinstance(model, HFModel) else name.removeprefix("model."))
     except AttributeError:
         remedy = f"check its base_model_name_or_path, or {_MERGE_FIRST}"
         raise UserError(f"the adapter changes {name}, which its base lacks: {remedy}.") from None
 
 
 def _embedding_of(model: Any) -> Any:
-    return model.module.get_input_embeddings() if isinstance(model, Adapter) else model.embed_tokens
+    return model.module.get_input_embeddings() if isinstance(model, HFModel) else model.embed_tokens
 
 
 def _set_head(model: Any, weight: Tensor) -> None:
     """Ties the output matrix to the embedding, or gives it a weight of its own."""
     is_tied = weight is _embedding_of(model).weight
-    if isinstance(model, Adapter):
+    if isinstance(model, HFModel):
         model.module.get_output_embeddings().weight = weight
         model.module.config.tie_word_embeddings = model.hf_config["tie_word_embeddings"] = is_tied
         return
-    model.config, model.lm_head = replace(model.config, tie_embeddings=is_tied), None
+    model.config = replace(model.config, tie_embeddings=is_tied)
+    model.lm_head = None
     if not is_tied:
         model.lm_head = nn.Linear(weight.size(1), len(weight), bias=False, device="meta")
         model.lm_head.weight = weight

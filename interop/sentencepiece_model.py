@@ -5,14 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import core
+from runtime.console import needs
+from runtime.tokenizer import tokenizers_library
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # kinds of piece
-_UNIGRAM, _BPE = 1, 2
+# Kinds of piece
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
+# Kinds of model
+_UNIGRAM = 1
+_BPE = 2
 _SPACE = "▁"
 
 
 def convert_sentencepiece(path: Path) -> core.Tokenizer:
-    with core.needs("a SentencePiece model", "install the sentencepiece extra (pip install sentencepiece protobuf)"):
+    with needs("a SentencePiece model", "install the sentencepiece extra (pip install sentencepiece protobuf)"):
         from google.protobuf.message import DecodeError
         from sentencepiece import sentencepiece_model_pb2
     try:
@@ -21,13 +29,16 @@ def convert_sentencepiece(path: Path) -> core.Tokenizer:
         proto = None
     if not proto or not proto.pieces:
         raise core.UserError(f"{path} is neither a tokenizer.json nor a SentencePiece model: check --tokenizer.")
-    trainer, rules = proto.trainer_spec, proto.normalizer_spec
+    trainer = proto.trainer_spec
+    rules = proto.normalizer_spec
     if trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
         raise core.UserError(f"{path} is a SentencePiece model of a rare kind: only plain BPE and unigram are read.")
 
-    tokenizers = core.tokenizers_library()
+    tokenizers = tokenizers_library()
     converted = tokenizers.Tokenizer(_subword_model(proto, tokenizers.models))
-    change, undo, pattern = tokenizers.normalizers, tokenizers.decoders, tokenizers.Regex
+    change = tokenizers.normalizers
+    undo = tokenizers.decoders
+    pattern = tokenizers.Regex
     steps: list[Any] = [change.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
         steps += [change.Replace(pattern(" {2,}"), " "), change.Replace(pattern(rf"\A | \z|[ {_SPACE}]+\z"), "")]
@@ -61,7 +72,8 @@ def _splitter(proto: Any, tokenizers: Any) -> Any:
 
 
 def _subword_model(proto: Any, models: Any) -> Any:
-    pieces, trainer = proto.pieces, proto.trainer_spec
+    pieces = proto.pieces
+    trainer = proto.trainer_spec
     if trainer.model_type == _UNIGRAM:  # a low score keeps text from matching control and byte pieces
         lowest = min(piece.score for piece in pieces)
         scored = [(p.piece, p.score if p.type in (_NORMAL, _USER_DEFINED) else 20 * lowest) for p in pieces]

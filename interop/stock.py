@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import core
+from runtime.fingerprint import same_fingerprint
 
 # `Transformer.fingerprint` before any edit, by `qk_norm`. The tests get the same from transformers.
 _STOCK_FINGERPRINTS = {
@@ -16,7 +17,7 @@ def is_stock(model: core.LanguageModel, trained_with: Sequence[float] | None = N
     if not isinstance(model, core.Transformer):
         return True
     fingerprint = model.fingerprint() if trained_with is None else trained_with
-    return core.same_fingerprint(fingerprint, _STOCK_FINGERPRINTS[model.config.qk_norm])
+    return same_fingerprint(fingerprint, _STOCK_FINGERPRINTS[model.config.qk_norm])
 
 
 def refuse_edited(loaded: core.Pretrained, name: str) -> None:

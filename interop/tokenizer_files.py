@@ -7,9 +7,11 @@ from typing import Any
 
 import core
 from interop.character_vocabulary import convert_characters
-from interop.files import parsing
-from interop.hub import locate, read_json, refuse_lfs_pointer
+from interop.hub import locate, refuse_lfs_pointer
 from interop.sentencepiece_model import convert_sentencepiece
+from runtime.console import needs, some_names
+from runtime.files import parsing, read_json
+from runtime.tokenizer import tokenizers_library
 
 _PAD_STAND_IN = "stockpot_pad_stand_in"  # in tokenizer_config.json: the token that an export named for want of a pad
 
@@ -34,20 +36,36 @@ def find_tokenizer(path: Path) -> core.Tokenizer | None:
             tokenizer = core.Tokenizer.from_file(file) if is_json else convert_sentencepiece(file)
             return _with_conventions(tokenizer, file.parent) if file.stem == "tokenizer" else tokenizer
     if (path / "vocab.json").is_file():  # GPT-2's older files leave the splitting rule to a class
-        with core.needs("a tokenizer with no tokenizer.json", "install the transformers extra"):
+        with needs("a tokenizer with no tokenizer.json", "install the transformers extra"):
             from transformers import AutoTokenizer
         backend = AutoTokenizer.from_pretrained(path, trust_remote_code=False).backend_tokenizer
         return _with_conventions(core.Tokenizer(backend.to_str()), path)
     return find_tokenizer(path / "meta.pkl") if (path / "meta.pkl").is_file() else None
 
 
+def with_tokenizer(loaded: core.Pretrained, given: core.Tokenizer | None) -> core.Pretrained:
+    """Gives the model a tokenizer, if it carries none. One that does not fit is refused."""
+    if given and loaded.tokenizer and not loaded.tokenizer.fits(given):
+        remedy = "leave out --tokenizer, and make any token files with the model's own"
+        raise core.UserError(f"the model was trained with another tokenizer, which it carries: {remedy}.")
+    tokenizer = loaded.tokenizer or given
+    n_ids = loaded.model.vocab_size
+    if tokenizer and tokenizer.size > n_ids:
+        cause = f"the tokenizer has {tokenizer.size} ids and the model only {n_ids}"
+        raise core.UserError(f"{cause}: give the one that it was trained with as --tokenizer.")
+    if given and not loaded.tokenizer and given.size < 0.9 * n_ids - 64:
+        core.warn(f"the tokenizer has only {given.size} ids and the model {n_ids}: is it the right one?")
+    return loaded._replace(tokenizer=tokenizer)
+
+
 def attach_tokenizer(loaded: core.Pretrained, given: core.Tokenizer | None) -> core.Pretrained:
-    """As `Pretrained.with_tokenizer`, but drops added tokens that the model has no rows for, as in Gemma 3 1B."""
-    whole, n_rows = loaded.tokenizer or given, loaded.model.vocab_size
+    """Works as `with_tokenizer`, but drops added tokens that the model has no rows for, as in Gemma 3 1B."""
+    whole = loaded.tokenizer or given
+    n_rows = loaded.model.vocab_size
     own, given = (tokenizer and _without_added_past(n_rows, tokenizer) for tokenizer in (loaded.tokenizer, given))
-    loaded = loaded._replace(tokenizer=own).with_tokenizer(given)
+    loaded = with_tokenizer(loaded._replace(tokenizer=own), given)
     if whole and whole.size > n_rows:
-        dropped = core.some_names(filter(None, map(whole.backend.id_to_token, range(n_rows, whole.size))))
+        dropped = some_names(filter(None, map(whole.backend.id_to_token, range(n_rows, whole.size))))
         core.warn(f"the model has no embedding for {dropped}: dropped from the tokenizer, and read as plain text.")
     return loaded
 
@@ -117,7 +135,7 @@ def standalone_definition(tokenizer: core.Tokenizer) -> str:
     backend = replace(tokenizer).backend  # of a copy, because it is modified below
     start = [(backend.id_to_token(number), number) for number in tokenizer.start_ids]
     prefix = [token for token, _ in start]
-    template = core.tokenizers_library().processors.TemplateProcessing
+    template = tokenizers_library().processors.TemplateProcessing
     backend.post_processor = template([*prefix, "$A"], [*prefix, "$A", *prefix, "$B"], start)
     return backend.to_str()
 

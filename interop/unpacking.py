@@ -35,18 +35,23 @@ def _unpack_documents(ids: np.ndarray, positions: np.ndarray) -> tuple[list[np.n
     """Right-padded batches of documents, and the place of each packed token in them, all flattened and joined."""
     is_first = positions == 0
     is_first[:, 0] = True
-    ids, starts = ids.ravel(), np.flatnonzero(is_first)
+    ids = ids.ravel()
+    starts = np.flatnonzero(is_first)
     lengths = np.diff(starts, append=ids.size)
     # Each token of padding looks like a document of one token. Equal ones have equal outputs, so only one is run.
     lone = starts[lengths == 1]
     _, first, copy_of = np.unique(ids[lone], return_index=True, return_inverse=True)
     is_run = (lengths > 1) | np.isin(starts, lone[first])
-    starts, lengths = starts[is_run], lengths[is_run]
+    starts = starts[is_run]
+    lengths = lengths[is_run]
 
-    batches, source, n_done = [], np.empty(ids.size, np.int64), 0
+    batches = []
+    source = np.empty(ids.size, np.int64)
+    n_done = 0
     for group in _group_by_length(lengths):
         columns = np.arange(lengths[group].max())
-        places, is_real = starts[group, None] + columns, columns < lengths[group, None]  # each (documents, longest)
+        places = starts[group, None] + columns  # (documents, longest)
+        is_real = columns < lengths[group, None]
         batches.append(ids[np.where(is_real, places, starts[group, None])])  # any token will do as padding
         source[places[is_real]] = n_done + np.flatnonzero(is_real)
         n_done += places.size
@@ -63,8 +68,10 @@ def _group_by_length(lengths: np.ndarray) -> list[np.ndarray]:
     last_start = np.zeros_like(cost)  # where their last batch then starts
     for n, longest in enumerate(lengths[order], 1):
         by_start = cost[:n] + (n - np.arange(n)) * longest + call_cost
-        cost[n], last_start[n] = by_start.min(), by_start.argmin()
-    groups, stop = [], len(order)
+        cost[n] = by_start.min()
+        last_start[n] = by_start.argmin()
+    groups = []
+    stop = len(order)
     while stop:
         groups.append(order[last_start[stop] : stop])
         stop = last_start[stop]

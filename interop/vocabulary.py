@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import core
-from interop.adapter import Adapter
+from interop.hf_model import HFModel
 
 
 def vocabulary_weights(model: core.LanguageModel) -> dict[str, Tensor]:
@@ -17,7 +17,7 @@ def vocabulary_weights(model: core.LanguageModel) -> dict[str, Tensor]:
     They are the embedding, the output matrix and any bias of it, and further tables such as Gemma 4's for each layer.
     """
     weights = model.network.state_dict(keep_vars=True)
-    if isinstance(model, Adapter):
+    if isinstance(model, HFModel):
         # Neither a name nor a shape tells a table of tokens from one of positions. Growing with the vocabulary does.
         size = model.module.config.get_text_config().vocab_size
         larger = _empty_network(model, 2 * model.vocab_size).state_dict()
@@ -29,22 +29,24 @@ def vocabulary_weights(model: core.LanguageModel) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def grow_vocabulary(model: core.LanguageModel, size: int) -> None:
+def resize_embeddings(model: core.LanguageModel, size: int) -> None:
     """Makes room for `size` tokens, in the weights and in each config. A new row is the mean of the old ones."""
     weights = vocabulary_weights(model)
     if all(len(weight) >= size for weight in weights.values()):
         return
-    if isinstance(model, Adapter):
-        _grow_adapter(model, size)
+    if isinstance(model, HFModel):
+        _resize_hf_model(model, size)
     elif isinstance(model, core.Transformer):
         for weight in weights.values():
             _add_rows(weight, size)
-        model.vocab_size, model.config = size, replace(model.config, vocab_size=size)
+        model.vocab_size = size
+        model.config = replace(model.config, vocab_size=size)
 
 
-def _grow_adapter(model: Adapter, size: int) -> None:
+def _resize_hf_model(model: HFModel, size: int) -> None:
     """Takes the shapes from a network built for that size, so they are the ones that loading will expect."""
-    larger, weights = _empty_network(model, size), model.module.state_dict(keep_vars=True)
+    larger = _empty_network(model, size)
+    weights = model.module.state_dict(keep_vars=True)
     for name, wanted in larger.state_dict().items():
         if weights[name].shape != wanted.shape:
             _add_rows(weights[name], len(wanted))
@@ -61,7 +63,7 @@ def _add_rows(weight: Tensor, n_rows: int) -> None:
     weight.data = torch.cat([weight, mean.expand(n_rows - len(weight), *weight.shape[1:])])
 
 
-def _empty_network(model: Adapter, vocab_size: int) -> Any:
+def _empty_network(model: HFModel, vocab_size: int) -> Any:
     config = deepcopy(model.module.config)
     _set_vocab_size(config, {}, vocab_size)
     with torch.device("meta"):
@@ -87,14 +89,14 @@ def _set_vocab_size(config: Any, config_json: dict[str, Any], size: int) -> None
 
 
 @torch.no_grad()
-def welcome_tokens(model: core.LanguageModel, old: core.Tokenizer, new: core.Tokenizer) -> list[int]:
+def resize_embeddings_for_chatml(model: core.LanguageModel, old: core.Tokenizer, new: core.Tokenizer) -> list[int]:
     """Initialises the rows of ChatML's two tokens, even reserved ones: pretraining has learned to suppress those.
 
     The end of a turn starts as EOS, which means the same, so the model can stop from the first step. The start of
     a turn begins as the average token, which disturbs no prediction.
     """
     opening, closing = (new.backend.token_to_id(token) for token in ("<|im_start|>", "<|im_end|>"))
-    grow_vocabulary(model, new.size)
+    resize_embeddings(model, new.size)
     for weight in vocabulary_weights(model).values():
         average = weight[: old.size].mean(0, dtype=torch.float64)
         if opening not in (old.bos_id, old.eos_id):

@@ -1,1 +1,1 @@
-"""Text in, rows of tokens out. Private to the recipes and tools: nothing in this package is a stable interface."""
+"""Data in, rows of tokens out: read/ turns files into records, and encode/ those into ids. None of it is public."""

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-import core
-from loaders.cache import Documents
+from loaders.read.cache import Documents
+from loaders.read.spans import Span
+from runtime.console import some_names, warn
+from runtime.tokenizer import Tokenizer
 
 _WINDOW_BYTES = 64  # of text; so long a stretch seldom recurs by chance
 _MOST_WINDOWS = 2**22
@@ -19,7 +21,7 @@ _BLOCK_TOKENS = 2**21
 
 
 class LeakCheck:
-    def __init__(self, held: Sequence[tuple[str, Documents]], tokenizer: core.Tokenizer) -> None:
+    def __init__(self, held: Sequence[tuple[str, Documents]], tokenizer: Tokenizer) -> None:
         """`held` has the path and the documents of each source of validation data."""
         self._marks = [*tokenizer.start_ids, *tokenizer.stop_ids[:1]]  # put between documents by us
         self._files: list[tuple[str, np.ndarray]] = []  # the sorted hashes of each one's windows
@@ -56,15 +58,12 @@ class LeakCheck:
                 leaks |= is_short & (np.roll(leaks, 1) | np.roll(leaks, -1))
         kept = chosen & ~leaks
         if copies and kept.any():
-            n_left_out, names = (chosen & leaks).sum(), core.some_names(dict.fromkeys(name for name, _ in copies))
-            core.warn(
-                f"{n_left_out:,} documents are not trained on, as they are a copy of the validation text {names}."
-            )
+            n_left_out = (chosen & leaks).sum()
+            names = some_names(dict.fromkeys(name for name, _ in copies))
+            warn(f"{n_left_out:,} documents are not trained on, as they are a copy of the validation text {names}.")
         for (name, _), share in zip(files, shares, strict=True):
             if share > _NOTABLE_SHARE and not (share > _COPY_SHARE and kept.any()):
-                core.warn(
-                    f"{share:.0%} of the validation text {name} is also trained on, so its loss will look better."
-                )
+                warn(f"{share:.0%} of the validation text {name} is also trained on, so its loss will look better.")
         return kept if kept.any() else chosen
 
     def _shared_windows(self, part: Documents, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +71,8 @@ class LeakCheck:
         wanted = np.unique(np.concatenate([windows for _, windows in self._files]))
         may_be_wanted = np.zeros(2**25, bool)  # by a hash's top bits: far quicker than searching for each
         may_be_wanted[wanted >> np.uint64(39)] = True
-        hashes, documents = [], []
+        hashes = []
+        documents = []
         for block, places in self._windows(part.span):
             hits = np.flatnonzero(may_be_wanted[block >> np.uint64(39)])
             hits = hits[wanted[np.searchsorted(wanted, block[hits]) % len(wanted)] == block[hits]]
@@ -82,12 +82,13 @@ class LeakCheck:
                 documents.append(owners[chosen[owners]])
         return np.concatenate(hashes), np.concatenate(documents)
 
-    def _windows(self, span: core.Span) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _windows(self, span: Span) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each block of the span: the hash of the window at each token, and each token's place in the span."""
         for start in range(0, len(span), _BLOCK_TOKENS):
             ids = span.cut(start, start + _BLOCK_TOKENS + self._width).ids()
             places = np.flatnonzero(~np.isin(ids, self._marks))
-            hashes, width = ids[places].astype(np.uint64) + np.uint64(1), 1
+            hashes = ids[places].astype(np.uint64) + np.uint64(1)
+            width = 1
             while width < self._width:  # each pass joins two windows, so that their width doubles
                 step = min(width, self._width - width)
                 hashes = (hashes[:-step] * np.uint64(0x9E3779B97F4A7C15) + hashes[step:]) * np.uint64(

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
-import core
-from core import Settings, UserError
-from loaders.cache import Documents, cache_dir_of
-from loaders.choices import data_choices
-from loaders.examples import PairReading
+from loaders.encode.examples import PairReading, Reading
 from loaders.leaks import LeakCheck
 from loaders.packing import Chained, Packed, PackedPairs, read_from
-from loaders.sources import Source, check_names, with_flags
-from loaders.tokenizing import CachedSource, Reading
+from loaders.read.cache import Documents
+from loaders.read.source import Source
+from loaders.read.source_flags import check_names
+from loaders.tokenizing import CachedSource
+from runtime.batches import Row
+from runtime.console import UserError
+from runtime.files import digest
+from runtime.flags import Options
+from runtime.tokenizer import Tokenizer
 
 
 def deal(n_rows: int, shares: Sequence[Fraction]) -> list[int]:
@@ -47,50 +51,65 @@ def _to_end_of_prompt(hashes: np.ndarray, n_held: int) -> int:
     return end if end < len(hashes) else n_held
 
 
+@dataclass(frozen=True, kw_only=True)
+class MixOptions(Options):
+    """The recipes' settings say what most of these mean."""
+
+    mix_by: str
+    val_data: str
+    val_docs: int
+    best_on: str
+    seed: int
+    doc_mask: bool = True
+    streams: bool = True  # Whether a Hub dataset that does not say may be streamed
+    samples: bool = False  # Whether the budget needs only a sample of a large source of conversations
+
+
 class MixSource:
     """One source in a mix."""
 
     def __init__(
-        self, source: Source, tokenizer: core.Tokenizer, reading: Reading, settings: Settings, may_sample: bool
+        self, source: Source, tokenizer: Tokenizer, reading: Reading, cache: Path, options: MixOptions
     ) -> None:
-        streams_if_large, source = source.streaming is None, replace(source, streaming=source.streaming is not False)
-        self.name, self.spec, self._settings = source.name, source, settings
+        streams_if_large = source.streaming is None
+        source = replace(source, streaming=source.streaming is not False)
+        self.name = source.name
+        self.spec = source
+        self._options = options
         source.say_files("train" if source.weight != 0 else "only evaluated")
-        self.cached = CachedSource(
-            source, tokenizer, reading, cache_dir_of(settings), may_sample and source.weight != 0
-        )
+        self.cached = CachedSource(source, tokenizer, reading, cache, options.samples and source.weight != 0)
         if streams_if_large and self.cached.parts[0].is_last:
             self.cached.in_parts = False  # so its size is known, and sets the defaults
         self.val_documents = self.cached.parts[0]
         if source.validation:
-            self.val_documents = CachedSource(source.validation, tokenizer, reading, cache_dir_of(settings)).parts[0]
+            self.val_documents = CachedSource(source.validation, tokenizer, reading, cache).parts[0]
         # Holding out the lowest hashes samples the whole source, ignores the seed, and also removes exact duplicates.
         distinct = np.unique(self.val_documents.hashes)
         n_held = len(distinct)
         if not source.validation and source.weight != 0:  # the same documents are needed for training
             n_held = min(len(distinct) - 1, max(1, len(distinct) // 10))
-        n_held = min(n_held, settings.val_docs)
+        n_held = min(n_held, options.val_docs)
         if isinstance(reading, PairReading):
             n_held = _to_end_of_prompt(distinct, n_held)
         self.held_hashes = distinct[:n_held]
-        self.has_own_validation = bool(source.validation) or source.path == settings.val_data
+        self.has_own_validation = bool(source.validation) or source.path == options.val_data
         self.unseen_hashes = distinct if self.has_own_validation else self.held_hashes
         self.packing = PackedPairs if isinstance(reading, PairReading) else Packed
-        self._is_isolated = isinstance(reading, PairReading) or settings.doc_mask
         self.packed: list[Packed] = []
         self.rows = Chained(self.packed)
         self.share = Fraction(0)  # of the mix's rows
 
-    def pack(self, trained: Callable[[Documents], np.ndarray], n_rows: float) -> None:
+    def pack(self, trained: Callable[[Documents], np.ndarray], seq_len: int, n_rows: float) -> None:
         """Reads and packs until there are `n_rows` training rows, or the source ends."""
-        seq_len, seed, isolated = self._settings.seq_len, self._settings.seed, self._is_isolated
         for part in self.cached.parts_from(len(self.packed), wanted=lambda: len(self.rows) < n_rows):
             chosen = trained(part) if self.spec.weight != 0 else ~np.isin(part.hashes, self.unseen_hashes)
-            self.packed.append(self.packing(part, chosen, seq_len, seed=seed, isolated=isolated))
+            self.packed.append(
+                self.packing(part, chosen, seq_len, seed=self._options.seed, isolated=self._options.doc_mask)
+            )
 
-    def val_rows(self) -> Packed:
+    def val_rows(self, seq_len: int) -> Packed:
         held = np.isin(self.val_documents.hashes, self.held_hashes)
-        return self.packing(self.val_documents, held, self._settings.seq_len, seed=0, isolated=self._is_isolated)
+        return self.packing(self.val_documents, held, seq_len, seed=0, isolated=self._options.doc_mask)
 
     def per_row(self, unit: str) -> Fraction:
         """Mean "tokens" or "documents" per row. Measured on the first part, so that the budget cannot change it."""
@@ -100,16 +119,16 @@ class MixSource:
     @property
     def weight(self) -> float:
         """Its share of the mix's tokens or documents, as `mix_by` says. Not normalised."""
-        return float(self.share * self.per_row(self._settings.mix_by))
+        return float(self.share * self.per_row(self._options.mix_by))
 
-    def wanted_rows(self) -> Fraction:
+    def wanted_rows(self, seq_len: int) -> Fraction:
         """Its share of the mix's rows, not normalised: from its weight if it has one, else from its size."""
         if self.spec.weight is not None:
-            return Fraction(self.spec.weight) / (self.per_row(self._settings.mix_by) or 1)
+            return Fraction(self.spec.weight) / (self.per_row(self._options.mix_by) or 1)
         if self.cached.first_share < 1:
             return len(self.packed[0]) / Fraction(self.cached.first_share)
         if self.cached.in_parts and not math.isinf(self.spec.text_bytes):
-            return Fraction(self.spec.text_bytes) / (4 * self._settings.seq_len)  # about 4 bytes to a token
+            return Fraction(self.spec.text_bytes) / (4 * seq_len)  # about 4 bytes to a token
         return Fraction(len(self.packed[0]))
 
 
@@ -120,59 +139,51 @@ class Mix:
     """
 
     def __init__(
-        self,
-        sources: Sequence[Source],
-        tokenizer: core.Tokenizer,
-        reading: Reading,
-        settings: Settings,
-        may_sample: bool = False,
+        self, sources: Sequence[Source], tokenizer: Tokenizer, reading: Reading, cache: Path, options: MixOptions
     ) -> None:
-        """`may_sample` says that the budget needs little of a large source of conversations."""
-        self.choices = data_choices(settings, tokenizer, may_sample)  # `core.Run` keeps them
-        reading = replace(reading, template_date=self.choices["template_date"])
-        sources = with_flags(sources, settings)
-        if not self.choices["streams"] or (len(sources) > 1 and any(source.weight is None for source in sources)):
+        if not options.streams or (len(sources) > 1 and any(source.weight is None for source in sources)):
             sources = [replace(source, streaming=bool(source.streaming)) for source in sources]
-        self._settings, self._best_on = settings, settings.best_on
+        self._best_on = options.best_on
         if self._best_on.startswith("eval/") and self._best_on not in (source.name for source in sources):
             self._best_on = ""  # a task's score picks best.pt
-        sources = [replace(s, val_path=settings.val_data, shares_val_path=len(sources) > 1) for s in sources]
-        if settings.val_data and len(sources) > 1:
-            held = replace(sources[0], template="", where={}, val_split="").held_out_by(settings.val_data)
+        sources = [replace(s, val_path=options.val_data, shares_val_path=len(sources) > 1) for s in sources]
+        if options.val_data and len(sources) > 1:
+            held = replace(sources[0], template="", where={}, val_split="").held_out_by(options.val_data)
             sources.append(replace(held, name="val_data", weight=0.0))
             self._best_on = self._best_on or "val_data"
         if self._best_on:
             check_names([self._best_on], sources, "--best_on")
         if len(sources) > 1 and any(s.weight is None and math.isinf(s.text_bytes) for s in sources):
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
-        self.sources = [MixSource(source, tokenizer, reading, settings, self.choices["samples"]) for source in sources]
-        self.ingredients = self.sources  # the name that copies of the released sft.py use
+        self.sources = [MixSource(source, tokenizer, reading, cache, options) for source in sources]
         self.rows_per_group = self.sources[0].packing.rows_per_group  # sources take turns by whole groups
         self._unseen = np.concatenate([source.unseen_hashes for source in self.sources])
         own = [((s.spec.validation or s.spec).path, s.val_documents) for s in self.sources if s.has_own_validation]
         self._leaks = LeakCheck(own, tokenizer)
         self.val_sets: dict[str, Packed] = {}
+        self._seq_len = 0
 
     def _trained(self, part: Documents) -> np.ndarray:
         """A mask of the documents that are neither validation data nor copies of it."""
         return self._leaks.without_copies(part, ~np.isin(part.hashes, self._unseen))
 
-    def pack(self) -> None:
-        """Cuts what has been read into rows of `settings.seq_len`, and fixes each source's share of them."""
+    def pack(self, seq_len: int) -> None:
+        """Cuts what has been read into rows, and fixes each source's share of them."""
+        self._seq_len = seq_len
         for source in self.sources:
-            source.pack(self._trained, 1)
+            source.pack(self._trained, seq_len, 1)
             if not len(source.packed[0]) and source.spec.weight != 0:
                 raise UserError(f"all of {source.spec.path} is also validation data: give other data for one.")
-        total = sum(source.wanted_rows() for source in self.sources)
+        total = sum(source.wanted_rows(seq_len) for source in self.sources)
         for source in self.sources:
-            source.share = source.wanted_rows() / total
-        self.val_sets = {s.name: s.val_rows() for s in self.sources if len(s.held_hashes)}
+            source.share = source.wanted_rows(seq_len) / total
+        self.val_sets = {s.name: s.val_rows(seq_len) for s in self.sources if len(s.held_hashes)}
         if not self.val_sets or self._best_on not in ("", *self.val_sets):
             raise UserError("one document is too few to hold any out: give more data, or --val_data.")
 
     @property
     def fingerprint(self) -> str:
-        return core.digest(repr([(s.rows.fingerprint, s.share) for s in self.sources if s.share]))
+        return digest(repr([(s.rows.fingerprint, s.share) for s in self.sources if s.share]))
 
     @property
     def origin(self) -> str:
@@ -186,27 +197,27 @@ class Mix:
         n_groups = math.ceil(n_rows / self.rows_per_group)
         return [self.rows_per_group * count for count in deal(n_groups, [source.share for source in self.sources])]
 
-    def read_for(self, n_rows: float) -> None:
+    def read_for(self, n_rows: float, epochs: float = math.inf) -> None:
         """Reads huge sources as far as `n_rows` of the mix need, and far enough to tell if `epochs` ends sooner."""
-        epochs = self._settings.epochs or math.inf
-        self.heaviest.pack(self._trained, n_rows * self.heaviest.share / min(1, epochs) + 1)
+        self.heaviest.pack(self._trained, self._seq_len, n_rows * self.heaviest.share / min(1, epochs) + 1)
         counts = self.counts(math.ceil(min(n_rows, epochs * len(self))))
         for source, count in zip(self.sources, counts, strict=True):
-            source.pack(self._trained, count + len(counts))
+            source.pack(self._trained, self._seq_len, count + len(counts))
 
     def __len__(self) -> int:
         return self.rows_per_group * round(len(self.heaviest.rows) / self.heaviest.share / self.rows_per_group)
 
-    def __getitem__(self, number: int) -> core.Row:
+    def __getitem__(self, number: int) -> Row:
         return self.__getitems__([number])[0]
 
-    def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
+    def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
         parts = _shares_of_remainder([source.share for source in self.sources])
 
         def place(number: int) -> tuple[int, int]:
             """The source whose count grows at this row, and the row's number within it."""
             group, offset = divmod(number, self.rows_per_group)
-            before, after = _deal(group, parts), _deal(group + 1, parts)
+            before = _deal(group, parts)
+            after = _deal(group + 1, parts)
             source = next(source for source, count in enumerate(before) if after[source] > count)
             return source, before[source] * self.rows_per_group + offset
 
@@ -221,20 +232,3 @@ class Mix:
         members = [source for source in self.sources if source.name in by_source]
         weights = [source.weight for source in members]
         return float(np.average([by_source[s.name] for s in members], weights=weights if any(weights) else None))
-
-    def evaluate(self, run: core.Run, groups: Mapping[str, Sequence[str]] | None = None) -> dict[str, float]:
-        """`val_loss/NAME` for each source and group, and `val_loss`: that of `best_on`, or the mean by weight."""
-        with run.evaluating():  # a sharded run then gathers its weights once
-            results = {name: run.evaluate(rows) for name, rows in self.val_sets.items()}
-
-        def mean(names: Sequence[str], key: str = "val_loss") -> float:
-            return self.weighted_mean({name: results[name][key] for name in names if name in results})
-
-        metrics = {
-            key: mean(self.deciding, key) for key in ("val_loss", "val_bpb") if all(key in r for r in results.values())
-        }
-        metrics |= {f"val_loss/{name}": result["val_loss"] for name, result in results.items()}
-        for group, names in (groups or {}).items():
-            if any(name in results for name in names):
-                metrics[f"val_loss/{group}"] = mean(names)
-        return metrics

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-import core
-from loaders.cache import Documents
+from loaders.read.cache import Documents
+from loaders.read.spans import read_pieces
+from runtime.batches import IGNORE, Row, Rows, read_rows, shuffled
+from runtime.files import digest
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
@@ -16,11 +18,14 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     order = np.argsort(-lengths, kind="stable")
     rows_by_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_by_room, sorted
-    chosen, n_rows = [], 0
+    chosen = []
+    n_rows = 0
     for length in lengths[order].tolist():
         place = bisect_left(rooms, length)
         if place == len(rooms):
-            row, room, n_rows = n_rows, capacity, n_rows + 1
+            row = n_rows
+            room = capacity
+            n_rows = n_rows + 1
         else:
             room = rooms[place]
             row = rows_by_room[room].pop()
@@ -43,17 +48,23 @@ class Packed:
     rows_per_group = 1
 
     def __init__(self, documents: Documents, chosen: np.ndarray, seq_len: int, *, seed: int, isolated: bool) -> None:
-        self._span, self._seq_len, self._seed, self._isolated = documents.span, seq_len, seed, isolated
+        self._span = documents.span
+        self._seq_len = seq_len
+        self._seed = seed
+        self._isolated = isolated
         indices = np.flatnonzero(chosen & (documents.lengths > 0))
         indices = indices[np.argsort(documents.hashes[indices], kind="stable")]  # neighbours do not share a row
-        starts, lengths = documents.starts[indices], documents.lengths[indices]
-        self.n_documents, self.n_tokens = len(indices) // self.rows_per_group, int(lengths.sum())
-        self.fingerprint = core.digest(documents.digest, np.packbits(chosen).tobytes(), str(isolated))
+        starts = documents.starts[indices]
+        lengths = documents.lengths[indices]
+        self.n_documents = len(indices) // self.rows_per_group
+        self.n_tokens = int(lengths.sum())
+        self.fingerprint = digest(documents.digest, np.packbits(chosen).tobytes(), str(isolated))
 
         n_pieces = (lengths + seq_len - 1) // seq_len
         owner = np.repeat(np.arange(len(indices)), n_pieces)  # the document of each piece
         offsets = seq_len * (np.arange(len(owner)) - (np.cumsum(n_pieces) - n_pieces)[owner])
-        piece_starts, left = starts[owner] + offsets, lengths[owner] - offsets
+        piece_starts = starts[owner] + offsets
+        left = lengths[owner] - offsets
         rows = self._rows_for(np.minimum(left, seq_len))
         order = np.argsort(rows, kind="stable")
         self._pieces = np.stack([piece_starts, left], axis=1)[order]  # (n_pieces, 2): start, tokens left in document
@@ -76,16 +87,19 @@ class Packed:
         if place >= n_bands * band_size:  # the few that are left over
             return place
         turn = epoch * band_size + place // n_bands
-        band = core.shuffled(turn * n_bands + place % n_bands, n_bands, self._seed)
-        return band * band_size + core.shuffled(turn, band_size, self._seed + band + 1)
+        band = shuffled(turn * n_bands + place % n_bands, n_bands, self._seed)
+        return band * band_size + shuffled(turn, band_size, self._seed + band + 1)
 
-    def __getitem__(self, number: int) -> core.Row:
+    def __getitem__(self, number: int) -> Row:
         return self.__getitems__([number])[0]
 
-    def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
-        seq_len, width = self._seq_len, self._seq_len + 1  # a split document's next token is a target too
-        positions, counting = np.zeros((len(numbers), seq_len), np.int64), np.arange(seq_len)  # (B, T), (T,)
-        pieces, indices = [], np.array([self._row_at(number) for number in numbers])
+    def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
+        seq_len = self._seq_len
+        width = self._seq_len + 1  # a split document's next token is a target too
+        positions = np.zeros((len(numbers), seq_len), np.int64)  # (B, T)
+        counting = np.arange(seq_len)
+        pieces = []
+        indices = np.array([self._row_at(number) for number in numbers])
         for row, (first, stop) in enumerate(self._first_piece[indices[:, None] + [0, 1]].tolist()):
             used = 0
             for start, left in self._pieces[first:stop].tolist():
@@ -93,11 +107,11 @@ class Packed:
                 pieces.append((self._span, start, min(left, width), row * width + used))
                 positions[row, used : used + size] = counting[:size]
                 used += size
-        ids, mask = core.read_pieces(pieces, len(numbers) * width)  # each (B * (T + 1),)
+        ids, mask = read_pieces(pieces, len(numbers) * width)  # each (B * (T + 1),)
         mask[[place for *_, place in pieces]] = False  # the document before does not predict this one's first token
         inputs = ids.reshape(-1, width)[:, :-1]  # (B, T)
-        targets = np.where(mask, ids, core.IGNORE).reshape(-1, width)[:, 1:]  # (B, T)
-        return list(map(core.Row, inputs, targets, positions) if self._isolated else map(core.Row, inputs, targets))
+        targets = np.where(mask, ids, IGNORE).reshape(-1, width)[:, 1:]  # (B, T)
+        return list(map(Row, inputs, targets, positions) if self._isolated else map(Row, inputs, targets))
 
 
 class PackedPairs(Packed):
@@ -114,20 +128,21 @@ class PackedPairs(Packed):
         return 2 * super()._row_at(number // 2) + number % 2
 
 
-def read_from(sources: Sequence[core.Rows], places: Iterable[tuple[int, int]]) -> list[core.Row]:
+def read_from(sources: Sequence[Rows], places: Iterable[tuple[int, int]]) -> list[Row]:
     """The rows at these (source index, row number) pairs, in order. Each source is read in one call."""
-    numbers, order = defaultdict(list), []
+    numbers = defaultdict(list)
+    order = []
     for source, number in places:
         numbers[source].append(number)
         order.append(source)
-    rows = {source: iter(core.read_rows(sources[source], own)) for source, own in numbers.items()}
+    rows = {source: iter(read_rows(sources[source], own)) for source, own in numbers.items()}
     return [next(rows[source]) for source in order]
 
 
 class Chained:
     """The rows of several parts, one after another. Adding a part only appends to the first epoch."""
 
-    def __init__(self, parts: Sequence[core.Rows]) -> None:
+    def __init__(self, parts: Sequence[Rows]) -> None:
         self._parts = parts
 
     @property
@@ -141,16 +156,18 @@ class Chained:
     def __len__(self) -> int:
         return sum(map(len, self._parts))
 
-    def __getitem__(self, number: int) -> core.Row:
+    def __getitem__(self, number: int) -> Row:
         return self.__getitems__([number])[0]
 
-    def __getitems__(self, numbers: Sequence[int]) -> list[core.Row]:
+    def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
         sizes = list(map(len, self._parts))
 
         def place(number: int) -> tuple[int, int]:
-            part, (epoch, index) = 0, divmod(number, sum(sizes))
+            part = 0
+            (epoch, index) = divmod(number, sum(sizes))
             while index >= sizes[part]:
-                part, index = part + 1, index - sizes[part]
+                index = index - sizes[part]
+                part = part + 1
             return part, epoch * sizes[part] + index
 
         return read_from(self._parts, map(place, numbers))

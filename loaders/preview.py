@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-import core
-from loaders.chat import special_pattern
-from loaders.shapes import Conversation
+from loaders.encode.chat import special_pattern
+from loaders.read.schema import Conversation
+from loaders.read.spans import Span, read_pieces
+from runtime.console import say
+from runtime.tokenizer import Tokenizer
 
 _MOST_TOKENS = 4096
 
@@ -16,17 +18,22 @@ def short_questions(conversations: Sequence[Conversation]) -> list[str]:
     return [text for text in dict.fromkeys(asked) if 0 < len(text) < 500][:2]
 
 
-def print_example(name: str, span: core.Span, tokenizer: core.Tokenizer) -> None:
+def print_example(name: str, span: Span, tokenizer: Tokenizer) -> None:
     span = span.cut(0, _MOST_TOKENS)
-    ids, is_target = core.read_pieces([(span, 0, len(span), 0)], len(span))
+    ids, is_target = read_pieces([(span, 0, len(span), 0)], len(span))
     is_target[0] = False
-    text, marks, is_id, seen = "", list[bool](), list[bool](), list[int]()  # one mark and is_id for each character
+    text = ""
+    marks = list[bool]()  # One for each character, as in `is_id`
+    is_id = list[bool]()
+    seen = list[int]()
     tokens = zip(ids.tolist(), is_target.tolist(), strict=True)
     for (marked, is_special), run in groupby(tokens, key=lambda pair: (pair[1], pair[0] in tokenizer.special_tokens)):
         before = len(tokenizer.backend.decode(seen, skip_special_tokens=False))
         seen += [number for number, _ in run]
         piece = tokenizer.backend.decode(seen, skip_special_tokens=False)[before:]
-        text, marks, is_id = text + piece, marks + [marked] * len(piece), is_id + [is_special] * len(piece)
+        text = text + piece
+        marks = marks + [marked] * len(piece)
+        is_id = is_id + [is_special] * len(piece)
 
     chars = list(text)
     spellings = [match for match in special_pattern(tokenizer).finditer(text) if not is_id[match.start()]]
@@ -39,4 +46,4 @@ def print_example(name: str, span: core.Span, tokenizer: core.Tokenizer) -> None
         shown += f"[[{piece}]]" if marked else piece
     legend = "; a special token with d·o·t·s is only spelled, and is not its id" if spellings else ""
     lines = shown[:3000].replace("\n", "\n  | ")
-    core.say(f"example   from {name}, with its targets between [[ and ]]{legend}:\n  | {lines}")
+    say(f"example   from {name}, with its targets between [[ and ]]{legend}:\n  | {lines}")

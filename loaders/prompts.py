@@ -6,13 +6,10 @@ from json import loads
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import core
-from core import UserError
-from loaders.account import Account
-from loaders.cells import BadRow, EmptyRow, cell_text, fill_template, is_blank, template_columns
-from loaders.examples import Reading
-from loaders.readers import Record
-from loaders.shapes import (
+from loaders.encode.examples import Reading
+from loaders.read.readers import Record
+from loaders.read.report import Report
+from loaders.read.schema import (
     CHAT_COLUMNS,
     PROMPT_COLUMNS,
     Cells,
@@ -21,9 +18,11 @@ from loaders.shapes import (
     user_turns,
     with_system_and_tools,
 )
-from loaders.source import Source
-from loaders.text_files import read_text
-from loaders.turns import Message, as_turns, functions_of, tools_of
+from loaders.read.source import Source
+from loaders.read.text_files import read_text
+from loaders.read.turns import Message, as_turns, functions_of, tools_of
+from loaders.read.values import BadRow, EmptyRow, cell_text, fill_template, is_blank, template_columns
+from runtime.console import UserError, first_line
 
 _PROMPT_COLUMNS = (*PROMPT_COLUMNS, "text")
 _ANSWER_COLUMNS = ("answer", "response", "completion", "output", "solution", "target", "ground_truth")
@@ -49,27 +48,27 @@ class Prompt(NamedTuple):
         return [{key: value for key, value in turn.items() if not key.startswith("_")} for turn in self.messages]
 
 
-def prompt_records(source: Source, reading: Reading, cache: Path, account: Account) -> Iterator[Record]:
-    options = reading.options(source, account)
+def prompt_records(source: Source, reading: Reading, cache: Path, report: Report) -> Iterator[Record]:
+    options = reading.options(source, report)
     named = {*options.named_columns, *_PROMPT_COLUMNS}
     return source.records(cache, replace(options, named_columns=named, by_lines=True), interleaved=False)
 
 
-def read_prompts(source: Source, reading: Reading, cache: Path, account: Account) -> Iterator[Prompt]:
+def read_prompts(source: Source, reading: Reading, cache: Path, report: Report) -> Iterator[Prompt]:
     """One row at a time, so that memory stays flat."""
-    for record in prompt_records(source, reading, cache, account):
+    for record in prompt_records(source, reading, cache, report):
         try:
-            yield prompt_of(record, source, reading, account)
+            yield prompt_of(record, source, reading, report)
         except (BadRow, EmptyRow) as error:
-            reading.drop(record, error, account)
+            reading.drop(record, error, report)
 
 
-def prompt_of(record: Record, source: Source, reading: Reading, account: Account) -> Prompt:
+def prompt_of(record: Record, source: Source, reading: Reading, report: Report) -> Prompt:
     if record.fault:
         raise BadRow(record.fault)
     if not source.keeps(record):
         raise EmptyRow("filtered out by `where`")
-    cells = Cells(record.columns, account)
+    cells = Cells(record.columns, report)
     cells.taken.update([*(name.strip().lower() for name in source.where), *template_columns(source.template)])
     name = reading.prompt_field.strip().lower() or cells.first_filled(*CHAT_COLUMNS)
     name = name or next((name for name in _PROMPT_COLUMNS if name in record.columns), "")
@@ -90,7 +89,7 @@ def prompt_of(record: Record, source: Source, reading: Reading, account: Account
             answer = answer or messages[-1]["content"]
             messages = messages[:-1]
         if len(messages) < len(asked):
-            account.count("end with the assistant's turn, which the model writes anew")
+            report.count("end with the assistant's turn, which the model writes anew")
     elif source.template:
         messages = [{"role": "user", "content": asked}]
     else:
@@ -127,10 +126,10 @@ def read_tools(given: str) -> list[Any]:
     try:
         value = loads(given if is_json else read_text(Path(given)))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"--tools is not valid JSON ({core.first_line(error)}): mend it.") from None
+        raise UserError(f"--tools is not valid JSON ({first_line(error)}): fix it.") from None
     if isinstance(value, dict):
         value = value.get("tools") or value.get("functions") or value
     tools = tools_of(value)
     if not tools or not functions_of([tool.get("function", tool) if isinstance(tool, dict) else 0 for tool in tools]):
-        raise UserError('--tools must be a JSON list of functions, each with a "name": mend it.')
+        raise UserError('--tools must be a JSON list of functions, each with a "name": fix it.')
     return tools

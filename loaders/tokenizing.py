@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-import core
-from core import UserError
-from loaders.account import Account
-from loaders.cache import Documents, build_once, cache_folder, cache_lock
-from loaders.cells import BadRow, EmptyRow
-from loaders.examples import EncodedBatch, Encoder, Pending, Reading
-from loaders.readers import Record
-from loaders.shapes import Conversation, Example, text_of
-from loaders.source import Source
-from loaders.workers import encode_all
+from loaders.encode.examples import EncodedBatch, Encoder, Pending, Reading
+from loaders.encode.workers import encode_all
+from loaders.read.cache import Documents, build_once, cache_folder, cache_lock
+from loaders.read.readers import Record
+from loaders.read.report import Report
+from loaders.read.schema import Conversation, Example, text_of
+from loaders.read.source import Source
+from loaders.read.values import BadRow, EmptyRow
+from runtime.console import UserError, printable
+from runtime.files import check_stamps, digest, file_stamps
+from runtime.plan import power_of_two_below
+from runtime.tokenizer import Tokenizer
 
 _READER_VERSION = "2"  # raise it whenever the same input would be cached differently
 _FIRST_PART_CHARS = 2**23  # of a huge source; each later part is twice as long, up to 128 times this
@@ -39,24 +41,30 @@ class CachedSource:
     """
 
     def __init__(
-        self, source: Source, tokenizer: core.Tokenizer, reading: Reading, cache: Path, may_sample: bool = False
+        self, source: Source, tokenizer: Tokenizer, reading: Reading, cache: Path, may_sample: bool = False
     ) -> None:
-        self.source, self.parts = source, list[Documents]()
-        self._tokenizer, self._reading, self._cache = tokenizer, reading, cache
+        self.source = source
+        self.parts = list[Documents]()
+        self._tokenizer = tokenizer
+        self._reading = reading
+        self._cache = cache
         self.first_share = 1.0  # of the records, in the first part
         if may_sample and not source.streaming and (n_bytes := source.stored_bytes(cache)) > 2 * _FIRST_PART_CHARS:
-            self.first_share = 1 / core.power_of_two_below(2 * n_bytes / _FIRST_PART_CHARS)
+            self.first_share = 1 / power_of_two_below(2 * n_bytes / _FIRST_PART_CHARS)
         self._is_interleaved = bool(source.streaming) or (source.is_huge and not reading.conversations_only)
         self.in_parts = self._is_interleaved or self.first_share < 1
-        self._stamps = core.file_stamps(source.files)
+        self._stamps = file_stamps(source.files)
         how = (_READER_VERSION, source.encoding, self._is_interleaved, self.first_share)
         self._key = [source.content_key, repr(tokenizer), repr(reading), repr(how)]
         self._records: Iterator[Record] = iter(())
-        self._position, self._ended = -1, False  # of `_records`
-        self._account, self._reader_lengths, self._kind_of_file = Account(), dict[int, int](), dict[str, str]()
+        self._position = -1  # In `_records`
+        self._ended = False
+        self._report = Report()
+        self._reader_lengths = dict[int, int]()
+        self._kind_of_file = dict[str, str]()
         (first,) = self.parts_from(0, wanted=lambda: not self.parts)
         if not len(first.lengths):
-            reasons = ", ".join(self.account.lines()) or "it holds no text"
+            reasons = ", ".join(self.report.lines()) or "it holds no text"
             raise UserError(f"nothing in {source.path} can be trained on ({reasons}): check the data.")
 
     @property
@@ -66,13 +74,13 @@ class CachedSource:
     @property
     def origin(self) -> str:
         """A fingerprint covers only the first part. This digest also covers the files of the later parts."""
-        return core.digest(self.source.content_key) if self.in_parts and not self.source.is_on_hub else ""
+        return digest(self.source.content_key) if self.in_parts and not self.source.is_on_hub else ""
 
     @property
-    def account(self) -> Account:
-        total = Account()
+    def report(self) -> Report:
+        total = Report()
         for part in self.parts:
-            total.add(part.account)
+            total.add(part.report)
         return total
 
     def parts_from(self, first: int, wanted: Callable[[], bool]) -> Iterator[Documents]:
@@ -88,10 +96,11 @@ class CachedSource:
                 yield self.parts[-1]
 
     def _pending(self, record: Record) -> Pending:
-        found, max_chars = self._reading.example(record, self.source, self._account), self._reading.max_chars
+        found = self._reading.example(record, self.source, self._report)
+        max_chars = self._reading.max_chars
         place = record._replace(columns={})
         if isinstance(found, str) and max_chars and len(found) > max_chars and not record.is_plain_text:
-            self._account.count("cut at max_chars")
+            self._report.count("cut at max_chars")
             return Pending(place, found[:max_chars], found[:max_chars], is_whole=False)
         if isinstance(found, Conversation):
             kind = "pair" if found.is_pair else "conversation"
@@ -101,13 +110,15 @@ class CachedSource:
 
     def _batches(self, wanted_chars: float, files_read: set[str], ends_blocks: deque[bool]) -> Iterator[list[Pending]]:
         """Chats come in small batches, to keep many workers busy. None spans the end of a block."""
-        batch, n_chars, block_end = [], 0, _BLOCK_CHARS
+        batch = []
+        n_chars = 0
+        block_end = _BLOCK_CHARS
         for record in self._records:
             self._position += 1
             try:
                 batch.append(self._pending(record))
             except (BadRow, EmptyRow) as error:
-                self._reading.drop(record, error, self._account)
+                self._reading.drop(record, error, self._report)
                 continue
             n_chars += len(batch[-1].text)
             files_read.add(record.origin)
@@ -125,7 +136,7 @@ class CachedSource:
         yield batch
 
     def _open_at(self, start: int) -> Iterator[Record]:
-        options = self._reading.options(self.source, self._account)
+        options = self._reading.options(self.source, self._report)
         if self._is_interleaved:
             self._reader_lengths = dict(self.parts[-1].reader_lengths) if self.parts else {}
             return self.source.interleave(self.source.readers(self._cache, options), start, self._reader_lengths)
@@ -142,12 +153,15 @@ class CachedSource:
     def _write_part(self, folder: Path) -> None:
         start = sum(part.n_records for part in self.parts)
         if self._position != start or not self._is_interleaved:
-            self._records, self._position = self._open_at(start), start
+            self._records = self._open_at(start)
+            self._position = start
         wanted_chars = _FIRST_PART_CHARS << min(len(self.parts), 7) if self._is_interleaved else math.inf
-        encoder, files_read, ends_blocks = Encoder(self._tokenizer, self._reading), set[str](), deque[bool]()
+        encoder = Encoder(self._tokenizer, self._reading)
+        files_read = set[str]()
+        ends_blocks = deque[bool]()
         with ExitStack() as stack:
             writer = _PartWriter(folder, encoder.dtype, not self._reading.train_on_prompt, stack)
-            label = core.printable(f"tokenizing {self.source.name or self.source.path}")
+            label = printable(f"tokenizing {self.source.name or self.source.path}")
             bar = stack.enter_context(tqdm(desc=label, unit=" tokens", unit_scale=True, leave=False, disable=None))
             batches = self._batches(wanted_chars, files_read, ends_blocks)
             for batch in stack.enter_context(closing(encode_all(encoder, batches))):
@@ -155,25 +169,28 @@ class CachedSource:
                 if ends_blocks.popleft():
                     writer.hash_block()
                 bar.update(len(batch.ids))
-        core.check_stamps(self._stamps)  # or new text would be cached under the old text's key
+        check_stamps(self._stamps)  # or new text would be cached under the old text's key
         is_last = self._ended if self._is_interleaved else self.first_share * 2 ** len(self.parts) >= 1
         if is_last and not self.parts and not self.source.needs_datasets and files_read:
-            self._account.name("NOTHING came of", (path for path in self.source.files if str(path) not in files_read))
-        self._account.add(writer.account)
+            self._report.name("NOTHING came of", (path for path in self.source.files if str(path) not in files_read))
+        self._report.add(writer.report)
         about = {"records": self._position - start, "last": is_last, "reader lengths": [*self._reader_lengths.items()]}
-        (folder / "about.json").write_text(dumps(about | vars(self._account) | writer.about()))
-        self._account.clear()
+        (folder / "about.json").write_text(dumps(about | vars(self._report) | writer.about()))
+        self._report.clear()
 
 
 class _PartWriter:
     def __init__(self, folder: Path, dtype: str, is_masked: bool, stack: ExitStack) -> None:
-        self._dtype, self._is_masked, self.account = dtype, is_masked, Account()
+        self._dtype = dtype
+        self._is_masked = is_masked
+        self.report = Report()
         self._files = {
             name: stack.enter_context((folder / name).open("wb")) for name in ("ids", "mask", "lengths", "hashes")
         }
         self._n_tokens = self._n_documents = self._n_targets = 0
         self._text_files: list[tuple[str, int, int]] = []
-        self._content, self._unhashed = hashlib.sha256(), list[dict[str, np.ndarray]]()
+        self._content = hashlib.sha256()
+        self._unhashed = list[dict[str, np.ndarray]]()
 
     def write(self, batch: EncodedBatch) -> None:
         if batch.is_target is not None and not self._is_masked:  # the data itself rules out some tokens
@@ -188,12 +205,13 @@ class _PartWriter:
         self._n_tokens += len(batch.ids)
         self._n_targets += int(mask.sum()) if self._is_masked else len(batch.ids) - len(batch.lengths)
         for name, pieces in groupby(batch.text_files):
-            first, self._n_documents = self._n_documents, self._n_documents + len(list(pieces))
+            first = self._n_documents
+            self._n_documents = self._n_documents + len(list(pieces))
             if self._text_files and self._text_files[-1][::2] == (name, first):
                 first = self._text_files.pop()[1]
             if name:
                 self._text_files.append((name, first, self._n_documents))
-        self.account.add(batch.account)
+        self.report.add(batch.report)
 
     def hash_block(self) -> None:
         """The digest takes the four arrays in turn for each block of text. Stored runs know their data by it."""
@@ -220,12 +238,10 @@ def first_conversations(source: Source, reading: Reading, cache: Path) -> list[C
 
 def sample_examples(source: Source, reading: Reading, cache: Path) -> Iterator[Example]:
     """Yields the source's valid examples, without caching. Bad rows are reported when it is tokenized."""
-    account = Account()
-    for number, record in enumerate(
-        source.records(cache, reading.options(source, account), interleaved=source.is_huge)
-    ):
+    report = Report()
+    for number, record in enumerate(source.records(cache, reading.options(source, report), interleaved=source.is_huge)):
         try:
-            yield reading.example(record, source, account)
+            yield reading.example(record, source, report)
         except BadRow as error:
             if number == 0 and not reading.skip_bad_rows:  # all may be bad, and the end may be far off
                 raise record.refusal(error) from None

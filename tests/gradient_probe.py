@@ -16,7 +16,7 @@ def main(**overrides):
         def keep_gradient(_rate, skip):
             gradient.update({name: weight.grad.clone() for name, weight in model.named_parameters()})
 
-        run.optimizer.step = keep_gradient
+        run._optimizer.step = keep_gradient
         for _ in run:
             run.train_step()
     if core.rank() == 0:

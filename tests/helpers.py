@@ -12,8 +12,11 @@ import torch
 import core
 import pretrain
 import sample
+from interop.hf_loading import LoadOptions
 from interop.load import load_model
-from loaders.bpe import train_bpe
+from loaders.encode.bpe import train_bpe
+from runtime.optim import MuonAdamW, OptimizerConfig, TorchOptimizer
+from runtime.plan import TrainConfig
 from tools import evaluate
 
 ROOT = Path(__file__).parent.parent
@@ -147,11 +150,11 @@ def run_settings(**overrides):
 
 def train_config(**overrides):
     """What the parts of a run take."""
-    return core.TrainConfig.from_settings(run_settings(**{"seq_len": 128, "global_tokens": 128} | overrides))
+    return TrainConfig.from_settings(run_settings(**{"seq_len": 128, "global_tokens": 128} | overrides))
 
 
 def optimizer_for(model, tuning=None, **overrides):
-    return core.MuonAdamW(model, train_config(**overrides), tuning or core.OptimizerConfig({}), torch.float32)
+    return MuonAdamW(model, train_config(**overrides), tuning or OptimizerConfig({}), torch.float32)
 
 
 def sampled(capsys, **flags):
@@ -167,7 +170,7 @@ def evaluated(capsys, **flags):
 
 
 def open_model(name, **flags):
-    return load_model(str(name), core.read_settings("sample", flags))
+    return load_model(str(name), LoadOptions.from_settings(core.read_settings("sample", flags)))
 
 
 def hf_folder(folder, family, shard_size="1GB", **overrides):
@@ -208,10 +211,10 @@ class Payload:
 def with_plain_sgd(monkeypatch, lr):
     """Makes runs take plain gradient steps, so that their weights show their gradients. Returns the flags to give."""
 
-    def build(run, _own):
-        return core.TorchOptimizer(lambda model: torch.optim.SGD(model.parameters(), lr), run.parallel.model, lr)
+    def build(run):
+        return TorchOptimizer(lambda model: torch.optim.SGD(model.parameters(), lr), run._parallel.model, lr)
 
-    monkeypatch.setattr(core, "_build_optimizer", build)
+    monkeypatch.setattr(core.Run, "_build_optimizer", build)
     return {"lr": lr, "schedule": "constant", "warmup_steps": 0, "grad_clip": 0, "export_hf": False}
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import core
 from interop.logits import log_probs
+from runtime.distributed import full_tensor
 from tests.helpers import ListedRows, lively_model, rows_with_targets, run_settings
 
 Answer = namedtuple("Answer", [*core.Row._fields, "reference"])
@@ -39,10 +40,10 @@ def main(made="", lora_rank=0, **overrides):
     with core.Run(model, None, rows, settings, objective=dpo) as run:
 
         def keep_gradient(_lr, skip):
-            weights = run.parallel.model.named_parameters()
-            gradient.update({name: core.full_tensor(w.grad).clone() for name, w in weights if w.grad is not None})
+            weights = run._parallel.model.named_parameters()
+            gradient.update({name: full_tensor(w.grad).clone() for name, w in weights if w.grad is not None})
 
-        run.optimizer.step = keep_gradient
+        run._optimizer.step = keep_gradient
         for _ in run:
             if made:
                 counts = list(map(int, made.split()))

@@ -27,19 +27,22 @@ from unittest import mock
 import torch
 
 import core
-from evals import pairs, rollouts
-from interop import step_folders
+from bench.patching import patch_everywhere
 from loaders import corpus, tokenizing
+from runtime.files import write_atomically
+from runtime.optim import MuonAdamW
+from runtime.saving import Checkpointer
 from tests.helpers import ROOT, lively_model
+from training import dpo_reference, hf_snapshots, rollouts
 
 _FORKS = multiprocessing.get_context("forkserver")
 
 PLACES = {
     "tokenizing": [(tokenizing.CachedSource, "_write_part"), (corpus, "train_bpe")],
     "stepping": [(core.Run, "train_step")],
-    "evaluating": [(core.Run, "evaluate"), (pairs.Reference, "validate"), (rollouts.SamplingRun, "validate")],
-    "saving": [(core.Checkpointer, "save")],
-    "exporting": [(step_folders, "_write_step_folder")],
+    "evaluating": [(core.Run, "evaluate"), (dpo_reference.Reference, "validate"), (rollouts.Rollouts, "validate")],
+    "saving": [(Checkpointer, "save")],
+    "exporting": [(hf_snapshots, "_write_step_folder")],
     "passing": [(core.LanguageModel, "loss")],
 }
 
@@ -241,12 +244,12 @@ def signalled(number):
 
 def written():
     """Waits until what the run is saving in the background is on the disk."""
-    for checkpointer in filter(lambda thing: type(thing) is core.Checkpointer, gc.get_objects()):
+    for checkpointer in filter(lambda thing: type(thing) is Checkpointer, gc.get_objects()):
         checkpointer.wait()
 
 
 def impatient():
-    core.GRACE_S = 0.05
+    patch_everywhere("GRACE_S", 0.05)
 
 
 def stuck():
@@ -288,7 +291,8 @@ def poison(steps):
 def all_16_bit():
     """A plant: the CPU takes a GPU's precisions, and each layer prints those that it is trained with."""
     layer = type(lively_model().layers[0])
-    core._is_all_16_bit, plain = lambda *_: True, layer.forward
+    plain = layer.forward
+    patch_everywhere("is_all_16_bit", lambda *_: True)
 
     def forward(block, x, *rest):
         if block.training:
@@ -311,7 +315,7 @@ def scalar_kernels():
 
 def skewed_clocks():
     """A plant: a step takes 2 s by rank 0's clock and 4 s by rank 1's. Each rank prints the rates that it applies."""
-    now, plain = [0.0], core.MuonAdamW.step
+    now, plain = [0.0], MuonAdamW.step
     core.Run = partial(core.Run, clock=lambda: now[0])
 
     def step(optimizer, rate, skip):
@@ -319,10 +323,14 @@ def skewed_clocks():
         print("rate", rate)
         plain(optimizer, rate, skip)
 
-    core.MuonAdamW.step = step
+    MuonAdamW.step = step
 
 
 def slow_disk(seconds):
     """A plant: each file takes that long to write."""
-    plain = core.write_atomically
-    core.write_atomically = lambda *arguments, **options: time.sleep(seconds) or plain(*arguments, **options)
+
+    def write_slowly(*arguments, **options):
+        time.sleep(seconds)
+        return write_atomically(*arguments, **options)
+
+    patch_everywhere("write_atomically", write_slowly)

@@ -13,9 +13,9 @@ def main():
     with core.Run(model, None, rows_with_targets([99, 99]), settings) as run:
         for _ in run:
             run.train_step()
-        state = [tensor for own in run.optimizer.state.values() for tensor in own.values() if tensor.ndim]
+        state = [tensor for own in run._optimizer.state.values() for tensor in own.values() if tensor.ndim]
         held = {
-            "weights": sum(weight.to_local().numel() for weight in run.parallel.model.parameters()),
+            "weights": sum(weight.to_local().numel() for weight in run._parallel.model.parameters()),
             "state": sum(tensor.to_local().numel() for tensor in state),
         }
         assert all(weight.untyped_storage().nbytes() == 4 for weight in model.parameters())

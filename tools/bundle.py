@@ -14,7 +14,7 @@ from typing import Any
 
 import core
 from core import UserError
-from interop.files import parsing
+from runtime.files import digest, parsing, write_atomically
 from tools import bundle_importer
 
 out: str = ""  # the file to write; by default the recipe's own name, in dist/
@@ -55,14 +55,14 @@ def main(recipe: str | Path = "", *others: str, **overrides: Any) -> None:
     if target.exists() and not settings.overwrite and not _is_unedited(target.read_text("utf-8", "replace")):
         raise UserError(f"{target} is not a bundle, or has been edited: give another --out, or --overwrite.")
     text = _bundled(path, target)
-    with core.write_atomically(target) as file:
-        file.write((text + _SEAL.format(core.digest(text))).encode())
+    with write_atomically(target) as file:
+        file.write((text + _SEAL.format(digest(text))).encode())
     core.say(f"Wrote {target}: {len(text.splitlines()):,} lines.")
 
 
 def _is_unedited(text: str) -> bool:
-    body = text[: -len(_SEAL.format(core.digest("")))]
-    return text == body + _SEAL.format(core.digest(body))
+    body = text[: -len(_SEAL.format(digest("")))]
+    return text == body + _SEAL.format(digest(body))
 
 
 def _bundled(path: Path, target: Path) -> str:

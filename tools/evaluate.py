@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from json import dumps
@@ -23,10 +24,14 @@ from evals.candidate import Candidate, Metrics
 from evals.options import TaskOptions, listed_tasks
 from evals.probes import read_probes
 from evals.tasks import Task, probe_task, read_task, scored_token_files, token_task
+from interop.hf_loading import LoadOptions
 from interop.hub import locate
 from interop.load import load_model
-from loaders.source import Source
-from pretrain import find_token_files, open_tokens, tokenizer_beside, warn_of_other_files
+from interop.tokenizer_search import tokenizer_for
+from loaders.read.source import Source
+from loaders.read.source_flags import SourceFlags
+from loaders.token_files import find_token_files, open_tokens, warn_of_other_files
+from runtime.devices import pick_device, pick_dtype
 
 ckpt: str = "out/best.pt"  # checkpoints, runs' folders, Hugging Face folders or Hub ids, with commas
 data: str = ""  # files, folders and Hub ids, with commas, or JSON; of a dataset with splits, the held-out one
@@ -77,7 +82,7 @@ def main(**overrides: Any) -> None:
         locate(name)  # report a mistyped name before any model is evaluated
     with tempfile.TemporaryDirectory() as cache, redirect_stdout(sys.stderr):
         options = TaskOptions().overridden(vars(settings) | {"stop": overrides.get("stop", settings.stop)})
-        listed = listed_tasks(settings.data, options, settings) if settings.data else []
+        listed = listed_tasks(settings.data, options, SourceFlags.from_settings(settings)) if settings.data else []
         tasks = [_read_task(source, own, settings.token_dtype, Path(cache)) for source, own in listed]
         for task, (_, own) in zip(tasks, listed, strict=True):
             if own.generate and task.kind != "generation":
@@ -108,8 +113,8 @@ def _results(name: str, tasks: list[Task], settings: Settings, answers_file: IO[
     def keep_answer(task: Task, answer: dict[str, Any]) -> None:
         print(dumps({"ckpt": name, "data": task.name} | answer, ensure_ascii=False, default=str), file=answers_file)
 
-    device = core.pick_device(settings.device)
-    dtype = core.pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
+    device = pick_device(settings.device)
+    dtype = pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
     loaded = _load(name, settings, dtype)
     seq_len = min(loaded.model.context, settings.seq_len or 2048)
     loaded.model.cast(dtype).to(device)
@@ -125,15 +130,17 @@ def _results(name: str, tasks: list[Task], settings: Settings, answers_file: IO[
 
 
 def _load(name: str, settings: Settings, dtype: torch.dtype) -> core.Pretrained:
+    options = LoadOptions.from_settings(settings)
     if settings.model and name != settings.ckpt:  # with several checkpoints, use --model only where it is needed
         with suppress(UserError):
-            return load_model(name, Settings(**vars(settings) | {"model": ""}), dtype=dtype)
-    return load_model(name, settings, dtype=dtype)
+            return load_model(name, replace(options, model=""), dtype=dtype)
+    return load_model(name, options, dtype=dtype)
 
 
 def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics]]) -> None:
     def cell(metrics: Metrics, key: str) -> str:
-        value, error = metrics.get(key, math.nan), metrics.get(f"{key}_stderr")
+        value = metrics.get(key, math.nan)
+        error = metrics.get(f"{key}_stderr")
         if math.isnan(value):
             return "none"
         if error is not None:
@@ -160,7 +167,7 @@ def _read_task(source: Source, options: TaskOptions, token_dtype: str, cache: Pa
     warn_of_other_files(source.path, files)
     files = scored_token_files(source, files)
     spans = [open_tokens(path, token_dtype) for path in files]
-    return token_task(source, spans, tokenizer_beside(files), options.limit)
+    return token_task(source, spans, tokenizer_for(files), options.limit)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ python -m tools.export --ckpt=out/lora/best.pt --out=my-adapter --adapter
 python -m tools.export --ckpt=out/best.pt --out=my-model --push_to_hub=user/my-model
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,20 +14,22 @@ import torch
 
 import core
 from core import Settings, UserError
-from interop.adapter import Adapter
-from interop.export import write_hf_folder
-from interop.gguf_file import write_gguf
-from interop.hub import locate, looks_like_hub_id
+from interop.export.gguf import write_gguf
+from interop.export.hf_folder import write_hf_folder
+from interop.export.model_card import card_facts, card_for, is_replaceable_card, usage_snippet
+from interop.export.peft import peft_adapter, write_peft_folder
+from interop.export.publish import check_push, push_export
+from interop.hf_loading import LoadOptions
+from interop.hf_model import HFModel
+from interop.hub import locate
 from interop.load import checkpoint_in, load_model
 from interop.lora_saves import base_of, saved_adapters
-from interop.model_card import card_facts, card_for, is_replaceable_card, usage_snippet
-from interop.older_formats import read_any_checkpoint
-from interop.peft_export import peft_adapter, write_peft_folder
 from interop.peft_import import PEFT_CONFIG
-from interop.publish import check_push, push_export
 from interop.stock import refuse_edited
 from interop.tokenizer_files import pad_stand_in
-from loaders.templates import named_templates
+from loaders.encode.templates import named_templates
+from runtime.checkpoint import ForeignFile, read_checkpoint
+from runtime.files import looks_like_hub_id
 
 _TORCH_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _Dtype = Literal["auto", "f32", "f16", "bf16", "q8_0", "float32", "float16", "bfloat16"]
@@ -47,7 +50,8 @@ def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     if not settings.out:
         raise UserError("give the folder, or the .gguf file, to write as --out.")
-    out, dtype = Path(settings.out), settings.dtype.replace("float", "f")
+    out = Path(settings.out)
+    dtype = settings.dtype.replace("float", "f")
     is_gguf = out.suffix.lower() == ".gguf"
     if dtype == "auto":
         dtype = "f16" if is_gguf else "f32" if settings.adapter else "bf16"
@@ -57,7 +61,7 @@ def main(**overrides: Any) -> None:
         raise UserError("--dtype=q8_0 is for GGUF: give an --out that ends in .gguf.")
     if settings.push_to_hub:
         check_push(settings.push_to_hub)
-    loaded = load_model(settings.ckpt, settings, moved_base=settings.base)
+    loaded = load_model(settings.ckpt, LoadOptions.from_settings(settings), moved_base=settings.base)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     refuse_edited(loaded, settings.ckpt)
     if is_gguf:
@@ -72,7 +76,8 @@ def main(**overrides: Any) -> None:
 
 
 def _export_folder(loaded: core.Pretrained, out: Path, dtype: torch.dtype, settings: Settings) -> None:
-    tokenizer, name = loaded.required_tokenizer(settings.ckpt), settings.push_to_hub or out.resolve().name
+    tokenizer = loaded.required_tokenizer(settings.ckpt)
+    name = settings.push_to_hub or out.resolve().name
     usage = usage_snippet(name, loaded, settings.import_module)
     card = card_for(out, name, card_facts(settings.ckpt, loaded), usage)
     write_hf_folder(loaded.model, tokenizer, out, dtype, card=card)
@@ -84,7 +89,10 @@ def _export_folder(loaded: core.Pretrained, out: Path, dtype: torch.dtype, setti
 
 def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, settings: Settings) -> None:
     path = checkpoint_in(Path(settings.ckpt))
-    saved = {} if loaded.is_hugging_face else read_any_checkpoint(path)
+    saved = {}
+    if not loaded.is_hugging_face:
+        with suppress(ForeignFile):  # Another trainer's checkpoint holds no adapter.
+            saved = read_checkpoint(path)
     if not saved_adapters(saved):
         remedy = "name a save of a run with --lora_rank (in format 1, its last.pt), or leave out --adapter"
         raise UserError(f"{settings.ckpt} holds no LoRA weights: {remedy}.")
@@ -93,7 +101,8 @@ def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, sett
         raise UserError(
             f"an adapter is checked against its base, and that of {settings.ckpt} is not here: give --base."
         )
-    base = load_model(base_name, settings, adapted=isinstance(loaded.model, Adapter))
+    options = LoadOptions.from_settings(settings)
+    base = load_model(base_name, options, through_transformers=isinstance(loaded.model, HFModel))
     remedy = "export that too, with --dtype=f32, and name it as --base"
     if (locate(base_name) / PEFT_CONFIG).is_file():
         raise UserError(f"the base {base_name} is an adapter itself, which peft would leave out: {remedy}.")
@@ -104,7 +113,8 @@ def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, sett
     config, weights = peft_adapter(saved, loaded, base.model, base_name)
     if "trainable_token_indices" in config:
         core.warn("the adapter also holds vocabulary rows: for a runtime that reads none, export the merged model.")
-    name, facts = settings.push_to_hub or out.resolve().name, card_facts(settings.ckpt, loaded)
+    name = settings.push_to_hub or out.resolve().name
+    facts = card_facts(settings.ckpt, loaded)
     facts.metadata["library_name"] = "peft"
     card = card_for(out, name, facts, usage_snippet(name, loaded, settings.import_module, is_adapter=True))
     write_peft_folder(config, {key: weight.to(dtype) for key, weight in weights.items()}, loaded, out, card)

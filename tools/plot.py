@@ -15,6 +15,8 @@ import numpy as np
 
 import core
 from core import UserError
+from runtime.console import needs
+from runtime.files import write_atomically
 
 out: str = "plot.png"  # the picture to write: .png, .svg or .pdf
 x: Literal["steps", "tokens", "minutes"] = "steps"  # the x axis: steps, tokens or minutes
@@ -46,7 +48,7 @@ def main(*runs: str | Path, **overrides: Any) -> None:
     if picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--out={picture} is no name for a picture: end it in .png, .svg or .pdf.")
     figure = _draw({str(run): _read_curves(Path(run), settings.x) for run in runs or ["out"]}, settings.x)
-    with core.write_atomically(picture) as file:
+    with write_atomically(picture) as file:
         figure.savefig(file, format=picture.suffix[1:].lower(), dpi=110)
     core.say(f"Wrote {picture}.")
 
@@ -91,7 +93,7 @@ def _thinned(curve: np.ndarray) -> np.ndarray:
 
 
 def _draw(runs: dict[str, _Curves], x_name: str) -> Any:
-    with core.needs("a plot", "install the matplotlib extra (pip install matplotlib)"):
+    with needs("a plot", "install the matplotlib extra (pip install matplotlib)"):
         from matplotlib.figure import Figure
         from matplotlib.ticker import EngFormatter
     by_source = [(run, name) for run, curves in runs.items() for name in curves if name.startswith("val_loss/")]

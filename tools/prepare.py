@@ -1,4 +1,4 @@
-"""Tokenizes raw text into tokenizer.json, train.bin and val.bin, which pretrain.py reads with only core.py beside it.
+"""Tokenizes raw text into tokenizer.json, train.bin and val.bin, which pretrain.py reads.
 
 python -m tools.prepare --data=books/ --out=data/books
 """
@@ -10,7 +10,11 @@ from typing import Any
 import core
 from core import Count, UserError
 from interop.tokenizer_files import load_tokenizer, standalone_definition
-from loaders.corpus import TextCorpus
+from loaders.read.spans import Span, read_pieces
+from runtime.files import write_atomically
+from runtime.resume import Resume
+from training.pretrain_data import text_corpus
+from training.tuning_data import data_defaults
 
 data: str = ""  # text: a file, folder, glob or Hub dataset
 val_data: str = ""  # validation text; by default files named so beside the data, or else a part held out of it
@@ -37,16 +41,18 @@ def main(**overrides: Any) -> None:
             raise UserError(f"{folder / name} exists: give another --out, or --overwrite to replace it.")
     wanted = load_tokenizer(settings.tokenizer) if settings.tokenizer else settings.vocab_size
     cache = folder / ".preparing"  # on the same disk, and kept if this is interrupted
-    corpus = TextCorpus(settings, wanted, cache)
+    date = "" if isinstance(wanted, int) else data_defaults(wanted, Resume()).template_date
+    corpus = text_corpus(settings, wanted, cache, date)
     parts, val = corpus.read()
-    train, tokenizer = [span for spans in parts for span in spans], corpus.tokenizer
+    train = [span for spans in parts for span in spans]
+    tokenizer = corpus.tokenizer
 
     (folder / "train.bin").unlink(missing_ok=True)  # it is written last, so it is never paired with stale files
-    with core.write_atomically(folder / "tokenizer.json") as file:
+    with write_atomically(folder / "tokenizer.json") as file:
         file.write(standalone_definition(tokenizer).encode())
     for name, spans in (("val.bin", val), ("train.bin", train)):
         _write_mask(folder / name.replace(".bin", "_mask.bin"), spans)
-        with core.write_atomically(folder / name) as file:
+        with write_atomically(folder / name) as file:
             for span in spans:
                 for start in range(0, len(span), 2**20):
                     file.write(span.cut(start, start + 2**20).ids().tobytes())
@@ -55,15 +61,15 @@ def main(**overrides: Any) -> None:
     shutil.rmtree(cache)
 
 
-def _write_mask(path: Path, spans: list[core.Span]) -> None:
+def _write_mask(path: Path, spans: list[Span]) -> None:
     """Only data that rules out some of its tokens has one."""
     path.unlink(missing_ok=True)
     if any(span.mask_path for span in spans):
-        with core.write_atomically(path) as file:
+        with write_atomically(path) as file:
             for span in spans:
                 for start in range(0, len(span), 2**20):
                     size = min(2**20, len(span) - start)
-                    file.write(core.read_pieces([(span, start, size, 0)], size)[1].tobytes())
+                    file.write(read_pieces([(span, start, size, 0)], size)[1].tobytes())
 
 
 if __name__ == "__main__":

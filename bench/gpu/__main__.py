@@ -18,6 +18,8 @@ import torch
 import core
 from bench.gpu import correctness, loss, speed
 from bench.gpu.stage import Stage
+from runtime.console import first_line
+from runtime.devices import device_name, pick_device
 
 stages: list[str] = []  # correctness, speed, large, tuning, decoding, prompts, switches, loss, baseline, precision
 out: str = "out/bench-gpu"  # the folder for report.md, each job's log, and the data and models that the jobs share
@@ -49,11 +51,11 @@ def main(**overrides: Any) -> None:
     chosen, folder = list(filter(None, settings.stages)) or list(_STAGES), Path(settings.out).resolve()
     if unknown := set(chosen) - set(_STAGES):
         raise core.UserError(f"there is no stage {min(unknown)!r}: choose from {' | '.join(_STAGES)}.")
-    device = core.pick_device(settings.device)
+    device = pick_device(settings.device)
     if device.type != "cuda" and not settings.quick:
         raise core.UserError("this needs a CUDA GPU: to rehearse it without one, give --quick.")
     folder /= "quick" if settings.quick else ""
-    machine = f"{max(1, torch.cuda.device_count())} x {core.device_name(device)}; {_versions()}"
+    machine = f"{max(1, torch.cuda.device_count())} x {device_name(device)}; {_versions()}"
     if settings.quick:
         machine = f"A rehearsal on {machine}"
     failures = []
@@ -63,7 +65,7 @@ def main(**overrides: Any) -> None:
             _STAGES[name](stage)
         except Exception as error:
             traceback.print_exc()
-            stage.fail("the stage itself", core.first_line(error))
+            stage.fail("the stage itself", first_line(error))
         stage.close()
         failures += stage.failures
         about = f"{machine}. The stage took {time.monotonic() - started:.0f} s."

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from json import loads
 from pathlib import Path
 from typing import Any
@@ -14,48 +15,52 @@ import pretrain
 from bench import decoding, generation
 from bench.gpu.meter import Meter
 from bench.harness import Figures, after_each_step, now
-from interop import packed_attention
+from bench.patching import patch_everywhere
+from loaders.token_files import open_tokens
+from loaders.windows import Windows
+from runtime.devices import peak_flops, pick_device, pick_dtype
+from runtime.optim import MuonAdamW
+from runtime.saving import _Writer
 
 Flags = Mapping[str, Any]
 
 
 def _unstack_muon() -> None:
-    stacked = core.MuonAdamW._muon
+    stacked = MuonAdamW._muon
 
-    def one_at_a_time(optimizer: core.MuonAdamW, weights: Flags, *rest: Any) -> None:
+    def one_at_a_time(optimizer: MuonAdamW, weights: Flags, *rest: Any) -> None:
         for name, weight in weights.items():
             stacked(optimizer, {name: weight}, *rest)
 
-    core.MuonAdamW._muon = one_at_a_time  # type: ignore[method-assign,assignment]
+    MuonAdamW._muon = one_at_a_time  # type: ignore[method-assign,assignment]
 
 
 def _wait_for_writes() -> None:
-    write = core._Writer.write
-    core._Writer.write = lambda *arguments, wait: write(*arguments, wait=True)  # type: ignore[method-assign]
+    write = _Writer.write
+    _Writer.write = lambda *arguments, wait: write(*arguments, wait=True)  # type: ignore[method-assign]
 
 
-def _replace(owner: object, name: str, stand_in: object) -> Callable[[], None]:
-    getattr(owner, name)  # a switch whose name has changed must fail, and not measure the same thing twice
-    return lambda: setattr(owner, name, stand_in)
+def _replace(name: str, stand_in: object) -> Callable[[], None]:
+    return partial(patch_everywhere, name, stand_in)
 
 
 SWITCH_OFF: dict[str, Callable[[], object]] = {
     "": lambda: None,
-    "rows read together": _replace(core, "read_rows", lambda rows, numbers: [rows[number] for number in numbers]),
+    "rows read together": _replace("read_rows", lambda rows, numbers: [rows[number] for number in numbers]),
     "Muon in stacks": _unstack_muon,
     "cuDNN attention": lambda: torch.backends.cuda.enable_cudnn_sdp(False),
-    "16 bits throughout": _replace(core, "_is_all_16_bit", lambda *_: False),
+    "16 bits throughout": _replace("is_all_16_bit", lambda *_: False),
     "background saves": _wait_for_writes,
-    "the variable-length kernel": _replace(packed_attention, "_has_varlen_kernel", lambda *_: False),
-    "the CUDA graph": _replace(core, "_as_cuda_graph", lambda step, *_: step),
-    "the ban on cuDNN": _replace(core, "without_cudnn", nullcontext),
+    "the variable-length kernel": _replace("_has_varlen_kernel", lambda *_: False),
+    "the CUDA graph": _replace("as_cuda_graph", lambda step, *_: step),
+    "the ban on cuDNN": _replace("without_cudnn", nullcontext),
 }
 
 
 def _with_speed(figures: Figures, step_tokens: int, flops_per_token: int, device: torch.device) -> Figures:
     if "step_s" not in figures:
         return figures
-    speed, peak = step_tokens / figures["step_s"], core.world_size() * core.peak_flops(device)
+    speed, peak = step_tokens / figures["step_s"], core.world_size() * peak_flops(device)
     mfu = {"mfu": speed * flops_per_token / peak} if peak else {}
     return figures | {"step_tokens": step_tokens, "tok_per_s": speed} | mfu
 
@@ -73,19 +78,19 @@ def recipe(name: str, flags: Flags, steps: int, without: str = "") -> Figures:
         importlib.import_module(name).main(out="out", **flags)
         raise core.UserError("the run ended before it was measured.")
     (run,) = runs
-    if flags.get("compile") and not run.parallel.is_compiled:
+    if flags.get("compile") and not run.estimate.config.compile:
         raise core.UserError("torch.compile failed.")
     flops = run.model.flops_per_token(run.settings.seq_len)
     return _with_speed(meter.figures, run.settings.global_tokens, flops, run.device)
 
 
-def _baseline(flags: Flags) -> tuple[Any, core.ModelConfig, list[core.Windows]]:
+def _baseline(flags: Flags) -> tuple[Any, core.ModelConfig, list[Windows]]:
     from bench.baseline import Baseline
 
     shape, machine = core.ModelConfig.of(flags), {name: flags[name] for name in ("device", "compile")}
-    spans = [pretrain.open_tokens(Path(flags["data"], name), "auto") for name in ("train.bin", "val.bin")]
+    spans = [open_tokens(Path(flags["data"], name), "auto") for name in ("train.bin", "val.bin")]
     baseline = Baseline(shape, core.read_settings(pretrain.__name__, machine), tricks=False)
-    return baseline, shape, [core.Windows([span], shape.seq_len, shape.vocab_size) for span in spans]
+    return baseline, shape, [Windows([span], shape.seq_len, shape.vocab_size) for span in spans]
 
 
 def transformers(flags: Flags, steps: int, liger: bool = False) -> Figures:
@@ -144,19 +149,19 @@ def whole_trl(flags: Flags, packing: bool) -> Figures:
 
 def decode(contestant: str, flags: Flags, without: str = "") -> Figures:
     SWITCH_OFF[without]()
-    core.warn = _refuse  # a graph or a compilation that failed must not be timed in its name
+    patch_everywhere("warn", _refuse)  # a graph or a compilation that failed must not be timed in its name
     settings = core.read_settings(decoding.__name__, flags)
-    device = core.pick_device(settings.device)
-    generate = decoding.CONTESTANTS[contestant](settings, device, core.pick_dtype("auto", device))
+    device = pick_device(settings.device)
+    generate = decoding.CONTESTANTS[contestant](settings, device, pick_dtype("auto", device))
     started, _, warmed, ids = now(), generate(), now(), generate()
     return {"tok_per_s": len(ids) / (now() - warmed), "first_s": warmed - started}
 
 
 def answer_many(flags: Flags, without: str = "") -> Figures:
     SWITCH_OFF[without]()
-    core.warn = _refuse
+    patch_everywhere("warn", _refuse)
     settings = core.read_settings(generation.__name__, flags)
-    dtype = core.pick_dtype("auto", core.pick_device(settings.device))
+    dtype = pick_dtype("auto", pick_device(settings.device))
     return {"tok_per_s": generation.measure(settings, dtype)["tok_per_s"]}
 
 

@@ -11,7 +11,7 @@ import torch
 import core
 from bench.gpu.stage import Stage
 from bench.harness import preset_shape, python_sources, token_files, write_jsonl
-from interop.export import write_hf_folder
+from interop.export.hf_folder import write_hf_folder
 
 _TINY = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_kv_head": 1, "d_ff": 64, "seq_len": 32, "vocab_size": 320}
 _GPT2 = {"n_kv_head": 12, "vocab_size": 50304, "tie_embeddings": True}

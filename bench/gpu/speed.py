@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import core
 from bench.gpu import contestants, materials
 from bench.gpu.stage import Job, Stage
 from bench.harness import Figures
+from runtime.plan import power_of_two_below
 
 _STYLES = {
     "step_tokens": ("Tokens a step", ",d"), "tok_per_s": ("tok/s", ",.0f"), "mfu": ("MFU", ".1%"),
@@ -23,7 +23,7 @@ def _flags(stage: Stage, size: str, **changes: Any) -> dict[str, Any]:
     else:
         flags |= {"global_tokens": 64 if stage.quick else 2**19, "max_steps": 10**4}
     if size == "gpt2":  # four such must fit side by side
-        flags["batch_size"] = 2 if stage.quick else core.power_of_two_below(stage.gib / 2)
+        flags["batch_size"] = 2 if stage.quick else power_of_two_below(stage.gib / 2)
     return flags | {"compile": True, "eval_every": 0, "save_every": 0, "sample_every": 0} | changes
 
 

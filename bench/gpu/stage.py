@@ -20,6 +20,8 @@ import torch
 
 import core
 from bench.harness import Figures
+from bench.patching import patch_everywhere
+from runtime.devices import bytes_available
 
 _STAGE_S = 460.0
 
@@ -37,7 +39,7 @@ class Stage:
         self.quick: bool = settings.quick
         self.gsm8k: str = settings.gsm8k
         self.n_devices = torch.cuda.device_count() if device.type == "cuda" else 1
-        self.gib = core.bytes_available(device) / 2**30
+        self.gib = bytes_available(device) / 2**30
         self.paragraphs: list[str] = []
         self.failures: list[str] = []
         self._deadline = time.monotonic() + _STAGE_S
@@ -148,7 +150,7 @@ def _work(job: Job, folder: Path, environment: Mapping[str, str], quick: bool) -
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     if job.ranks:
-        core._is_distributed = lambda: True  # so that even one GPU runs NCCL, DDP and FSDP
+        patch_everywhere("is_distributed", lambda: True)  # so that even one GPU runs NCCL, DDP and FSDP
     if quick:
         torch.set_num_threads(1)
         torch.compile = lambda function, **_: function  # type: ignore[assignment]

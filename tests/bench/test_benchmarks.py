@@ -25,6 +25,8 @@ from bench import (
 )
 from bench.baseline import Baseline, Tuning
 from bench.harness import timed_python
+from runtime.optim import MuonAdamW
+from runtime.saving import Checkpointer
 from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run_settings
 from tests.processes import forked
 from tools import prepare
@@ -112,7 +114,7 @@ def test_many_prompts_give_the_tokens_of_transformers_and_of_each_alone(tmp_path
 
 
 def test_the_breakdown_counts_no_time_twice(corpus, capsys, monkeypatch):
-    for owner in (core.Run, core.Engine, core.MuonAdamW, core.Checkpointer):  # the benchmark wraps their methods
+    for owner in (core.Run, core.GradientStep, MuonAdamW, Checkpointer):  # the benchmark wraps their methods
         for name, method in vars(owner).copy().items():
             if inspect.isfunction(method):
                 monkeypatch.setattr(owner, name, method)

@@ -12,6 +12,7 @@ import core
 import cpt
 from interop import stock
 from interop.llama_family import to_hf_config
+from runtime.fingerprint import code_fingerprint
 from tests.helpers import CPU, ROOT, hf_folder, lively_model, open_model, train
 from tools import evaluate, export
 
@@ -31,7 +32,7 @@ def test_the_stock_fingerprint_is_what_transformers_computes(qk_norm):
             self.forward = lambda ids: (whole(ids).logits, None)
 
     model = lively_model(qk_norm=qk_norm, tie_embeddings=True, rope_theta=500)
-    assert core._tiny_twins_logits(Theirs, model.describe()) == pytest.approx(model.fingerprint(), abs=1e-4)
+    assert code_fingerprint(Theirs, model.describe()) == pytest.approx(model.fingerprint(), abs=1e-4)
     assert model.fingerprint() == pytest.approx(stock._STOCK_FINGERPRINTS[qk_norm], abs=1e-3)
 
 
@@ -48,7 +49,7 @@ def test_the_stock_fingerprint_is_what_transformers_computes(qk_norm):
 def test_an_edit_without_weights_changes_the_fingerprint(old, new):
     source = (ROOT / "core.py").read_text("utf-8")
     assert source.count(old) == 1
-    edited = {"__name__": "core", "_tiny_twins_logits": core._tiny_twins_logits}
+    edited = {"__name__": "core", "code_fingerprint": code_fingerprint}
     exec(source.replace(old, new).partition("# Optimizer ==")[0], edited)
     fingerprint = edited["get_model"](lively_model().describe()).fingerprint()
     assert fingerprint

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import core
+from bench.patching import patch_everywhere
 from tests.helpers import BYTES, lively_model, sampled
 
 
@@ -39,5 +40,5 @@ def test_sampling_falls_back_if_compiling_fails(base, capsys, monkeypatch):
 def test_sampling_falls_back_if_a_graph_cannot_be_captured(base, capsys, monkeypatch):
     flags = {"ckpt": base, "prompt": "the cat", "temperature": 0, "max_new_tokens": 12}
     expected = sampled(capsys, **flags)
-    monkeypatch.setattr(core, "_as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")))
+    patch_everywhere("as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")), monkeypatch.setattr)
     assert (sampled(capsys, **flags), failing.call_count) == (expected, 1)

@@ -7,6 +7,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import core
+from runtime.parallel import ParallelModel
+from runtime.plan import TrainState, plan_batches
+from runtime.trainable import cross_entropy
 from tests import gradient_probe
 from tests.helpers import (
     ListedRows,
@@ -52,9 +55,9 @@ def test_float16_gradients_are_unscaled_before_clipping():
 def test_the_loss_scale_keeps_small_float16_gradients_from_vanishing():
     model, batch = lively_model(vocab_size=2000), core.Batch.of(rows_with_targets([16], seq_len=16))
     model.norm.weight.data *= 3  # sharp predictions: most probabilities are below what float16 holds
-    config, state, n_zeros = train_config(dtype="float16", seq_len=16, global_tokens=16), core.TrainState(), []
-    plan = core.plan_batches(config, 1, 1, 1, state)
-    engine = core.Engine(core.ParallelModel(model, core.cross_entropy, config), plan, state)
+    config, state, n_zeros = train_config(dtype="float16", seq_len=16, global_tokens=16), TrainState(), []
+    plan = plan_batches(config, 1, 1, 1, state)
+    engine = core.GradientStep(ParallelModel(model, cross_entropy, config), plan, state)
     for scale in (1.0, 256.0):
         model.zero_grad()
         state.loss_scale = scale * plan.global_tokens
@@ -75,7 +78,7 @@ def test_a_step_with_no_targets_changes_nothing_and_empty_validation_is_an_error
 
 def test_the_gradient_step_halves_the_loss_scale_on_overflow_and_doubles_it_later():
     parts = Parts(dtype="float16")
-    engine, state = core.Engine(parts.parallel, parts.schedule.plan, parts.state), parts.state
+    engine, state = core.GradientStep(parts.parallel, parts.schedule.plan, parts.state), parts.state
     state.loss_scale = 64
     engine.update_state({"skipped": True, "loss": 1.0, "count": 9})
     assert (state.loss_scale, state.bad_steps) == (32, 0)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import core
-from interop.adapter import CappedCrossEntropy
+from interop.hf_model import CappedCrossEntropy
 from tests.helpers import lively_model, rows_with_targets
 
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 import core
 from interop.logits import log_probs, map_logits
+from runtime.estimate import Estimate
+from runtime.trainable import cross_entropy
 from tests import objective_probe
 from tests.helpers import (
     BYTES,
@@ -44,7 +46,7 @@ def test_the_gradient_is_the_mean_over_all_pairs(flags):
 
 def small_device():
     """A plant: one pair fits, so that rank 1 has two micro-batches and rank 0 three."""
-    core.Estimate.rows_that_fit = lambda *_: 3
+    Estimate.rows_that_fit = lambda *_: 3
     with_compiler("sound")()
 
 
@@ -150,10 +152,10 @@ def test_a_mistake_is_explained(objective, flags, message):
 
 
 def with_metrics(metrics_of):
-    return lambda model, batch: core.cross_entropy(model, batch)._replace(metrics=metrics_of(batch))
+    return lambda model, batch: cross_entropy(model, batch)._replace(metrics=metrics_of(batch))
 
 
-def loop(objective=core.cross_entropy, rows_per_group=1, steps=True, **flags):
+def loop(objective=cross_entropy, rows_per_group=1, steps=True, **flags):
     settings = run_settings(seq_len=128, global_tokens=256, **flags)
     settings.rows_per_group = rows_per_group
     with core.Run(lively_model(), None, rows_with_targets([9, 9, 9, 5]), settings, objective=objective) as run:

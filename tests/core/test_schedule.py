@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import core
+from runtime.saving import Checkpointer
 from tests.helpers import TINY, column, load, train
 from tests.processes import Job, skewed_clocks
 
@@ -48,9 +49,9 @@ def clock(monkeypatch):
     """A clock on which a pass takes 1 s, an evaluation 5 s and a write 2 s."""
     now = [0.0]
     for owner, name, seconds in (
-        (core.Engine, "forward_backward", 1),
+        (core.GradientStep, "forward_backward", 1),
         (core.Run, "evaluate", 5),
-        (core.Checkpointer, "save", 2),
+        (Checkpointer, "save", 2),
     ):
 
         def slow(*args, plain=getattr(owner, name), seconds=seconds, **kwargs):  # noqa: B008
@@ -80,13 +81,13 @@ def test_under_a_time_limit_all_ranks_follow_the_first_ones_clock(tokens):
 
 
 def test_one_stalled_step_does_not_end_a_timed_run(tokens, clock, monkeypatch):
-    plain = core.Engine.forward_backward
+    plain = core.GradientStep.forward_backward
 
     def stalling(*arguments, **options):
         clock[0] += 40 * (30 < clock[0] < 31.5)
         return plain(*arguments, **options)
 
-    monkeypatch.setattr(core.Engine, "forward_backward", stalling)
+    monkeypatch.setattr(core.GradientStep, "forward_backward", stalling)
     assert 50 < len(train(tokens, time_limit_min=2)) < 60
 
 

@@ -10,7 +10,7 @@ import torch
 
 import core
 from evals.choices import read_questions
-from loaders.readers import Record
+from loaders.read.readers import Record
 from tests.helpers import evaluated, open_model, prose, read_jsonl, sampled, write_jsonl
 
 

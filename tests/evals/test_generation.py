@@ -15,8 +15,8 @@ import core
 from evals import generation
 from evals.exact_match import is_exact_match
 from evals.options import TaskOptions
-from inference.engine import Completion
-from loaders.formats import with_format
+from inference.scheduler import Completion
+from loaders.encode.formats import with_format
 from tests.helpers import evaluated, hf_folder, open_model, read_jsonl, write_jsonl
 from tools import evaluate
 

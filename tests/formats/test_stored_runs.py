@@ -15,6 +15,7 @@ import torch
 import core
 import pretrain
 import sft
+from bench.patching import patch_everywhere
 from tests.helpers import (
     CPU,
     ROOT,
@@ -163,7 +164,7 @@ def test_a_primed_run_resumes_with_the_optimizer_that_it_was_stored_with():
 
 def test_a_run_in_format_2_keeps_the_step_and_optimizer_that_the_scaling_rule_gave_it(monkeypatch):
     # A later release may have another rule.
-    monkeypatch.setattr(pretrain, "_between", lambda *given: 0.5)
+    patch_everywhere("_between", lambda *given: 0.5, monkeypatch.setattr)
     flags = FLAGS | {"global_tokens": None, "eval_every": 10}
     pretrain.main(data=CHECKPOINTS / "format_1", resume_from=CHECKPOINTS / "format_2", **flags)
     uninterrupted = [2.288722, 2.267398, 2.31719, 2.234738, 2.342274]

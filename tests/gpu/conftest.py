@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import core
+from bench.patching import patch_everywhere
 from tests import emulated_cuda
 from tests.helpers import prose, write_jsonl
 
@@ -56,8 +57,8 @@ def fallbacks(monkeypatch, card):
     def noting(tell):
         return lambda text: (said.extend([text] if _FALLBACK.search(text) else []), tell(text))
 
-    monkeypatch.setattr(core, "warn", noting(core.warn))
-    monkeypatch.setattr(core, "say", noting(core.say))
+    patch_everywhere("warn", noting(core.warn), monkeypatch.setattr)
+    patch_everywhere("say", noting(core.say), monkeypatch.setattr)
     yield said
     assert not said
     assert not torch._dynamo.utils.counters["graph_break"]

@@ -33,7 +33,7 @@ def test_a_tensor_on_the_wrong_device(plant, base, capsys, fallbacks):
 
 
 def test_a_read_before_the_copy_has_arrived(plant, text, fallbacks):
-    plant(core, "_read_later", "arrival.synchronize()", "pass")
+    plant(core, "read_later", "arrival.synchronize()", "pass")
     with pytest.raises((AssertionError, core.UserError, ValueError)):  # It reads whatever the memory held.
         test_recipes.test_pretraining_resumes_and_follows_the_cpu(text, {})
     fallbacks.clear()

@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 
 import core
 import grpo
-from evals import rollouts
+from bench.patching import patch_everywhere
 from inference.backbone import Backbone
 from inference.decoders import BatchDecoder
-from inference.engine import Decoding, Workspace, complete
+from inference.engine import Workspace, complete
 from inference.sampling import choose_tokens
+from inference.scheduler import Decoding
 from interop.logits import target_log_probs
-from interop.packed_attention import for_tuning
+from runtime.devices import pick_dtype
+from runtime.kernels import without_cudnn
 from tests.gpu.test_recipes import GPU, RECIPES
 from tests.helpers import (
     BYTES,
@@ -32,12 +34,14 @@ from tests.helpers import (
     train,
 )
 from tests.processes import forked
+from training import rollouts
+from training.base_model import for_tuning
 
 CUDA = torch.device("cuda", 0)
 
 
 def autocast():
-    return torch.autocast("cuda", core.pick_dtype("auto", CUDA))
+    return torch.autocast("cuda", pick_dtype("auto", CUDA))
 
 
 def kernels_of(card, work):
@@ -64,7 +68,7 @@ def test_the_loss_in_few_passes_is_the_cross_entropy(seed, spread, dtype):
 
 @pytest.mark.parametrize("loss", [core.LanguageModel.loss, lambda *given: -target_log_probs(*given).sum()])
 def test_an_odd_vocabulary_is_padded_for_the_matmuls_alone(card, loss, monkeypatch):
-    monkeypatch.setattr(core, "loss_chunk_size", lambda _head: 24)
+    patch_everywhere("loss_chunk_size", lambda *_: 24, monkeypatch.setattr)
     model, batch = lively_model(vocab_size=67), core.Batch.of(rows_with_targets([32, 24], 32))
     expected = model(batch.inputs, batch.targets)[1] * 56
     (expected_grad,) = torch.autograd.grad(expected, model.head)
@@ -82,7 +86,7 @@ def test_an_odd_vocabulary_is_padded_for_the_matmuls_alone(card, loss, monkeypat
 
 def test_a_norm_keeps_no_float32_copy_of_16_bit_inputs():
     norm, kept = lively_model().norm.cuda(), []
-    x = torch.ones(64, 32, device="cuda", dtype=core.pick_dtype("auto", CUDA), requires_grad=True)
+    x = torch.ones(64, 32, device="cuda", dtype=pick_dtype("auto", CUDA), requires_grad=True)
     with autocast(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         norm(x)
     assert {tensor.dtype for tensor in kept if tensor.shape == x.shape} == {x.dtype}
@@ -94,7 +98,7 @@ def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask():
     rows = [row._replace(positions=np.arange(128) % 50) for row in rows_with_targets([128, 90])]
     gradients = []
     for model in (dense, varlen):
-        with torch.autocast("cuda", torch.float16), core.without_cudnn():
+        with torch.autocast("cuda", torch.float16), without_cudnn():
             loss = model.loss(model.to_device(core.Batch.of(rows), torch.device("cuda")))
         gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))]))
     assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()
@@ -165,7 +169,7 @@ def test_a_step_for_many_prompts_is_one_replay_of_a_few_graphs(card):
 def test_a_kept_workspace_samples_the_present_weights_and_casts_none_in_a_replay(card, kind):
     model = lively_model(vocab_size=259, tie_embeddings=kind == "tied", qkv_bias=True)
     if kind == "lora":
-        core.add_lora(model, 4, 4.0, core.pick_dtype("auto", CUDA))
+        core.add_lora(model, 4, 4.0, pick_dtype("auto", CUDA))
     if kind == "gpt2":
         pytest.importorskip("transformers")
         hf_folder("hf", "gpt2", vocab_size=301)
@@ -220,7 +224,7 @@ def test_drawing_from_a_large_vocabulary_takes_few_passes_over_the_logits(card):
 @torch.no_grad()
 def test_a_compiled_decoding_step_moves_no_more_bytes_than_an_eager_one(card):
     pytest.importorskip("triton")
-    with card.dry(), core.without_cudnn():
+    with card.dry(), without_cudnn():
         model = lively_model(n_layer=1, n_embd=256, seq_len=1024).cast(torch.bfloat16).cuda()
         decoder = BatchDecoder(Backbone(model), 128, 1024)
         ids = torch.zeros(128, 1026, dtype=torch.long, device="cuda")

@@ -11,11 +11,14 @@ import torch
 import core
 import cpt
 import pretrain
-from interop import packed_attention
+from runtime.estimate import Estimate
+from runtime.kernels import FAST_PATH
+from runtime.preflight import Preflight
 from tests import emulated_cuda
 from tests.gpu.test_recipes import GPU, RECIPES, SAME_PRESET, assert_follows_the_cpu
 from tests.helpers import TINY, column, hf_folder, load, read_log, train
 from tests.processes import Job
+from training import packed_attention
 
 # A row's activations take more memory than the weights with their state.
 DEEP = GPU | {"n_layer": 4, "n_embd": 32, "n_head": 1, "seq_len": 128, "global_tokens": 1024, "max_steps": 2}
@@ -35,7 +38,7 @@ def settings_of(out="out"):
 def test_a_card_that_is_partly_taken_gets_smaller_micro_batches(text, card, fallbacks, monkeypatch, is_estimate_right):
     expected = train(text, out="roomy", **DEEP)
     if not is_estimate_right:
-        monkeypatch.setattr(core.Estimate, "peak_at", lambda *_, **__: 0)
+        monkeypatch.setattr(Estimate, "peak_at", lambda *_, **__: 0)
     leave_free(card, 0.55 * card.memory.peak / 2**20)
     log = train(text, **DEEP)
     assert settings_of("roomy")["batch_size"] == 8 > settings_of()["batch_size"]
@@ -103,7 +106,7 @@ def test_all_ranks_take_the_micro_batch_that_the_fullest_card_allows(text, shard
 
 def assert_took_the_plain_path(fallbacks, cause):
     assert re.search(f"fast path failed its check.*{cause}", fallbacks.pop())
-    assert core.FAST_PATH.is_on  # for the next run in this process
+    assert FAST_PATH.is_on  # for the next run in this process
 
 
 def leaks(attend, cu_seqlens, q, k, v):
@@ -207,7 +210,7 @@ def test_the_trial_changes_no_weight(tokens):
 def test_the_plan_for_a_card_elsewhere_is_that_of_the_run_on_it(text, card, capsys, monkeypatch):
     flags = {"data": text, "size": "100m", "vocab_size": 300, "tokens": 1e8, "compile": False}
     monkeypatch.setattr(core.Run, "__iter__", lambda _: iter(()))
-    monkeypatch.setattr(core.Preflight, "_check_fast_path", lambda *_: "")
+    monkeypatch.setattr(Preflight, "_check_fast_path", lambda *_: "")
     plans = []
     for where in ({"plan_for": card.spec.name.split()[1]}, {"device": "cuda"}):
         with card.dry():

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -186,4 +187,4 @@ def test_two_ranks_resume_and_follow_the_cpu(text, card, shard):
 
 
 def rank_on_its_own_card():
-    core.os.environ["LOCAL_RANK"] = str(core.rank())
+    os.environ["LOCAL_RANK"] = str(core.rank())

@@ -3,8 +3,10 @@
 from unittest.mock import Mock
 
 import core
+from bench.patching import patch_everywhere
 from inference import slots
-from inference.engine import Decoding, complete
+from inference.engine import complete
+from inference.scheduler import Decoding
 from tests.helpers import BYTES, lively_model
 
 
@@ -20,8 +22,8 @@ def test_many_prompts_fall_back_if_a_graph_cannot_be_captured(monkeypatch):
     model = lively_model(vocab_size=259, seq_len=512, n_layer=1)
     expected = many_samples(model)
     monkeypatch.setattr(slots, "_has_graphs", lambda _: True)
-    monkeypatch.setattr(core, "GraphPool", Mock())
-    monkeypatch.setattr(core, "_as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")))
+    patch_everywhere("GraphPool", Mock(), monkeypatch.setattr)
+    patch_everywhere("as_cuda_graph", failing := Mock(side_effect=RuntimeError("not permitted")), monkeypatch.setattr)
     assert (many_samples(model), failing.call_count) == (expected, 1)
 
 

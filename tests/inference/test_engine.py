@@ -11,9 +11,10 @@ import core
 from inference import engine
 from inference.backbone import Backbone
 from inference.decoders import BatchDecoder, batched_backbone
-from inference.engine import Decoding, complete
+from inference.engine import complete
 from inference.prefix_trees import pack_trees
 from inference.sampling import choose_tokens, noise_keys
+from inference.scheduler import Decoding
 from inference.stops import stop_strings
 from tests.helpers import BYTES, SCRIPTS, enliven, hf_folder, lively_model, open_model
 

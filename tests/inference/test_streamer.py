@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import core
 from inference import slots
 from inference.backbone import Backbone
-from inference.engine import Decoding, Streamer, complete
+from inference.engine import Streamer, complete
+from inference.scheduler import Decoding
 from tests.helpers import BYTES, hf_folder, lively_model, open_model
 
 GREEDY = core.Sampler(temperature=0)

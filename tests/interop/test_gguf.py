@@ -21,10 +21,10 @@ from tokenizers import pre_tokenizers
 
 import core
 import sft
-from interop.gguf_file import write_gguf
+from interop.export.gguf import write_gguf
 from interop.tokenizer_files import load_tokenizer
-from loaders.bpe import SPLIT_RULE, train_bpe
-from loaders.templates import compile_template
+from loaders.encode.bpe import SPLIT_RULE, train_bpe
+from loaders.encode.templates import compile_template
 from tests.helpers import CPU, edit_json, hf_folder, lively_model, prose, run, sampled, write_jsonl
 from tests.interop.helpers import LLAMA3, OLDER, SAMPLES
 from tests.processes import free_port

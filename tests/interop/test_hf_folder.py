@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import core
-from interop.export import write_hf_folder
+from interop.export.hf_folder import write_hf_folder
 from interop.tokenizer_files import load_tokenizer
-from loaders.bpe import train_bpe
+from loaders.encode.bpe import train_bpe
 from tests.helpers import (
     BYTES,
     SCRIPTS,

@@ -57,7 +57,7 @@ def test_a_packed_step_has_the_gradient_of_the_models_own_forward_on_each_docume
     settings = run_settings(seq_len=20, global_tokens=20, grad_clip=0, activation_checkpointing=True)
     got = {}
     with core.Run(model, None, rows, settings) as training:
-        training.optimizer.step = lambda *_, **__: got.update(gradients(model.network))
+        training._optimizer.step = lambda *_, **__: got.update(gradients(model.network))
         for _ in training:
             training.train_step()
     torch.testing.assert_close(got, gradients(reference), atol=1e-5, rtol=1e-4)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import core
 import pretrain
-from interop.adapter import Adapter
+from interop.hf_model import HFModel
 from interop.tokenizer_files import load_tokenizer
 from tests.helpers import (
     Payload,
@@ -50,7 +50,7 @@ from tests.interop.helpers import LLAMA3
 def test_each_family_matches_transformers_and_no_feature_is_ignored(family, options, native):
     reference, ids = hf_folder("hf", family, **options), some_ids(2, 40)
     model = open_model("hf").model
-    assert isinstance(model, core.Transformer if native else Adapter)
+    assert isinstance(model, core.Transformer if native else HFModel)
     assert_same_logits(model(ids)[0], reference(ids).logits)
 
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import core
 import cpt
 import pretrain
+from runtime.checkpoint import FORMAT_KEY
 from tests.helpers import CPU, assert_same_logits, hf_folder, load, open_model, some_ids
 from tools import export
 
@@ -39,6 +40,6 @@ def test_a_stretched_base_trains_on_longer_rows_and_exports_as_it_computes(recip
     assert config["rope_scaling"] | {"rope_theta": config["rope_theta"]} == YARN
     theirs = AutoModelForCausalLM.from_pretrained("folder")(ids).logits
     torch.testing.assert_close(theirs, open_model("out").model(ids)[0], atol=1e-3, rtol=0)  # angles round otherwise
-    assert load("out/best.pt")[core.FORMAT_KEY] == 3  # the release would ignore `yarn`
+    assert load("out/best.pt")[FORMAT_KEY] == 3  # the release would ignore `yarn`
     with pytest.raises(core.UserError, match=r"differs in .*yarn"):
         recipe.main(rope_theta=300, **flags)

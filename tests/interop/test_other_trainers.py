@@ -9,7 +9,7 @@ import torch
 
 import core
 import pretrain
-from interop.older_formats import read_any_checkpoint
+from interop.other_trainers import read_any_checkpoint
 from tests.helpers import CPU, edit_json, load, open_model, sampled, train
 from tests.interop.helpers import OLDER, SAMPLES, assert_reference_logits
 

@@ -29,7 +29,7 @@ def test_a_recurrent_models_step_is_that_of_each_document_alone(family, capsys):
     got, shapes = {}, []
     model.network.get_input_embeddings().register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))
     with core.Run(model, None, rows, settings) as training:
-        training.optimizer.step = lambda *_, **__: got.update({n: w.grad for n, w in model.network.named_parameters()})
+        training._optimizer.step = lambda *_, **__: got.update({n: w.grad for n, w in model.network.named_parameters()})
         for _ in training:
             training.train_step()
     torch.testing.assert_close(got, {n: w.grad for n, w in reference.named_parameters()}, atol=1e-5, rtol=1e-4)

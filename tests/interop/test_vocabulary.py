@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import sft
-from interop import adapted_export
-from interop.vocabulary import grow_vocabulary, vocabulary_weights, welcome_tokens
-from loaders.formats import with_format
+from interop.export import hf_architecture
+from interop.vocabulary import resize_embeddings, resize_embeddings_for_chatml, vocabulary_weights
+from loaders.encode.formats import with_format
 from tests.helpers import CPU, assert_same_logits, hf_folder, load, open_model, sampled, some_ids, write_jsonl
 from tests.interop.helpers import CONFIGS, SHORT, chats, make_base, read
 from tests.loaders.helpers import pairs
@@ -26,7 +26,7 @@ def test_new_tokens_get_sensible_rows_and_survive_saving(family, capsys):
     model, old, *_ = open_model("hf")
     ids = torch.tensor([[5, 6, 7]])
     before = model(ids)[0]
-    welcome_tokens(model, old, with_format(old, "chat"))
+    resize_embeddings_for_chatml(model, old, with_format(old, "chat"))
     expected = torch.cat([before, before.mean(-1, keepdim=True), before[..., :1]], -1)
     torch.testing.assert_close(model(ids)[0], expected, atol=1e-4, rtol=0)
 
@@ -68,7 +68,7 @@ def load_as_named(folder):
 def test_a_base_that_gained_chatml_tokens_exports_as_the_class_that_it_names(
     family, has_processor, exported_as, capsys
 ):
-    adapted_export._warn_once.cache_clear()
+    hf_architecture._warn_once.cache_clear()
     base, ids = make_base(family, has_processor), some_ids(1, 12)
     sft.main(data=chats(), format="chat", lr=1e-12, **SHORT)  # so the base's logits stay
     shutil.rmtree("hf")
@@ -88,7 +88,7 @@ def test_a_base_that_gained_chatml_tokens_exports_as_the_class_that_it_names(
 def test_only_tables_of_tokens_grow():
     make_base("gemma4")  # its table of positions is as long as the vocabulary
     model = open_model("hf").model
-    grow_vocabulary(model, 302)
+    resize_embeddings(model, 302)
     lengths = {name.split(".")[-2]: len(weight) for name, weight in vocabulary_weights(model).items()}
     assert lengths == {"embed_tokens": 302, "embed_tokens_per_layer": 302}
 

@@ -8,14 +8,16 @@ import numpy as np
 
 import core
 import cpt
-from loaders.bpe import train_bpe
-from loaders.corpus import TextCorpus
-from loaders.examples import Reading
-from loaders.formats import with_format
-from loaders.mixing import Mix
-from loaders.source import Source
+from loaders.encode.bpe import train_bpe
+from loaders.encode.examples import Reading
+from loaders.encode.formats import with_format
+from loaders.read.source import Source
+from loaders.read.spans import read_pieces
 from loaders.tokenizing import CachedSource, sample_examples
+from runtime.resume import Resume
 from tests.helpers import BYTES, SCRIPTS, TINY, prepared, prose
+from training.pretrain_data import text_corpus
+from training.tuning_data import data_defaults, read_mix
 
 TEXTS = ['def f():\n    return "a, b"', "007", "NA", SCRIPTS.replace("\r", "")]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -48,11 +50,15 @@ def examples(source, **reading):
     return list(sample_examples(source, Reading(**reading), Path("cache")))
 
 
+def packed_mix(settings, sources, tokenizer, reading):
+    mix = read_mix(settings, sources, tokenizer, reading, data_defaults(tokenizer, Resume()))
+    mix.pack(settings.seq_len)
+    return mix
+
+
 def mix_of(*chosen, **flags):
     settings = core.read_settings(cpt.__name__, {"seq_len": 32, "mix_by": "tokens", "cache_dir": "cache"} | flags)
-    mix = Mix(chosen, BYTES, Reading(), settings)
-    mix.pack()
-    return mix
+    return packed_mix(settings, chosen, BYTES, Reading())
 
 
 def pieces_of(row):
@@ -88,7 +94,7 @@ def cached(path, tokenizer=CHATML, **reading):
 
 def marked(span):
     """Targets between brackets, and ChatML in short: `user:Q|`."""
-    ids, is_target = core.read_pieces([(span, 0, len(span), 0)], len(span))
+    ids, is_target = read_pieces([(span, 0, len(span), 0)], len(span))
     text = ""
     for is_marked, run in groupby(zip(ids.tolist(), is_target, strict=True), key=lambda pair: pair[1]):
         piece = BYTES.backend.decode([number for number, _ in run], skip_special_tokens=False)
@@ -104,7 +110,7 @@ def rows_in(path, *arguments, **reading):
 
 
 def spans_of(data, tokenizer=TOKENIZER):
-    parts, val = TextCorpus(core.read_settings("pretrain", {"data": data}), tokenizer, Path("cache")).read()
+    parts, val = text_corpus(core.read_settings("pretrain", {"data": data}), tokenizer, Path("cache"), "").read()
     return parts[0], val
 
 

@@ -5,8 +5,8 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders import bpe
-from loaders.bpe import train_bpe
+from loaders.encode import bpe
+from loaders.encode.bpe import train_bpe
 from tests.helpers import SCRIPTS, prose
 from tests.loaders.helpers import TOKENIZER
 

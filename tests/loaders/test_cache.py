@@ -5,8 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from loaders.examples import Reading
-from loaders.sources import Source
+from loaders.encode.examples import Reading
+from loaders.read.source import Source
 from loaders.tokenizing import CachedSource
 from tests.helpers import BYTES, ROOT, small_tokenizer, write_jsonl
 from tests.loaders.helpers import ROWS, TOKENIZER, spans_of

@@ -16,17 +16,16 @@ from hypothesis import strategies as st
 import core
 import sft
 from interop.tokenizer_files import load_tokenizer
-from loaders import templates
-from loaders.bpe import train_bpe
-from loaders.chat import ChatFormat
-from loaders.examples import Reading
-from loaders.formats import with_format
-from loaders.mixing import Mix
-from loaders.shapes import Cells, Conversation, recognise
-from loaders.sources import Source
-from loaders.templates import CHATML
+from loaders.encode import templates
+from loaders.encode.bpe import train_bpe
+from loaders.encode.chat import ChatFormat
+from loaders.encode.examples import Reading
+from loaders.encode.formats import with_format
+from loaders.encode.templates import CHATML
+from loaders.read.schema import Cells, Conversation, recognise
+from loaders.read.source import Source
 from tests.helpers import BYTES, ROOT, hf_folder, lively_model, prose, write_jsonl
-from tests.loaders.helpers import pairs, sharegpt, turns
+from tests.loaders.helpers import packed_mix, pairs, sharegpt, turns
 
 TEMPLATES = {
     "chatml": CHATML,
@@ -214,8 +213,7 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_its_examples_one_by_one():
     write_jsonl("a.jsonl", pairs(12))
     write_jsonl("v.jsonl", [{"prompt": "a", "response": "b"}])
     settings = core.read_settings("sft", {"seq_len": 64, "val_data": "v.jsonl"})
-    mix = Mix([Source("a.jsonl", "a")], PLAIN.tokenizer, Reading(train_on_prompt=False), settings)
-    mix.pack()
+    mix = packed_mix(settings, [Source("a.jsonl", "a")], PLAIN.tokenizer, Reading(train_on_prompt=False))
     assert len(mix) < 6
     model, alone = lively_model(vocab_size=TOKENIZER.size), 0
     for row in pairs(12):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import core
 from interop.tokenizer_files import load_tokenizer
-from loaders import encoders
-from loaders.encoders import WordCache, encode_in_pieces
+from loaders.encode import encoders
+from loaders.encode.encoders import WordCache, encode_in_pieces
 from tests.helpers import ROOT, SCRIPTS, prose
 from tests.loaders.helpers import CHINESE, OURS
 

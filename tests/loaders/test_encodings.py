@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import core
-from loaders.examples import Reading
-from loaders.source import Source
+from loaders.encode.examples import Reading
+from loaders.read.source import Source
 from loaders.tokenizing import CachedSource
 from tests.helpers import BYTES, sampled
 

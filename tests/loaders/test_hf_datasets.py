@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import core
-from loaders.source import Source
+from loaders.read.source import Source
 from tests.helpers import CPU, ROOT, TINY, assert_same_weights, command, load, prose, run, train, write_jsonl
 from tests.loaders.helpers import OURS, chats
 from tests.mock_hub import mock_hub, write_repository
@@ -118,7 +118,7 @@ def test_a_subset_named_in_json_is_streamed_but_not_in_a_run_that_began_without(
         on_hub(env, "cpt", data=json.dumps([entry | {"streaming": False}]), max_steps=1, **flags)
         older = load("out/cpt/last.pt")
         del older["resume"]["choices"]
-        core.torch.save(older, "out/cpt/last.pt")
+        torch.save(older, "out/cpt/last.pt")
         assert "resuming at step 1" in on_hub(env, "cpt", data=json.dumps([entry]), max_steps=2, **flags).stdout
         fetched.clear()
         held = {"val_data": entry["path"], "subset": "sample-10BT", "val_split": "test", "cache_dir": "other"}

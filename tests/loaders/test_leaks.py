@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import core
-from loaders.corpus import TextCorpus
-from loaders.source import Source
+from loaders.read.source import Source
 from tests.helpers import BYTES, prepared, prose, write_jsonl
 from tests.loaders.helpers import mix_of, texts_in
+from training.pretrain_data import text_corpus
 
 
 @pytest.mark.parametrize("part", [slice(None), slice(3001, 12_000)])
@@ -26,7 +26,7 @@ def test_a_copy_of_the_validation_text_is_not_trained_on_wherever_it_is_cut(reci
         trained = texts_in(mix, range(len(mix)))
     else:
         settings = core.read_settings("pretrain", {"data": "books", "val_data": "held.txt"})
-        (spans,), _ = TextCorpus(settings, BYTES, Path("cache")).read()
+        (spans,), _ = text_corpus(settings, BYTES, Path("cache"), "").read()
         trained = [BYTES.decode(span.ids().tolist()) for span in spans]
     whole = "".join(trained)
     assert not [line for line in copied[part].split("\n") if len(line) > 40 and line in whole]

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import core
-from loaders import source as source_module
 from loaders import tokenizing
 from loaders.mixing import deal
-from loaders.sources import Source
+from loaders.read import source as source_module
+from loaders.read.source import Source
+from runtime.batches import read_rows
+from runtime.files import digest
 from tests.helpers import column, prose, train, write_jsonl
 from tests.loaders.helpers import ROWS, mix_of, texts_in
 
@@ -22,8 +23,8 @@ def test_a_mix_read_together_has_the_rows_that_stored_runs_were_given():
     for name, seed in (("a", 1), ("b", 2)):
         write_jsonl(f"{name}.jsonl", [{"text": text} for text in prose(80, seed).split("\n\n")])
     mix = mix_of(Source("a.jsonl", "a", 2.0), Source("b.jsonl", "b", 1.0), seq_len=64)
-    for rows in (core.read_rows(mix, range(400)), [mix[number] for number in range(400)]):
-        assert core.digest(np.array(rows).tobytes()) == "1eb14e4d122e848c8370d233"
+    for rows in (read_rows(mix, range(400)), [mix[number] for number in range(400)]):
+        assert digest(np.array(rows).tobytes()) == "1eb14e4d122e848c8370d233"
 
 
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=6).filter(any), st.integers(0, 10**12))

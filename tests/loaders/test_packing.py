@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import core
 from loaders.packing import best_fit
-from loaders.sources import Source
+from loaders.read.source import Source
 from tests.helpers import BYTES, write_jsonl
 from tests.loaders.helpers import mix_of, pieces_of
 

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 import core
 import dpo
-from loaders.chat import ChatFormat
-from loaders.examples import PairReading
-from loaders.formats import with_format
-from loaders.mixing import Mix
-from loaders.preferences import encode_pair
-from loaders.shapes import Conversation
-from loaders.sources import listed_sources, weighted
-from loaders.turns import IN_PROMPT, NO_TARGET
+from loaders.encode.chat import ChatFormat
+from loaders.encode.examples import PairReading
+from loaders.encode.formats import with_format
+from loaders.encode.preferences import encode_pair
+from loaders.read.schema import Conversation
+from loaders.read.source_flags import listed_sources, weighted
+from loaders.read.turns import IN_PROMPT, NO_TARGET
 from tests.helpers import BYTES, CPU, write_jsonl
+from tests.loaders.helpers import packed_mix
 
 CHAT = with_format(BYTES, "chat")
 
@@ -35,9 +35,7 @@ def assistant(text):
 def mix_of(data, mix="", **flags):
     settings = core.read_settings("dpo", CPU | {"seq_len": 128} | flags)
     reading = PairReading(conversations_only=True, train_on_prompt=False, max_tokens=settings.seq_len)
-    made = Mix(weighted(listed_sources(str(data)), mix), CHAT, reading, settings)
-    made.pack()
-    return made
+    return packed_mix(settings, weighted(listed_sources(str(data)), mix), CHAT, reading)
 
 
 def shown(ids, is_target):

@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 
 import core
 from evals.probes import read_probes
-from loaders import readers
-from loaders.examples import Reading
-from loaders.readers import ReadOptions, read_records
-from loaders.sources import Source, described_sources
+from loaders.encode.examples import Reading
+from loaders.read import readers
+from loaders.read.readers import ReadOptions, read_records
+from loaders.read.source import Source
+from loaders.read.source_flags import described_sources
 from loaders.tokenizing import CachedSource
 from tests.helpers import BYTES, column, prose, train, write_jsonl
 from tests.loaders.helpers import ROWS, TEXTS, examples

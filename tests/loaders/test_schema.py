@@ -10,10 +10,10 @@ import pytest
 
 import core
 from evals.choices import read_questions
-from loaders.examples import Reading
-from loaders.formats import with_format
-from loaders.readers import Record
-from loaders.sources import Source
+from loaders.encode.examples import Reading
+from loaders.encode.formats import with_format
+from loaders.read.readers import Record
+from loaders.read.source import Source
 from loaders.tokenizing import CachedSource
 from tests.helpers import BYTES, write_jsonl
 from tests.loaders.helpers import FUNCTION, TOOLS, cached, reply, rows_in, user

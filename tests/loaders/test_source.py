@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import core
-from loaders.examples import Reading
-from loaders.sources import Source, corpus_sources, described_sources, weighted
+from loaders.encode.examples import Reading
+from loaders.read.source import Source
+from loaders.read.source_flags import corpus_sources, described_sources, weighted
 from loaders.tokenizing import CachedSource
 from tests.helpers import BYTES, write_jsonl
 from tests.loaders.helpers import ROWS, examples

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from loaders.sources import Source
+from loaders.read.source import Source
 from tests.helpers import write_jsonl
 from tests.loaders.helpers import cached, examples, rows_in
 

@@ -8,17 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import core
 import sft
-from loaders import choices
-from loaders.cells import BadRow
-from loaders.chat import TEXT_CHANGED, ChatFormat
-from loaders.formats import with_format
-from loaders.shapes import Cells, recognise
+from loaders.encode.chat import TEXT_CHANGED, ChatFormat
+from loaders.encode.formats import with_format
+from loaders.read.schema import Cells, recognise
+from loaders.read.values import BadRow
 from tests.helpers import BYTES, CPU, assert_same_weights, hf_folder, load, write_jsonl
 from tests.loaders.helpers import TOOLS, reply, user
+from training import tuning_data
 
 
 def template(turn="m.content", only="true", opening=""):
@@ -148,7 +149,7 @@ def test_another_template_is_trained_on_and_kept_and_gets_its_tokens(chats, give
 def test_a_run_whose_template_writes_the_date_resumes_on_another_day_with_no_cache(base, chats, monkeypatch, capsys):
     def run_on(day, **flags):
         today = classmethod(lambda cls: cls(2030, 1, day))
-        monkeypatch.setattr(choices, "date", type("date", (datetime.date,), {"today": today}))
+        monkeypatch.setattr(tuning_data, "date", type("date", (datetime.date,), {"today": today}))
         flags = CPU | {"schedule": "constant", "warmup_steps": 0, "sample_every": 0} | flags
         sft.main(base=base, data=chats, chat_template="dated.jinja", **flags)
 
@@ -163,7 +164,7 @@ def test_a_run_whose_template_writes_the_date_resumes_on_another_day_with_no_cac
 
     older = load("out/sft/last.pt")  # as if from before the date was kept
     del older["resume"]["choices"]
-    core.torch.save(older, "out/sft/last.pt")
+    torch.save(older, "out/sft/last.pt")
     with pytest.raises(core.UserError, match=r"differs in data(.|\n)*--base=out/sft/last\.pt"):
         run_on(2, max_steps=4, template_date="2030-01-05")
     for name in (".lock", "last.pt"):

@@ -10,8 +10,8 @@ import pyarrow
 import pytest
 
 import core
-from loaders.examples import Reading
-from loaders.sources import Source
+from loaders.encode.examples import Reading
+from loaders.read.source import Source
 from loaders.tokenizing import sample_examples
 from tests.helpers import SCRIPTS, prose, train
 

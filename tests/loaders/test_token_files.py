@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import core
-import pretrain
+from bench.patching import patch_everywhere
+from loaders.token_files import open_tokens
 from tests.helpers import prepared, prose, train
 from tests.loaders.helpers import rows_of, targets_of
 from tools import evaluate, prepare
@@ -43,7 +44,7 @@ def write_megatron(path, ids, code, dtype):
 )
 def test_every_kind_of_token_file_round_trips(name, ids, write):
     write(Path(name), ids)
-    span = pretrain.open_tokens(Path(name), "auto")
+    span = open_tokens(Path(name), "auto")
     assert (span.ids().tolist(), span.cut(1, 3).ids().tolist()) == (ids, ids[1:3])
 
 
@@ -96,7 +97,7 @@ def test_shards_in_folders_named_for_their_split_are_found_together(tokens, caps
 
 @pytest.mark.parametrize("place", ["data/set", "kaggle/set"])
 def test_token_files_are_found_where_people_keep_them(tokens, place, monkeypatch, capsys):
-    monkeypatch.setattr(core, "KAGGLE_INPUT", Path("kaggle"))
+    patch_everywhere("KAGGLE_INPUT", Path("kaggle"), monkeypatch.setattr)
     shutil.move(tokens, place)
     train("", max_steps=1)
     assert f"data      {place}: 1,100" in capsys.readouterr().out

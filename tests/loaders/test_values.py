@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders.cells import decoded
+from loaders.read.values import decoded
 from tests.helpers import Payload
 
 NESTED = st.recursive(

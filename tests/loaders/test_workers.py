@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 import core
-from loaders import workers
+from loaders.encode import workers
 from tests.helpers import ROOT, write_jsonl
 from tests.loaders.helpers import cached, chats
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import core
-from loaders import source, tokenizing
+from loaders import tokenizing
+from loaders.read import source
 from tests.helpers import column, load, train
 from tests.processes import Job, at, signalled, written
 from tests.recipes.helpers import RECIPES, assert_same_run, here

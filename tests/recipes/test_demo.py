@@ -1,5 +1,6 @@
 """With no data, pretrain.py trains a demo. It never stands in the way of a real run, and is never lost to one."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_a_real_run_moves_it_aside_where_it_can_be_resumed(text, capsys):
     demo(seed=1)
     expected = Path("out/best.pt").read_bytes()
     for flags in ({"dry_run": True}, {"base": "out/best.pt"}):  # Neither of these trains.
-        with pytest.raises(core.UserError, match="--base lies in") if "base" in flags else core.nullcontext():
+        with pytest.raises(core.UserError, match="--base lies in") if "base" in flags else nullcontext():
             pretrain.main(data=text, **CPU | flags)
         assert Path("out/best.pt").read_bytes() == expected
     train(text, max_steps=2)

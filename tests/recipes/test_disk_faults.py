@@ -12,6 +12,7 @@ from signal import SIGKILL
 import pytest
 
 import core
+from runtime.resume import saves_in
 from tests import processes
 from tests.helpers import load, train
 from tests.processes import Job, at, bug, signalled, stuck, written
@@ -35,7 +36,7 @@ def test_each_write_that_fails_is_explained_and_the_run_resumes(flags_of, whole,
             break
         assert printed.splitlines()[-1].startswith("error: cannot "), printed
         assert "Traceback" not in printed
-        saves = [load(path)["step"] for path in core.saves_in(Path("out"))]
+        saves = [load(path)["step"] for path in saves_in(Path("out"))]
         resumed = Job(recipe, **flags).wait()
         assert f"resuming at step {saves[0]}" in resumed if saves else "resuming" not in resumed
         assert_same_run(whole(recipe, **changes).out)
@@ -78,7 +79,7 @@ def test_a_disk_without_links_keeps_the_save_before_too(tokens, monkeypatch):
     monkeypatch.setattr(core.Run, "evaluate", lambda *_: bug())
     with pytest.raises(KeyError):
         train(tokens, max_steps=5, save_every=2)
-    assert [load(path)["step"] for path in core.saves_in(Path("out"))] == [5, 4]
+    assert [load(path)["step"] for path in saves_in(Path("out"))] == [5, 4]
 
 
 def test_a_damaged_best_pt_is_reported_and_written_anew(tokens, capsys):

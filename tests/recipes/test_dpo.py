@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from loaders.chat import ChatFormat
-from loaders.formats import with_format
+from loaders.encode.chat import ChatFormat
+from loaders.encode.formats import with_format
 from tests.helpers import (
     assert_same_update,
     assert_same_weights,

@@ -2,14 +2,18 @@
 
 import importlib
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import core
 import pretrain
+from runtime.devices import CardsElsewhere
+from runtime.plan import TrainState, plan_batches
 from tests.helpers import CPU, TINY, lively_model, rows_with_targets, run_settings, train_config, write_jsonl
 
 
@@ -73,7 +77,7 @@ def test_a_time_limit_is_turned_into_a_size_and_steps_for_those_cards(tokens, ca
     assert re.match(r"about 60.0 min \(8.0 GPU-hours\) for [\d,]+ steps", plan["time"])
 
 
-@pytest.mark.skipif(core.torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_a_dry_run_for_cuda_needs_no_gpu(tokens, capsys):
     plan = plan_of(capsys, "pretrain", data=tokens, dry_run=True, **TINY | {"device": "cuda"})
     assert plan["machine"].startswith("1 x H100 elsewhere (--plan_for")
@@ -90,7 +94,7 @@ def test_a_dry_run_for_cuda_needs_no_gpu(tokens, capsys):
     ],
 )
 def test_cards_are_named_as_people_write_them(text, name, count):
-    assert core.CardsElsewhere.named(text) == core.CardsElsewhere(name, count)
+    assert CardsElsewhere.named(text) == CardsElsewhere(name, count)
 
 
 @pytest.mark.parametrize("text", ["8x", "0xH100", "8xTPU", "8"])
@@ -109,7 +113,7 @@ def test_a_recipe_with_no_dry_run_does_not_train_instead():
 @given(st.integers(1, 200), st.integers(1, 9), st.integers(2, 64), st.sampled_from([1, 2]), st.sampled_from([None, 3]))
 def test_half_the_micro_batch_takes_the_same_step(n_groups, n_ranks, fitting, group, accum):
     config = train_config(global_tokens=128 * group * n_groups, grad_accum_steps=accum)
-    plan = core.plan_batches(core.replace(config, rows_per_group=group), 1000, n_ranks, fitting, core.TrainState())
+    plan = plan_batches(replace(config, rows_per_group=group), 1000, n_ranks, fitting, TrainState())
     half = plan.halved(n_ranks)
     assert half._replace(batch_size=plan.batch_size, grad_accum_steps=plan.grad_accum_steps) == plan
     assert half.batch_size % group == 0 and plan.batch_size / 2 <= half.batch_size < plan.batch_size / 2 + group

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shutil
+import sys
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
@@ -15,15 +16,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import core
-import pretrain
 from evals.probes import read_probes
-from loaders.chat import ChatFormat
-from loaders.examples import Reading
-from loaders.formats import with_format
-from loaders.shapes import BadRow, Conversation
-from loaders.sources import Source, described_sources, weighted
-from loaders.templates import CHATML, compile_template
+from loaders.encode.chat import ChatFormat
+from loaders.encode.examples import Reading
+from loaders.encode.formats import with_format
+from loaders.encode.templates import CHATML, compile_template
+from loaders.read.schema import Conversation
+from loaders.read.source import Source
+from loaders.read.source_flags import described_sources, weighted
+from loaders.read.values import BadRow
+from loaders.token_files import open_tokens
 from loaders.tokenizing import CachedSource
+from loaders.windows import Windows
+from runtime.console import explain_failures
+from runtime.flags import parse_flags
 from tests.helpers import BYTES, ROOT, hf_folder, load, open_model, some_ids
 
 CHAT = with_format(BYTES, "chat")
@@ -103,7 +109,7 @@ def test_flags(tried, data):
     values = SCALARS.map(str) | st.text() | st.from_regex(r"-?(\d|s?nan|inf)[\d_.]*(e-?\d+)?", fullmatch=True)
     words = data.draw(st.lists(st.builds("--{}={}".format, names, values) | names.map("--{}".format) | values))
     with tried(SystemExit):
-        assert core.read_settings("pretrain", core.parse_flags(words)[1]).seed >= 0
+        assert core.read_settings("pretrain", parse_flags(words)[1]).seed >= 0
 
 
 @pytest.mark.parametrize(
@@ -148,7 +154,7 @@ def test_any_ids_come_back_from_a_token_file_or_it_is_refused(width, name, data)
     ids = np.array(data.draw(st.lists(st.integers(0, 2**16 - 1 if width == "<u2" else 2**18), min_size=1)), width)
     np.save(name, ids) if name == "a.npy" else ids.tofile(name)
     try:
-        assert pretrain.open_tokens(Path(name), np.dtype(width).name).ids().tolist() == ids.tolist()
+        assert open_tokens(Path(name), np.dtype(width).name).ids().tolist() == ids.tolist()
     except core.UserError:  # every second id is 0, as the upper halves of wider ids would be
         assert (name, width, ids[1::2].any()) == ("a.bin", "<u2", False)
 
@@ -183,7 +189,7 @@ def test_token_files(tried, data, name):
     ids, header = np.arange(20, 40, dtype="<u2").tobytes(), np.array([20240520, 1, 20, *[0] * 253], "<i4").tobytes()
     Path(name).write_bytes(data.draw(garbled(npy_bytes()) if name == "a.npy" else garbled(ids, header + ids)))
     with tried():
-        rows = core.Windows([pretrain.open_tokens(Path(name), "auto")], 4, 64)
+        rows = Windows([open_tokens(Path(name), "auto")], 4, 64)
         assert all(0 <= rows[number].inputs.min() <= rows[number].inputs.max() < 64 for number in range(len(rows)))
 
 
@@ -218,12 +224,12 @@ TOKENIZER_CONFIG = {
 def test_the_files_of_a_hugging_face_folder(tried, name, monkeypatch):
     hf_folder("hf", "llama", shard_size="50KB")
     Path("hf/tokenizer_config.json").write_text(json.dumps(TOKENIZER_CONFIG))
-    monkeypatch.setitem(core.sys.modules, "transformers", None)  # what we do not parse ourselves is not tried
+    monkeypatch.setitem(sys.modules, "transformers", None)  # what we do not parse ourselves is not tried
 
     @given(content=altered(json.loads(Path("hf", name).read_text())))
     def check(content):
         Path("hf", name).write_text(json.dumps(content))
-        with tried(), core._explain_failures():
+        with tried(), explain_failures():
             model, tokenizer, *_ = open_model("hf")
             assert model(some_ids(1, 2))[0].shape == (1, 2, 300)
             assert isinstance(ChatFormat(tokenizer).question_ids("a"), list)

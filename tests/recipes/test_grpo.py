@@ -11,7 +11,7 @@ import torch
 import core
 import grpo
 import sft
-from evals.rollouts import SamplingRun
+from runtime.parallel import ParallelModel
 from tests.helpers import (
     CPU,
     assert_same_update,
@@ -27,6 +27,7 @@ from tests.helpers import (
     write_jsonl,
 )
 from tools import export, plot
+from training.rollouts import Rollouts
 
 PROMPTS = [{"prompt": prose(1, n)[:30], "answer": "7", "level": n % 3} for n in range(40)]
 COUNT_CATS = "def reward(completions, **_):\n    return [text.count('cat') for text in completions]\n"
@@ -43,8 +44,8 @@ def train(base, code=COUNT_CATS, rows=PROMPTS, **flags):
 @pytest.fixture
 def steps(monkeypatch):
     """Gets the groups of each step."""
-    seen, sample_groups = [], SamplingRun.sample_groups
-    monkeypatch.setattr(SamplingRun, "sample_groups", lambda run: seen.append(sample_groups(run)) or seen[-1])
+    seen, sample_groups = [], Rollouts.sample_groups
+    monkeypatch.setattr(Rollouts, "sample_groups", lambda run: seen.append(sample_groups(run)) or seen[-1])
     return seen
 
 
@@ -102,7 +103,7 @@ def test_the_built_in_reward_is_exact_match_in_the_format_that_was_tuned(base, s
 
 
 def test_equal_rewards_cost_no_backward_pass_and_bring_advice(base, capsys, monkeypatch):
-    monkeypatch.delattr(core.ParallelModel, "forward_backward")
+    monkeypatch.delattr(ParallelModel, "forward_backward")
     log = train(base, "def reward(completions): return [0.1] * len(completions)", prompts_per_step=24, max_steps=4)
     assert column(log, "train/equal_groups") == [1] * 4 and not column(log, "train_loss")
     assert capsys.readouterr().err.count("every reward is the same") == 1

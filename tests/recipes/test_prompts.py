@@ -13,11 +13,11 @@ import pytest
 import core
 import sample
 from inference.prompts import open_prompts
-from loaders.chat import ChatFormat
-from loaders.examples import Reading
-from loaders.formats import with_format
-from loaders.shapes import Conversation
-from loaders.sources import listed_sources
+from loaders.encode.chat import ChatFormat
+from loaders.encode.examples import Reading
+from loaders.encode.formats import with_format
+from loaders.read.schema import Conversation
+from loaders.read.source_flags import listed_sources
 from tests.helpers import hf_folder, open_model, sampled, write_jsonl
 
 TEXTS = ["the cat", "a dog sat on the", "café, “house”", "the cat"]

@@ -10,7 +10,8 @@ import transformers
 
 import core
 import sft
-from loaders.templates import CHATML
+from loaders.encode.templates import CHATML
+from runtime.flags import parse_flags
 from tests.helpers import CPU, column, hf_folder, open_model, read_log, sampled, write_jsonl
 from tests.loaders.helpers import pairs, sharegpt, turns
 from tools import export
@@ -66,7 +67,7 @@ def test_mode_sft_counts_an_example_as_a_whole_row(base, capsys):
     write_jsonl("b.jsonl", pairs(60)[30:])
     line = f"--mode sft --base {base} --sft-jsonl a.jsonl,b.jsonl --seq 128 --micro-bs 8"
     line += f" --tokens {108 * 128} --global-tokens 1536"
-    sft.main(**core.parse_flags(line.split())[1], **CPU)
+    sft.main(**parse_flags(line.split())[1], **CPU)
     printed = capsys.readouterr().out
     assert "counts as 108 examples" in printed
     assert float(printed.split(" epochs;")[0].split()[-1]) == pytest.approx(2, abs=0.2)

@@ -1,5 +1,6 @@
 """Each recipe saves on a signal, as docs/reliability.md promises. `make soak` runs more cases."""
 
+import signal
 import sys
 import time
 from functools import partial
@@ -9,6 +10,7 @@ from signal import SIGINT, SIGTERM
 import pytest
 
 import core
+from bench.patching import patch_everywhere
 from tests.helpers import load, train
 from tests.processes import Job, at, ctrl_c_twice, impatient, signalled, slow_passes, stuck, written
 from tests.recipes.helpers import FOLDERS, RECIPES, assert_same_run, here
@@ -74,18 +76,18 @@ def test_a_second_ctrl_c_exits_at_once(flags_of):
 
 
 def test_a_notebook_gets_an_error_and_its_own_signal_handlers_back(tokens, monkeypatch):
-    monkeypatch.setattr(core, "GRACE_S", 0.05)
+    patch_everywhere("GRACE_S", 0.05, monkeypatch.setattr)
     monkeypatch.setitem(sys.modules, "ipykernel", core)
-    handler, plain = core.signal.getsignal(SIGINT), core.Run.evaluate
+    handler, plain = signal.getsignal(SIGINT), core.Run.evaluate
 
     def endless(*_):
-        core.signal.raise_signal(SIGINT)
+        signal.raise_signal(SIGINT)
         for _ in range(3000):
             time.sleep(0.01)
 
     monkeypatch.setattr(core.Run, "evaluate", endless)
     with pytest.raises(core.UserError, match="saved at step 2"):
         train(tokens, max_steps=2)
-    assert core.signal.getsignal(SIGINT) == handler
+    assert signal.getsignal(SIGINT) == handler
     monkeypatch.setattr(core.Run, "evaluate", plain)
     assert [bool(row["val_loss"]) for row in train(tokens, max_steps=2)] == [False, True]

@@ -3,6 +3,12 @@
 from pathlib import Path
 
 import core
+from runtime.metrics import MetricsLogger, Timer
+from runtime.parallel import ParallelModel
+from runtime.plan import TrainState, plan_batches
+from runtime.run_folder import RunFolder
+from runtime.saving import Checkpointer
+from runtime.trainable import cross_entropy
 from tests.helpers import TINY, lively_model, optimizer_for, train_config
 
 FLAGS = TINY | {"data": "tokens", "vocab_size": 64, "max_steps": 4}
@@ -32,14 +38,14 @@ def crash(_):
 
 class Parts:
     def __init__(self, **flags):
-        self.now, self.state, self.model = 0.0, core.TrainState(), lively_model()
+        self.now, self.state, self.model = 0.0, TrainState(), lively_model()
         self.config = train_config(max_steps=100, **flags)
-        self.schedule = core.Schedule(self.config, core.plan_batches(self.config, 999, 1, 1, self.state), self.state)
-        self.timer = core.Timer(self.state, lambda: self.now)
-        self.metrics = core.MetricsLogger(self.config, self.timer)
-        self.parallel = core.ParallelModel(self.model, core.cross_entropy, self.config)
+        self.schedule = core.Schedule(self.config, plan_batches(self.config, 999, 1, 1, self.state), self.state)
+        self.timer = Timer(self.state, lambda: self.now)
+        self.metrics = MetricsLogger(self.config, self.timer)
+        self.parallel = ParallelModel(self.model, cross_entropy, self.config)
 
     def checkpointer(self):
-        checkpointer = core.Checkpointer(core.RunFolder(self.config, {}), self.parallel, None, self.metrics, {}, False)
+        checkpointer = Checkpointer(RunFolder(self.config, {}), self.parallel, None, self.metrics, {}, False)
         checkpointer.start(optimizer_for(self.model), checkpointer.open(), self.schedule)
         return checkpointer

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from interop.slurm import take_ranks_from_slurm
+from runtime.env import take_ranks_from_slurm
 from tests.helpers import column, read_log, train
 from tests.processes import Job, at, signalled
 from tests.runtime.helpers import FLAGS

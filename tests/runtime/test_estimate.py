@@ -4,7 +4,12 @@ import pytest
 import torch
 
 import core
+from bench.patching import patch_everywhere
+from runtime.estimate import Estimate
+from runtime.plan import TrainConfig
+from runtime.trainable import Workload, count_parameters
 from tests.helpers import lively_model, prepared, rows_with_targets, train, train_config
+from training.planning import trial_plan
 
 
 @pytest.mark.parametrize(
@@ -22,11 +27,11 @@ def test_a_run_that_will_not_fit_is_told_the_least_change(recipe, gib, ranks, ad
     model, *_ = prepared(tokens, size="1b", vocab_size=32000)
     capsys.readouterr()
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
+    patch_everywhere("gpu_bytes", lambda _: gib * 2**30, monkeypatch.setattr)
     flags = {"seq_len": 2048, "batch_size": 4, "global_tokens": 2**20, "lr": 1, "dtype": "bfloat16"}
     settings = core.read_settings(recipe, flags)
-    estimate = core.Estimate(model, core.TrainConfig.from_settings(settings), torch.device("cuda"), core.Workload())
-    estimate.warn_if_too_large(core.trial_plan(settings, None))
+    estimate = Estimate(model, TrainConfig.from_settings(settings), torch.device("cuda"), Workload())
+    estimate.warn_if_too_large(trial_plan(settings, None))
     warning = capsys.readouterr().err
     assert f"Give {advice}" in warning if advice else not warning
 
@@ -40,7 +45,7 @@ def test_the_estimate_for_a_row_is_near_what_the_backward_pass_keeps():
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss = model.loss(core.Batch.of(rows_with_targets([128] * 4)))
-    activations = sum(kept.values()) - 4 * core.count_parameters(model)
+    activations = sum(kept.values()) - 4 * count_parameters(model)
     assert loss.requires_grad
     assert 512 * model.activation_bytes(train_config(), torch.device("cpu")) == pytest.approx(activations, rel=0.25)
 

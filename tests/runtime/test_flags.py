@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 
 import core
 import pretrain
+from runtime.flags import parse_flags
 from tests.helpers import ROOT, run
 
 RECIPES = sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "core")
 
 
 def parse(*arguments):
-    return core.read_settings("pretrain", core.parse_flags(arguments)[1])
+    return core.read_settings("pretrain", parse_flags(arguments)[1])
 
 
 def test_every_way_to_spell_a_flag():

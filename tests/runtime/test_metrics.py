@@ -1,5 +1,6 @@
 """The log, the progress bar and MFU."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import core
+from bench.patching import patch_everywhere
 from tests.helpers import column, lively_model, read_log, rows_with_targets, train
 from tests.runtime.helpers import Parts
 
@@ -22,7 +24,7 @@ def test_metrics_are_means_and_are_timed_by_the_given_clock(capsys):
 
 
 def test_a_notebook_gets_a_progress_bar(tokens, monkeypatch, capsys):
-    monkeypatch.setitem(core.sys.modules, "ipykernel", core)
+    monkeypatch.setitem(sys.modules, "ipykernel", core)
     train(tokens, max_steps=2, prime=False)
     assert "\r[######------] step 1/2  loss 4.1" in capsys.readouterr().out
 
@@ -38,7 +40,7 @@ def test_the_flops_that_mfu_counts_are_those_of_the_matmuls():
     ("card", "tflops"), [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("Tesla T4", 65), ("NVIDIA L40", 0)]
 )
 def test_mfu_is_logged_on_a_known_card(tokens, monkeypatch, card, tflops):
-    monkeypatch.setattr(core, "device_name", lambda _: card)
+    patch_everywhere("device_name", lambda _: card, monkeypatch.setattr)
     log = train(tokens, max_steps=2)
     per_token = core.load_checkpoint("out").model.flops_per_token(16)
     expected = [speed * per_token / (tflops * 1e12) for speed in column(log, "tok_per_s") if tflops]

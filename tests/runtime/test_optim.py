@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import core
+from runtime.optim import _NEWTON_SCHULZ, _QUICK_NEWTON_SCHULZ, OptimizerConfig, _newton_schulz
 from tests.helpers import lively_model, optimizer_for, some_ids
 
 
@@ -44,7 +44,7 @@ def test_muon_in_stacks_equals_torchs_one_matrix_at_a_time():
 
 def test_normuon_divides_each_neurons_update_by_its_running_size():
     model = lively_model()
-    optimizer, weight = optimizer_for(model, core.OptimizerConfig({}, normuon=True)), model.layers[1].mlp.up_proj.weight
+    optimizer, weight = optimizer_for(model, OptimizerConfig({}, normuon=True)), model.layers[1].mlp.up_proj.weight
     expected, mean, square = weight.detach().clone(), 0, 1 / 48
     for _ in range(3):
         for each in model.parameters():
@@ -52,7 +52,7 @@ def test_normuon_divides_each_neurons_update_by_its_running_size():
         mean = 0.95 * mean + 0.05 * weight.grad
         ahead = 0.95 * mean + 0.05 * weight.grad
         left, values, right = torch.linalg.svd(ahead / ahead.norm(), full_matrices=False)
-        for a, b, c in core._NEWTON_SCHULZ:
+        for a, b, c in _NEWTON_SCHULZ:
             values = a * values + b * values**3 + c * values**5
         update = left * values @ right
         square = 0.95 * square + 0.05 * update.square().mean(1, keepdim=True)
@@ -67,7 +67,7 @@ def test_three_newton_schulz_steps_bring_singular_values_near_one(precision):
     left, right = (torch.linalg.qr(torch.randn(size, 32))[0] for size in (96, 32))
     flat, steep, single = torch.ones(32), torch.logspace(0, -1.2, 32), torch.eye(32)[0]
     stack = torch.stack([left * values / values.norm() @ right for values in (flat, steep, single)])
-    got = torch.linalg.svdvals(core._newton_schulz(stack.to(precision), core._QUICK_NEWTON_SCHULZ).float())
+    got = torch.linalg.svdvals(_newton_schulz(stack.to(precision), _QUICK_NEWTON_SCHULZ).float())
     assert got[:2].min() > 0.85
     assert got.max() < 1.2
 
@@ -85,7 +85,7 @@ class Operations(TorchDispatchMode):
 @pytest.mark.parametrize("n_layer", [12, 30])
 def test_the_optimizer_dispatches_at_most_200_operations_at_any_depth(n_layer):
     model = lively_model(n_layer=n_layer)
-    optimizer, skip = optimizer_for(model, core.OptimizerConfig({}, normuon=True)), torch.tensor(False)
+    optimizer, skip = optimizer_for(model, OptimizerConfig({}, normuon=True)), torch.tensor(False)
     optimizer.dtype = torch.bfloat16  # as on a GPU, where the casts count too
     for weight in model.parameters():
         weight.grad = torch.randn_like(weight)
@@ -98,7 +98,7 @@ def test_the_optimizer_dispatches_at_most_200_operations_at_any_depth(n_layer):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_skipped_step_changes_neither_weights_nor_state(optimizer):
     model, ids = lively_model(), some_ids(2, 9)
-    stepper = optimizer_for(model, core.OptimizerConfig({}, normuon=True), optimizer=optimizer)
+    stepper = optimizer_for(model, OptimizerConfig({}, normuon=True), optimizer=optimizer)
     model(ids[:, :-1], ids[:, 1:])[1].backward()
     stepper.step(0.01, skip=torch.tensor(False))
     before = torch.utils._pytree.tree_map(torch.clone, (model.state_dict(), stepper.state))

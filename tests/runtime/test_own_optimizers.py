@@ -55,7 +55,7 @@ def test_a_step_that_is_not_finite_changes_neither_weights_nor_state():
     with core.Run(lively_model(), None, ROWS, settings, objective=objective, optimizer=MAKERS["groups"]) as run:
         for _ in run:
             run.train_step()
-            tensors = run.model.state_dict(), run.optimizer.state_dict()["state"]
+            tensors = run.model.state_dict(), run._optimizer.state_dict()["state"]
             seen.append(torch.utils._pytree.tree_map(lambda tensor: tensor.tolist(), tensors))
     assert seen[0] == seen[1] != seen[2]
 

@@ -8,6 +8,11 @@ import torch
 
 import core
 import cpt
+from bench.patching import patch_everywhere
+from runtime.estimate import compiling_pays
+from runtime.kernels import is_all_16_bit
+from runtime.plan import TrainState
+from runtime.trainable import count_parameters
 from tests.helpers import (
     CPU,
     TINY,
@@ -31,6 +36,7 @@ from tests.processes import Job, all_16_bit, no_cxx, scalar_kernels
 from tests.runtime.helpers import OWN_MODEL
 from tests.shard_probe import with_compiler
 from tests.training.helpers import documents
+from training.planning import trial_plan
 
 
 def test_activation_checkpointing_recomputes_the_same_dropout(tokens, monkeypatch):
@@ -83,7 +89,7 @@ def test_one_layer_and_the_loss_compile_once_however_the_documents_vary(graphs, 
 
 
 def test_16_bits_between_layers_and_in_gathered_weights_give_the_same_loss(tokens):
-    assert [core._is_all_16_bit(torch.device("cuda"), kind) for kind in (torch.bfloat16, torch.float16)] == [
+    assert [is_all_16_bit(torch.device("cuda"), kind) for kind in (torch.bfloat16, torch.float16)] == [
         True,
         False,
     ]
@@ -107,13 +113,13 @@ def test_16_bits_between_layers_and_in_gathered_weights_give_the_same_loss(token
 )
 def test_a_gpu_compiles_if_the_run_is_long_enough_to_repay_it(card, budget, expected, tokens, monkeypatch):
     model, *_ = prepared(tokens, size="100m", vocab_size=32000)
-    monkeypatch.setattr(core, "device_name", lambda _: card)
+    patch_everywhere("device_name", lambda _: card, monkeypatch.setattr)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     settings = run_settings(seq_len=1024, global_tokens=2**16, max_steps=None, **budget)
-    plan = core.trial_plan(settings, 10**9)
-    assert core.compiling_pays(model, plan, core.TrainState(), torch.device("cuda")) == expected
-    near_the_end = core.TrainState(step=plan.steps - 10, elapsed_s=590)
-    assert not core.compiling_pays(model, plan, near_the_end, torch.device("cuda"))
+    plan = trial_plan(settings, 10**9)
+    assert compiling_pays(model, plan, TrainState(), torch.device("cuda")) == expected
+    near_the_end = TrainState(step=plan.steps - 10, elapsed_s=590)
+    assert not compiling_pays(model, plan, near_the_end, torch.device("cuda"))
 
 
 def test_ranks_split_muon_and_reduce_while_the_backward_pass_runs():
@@ -153,7 +159,7 @@ def test_shard_gives_the_losses_of_ddp_under_accumulation_and_clipping(text, cha
 
 def test_each_rank_holds_only_its_part_and_gets_its_model_back_whole():
     Job("tests.shard_probe", 2).wait()
-    n_weights = core.count_parameters(lively_model())
+    n_weights = count_parameters(lively_model())
     for number in range(2):
         held = load(f"rank_{number}.pt")
         assert (held["weights"], held["state"]) == (n_weights / 2, n_weights)  # AdamW has two moments

@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import core
+from runtime.batches import micro_batches
+from runtime.plan import TrainState, plan_batches
 from tests.helpers import train_config
 
 
@@ -19,7 +21,7 @@ from tests.helpers import train_config
 def test_a_plan_gives_each_row_to_one_rank_in_whole_groups(n_ranks, group, step_rows, fit, n_groups, batch, epochs):
     flags = {"seq_len": 2, "global_tokens": 2 * step_rows, "batch_size": batch and batch * group, "max_steps": None}
     config = dataclasses.replace(train_config(epochs=epochs, **flags), rows_per_group=group)
-    plan = core.plan_batches(config, n_groups * group, n_ranks, fit, core.TrainState())
+    plan = plan_batches(config, n_groups * group, n_ranks, fit, TrainState())
     assert batch or plan.batch_size <= max(fit, group)
     rows, seen = [core.Row([n, n], [n, n]) for n in range(plan.row_limit)], []
     for step in range(plan.steps):
@@ -29,7 +31,7 @@ def test_a_plan_gives_each_row_to_one_rank_in_whole_groups(n_ranks, group, step_
                 patch.setenv("RANK", str(rank))
                 patch.setenv("WORLD_SIZE", str(n_ranks))
                 numbers = plan.rows_from(step * plan.step_rows)
-                batches = list(core.micro_batches(rows, numbers, plan, torch.device("cpu"), pad=False))
+                batches = list(micro_batches(rows, numbers, plan, torch.device("cpu"), pad=False))
             counts.add(len(batches))
             seen += [g for b in batches if not b.is_filler for g in b.inputs[:, 0].view(-1, group).tolist()]
         assert len(counts) == 1

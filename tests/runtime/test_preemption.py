@@ -8,6 +8,9 @@ from unittest.mock import Mock
 import pytest
 
 import core
+from bench.patching import patch_everywhere
+from runtime.plan import TrainState
+from runtime.preemption import Preemption
 from tests.helpers import load, train_config
 from tests.processes import Job, at, signalled
 from tests.runtime.helpers import FLAGS
@@ -34,9 +37,9 @@ def test_a_hang_up_saves_but_not_under_nohup(tokens):
 
 
 def test_preemption_notes_a_signal_and_rescues_the_run_if_the_step_does_not_end(monkeypatch):
-    monkeypatch.setattr(core, "GRACE_S", 0.2)
-    checkpointer = Mock(config=train_config(), state=core.TrainState(step=7), lock=threading.RLock(), unsaved=None)
-    preemption = core.Preemption(checkpointer, clock=lambda: 0.0)
+    patch_everywhere("GRACE_S", 0.2, monkeypatch.setattr)
+    checkpointer = Mock(config=train_config(), state=TrainState(step=7), lock=threading.RLock(), unsaved=None)
+    preemption = Preemption(checkpointer, clock=lambda: 0.0)
     with pytest.raises(core.UserError, match="Stopped and saved at step 7"), preemption.signals_caught():
         signal.raise_signal(signal.SIGTERM)
         assert [name for name, is_set in preemption.control_flags().items() if is_set] == ["SIGTERM"]

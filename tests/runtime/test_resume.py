@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import core
+from bench.patching import patch_everywhere
 from tests.helpers import TINY, assert_same_weights, column, command, load, read_log, train, untimed
 from tests.processes import Job
 from tests.runtime.helpers import contents, crash
@@ -67,7 +68,7 @@ def test_a_finished_run_says_so_and_a_larger_budget_resumes(tokens, capsys):
 
 
 def test_resume_order_is_out_then_resume_from_then_kaggle(tokens, monkeypatch, capsys):
-    monkeypatch.setattr(core, "KAGGLE_INPUT", Path("kaggle"))
+    patch_everywhere("KAGGLE_INPUT", Path("kaggle"), monkeypatch.setattr)
     train(tokens, max_steps=9, seed=1, out="other")
     for out, steps in (("near", 1), ("far", 2), ("named", 3)):
         train(tokens, max_steps=steps, out=out)

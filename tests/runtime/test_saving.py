@@ -13,7 +13,9 @@ import torch
 
 import core
 import cpt
-from interop import export
+from bench.patching import patch_everywhere
+from interop.export import hf_folder as export
+from runtime.files import write_atomically
 from tests.helpers import (
     CPU,
     TINY,
@@ -102,7 +104,7 @@ def test_the_checkpointer_saves_a_whole_update_and_never_half_of_one():
 @pytest.fixture
 def held_until_step_7(monkeypatch):
     """A write from another thread waits until step 7 begins. Gives the names of the files that were so written."""
-    released, names, step, write = threading.Event(), [], core.Run.train_step, core.write_atomically
+    released, names, step, write = threading.Event(), [], core.Run.train_step, write_atomically
 
     def train_step(run):
         if run.step == 6:
@@ -116,7 +118,7 @@ def held_until_step_7(monkeypatch):
         return plain(path, *rest, **options)
 
     monkeypatch.setattr(core.Run, "train_step", train_step)
-    monkeypatch.setattr(core, "write_atomically", partial(held, write))
+    patch_everywhere("write_atomically", partial(held, write), monkeypatch.setattr)
     monkeypatch.setattr(export, "replace_folder", partial(held, export.replace_folder))
     return names
 
@@ -125,7 +127,7 @@ def held_until_step_7(monkeypatch):
 def test_training_continues_and_the_files_hold_the_step_that_they_were_saved_at(tokens, held_until_step_7, tied):
     flags = FLAGS | {"schedule": "constant", "tie_embeddings": tied}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(core, "discard", lambda _: None)  # keeps previous.pt
+        patch_everywhere("discard", lambda _: None, patch.setattr)  # keeps previous.pt
         train(tokens, **flags | {"max_steps": 7})
     assert held_until_step_7[:3] == ["best.pt", "step_4.pt", "last.pt"]
     train(tokens, out="four", **flags | {"max_steps": 4})
@@ -147,14 +149,14 @@ def test_exported_folders_are_written_behind_training_too(text, held_until_step_
 
 
 def test_without_room_on_the_host_for_copies_it_waits_for_the_disk(tokens, held_until_step_7, monkeypatch):
-    monkeypatch.setattr(core, "bytes_available", lambda *_: 2**20)
+    patch_everywhere("bytes_available", lambda *_: 2**20, monkeypatch.setattr)
     train(tokens, **FLAGS)
     assert (held_until_step_7, load()["step"]) == ([], 9)
 
 
 @pytest.mark.parametrize("background_saves", [False, True])
 def test_a_recipe_may_read_what_it_saved_and_best_pt_too_unless_it_asked_otherwise(background_saves, monkeypatch):
-    monkeypatch.setattr(core, "write_atomically", core.write_atomically)
+    patch_everywhere("write_atomically", write_atomically, monkeypatch.setattr)
     slow_disk(0.05)
     rows, settings = rows_with_targets([9]), run_settings(seq_len=128, global_tokens=128, max_steps=2)
     with core.Run(lively_model(), None, rows, settings, background_saves=background_saves) as run:

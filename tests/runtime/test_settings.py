@@ -10,7 +10,6 @@ import pytest
 import core
 import cpt
 import pretrain
-from loaders import plan
 from tests.helpers import (
     CPU,
     TINY,
@@ -29,6 +28,7 @@ from tests.helpers import (
 )
 from tests.processes import Job
 from tests.runtime.helpers import TRUNK
+from training import defaults
 
 
 @pytest.mark.parametrize("recipe", ["pretrain", "cpt", "sft", "finetune_mix"])
@@ -107,7 +107,7 @@ def test_a_resumed_run_says_that_a_flag_was_left_out(base, text, capsys):
 def test_out_alone_keeps_what_another_machine_would_choose_otherwise(text, monkeypatch, capsys):
     hf_folder("hf", "llama", max_position_embeddings=1024)
     cpt.main(base="hf", data=text, out="out", max_steps=1, export_hf=False, **CPU)
-    monkeypatch.setattr(plan, "machine_of", lambda _: "cuda")
+    monkeypatch.setattr(defaults, "machine_of", lambda _: "cuda")
     cpt.main(out="out", max_steps=2)
     assert "changed   max_steps (was 1, now 2)\n" in capsys.readouterr().out
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import core
+from bench.patching import patch_everywhere
 from tests.helpers import TINY, assert_same_weights, column, load, train
 from tests.processes import Job, at, signalled
 
@@ -74,7 +74,7 @@ def test_a_tracker_that_fails_changes_nothing(tokens, monkeypatch, capsys, fault
         Path("out").mkdir()
         Path("out/tensorboard").touch()  # in the way of its folder
     if fault == "stuck":
-        monkeypatch.setattr(core, "_TRACKER_WAIT_S", 0.1)
+        patch_everywhere("_TRACKER_WAIT_S", 0.1, monkeypatch.setattr)
         monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **_: released.wait()))
         monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "0.1")  # or the run would set it for later tests
     train(tokens, max_steps=3, tracker="tensorboard" if fault == "broken" else "wandb")

@@ -13,14 +13,15 @@ import core
 import cpt
 import pretrain
 import sft
-from interop.distillation import distilling
-from loaders.bpe import train_bpe
+from bench.patching import patch_everywhere
+from loaders.encode.bpe import train_bpe
 from tests.helpers import CPU, TINY, column, hf_folder, lively_model, load, open_model, prose, read_log, write_jsonl
+from training.distillation import objective_for
 
 
 def objective_of(teacher, **flags):
     settings = core.read_settings("cpt", CPU | {"seq_len": 32} | flags)
-    return distilling(core.Pretrained(teacher, None), settings)
+    return objective_for(core.Pretrained(teacher, None), settings)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def objective_of(teacher, **flags):
     [("llama", "qwen3", 300), ("gemma2", "gemma2", 320), ("cohere", "llama", 300), ("qwen3", "cohere", 300)],
 )
 def test_the_loss_and_gradient_follow_the_formula(student_family, teacher_family, teacher_ids, monkeypatch):
-    monkeypatch.setattr(core, "loss_chunk_size", lambda _head: 7)
+    patch_everywhere("loss_chunk_size", lambda *_: 7, monkeypatch.setattr)
     cap = {"final_logit_softcapping": 2.0} if student_family == "gemma2" else {}
     student = hf_folder("student", student_family, **cap)
     teacher = hf_folder("teacher", teacher_family, hidden_size=48, vocab_size=teacher_ids, **cap)
@@ -60,7 +61,7 @@ def some_batch():
 
 
 def test_neither_models_logits_are_ever_whole(monkeypatch):
-    monkeypatch.setattr(core, "loss_chunk_size", lambda _head: 10)
+    patch_everywhere("loss_chunk_size", lambda *_: 10, monkeypatch.setattr)
     student, objective, n_rows = (
         lively_model(vocab_size=61),
         objective_of(lively_model(vocab_size=61, n_layer=3)),

@@ -5,18 +5,18 @@ import shutil
 import pytest
 import torch
 
-from evals import pairs
-from loaders.policy import Base
 from tests.helpers import column, load
 from tests.recipes.helpers import tune
+from training import dpo_reference
+from training.base_model import Policy
 
 
 def test_the_reference_is_scored_once_by_the_policy_itself(base, monkeypatch):
-    scored, score = [], pairs._score_batch
-    monkeypatch.setattr(pairs, "_score_batch", lambda *given: scored.append(given[1]) or score(*given))
-    monkeypatch.delattr(Base, "reference")
+    scored, score = [], dpo_reference._score_batch
+    monkeypatch.setattr(dpo_reference, "_score_batch", lambda *given: scored.append(given[1]) or score(*given))
+    monkeypatch.delattr(Policy, "load_reference")
     tune(base, epochs=3, cache_dir="cache")
-    keys = [key for batch in scored for key in pairs._keys_of(batch)]
+    keys = [key for batch in scored for key in dpo_reference._keys_of(batch)]
     assert len(keys) == len(set(keys)) > 5
     scored.clear()
     tune(base, epochs=3, cache_dir="cache", out="again", beta=0.5)

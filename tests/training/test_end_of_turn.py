@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sft
-from loaders.chat import ChatFormat
-from loaders.formats import with_format
-from loaders.templates import CHATML
+from loaders.encode.chat import ChatFormat
+from loaders.encode.formats import with_format
+from loaders.encode.templates import CHATML
 from tests.helpers import column, edit_json, load, open_model, prose, read_log, untimed, write_jsonl
 from tests.interop.helpers import LORA, without_chatml_tokens
 from tests.processes import Job

@@ -3,12 +3,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-import core
 import grpo
-from evals.groups import Group
-from evals.packed_groups import pack_completions
-from inference.engine import Completion
-from loaders.questions import EncodedPrompt
+from inference.scheduler import Completion
+from runtime.plan import Plan
+from training.groups import Group, pack_completions
+from training.rl_prompts import EncodedPrompt
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 1)), min_size=2, max_size=4), max_size=5))
@@ -21,7 +20,7 @@ def test_packing_keeps_each_token_with_its_advantage_and_counts_all(drawn):
     for group, own in zip(groups, advantages, strict=True):
         if not group.is_equal:
             expected += [(i, a) for c, a in zip(group.completions, own.float().tolist(), strict=True) for i in c.ids]
-    batches = pack_completions(groups, advantages, core.Plan(16, 2, *[1] * 7), keep_all=False)
+    batches = pack_completions(groups, advantages, Plan(16, 2, *[1] * 7), keep_all=False)
     got = [pair for b in batches for pair in zip(b.target_ids.tolist(), b.extras["advantages"].tolist(), strict=True)]
     assert got == expected
     n_tokens = sum(length for samples in drawn for length, _ in samples)

@@ -13,6 +13,7 @@ import cpt
 import finetune_mix
 import sft
 from evals.probes import Probe, probe_scores
+from runtime.trainable import host_weights
 from tests.helpers import (
     BYTES,
     CPU,
@@ -45,7 +46,7 @@ def test_lora_starts_as_the_base_and_writes_an_ordinary_merged_model(pairs, reci
     assert tuned[0] == start[0] > tuned[-1] + 0.1
     assert merged[0] == pytest.approx(tuned[-1], abs=1e-4)
 
-    before, after = core.host_weights(open_model("hf").model), load("out/best.pt")["model"]
+    before, after = host_weights(open_model("hf").model), load("out/best.pt")["model"]
     assert before.keys() == after.keys()
     for name, weight in before.items():
         is_adapted = weight.ndim == 2 and re.search(r"\.\d\.", name)
@@ -81,7 +82,7 @@ def test_lora_is_the_plain_formula_and_computes_no_gradient_for_the_base():
 def test_a_base_held_in_16_bits_computes_as_under_autocast_and_is_saved_exactly(precision):
     model, plain = (lively_model(vocab_size=259) for _ in range(2))
     core.add_lora(model, 2, 8.0, precision)
-    assert {weight.dtype for weight in model._frozen if weight.ndim == 2} == {precision}
+    assert {weight.dtype for weight in model.frozen if weight.ndim == 2} == {precision}
     batch, probes = core.Batch.of(rows_with_targets([32], 32)), [Probe(2020, 1, "a", "b", True)]
     with torch.autocast("cpu", precision):
         loss = model.loss(batch)
@@ -90,7 +91,7 @@ def test_a_base_held_in_16_bits_computes_as_under_autocast_and_is_saved_exactly(
         assert model.hidden(batch.inputs).isfinite().all()
     loss.backward()
     assert model.layers[0].mlp.up_proj.lora.up.weight.grad.any()
-    torch.testing.assert_close(core.host_weights(model), dict(plain.state_dict()), atol=0, rtol=0)
+    torch.testing.assert_close(host_weights(model), dict(plain.state_dict()), atol=0, rtol=0)
 
 
 def test_lora_on_two_ranks_resumes_and_has_its_own_defaults(base, pairs):

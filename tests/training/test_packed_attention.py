@@ -15,10 +15,11 @@ from torch.nn.attention import varlen
 import core
 import cpt
 import pretrain
+from bench.patching import patch_everywhere
 from evals.scoring import Scored, log_probabilities
-from interop import packed_attention
 from tests.helpers import CPU, hf_folder, lively_model, rows_with_targets, sampled, train
 from tests.training.helpers import documents
+from training import packed_attention
 
 
 @contextmanager
@@ -88,7 +89,7 @@ def test_a_layer_with_torchs_own_variable_length_kernel_compiles_once(graphs, mo
     model = packed_attention.for_tuning(lively_model(), core.Settings(seq_len=128, doc_mask=True, lora_rank=0)).to(
         "meta"
     )
-    monkeypatch.setattr(core, "_matmul_dtype", lambda x: x.dtype)  # autocast does not know the meta device
+    patch_everywhere("matmul_dtype", lambda x: x.dtype, monkeypatch.setattr)  # autocast does not know the meta device
     for layer in model.layers:
         layer.forward = torch.compile(layer.forward)
     for seed in (3, 5, 9):

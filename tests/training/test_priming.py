@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import core
 from tests.helpers import column, load, train
+from training.priming import prime_weights
 
 SHAPE = {"vocab_size": 16, "seq_len": 64, "n_layer": 1, "n_head": 1, "n_embd": 64}
 
@@ -29,7 +30,7 @@ def chain(length, seed=0):
 def primed(ids, targets=None, **shape):
     torch.manual_seed(0)
     model = core.get_model(SHAPE | shape)
-    core.prime_weights(model, [core.Row(ids[:-1], ids[1:] if targets is None else targets)])
+    prime_weights(model, [core.Row(ids[:-1], ids[1:] if targets is None else targets)])
     return model
 
 

@@ -14,8 +14,12 @@ from hypothesis import strategies as st
 
 import core
 import pretrain
+from bench.patching import patch_everywhere
+from runtime.optim import MuonAdamW
+from runtime.trainable import count_parameters
 from tests.helpers import CPU, TINY, assert_same_weights, load, prepared, train
 from tests.processes import Job
+from training.scaling import PRESETS, _best_step
 
 
 @pytest.mark.parametrize(
@@ -31,10 +35,10 @@ from tests.processes import Job
     ],
 )
 def test_presets_have_the_size_of_their_name(tokens, size, tied, millions):
-    preset = pretrain._PRESETS[size]
+    preset = PRESETS[size]
     model, *_ = prepared(tokens, size=size, tie_embeddings=tied, vocab_size=preset.vocab_size)
-    assert core.count_parameters(model) / 1e6 == pytest.approx(millions, abs=1)
-    assert tied or preset.n_weights == pytest.approx(core.count_parameters(model), rel=0.001)
+    assert count_parameters(model) / 1e6 == pytest.approx(millions, abs=1)
+    assert tied or preset.n_weights == pytest.approx(count_parameters(model), rel=0.001)
     assert preset.flops_per_token == pytest.approx(model.flops_per_token(preset.seq_len), rel=0.001)
 
 
@@ -49,9 +53,9 @@ def machine(monkeypatch):
 
     def pretend(card, count=1, gib=80):
         if card != "cpu":
-            monkeypatch.setattr(core, "pick_device", lambda _: torch.device("cuda"))
-            monkeypatch.setattr(core, "device_name", lambda _: card)
-            monkeypatch.setattr(core, "gpu_bytes", lambda _: gib * 2**30)
+            patch_everywhere("pick_device", lambda _: torch.device("cuda"), monkeypatch.setattr)
+            patch_everywhere("device_name", lambda _: card, monkeypatch.setattr)
+            patch_everywhere("gpu_bytes", lambda _: gib * 2**30, monkeypatch.setattr)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
         monkeypatch.setattr(core, "text_of_rank_0", str)
         monkeypatch.setenv("WORLD_SIZE", str(count))
@@ -112,7 +116,7 @@ def test_a_size_that_will_not_fit_is_not_chosen(machine):
 def test_a_larger_budget_never_gets_a_smaller_step_and_any_real_run_fills_its_gpus(tokens, factor, n_ranks, kind):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORLD_SIZE", str(n_ranks))
-        step, later = (pretrain._best_step(n, 1e6, torch.device(kind)) for n in (tokens, tokens * factor))
+        step, later = (_best_step(n, 1e6, torch.device(kind)) for n in (tokens, tokens * factor))
     assert 1024 * n_ranks <= step <= later
     assert kind == "cpu" or tokens < 250 * 2**14 * n_ranks or step >= 2**14 * n_ranks / math.sqrt(2)
 
@@ -146,10 +150,10 @@ def test_a_timed_run_keeps_its_size_and_settings_on_a_faster_machine(way, monkey
     flags = CPU | {"data": "train.npy", "vocab_size": 64, "seq_len": 16, "time_limit_min": 10, "eval_tokens": 16}
     pretrain.main(out="first/out", max_steps=1, **flags)
     began = kept("first/out")
-    monkeypatch.setattr(core, "expected_flops", lambda *_: 1e13)
+    patch_everywhere("expected_flops", lambda *_: 1e13, monkeypatch.setattr)
     assert plan(3e6, **flags)[0].size != began[0]["size"]
     if way == "kaggle":
-        monkeypatch.setattr(core, "KAGGLE_INPUT", Path("first"))
+        patch_everywhere("KAGGLE_INPUT", Path("first"), monkeypatch.setattr)
     elif way == "out":
         shutil.move("first/out", "out")
     else:
@@ -163,7 +167,7 @@ def test_another_run_on_kaggle_or_one_that_is_overwritten_lends_no_settings(toke
     train(text, max_steps=1, lr=0.5, out="kaggle/other_data")
     train(tokens, max_steps=1, lr=0.5, out="kaggle/other_shape", n_layer=1)
     train(tokens, max_steps=1, lr=0.5, out="replaced")
-    monkeypatch.setattr(core, "KAGGLE_INPUT", Path("kaggle"))
+    patch_everywhere("KAGGLE_INPUT", Path("kaggle"), monkeypatch.setattr)
     train(tokens, max_steps=1)
     train(tokens, max_steps=1, out="replaced", overwrite=True)
     assert kept("out") == kept("replaced") == kept("alone")
@@ -182,8 +186,8 @@ def test_a_flag_that_is_left_out_on_resuming_is_kept_on_every_node(tokens):
 
 def unequal_machines():
     """A plant: rank 1 is far faster. Each rank prints the optimizer that it gets."""
-    core.expected_flops, plain = lambda *_: 1e9 * 1000 ** core.rank(), core.MuonAdamW.__init__
-    core.MuonAdamW.__init__ = lambda *given: print(given[3], given[2].weight_decay) or plain(*given)
+    expected_flops, plain = lambda *_: 1e9 * 1000 ** core.rank(), MuonAdamW.__init__
+    MuonAdamW.__init__ = lambda *given: print(given[3], given[2].weight_decay) or plain(*given)
 
 
 def test_ranks_on_unequal_machines_all_take_the_first_ones_plan():

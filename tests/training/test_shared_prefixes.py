@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import core
 from interop.logits import target_log_probs
-from interop.shared_prefixes import SharingTransformer
 from tests.helpers import lively_model
+from training.shared_prefixes import SharingTransformer
 
 
 @given(

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-import core
 import cpt
+from runtime.flags import parse_flags
 from tests.helpers import column, hf_folder, read_log, resolved
 
 LONG_LINE = (
@@ -22,7 +22,7 @@ LONG_LINE = (
 @pytest.mark.parametrize("family", ["llama", "sn38-nanochrono"])
 def test_an_older_command_line_works_and_its_folders_are_submissions(corpus, family, capsys):
     hf_folder("hf", family)
-    cpt.main(**core.parse_flags(LONG_LINE.split())[1], keep_last=2, cutoff_year=2022)
+    cpt.main(**parse_flags(LONG_LINE.split())[1], keep_last=2, cutoff_year=2022)
     got = resolved("run")
     assert (got["mix_by"], got["replay_sources"], got["optimizer"]) == ("documents", "fineweb_edu_replay", "adamw")
     assert (got["grad_accum_steps"], got["activation_checkpointing"], got["warmup_steps"]) == (2, True, 2)

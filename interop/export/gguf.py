@@ -1,0 +1,110 @@
+"""Writes our model, and so any that loads into it, as one GGUF file for llama.cpp and Ollama."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import core
+from core import UserError
+from interop.export.gguf_vocabulary import add_gguf_vocabulary
+from interop.llama_family import stock_weights, to_hf_config
+from runtime.console import needs
+from runtime.files import write_atomically
+
+_GGUF_MARK = "stockpot.exported"
+
+
+def write_gguf(
+    model: core.LanguageModel, tokenizer: core.Tokenizer, templates: Mapping[str, str], path: Path, dtype: str
+) -> None:
+    """`dtype` is f32, f16, bf16 or q8_0. Writes the file atomically, and replaces only an earlier export."""
+    with needs("GGUF", "install the gguf extra (pip install gguf)"):
+        import gguf
+    if not isinstance(model, core.Transformer):
+        raise UserError(
+            "only a plain Llama, Mistral, Qwen2 or Qwen3 goes into GGUF here: export a Hugging Face folder, and give "
+            "it to llama.cpp's convert_hf_to_gguf.py."
+        )
+    _refuse_other_file(path)
+    config = model.config
+    family = to_hf_config(model.config)["model_type"]
+    if config.rope_scaling and family != "llama":
+        raise UserError(f"llama.cpp has Llama 3's RoPE scaling only for a llama, not a {family}: export a folder.")
+
+    writer = gguf.GGUFWriter(None, family)
+    writer.add_bool(_GGUF_MARK, True)
+    writer.add_name(path.stem)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_shape(writer, config, tokenizer.size)
+    add_gguf_vocabulary(writer, tokenizer)
+    writer.add_chat_template([{"name": name, "template": template} for name, template in templates.items()])
+    for name, weight in _gguf_tensors(model, tokenizer.size, family):
+        # Norms and biases stay exact. Q8_0 takes rows in blocks of 32, so other rows are left in 16 bits.
+        stored = dtype
+        if weight.ndim == 1:
+            stored = "f32"
+        elif dtype == "q8_0" and weight.size(1) % 32:
+            stored = "f16"
+        if stored == "f16" and weight.half().isinf().any():
+            raise UserError(f"{name} is too large for f16: export with another --dtype.")
+        kind = gguf.GGMLQuantizationType[stored.upper()]
+        writer.add_tensor(name, gguf.quantize(weight.contiguous().numpy(), kind), raw_dtype=kind)
+    with write_atomically(path) as file:
+        try:
+            writer.write_header_to_file(Path(file.name))
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _refuse_other_file(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            if _GGUF_MARK.encode() in file.read(256):
+                return
+    if path.exists():
+        raise UserError(f"{path} is not a GGUF file of ours, and stays as it is: give another --out.")
+
+
+def _add_shape(writer: Any, config: core.ModelConfig, n_ids: int) -> None:
+    import gguf
+
+    writer.add_vocab_size(n_ids)
+    writer.add_context_length(config.seq_len)
+    writer.add_block_count(config.n_layer)
+    writer.add_embedding_length(config.n_embd)
+    writer.add_feed_forward_length(config.d_ff)
+    writer.add_head_count(config.n_head)
+    writer.add_head_count_kv(config.n_kv_head)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    if config.yarn:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(config.yarn[0])
+        writer.add_rope_scaling_orig_ctx_len(config.yarn[1])
+
+
+def _gguf_tensors(model: core.Transformer, n_ids: int, family: str) -> Iterator[tuple[str, Tensor]]:
+    import gguf
+
+    config = model.config
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.n_layer)
+    for name, weight in stock_weights(model, n_ids, torch.float32).items():
+        if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp's RoPE rotates pairs (2i, 2i + 1): (heads, 2, head_dim / 2, C) -> (heads, head_dim / 2, 2, C)
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        yield names.get_name(name, try_suffixes=(".weight", ".bias")) or name, weight
+    if config.rope_scaling:  # the factor by which each RoPE frequency is divided
+        yield (
+            "rope_freqs.weight",
+            core.rope_frequencies(replace(config, rope_scaling=None)) / core.rope_frequencies(config),
+        )

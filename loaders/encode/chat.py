@@ -1,0 +1,233 @@
+"""The one place where a conversation becomes ids and targets, for training, evaluation and sampling alike."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from json import dumps, loads
+from typing import Any, NamedTuple
+
+from loaders.encode.encoders import SEAM, WordCache
+from loaders.encode.fallbacks import (
+    PLACEHOLDER,
+    SHIELD,
+    calls_in_text,
+    has_thought,
+    is_indented,
+    thoughts_in_text,
+    tools_in_system,
+)
+from loaders.encode.layout import Layout, RowText
+from loaders.encode.templates import compile_template
+from loaders.read.schema import Conversation
+from loaders.read.turns import IN_PROMPT, NO_TARGET, THOUGHT, Message
+from loaders.read.values import BadRow
+from runtime.console import UserError
+from runtime.tokenizer import Tokenizer, shared_length, tokenizers_library
+
+RESPONSE_CUT = "lost the end of their response"
+TEXT_CHANGED = "have text that the chat template changes"
+
+# A Unicode noncharacter: those are reserved for a program's internal use.
+_ESCAPE = "\ufdd0"  # inserted where a message contains a special token's text, so that it is encoded as plain text
+_RESERVED_CHARS = re.compile(f"[{_ESCAPE}{SEAM}{SHIELD}\ud800-\udfff]")
+_LINE_OF_CODE = re.compile(
+    r"\s*(import |from \S+ import |#include|//|@\w|\}|\w+ = |[a-z_][\w. ]*[(\[]|[a-z_].*[:;{]$)", re.M
+)
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    is_target: list[bool]
+    cuts: tuple[str, ...] = ()  # how it was truncated to fit, or otherwise changed
+
+
+def text_backend(tokenizer: Tokenizer, allow_special: bool) -> Any:
+    """Under `allow_special`, text that spells a special token becomes its id."""
+    if not allow_special:
+        return tokenizer.backend
+    backend = replace(tokenizer).backend
+    backend.encode_special_tokens = False
+    return backend
+
+
+def special_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")  # (?!) never matches
+
+
+def _template_backend(tokenizer: Tokenizer) -> Any:
+    """A tokenizer for rendered templates. It matches special tokens first; its normalizer then drops the escapes."""
+    definition = loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
+    for token in definition["added_tokens"]:
+        if token["special"]:
+            token["normalized"] = False
+    unescape = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
+    steps = [unescape, definition["normalizer"]] if definition["normalizer"] else [unescape]
+    backend = tokenizers_library().Tokenizer.from_str(
+        dumps(definition | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+    )
+    backend.add_special_tokens([SEAM])
+    return backend
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer, allow_special: bool = False, date: str = "") -> None:
+        """`date` is the day that a template is told; by default today."""
+        self.tokenizer = tokenizer
+        self._special = re.compile("(?!)") if allow_special else special_pattern(tokenizer)
+        letter = tokenizer.letter
+        self._adds_space = tokenizer.decode(tokenizer.encode([letter])[0], continues=True) != letter  # SentencePiece
+        self._layout = None
+        backend = text_backend(tokenizer, allow_special)
+        if tokenizer.chat_template is not None:
+            render = compile_template(tokenizer.chat_template, date, **tokenizer.role_tokens)
+            self._layout = Layout(render, [tokenizer.backend.id_to_token(number) for number in tokenizer.stop_ids])
+            backend = _template_backend(tokenizer)
+        self._words = WordCache(backend, tokenizer)
+
+    def prompt_ids(
+        self, messages: Sequence[Message], limit: int | None = None, tools: list[Any] | None = None
+    ) -> list[int]:
+        """The ids that precede the next response, without the oldest turns if they would exceed `limit`."""
+
+        def ids_of(kept: list[Message]) -> list[int]:
+            if self._layout is None:
+                return self._plain(kept, tools).ids
+            escaped = list(map(self._escaped_turn, kept))
+            return self._words.encode(self._layout.prompt(escaped, self._escaped(tools or None)))
+
+        try:
+            return ids_of(_latest_turns(messages, lambda kept: limit is None or len(ids_of(kept)) <= limit))
+        except BadRow as error:
+            raise UserError(f"cannot format the prompt: {error}. Change --system, or give --raw.") from None
+
+    def question_ids(self, text: str) -> list[int]:
+        return self.prompt_ids([{"role": "user", "content": text}])
+
+    def unread_keys(self, conversation: Conversation) -> set[str]:
+        keys = set().union(*conversation.messages) - {"role", "content", "tool_calls", THOUGHT, NO_TARGET}
+        template = self.tokenizer.chat_template or ""
+        return {key for key in keys if not re.search(rf"""(?<!call|tool|tion)[.'"]{re.escape(key)}\b""", template)}
+
+    def encode(self, conversation: Conversation, limit: int | None = None) -> list[Encoded]:
+        """One row, or several if the template rewrites earlier responses. The targets are each response and its stop
+        token."""
+        messages = conversation.messages
+        tools = conversation.tools
+        if self._layout is None:
+            return [self._fitted(self._plain(messages, tools), messages, tools, limit)]
+        messages = list(map(self._escaped_turn, messages))
+        tools = self._escaped(tools)
+        rows = []
+        for row in self._layout.rows(messages, tools):
+            own = messages[: row.turns[-1] + 1]
+            encoded = self._templated(row)._replace(cuts=() if _has_all_text(row.text, own) else (TEXT_CHANGED,))
+            own = [m if turn in row.turns else m | {NO_TARGET: IN_PROMPT} for turn, m in enumerate(own)]
+            rows.append(self._fitted(encoded, own, tools, limit))
+        return rows
+
+    def _fitted(self, row: Encoded, messages: list[Message], tools: list[Any] | None, limit: int | None) -> Encoded:
+        """The oldest turns go first, then the start of the prompt, and only then the end of the response, which then
+        has no stop token."""
+
+        def whole(kept: list[Message]) -> Encoded:
+            return self._templated(self._layout.rows(kept, tools)[-1]) if self._layout else self._plain(kept, tools)
+
+        if limit is None or len(row.ids) <= limit:
+            return row
+        ids = row.ids
+        is_target = row.is_target
+        cuts = list(row.cuts)
+        kept = _latest_turns(messages, lambda shorter: len(whole(shorter).ids) <= limit)
+        if len(kept) < len(messages):
+            ids, is_target, _ = whole(kept)
+            cuts.append("lost their oldest turns")
+        n_prompt = is_target.index(True)
+        excess = min(len(ids) - limit, n_prompt - limit // 4)  # the prompt keeps a quarter of the row
+        if excess > 0:
+            blank = whole([m | {"content": PLACEHOLDER} if m["role"] == "user" else m for m in kept]).ids
+            n_header = shared_length(ids, blank)
+            start = min(n_header, (n_prompt - excess) * 3 // 4)  # keep the template's header, but leave room for text
+            del ids[start : start + excess], is_target[start : start + excess]
+            cuts.append("lost the start of their prompt")
+        if any(is_target[limit:]):
+            cuts.append(RESPONSE_CUT)
+        return Encoded(ids[:limit], is_target[:limit], tuple(cuts))
+
+    def _plain(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
+        """Prompt and response are encoded separately, so no token can span the two."""
+        messages = calls_in_text(thoughts_in_text(tools_in_system(messages, tools) if tools else messages))
+        ids = self.tokenizer.start_ids
+        waiting = []
+        is_target = [False] * len(ids)
+        for message in messages:
+            if message["role"] != "assistant":
+                waiting.append(message["content"])
+                continue
+            prompt = "\n\n".join(waiting)
+            prompt_ids = self._words.encode(prompt)
+            response_ids = self._plain_response(prompt, message["content"]) + self.tokenizer.stop_ids[:1]
+            ids = ids + prompt_ids + response_ids
+            waiting = []
+            is_target += [False] * len(prompt_ids) + [NO_TARGET not in message] * len(response_ids)
+        unanswered = self._words.encode("\n\n".join(waiting)) if waiting else []
+        return Encoded(ids + unanswered, is_target + [False] * len(unanswered))
+
+    def _plain_response(self, prompt: str, response: str) -> list[int]:
+        """Prose follows its prompt after one space. Code is joined to it as it is."""
+        begins_line = prompt.rstrip(" \t").endswith("\n")
+        is_indented_by_prompt = begins_line and prompt.endswith(("  ", "\t"))
+        is_code = is_indented(response) or is_indented_by_prompt or (begins_line and _LINE_OF_CODE.match(response))
+        if not is_code:
+            return self._words.encode(response.lstrip() if self._adds_space else " " + response.lstrip())
+        if self._adds_space:  # but only at the start of a text
+            return self._words.encode(PLACEHOLDER + response)[len(self._words.encode(PLACEHOLDER)) :]
+        return self._words.encode(response)
+
+    def _escaped_turn(self, message: Message) -> Message:
+        escaped = {key: self._escaped(value) for key, value in message.items()}
+        if message["role"] == "assistant" and has_thought(message["content"]):  # these tags are meant as tokens
+            escaped["content"] = re.sub(f"<{_ESCAPE}(?=/?think>)", "<", escaped["content"])
+        return escaped
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            text = value if value.isascii() else _RESERVED_CHARS.sub("\ufffd", value)
+            return self._special.sub(lambda token: token[0][0] + _ESCAPE + token[0][1:], text)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return [self._escaped(item) for item in value] if isinstance(value, list) else value
+
+    def _templated(self, row: RowText) -> Encoded:
+        stop_ids = self.tokenizer.stop_ids
+        if row.starts != sorted(set(row.starts)) or row.starts[-1] >= len(row.text):
+            raise BadRow("the chat template leaves out a response")
+        ids, index_of = self._words.encode_with_places(row.text, row.starts, row.ends[:-1])
+        is_target = [False] * len(ids)
+        firsts = [index_of[start] for start in row.starts]
+        for turn, (first, bound) in enumerate(zip(firsts, [*firsts[1:], len(ids)], strict=True)):
+            response = ids[first:bound]
+            stop = min((first + response.index(number) + 1 for number in stop_ids if number in response), default=None)
+            if stop is None and turn == len(firsts) - 1:  # the template ends a turn with plain text
+                ids = ids + stop_ids[:1]
+                stop = len(ids)
+            elif stop is None:
+                stop = min(bound, index_of.get(row.ends[min(turn, len(row.ends) - 1)], bound))
+            is_target[first:stop] = [True] * (stop - first)
+        return Encoded(ids, is_target)
+
+
+def _has_all_text(text: str, messages: Sequence[Message]) -> bool:
+    for message in messages:
+        said = message["content"].rpartition("</think>")[2].strip()
+        if said not in text and dumps(said, ensure_ascii=False)[1:-1] not in text:
+            return False
+    return True
+
+
+def _latest_turns(messages: Sequence[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
+    """The system prompt and as many of the latest exchanges as fit: the last one, if none does."""
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    cuts = [len(system), *(i for i, message in enumerate(messages) if message["role"] == "user" and i > len(system))]
+    first_fit = bisect_left(cuts[:-1], True, key=lambda cut: fits([*system, *messages[cut:]]))
+    return [*system, *messages[cuts[first_fit] :]]

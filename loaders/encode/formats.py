@@ -1,0 +1,71 @@
+"""Chooses a model's format. A tokenizer with a chat template gives the `chat` format, and one without gives `plain`.
+
+So a checkpoint, which carries its tokenizer, carries its format.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from json import loads
+from pathlib import Path
+
+from loaders.encode.fallbacks import PLACEHOLDER
+from loaders.encode.templates import CHATML, compile_template
+from loaders.read.text_files import read_text
+from loaders.read.values import BadRow
+from runtime.console import UserError, some_names, warn
+from runtime.tokenizer import Tokenizer
+
+_CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+
+
+def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
+    """Replaces the chat template by that in a file: Jinja, or JSON with a `chat_template`. Or by "chatml"."""
+    if name == "chatml":
+        return with_format(replace(tokenizer, chat_template=None), "chat")
+    template = read_text(Path(name))
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        template = loads(template)["chat_template"]
+    if not isinstance(template, str) or "messages" not in template:
+        raise UserError(f"--chat_template={name} holds no Jinja template that reads `messages`: check the file.")
+    if _is_chatml(template):
+        tokenizer = _with_chatml_tokens(tokenizer)
+    spelled = dict.fromkeys(re.findall(r"<[|｜][^<>|｜\s]+[|｜]>", template))
+    if missing := [token for token in spelled if tokenizer.backend.token_to_id(token) is None]:
+        warn(f"the tokenizer has no token for {some_names(missing)}, so the template's are plain text.")
+    return replace(tokenizer, chat_template=template)
+
+
+def _is_chatml(template: str | None) -> bool:
+    return all(token in (template or "") for token in _CHATML_TOKENS)
+
+
+def _with_chatml_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    backend = replace(tokenizer).backend  # of a copy, because it is modified below
+    backend.add_special_tokens(_CHATML_TOKENS)
+    return replace(tokenizer, definition=backend.to_str())
+
+
+def adds_chatml_tokens(old: Tokenizer, new: Tokenizer) -> bool:
+    return _is_chatml(new.chat_template) and not _is_chatml(old.chat_template)
+
+
+def with_format(tokenizer: Tokenizer, form: str) -> Tokenizer:
+    """The tokenizer that a model tuned in the `plain` or `chat` format carries."""
+    if form == "plain":
+        if tokenizer.eos_id is None:
+            raise UserError("the tokenizer has no EOS, so a plain response could not stop: give --format=chat.")
+        return replace(tokenizer, chat_template=None, adds_bos=tokenizer.bos_id is not None)
+    if tokenizer.chat_template is None:
+        template = "{{ bos_token }}" + CHATML if tokenizer.adds_bos else CHATML
+        tokenizer = replace(_with_chatml_tokens(tokenizer), chat_template=template)
+    # Whatever special token the template puts after a response is the one that ends a turn.
+    with suppress(BadRow):
+        render = compile_template(tokenizer.chat_template or "", "", **tokenizer.role_tokens)
+        exchange = [{"role": role, "content": PLACEHOLDER} for role in ("user", "assistant")]
+        text = render(messages=exchange, tools=None, add_generation_prompt=False)
+        after = text.rpartition(PLACEHOLDER)[2].lstrip()
+        for number, token in tokenizer.special_tokens.items():
+            if after.startswith(token) and number not in tokenizer.stop_ids:
+                return replace(tokenizer, extra_stop_ids=(*tokenizer.extra_stop_ids, number))
+    return tokenizer

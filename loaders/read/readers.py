@@ -1,0 +1,227 @@
+"""Reads records from local files: text, JSONL, JSON, CSV, Parquet and Arrow."""
+
+import csv
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from json import JSONDecodeError, loads
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loaders.read.data_files import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES
+from loaders.read.report import Report
+from loaders.read.schema import KNOWN_COLUMNS
+from loaders.read.tables import table_rows
+from loaders.read.text_files import content_suffix, open_text
+from loaders.read.turns import as_turns
+from loaders.read.values import MAX_DEPTH, decoded, nests_too_deep, without_nulls
+from runtime.console import UserError, needs
+
+_MAX_RECORD_CHARS = 2**26
+_MAX_JSON_CHARS = 2**31
+_DOCUMENT_CHARS = 8192
+_WRAPPERS = ("row", "data", "request", "body", "record", "example", "sample", "item")
+_TOO_DEEP = f"nested over {MAX_DEPTH} levels deep"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str = ""  # guessed if empty
+    document_size: int = _DOCUMENT_CHARS  # the mean length at which plain text is cut
+    named_columns: Collection[str] = ()  # by the user, which helps to find a header
+    takes: Callable[[int], bool] = lambda number: True  # which rows are wanted; the others need not be parsed
+    report: Report = field(default_factory=Report)
+    by_lines: bool = False  # each line of plain text is a row, as in a file of prompts; so is each JSON string
+
+
+class Record(NamedTuple):
+    """A row of a table, or a piece of plain text."""
+
+    origin: str  # the file or dataset
+    place: str  # within it, for messages
+    columns: dict[str, Any]  # by lower-case name
+    fault: str = ""  # why it could not be read, if so
+
+    @classmethod
+    def of(cls, origin: object, place: str, row: Any) -> "Record":
+        if nests_too_deep(row):
+            return cls(str(origin), place, {}, _TOO_DEEP)
+        if isinstance(row, list) and as_turns(row):
+            row = {"messages": row}
+        if not isinstance(row, dict):
+            return cls(str(origin), place, {}, "not an object with columns")
+        columns = _unwrapped(_by_lower_case(row))
+        if any(isinstance(value, str) and len(value) > _MAX_RECORD_CHARS for value in columns.values()):
+            return cls(str(origin), place, {}, f"a text of over {_MAX_RECORD_CHARS:,} characters")
+        return cls(str(origin), place, columns)
+
+    @classmethod
+    def of_arrow(cls, origin: object, place: str, row: dict[str, Any]) -> "Record":
+        return cls.of(origin, place, {name: without_nulls(value) for name, value in row.items()})
+
+    @property
+    def is_plain_text(self) -> bool:
+        return not self.place
+
+    def refusal(self, error: Exception) -> UserError:
+        remedy = "Fix it, or give --skip_bad_rows if such rows are few"
+        return UserError(f"{self.origin}, {self.place or 'as text'}: {error}. {remedy}.")
+
+
+def _by_lower_case(row: dict[Any, Any]) -> dict[str, Any]:
+    # pandas writes a missing value as NaN, the only value that differs from itself.
+    return {str(name).strip().lower(): value if value == value else None for name, value in row.items()}
+
+
+def _unwrapped(columns: dict[str, Any]) -> dict[str, Any]:
+    """Lifts a row that is wrapped in one key, as in {"id": 1, "request": {"contents": ...}}."""
+    if any(name in KNOWN_COLUMNS and not isinstance(value, dict) for name, value in columns.items()):
+        return columns
+    inner = {name: _by_lower_case(row) for name, cell in columns.items() if isinstance(row := decoded(cell), dict)}
+    holders = (name for name, row in inner.items() if name in _WRAPPERS or "messages" in row)
+    wrappers = list(inner) if len(columns) == 1 else [name for name in holders if KNOWN_COLUMNS & inner[name].keys()]
+    if len(wrappers) != 1 or as_turns(columns[wrappers[0]]) or "preferred_output" in columns:
+        return columns
+    is_text = isinstance(columns[wrappers[0]], str) and KNOWN_COLUMNS.isdisjoint(inner[wrappers[0]])
+    if is_text:  # a template may want it as it is
+        return inner[wrappers[0]] | columns
+    return inner[wrappers[0]] | {name: value for name, value in columns.items() if name not in wrappers}
+
+
+def document_size(files: Sequence[Path], encoding: str) -> int:
+    """The characters per document when plain text is cut: fewer for a small corpus, whatever its encoding."""
+    missing = wanted = 64 * _DOCUMENT_CHARS
+    for path in files:
+        if missing and content_suffix(path) not in TABLE_SUFFIXES:
+            with open_text(path, encoding) as file:
+                missing -= len(file.read(missing))
+    return max(256, (wanted - missing) // 64)
+
+
+def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    suffix = content_suffix(path)
+    if suffix in JSON_SUFFIXES:
+        return _json_records(path, options)
+    if suffix in CSV_SUFFIXES:
+        return csv_records(path, options)
+    if suffix in ARROW_SUFFIXES:
+        return _arrow_records(path, options)
+    if options.by_lines:
+        lines = enumerate(_bounded_lines(path, options), 1)
+        return (Record(str(path), f"line {number}", {"text": line.removesuffix("\n")}) for number, line in lines)
+    return (Record(str(path), "", {"text": text}) for text in _cut_text(path, options) if text.strip())
+
+
+def _cut_text(path: Path, options: ReadOptions) -> Iterator[str]:
+    """Cuts at the end of a paragraph, else of a line or word, so that even one file has documents to hold out."""
+    size = options.document_size
+    with open_text(path, options.encoding, options.report) as file:
+        text = file.read(2 * size)
+        while len(text) == 2 * size:
+            longest = size // 8 + zlib.crc32(text[:64].encode()) % (size * 7 // 4)  # mixed lengths pack tightly
+            reaches = [(mark, stop) for mark in ("\n\n", "\n", " ") for stop in (longest, len(text))]
+            ends = (text.rfind(mark, longest // 4, stop) + len(mark) for mark, stop in reaches)
+            end = next((end for end in ends if end > longest // 4), longest)
+            yield text[:end]
+            text = text[end:] + file.read(end)
+        yield text
+
+
+def _bounded_lines(path: Path, options: ReadOptions) -> Iterator[str]:
+    with open_text(path, options.encoding, options.report) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_RECORD_CHARS), ""), 1):
+            if len(line) == _MAX_RECORD_CHARS:
+                raise UserError(f"{path}, line {number}: over {_MAX_RECORD_CHARS:,} characters: split the record.")
+            yield line
+
+
+def _json_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    """Reads JSON or JSONL. The content decides which, and not the suffix."""
+    with open_text(path, options.encoding, options.report) as file:
+        filled = filter(str.strip, iter(lambda: file.readline(_MAX_RECORD_CHARS), ""))
+        first = next(filled, "").strip()
+        second = next(filled, "").strip()
+    is_whole_line = first[:1] + first[-1:] == "{}" or (first[:1] + first[-1:] == "[]" and second[:1] == "[")
+    is_wrapper = content_suffix(path) == ".json" and not second
+    is_one_value = is_wrapper or (not is_whole_line and (first[:1] == "[" or first[-1:] in ("{", "[")))
+    del first, second
+    if is_one_value:
+        with open_text(path, options.encoding) as file:
+            yield from _array_records(path, file.read(_MAX_JSON_CHARS), options)
+        return
+    for number, line in enumerate(_bounded_lines(path, options), 1):
+        if options.takes(number) and not line.isspace():
+            try:
+                row = loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON"
+                yield Record(str(path), f"line {number}", {}, fault)
+            else:
+                yield _json_record(path, f"line {number}", row, options)
+
+
+def _array_records(path: Path, text: str, options: ReadOptions) -> Iterator[Record]:
+    if len(text) == _MAX_JSON_CHARS:
+        raise UserError(f"{path} is one JSON value of over {_MAX_JSON_CHARS:,} characters: save it as JSONL.")
+    try:
+        value = loads(text, strict=False) if text.strip() else []
+    except (ValueError, RecursionError) as error:
+        place = f", line {error.lineno}" if isinstance(error, JSONDecodeError) else ""
+        fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON, or cut short"
+        raise UserError(f"{path}{place}: {fault}: fix the file.") from None
+    for number, row in enumerate(_rows_in(value, options.report), 1):
+        if options.takes(number):
+            yield _json_record(path, f"item {number}", row, options)
+
+
+def _json_record(path: Path, place: str, row: Any, options: ReadOptions) -> Record:
+    return Record.of(path, place, {"text": row} if options.by_lines and isinstance(row, str) else row)
+
+
+def _rows_in(value: Any, report: Report) -> list[Any]:
+    """A file's rows may be wrapped in one key, as in {"version": 2, "data": [...]}."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict) or any(isinstance(_by_lower_case(value).get(name), str) for name in KNOWN_COLUMNS):
+        return [value]
+    lists = [key for key, rows in value.items() if rows and isinstance(rows, list) and isinstance(rows[0], dict | list)]
+    if len(lists) != 1 or as_turns(value[lists[0]]) or "messages" in value:
+        return [value]
+    report.name("unread beside the list of rows", (key for key in value if key not in lists))
+    return value[lists[0]]
+
+
+def csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    csv.field_size_limit(_MAX_RECORD_CHARS)
+    rows = table_rows(path, lambda: _bounded_lines(path, options), options.named_columns, options.report)
+    for number, (line, row) in enumerate(rows, 1):
+        if options.takes(number):
+            place = f"line {line}"
+            yield Record.of(path, place, row) if row else Record(str(path), place, {}, "more cells than the header has")
+
+
+def _arrow_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    with needs(f"reading {path}", "pip install datasets"):
+        import pyarrow
+        import pyarrow.parquet
+    try:
+        with pyarrow.input_stream(path) as stream:  # undoes a compression that the suffix names
+            file = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
+            magic = file.read(4)
+            file.seek(0)
+            if magic == b"PAR1":
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
+            elif magic == b"ARRO":
+                table = pyarrow.ipc.open_file(file)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            n_before = 0
+            for batch in batches:
+                taken = [index for index in range(len(batch)) if options.takes(n_before + index + 1)]
+                rows = batch if len(taken) == len(batch) else batch.take(pyarrow.array(taken, "int64"))
+                for index, row in zip(taken, rows.to_pylist(), strict=True):
+                    yield Record.of_arrow(path, f"row {n_before + index + 1}", row)
+                n_before += len(batch)
+    except (pyarrow.ArrowException, OSError):
+        raise UserError(f"{path} is truncated, damaged or only a git-LFS pointer: download it again.") from None

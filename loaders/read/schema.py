@@ -1,0 +1,309 @@
+"""Recognises what a record holds, a document, a conversation or token ids, and which of it are targets."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from loaders.read.report import Report
+from loaders.read.turns import (
+    IN_PROMPT,
+    NO_TARGET,
+    THOUGHT,
+    Message,
+    as_turns,
+    functions_of,
+    has_known_roles,
+    messages_of,
+    tools_of,
+)
+from loaders.read.values import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false, without_nulls
+from runtime.console import UserError
+from runtime.tokenizer import shared_length
+
+_TEXT_COLUMNS = ("text", "content", "body", "document")
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
+_PAIR_COLUMNS = (
+    ("instruction", "output"), ("instruction", "response"), ("prompt", "response"), ("prompt", "completion"),
+    ("question", "answer"), ("question", "response"), ("input", "output"),
+)  # fmt: skip
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input")
+PREFERENCE_COLUMNS = {
+    "chosen": "rejected", "chosen_response": "rejected_response", "response_chosen": "response_rejected",
+    "preferred_output": "non_preferred_output",
+}  # fmt: skip
+_SYSTEM_COLUMNS = ("system", "system_prompt", "systeminstruction", "system_instruction")
+_MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
+KNOWN_COLUMNS = frozenset(
+    [*_TEXT_COLUMNS, *CHAT_COLUMNS, *(name for pair in _PAIR_COLUMNS for name in pair), "chosen", "input_ids"]
+)
+_MAX_CONVERSATION_CHARS = 2**21
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    is_pair: bool = False  # from a prompt and a response that are both text
+    rejected: list[Message] | None = None  # in preference data, the worse conversation
+
+
+class TokenIds(NamedTuple):
+    ids: list[int]
+    is_target: list[bool] | None  # None if the data does not say
+
+
+Example = str | Conversation | TokenIds
+
+
+def text_of(example: Example) -> str:
+    """Equal for copies. Its hash orders and holds out documents, so stored runs depend on it."""
+    if isinstance(example, str):
+        return example
+    if isinstance(example, TokenIds):
+        return str(example.ids)
+    messages = example.messages + (example.rejected or [])
+    return "\n".join(message["content"] + str(message.get("tool_calls", "")) for message in messages)
+
+
+class Cells:
+    """A record's columns, and which of them have been read."""
+
+    def __init__(self, columns: Mapping[str, Any], report: Report | None = None) -> None:
+        self.columns = columns
+        self.report = report or Report()
+        self.taken = set[str]()
+
+    def take(self, name: str) -> Any:
+        value = column(self.columns, name)
+        self.taken.add(name.strip().lower())
+        return value
+
+    def first_filled(self, *names: str) -> str:
+        return next((name for name in names if not is_blank(self.columns.get(name))), "")
+
+    def take_any(self, *names: str) -> Any:
+        """The first of these that has a value, if any."""
+        return self.take(name) if (name := self.first_filled(*names)) else None
+
+    def name_unread(self) -> None:
+        unread = [name for name, value in self.columns.items() if name not in self.taken and not is_blank(value)]
+        self.report.name("unread columns", (name or "(unnamed)" for name in unread))
+
+
+def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *, prefer_text: bool) -> Example:
+    columns = cells.columns
+    text = next((name for name in _TEXT_COLUMNS if name in columns), None)
+    if text and prefer_text and not (prompt_field or response_field):
+        if columns[text] is None:
+            raise BadRow(f"{text!r} holds null and not text; the columns are {list(columns)}")
+        return cell_text(cells.take(text), text)
+    better = next((name for name, worse in PREFERENCE_COLUMNS.items() if {name, worse} <= columns.keys()), "")
+    chat = next((name for name in CHAT_COLUMNS if columns.get(name) is not None), None)
+    pair = next((pair for pair in _PAIR_COLUMNS if all(name in columns for name in pair)), None)
+    if better and not response_field and (cells.first_filled(better) or not (chat or pair)):
+        remedy = f"run dpo.py on it, or to tune on its better answers, give sft.py --response_field={better}"
+        raise UserError(f"this is a preference dataset: {remedy}.")
+    if chat and (chat == "contents" or response_field) and not as_turns(columns[chat]):
+        chat = None
+    if prompt_field or response_field:
+        prompt, response = pair or [next((p[i] for p in _PAIR_COLUMNS if p[i] in columns), "") for i in (0, 1)]
+        if not (response_field or response):
+            raise BadRow(f"no known column for the response, only {list(columns)}: give --response_field")
+        return read_exchange(cells, prompt_field or prompt or chat or "", response_field or response)
+    if chat:
+        return _conversation(turns_in(cells, chat), cells)
+    if pair:
+        return read_exchange(cells, *pair)
+    if "input_ids" in columns:
+        return _token_ids(cells)
+    lists = [name for name, value in columns.items() if (turns := as_turns(value)) and has_known_roles(turns)]
+    if len(lists) == 1:
+        cells.report.name("read as the conversation", lists)
+        return _conversation(turns_in(cells, lists[0]), cells)
+    raise BadRow(f"no known columns, only {list(columns)}: {_remedy(columns, text, prefer_text)}")
+
+
+def _remedy(columns: Mapping[str, Any], text: str | None, prefer_text: bool) -> str:
+    n_usable = sum(isinstance(value, str | int | float) or bool(as_turns(value)) for value in columns.values())
+    if prefer_text:
+        return "name the text column 'text'" if n_usable else "give each row a 'text' at its top level"
+    if n_usable < 2:
+        return "train on documents with cpt.py" if text else "give each row 'messages', or 'prompt' and 'response'"
+    return "give --prompt_field and --response_field" + (", or train on documents with cpt.py" if text else "")
+
+
+def turns_in(cells: Cells, name: str) -> list[Message]:
+    if (turns := as_turns(cells.take(name))) is None:
+        raise BadRow("the conversation is not a list of turns, each with a 'role' or 'from'")
+    return messages_of(turns, cells.report)
+
+
+def messages_or_text(cells: Cells, name: str, is_surely_chat: bool = False) -> list[Message] | str:
+    """A text is taken for turns only if all its roles are known: a response may well be JSON."""
+    value = cells.take(name)
+    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference files
+        cells.columns = {key: item for key, item in value.items() if key != "messages"} | dict(cells.columns)
+        value = value["messages"]
+    turns = as_turns(value)
+    if turns and (not isinstance(value, str) or (is_surely_chat and has_known_roles(turns))):
+        return messages_of(turns, cells.report)
+    return "" if is_blank(value) else cell_text(value, name)
+
+
+def read_exchange(cells: Cells, prompt_name: str, response_name: str) -> Conversation:
+    prompt_name = prompt_name.strip().lower()
+    response_name = response_name.strip().lower()
+    others = PREFERENCE_COLUMNS | {worse: better for better, worse in PREFERENCE_COLUMNS.items()}
+    other_name = cells.first_filled(others.get(response_name, ""))
+    last_asked = (as_turns(cells.columns.get(prompt_name)) or [{}])[-1]
+    awaits_answer = not _answers([last_asked], "") or bool(as_turns(cells.columns.get(response_name)))
+    prompt = messages_or_text(cells, prompt_name, awaits_answer) if prompt_name else ""
+    spelled = as_turns(column(cells.columns, response_name)) or []
+    is_chat = bool(other_name) or not (prompt and isinstance(prompt, str)) or _answers(spelled, prompt)
+    response = messages_or_text(cells, response_name, is_chat)
+    other = messages_or_text(Cells(cells.columns), other_name, is_chat) if other_name else ""
+    if not prompt_name and isinstance(response, str):
+        texts = [name for name, value in cells.columns.items() if isinstance(value, str) and " " in value.strip()]
+        if not (other and isinstance(other, str)) or set(texts) - {response_name, other_name}:
+            raise BadRow(f"no known column for the prompt, only {list(cells.columns)}: give --prompt_field")
+        prompt, response = _implied_prompt(response, other)
+
+    answered = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
+    name = cells.first_filled(THOUGHT, "thinking")
+    if isinstance(response, str) and isinstance(thought := cells.columns.get(name), str) and " " in thought:  # no flag
+        answered[0][THOUGHT] = cell_text(cells.take(name), name)
+    is_whole = len(answered) > 1 and answered[0]["role"] != "assistant"  # it repeats the prompt
+    if isinstance(prompt, list) and is_whole and _n_shared(prompt, answered):
+        return _conversation(answered, cells, _n_shared(prompt, answered))
+    if isinstance(prompt, list):
+        return _conversation(prompt + answered[_n_repeated(prompt, answered) :], cells, len(prompt))
+    if is_whole:
+        return _conversation(answered, cells, _n_shared(answered, other) if isinstance(other, list) else 0)
+    if not prompt.strip():
+        raise EmptyRow("empty prompt")
+    asked = user_turns(cells, prompt, taken=(prompt_name, response_name))
+    return _conversation(asked + answered, cells, len(asked) if other_name else 0)._replace(is_pair=True)
+
+
+def user_turns(cells: Cells, prompt: str, taken: tuple[str, ...]) -> list[Message]:
+    """The prompt with Alpaca's `input` or a `context` after it, and any `history` before."""
+    parts = [cells.take_any(name) for name in ("input", "context") if name not in taken]
+    texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
+    return [*_history(cells), {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
+
+
+def _answers(turns: list[dict[str, Any]], prompt: list[Message] | str) -> bool:
+    """Whether these are one response, or a conversation about this prompt."""
+    if len(turns) == 1:
+        return str(turns[0].get("role") or turns[0].get("from")).lower() in ("assistant", "gpt")
+    return any(prompt in turn.values() for turn in turns)
+
+
+def _n_repeated(prompt: list[Message], response: list[Message]) -> int:
+    """How many of the prompt's last turns the response begins with."""
+    counts = range(min(len(prompt), len(response) - 1), 0, -1)
+    return next((n for n in counts if _n_shared(prompt[-n:], response) == n), 0)
+
+
+def _n_shared(one: list[Message], other: list[Message]) -> int:
+    return shared_length(*([(m["role"], m["content"], m.get("tool_calls")) for m in side] for side in (one, other)))
+
+
+def _implied_prompt(chosen: str, rejected: str) -> tuple[list[Message] | str, str]:
+    """The prompt that two texts begin with, and the rest of the first."""
+    shared = chosen[: shared_length(chosen, rejected)]
+    if re.match(r"\s*Human: ", shared) and "\n\nAssistant:" in shared:  # as in Anthropic's hh-rlhf
+        asked = shared.rpartition("\n\nAssistant:")[0]
+        _, *pieces = re.split(r"(?:^\s*|\n\n)(Human|Assistant): ?", asked)
+        turns = [{"from": who, "value": text} for who, text in zip(pieces[::2], pieces[1::2], strict=True)]
+        return messages_of(turns, Report()), chosen[len(asked) :].removeprefix("\n\nAssistant:").lstrip(" ")
+    words = shared[: max(shared.rfind(" "), shared.rfind("\n") + 1, 0)] or shared.strip()
+    return words, chosen[len(words) :]
+
+
+def _history(cells: Cells) -> list[Message]:
+    """Alpaca's earlier exchanges. A column of that name that holds other things is left unread."""
+    history = decoded(cells.columns.get("history"))
+    if isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history):
+        history = [{"role": r, "content": c} for item in history for r, c in zip(("user", "gpt"), item, strict=True)]
+    if (turns := as_turns(history)) is None:
+        return []
+    cells.take("history")
+    return messages_of(turns, cells.report)
+
+
+def _conversation(messages: list[Message], cells: Cells, n_prompt_turns: int = 0) -> Conversation:
+    _heed_label(cells, messages[-1]["content"] if messages else "")
+    for message in messages[:n_prompt_turns]:
+        if message["role"] == "assistant":
+            message.setdefault(NO_TARGET, IN_PROMPT)
+    responses = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    targets = [n for n in responses if NO_TARGET not in messages[n]]
+    if not targets:
+        raise EmptyRow("no turn that is a target" if responses else "no assistant turn")
+    if any(not messages[n]["content"].strip() and "tool_calls" not in messages[n] for n in targets):
+        raise EmptyRow("empty response")
+    if sum(len(m["content"]) + len(str(m.get(THOUGHT, ""))) for m in messages) > _MAX_CONVERSATION_CHARS:
+        raise BadRow(f"the conversation has over {_MAX_CONVERSATION_CHARS:,} characters")
+    if len(targets) < len(responses):
+        cells.report.count("have assistant's turns that are only context, as the data says")
+    if targets[-1] + 1 < len(messages):
+        cells.report.count("lost the turns after their last target")
+    return with_system_and_tools(messages[: targets[-1] + 1], cells)
+
+
+def with_system_and_tools(messages: list[Message], cells: Cells) -> Conversation:
+    if messages[0]["role"] != "system" and (system := cells.take_any(*_SYSTEM_COLUMNS)):
+        if isinstance(gemini := decoded(system), dict) and "parts" in gemini:
+            system = messages_of([gemini | {"role": "system"}], cells.report)[0]["content"]
+        messages.insert(0, {"role": "system", "content": cell_text(system, "system")})
+    tools = []
+    for name, read in (("tools", tools_of), ("functions", functions_of)):  # else such a column is left unread
+        if found := read(cells.columns.get(name)):
+            tools += found
+            cells.take(name)
+    if _has_filler_nulls(tools):  # JSON that was exported from Arrow
+        tools = without_nulls(tools)
+        messages = without_nulls(messages)
+    return Conversation(messages, tools or None)
+
+
+def _has_filler_nulls(value: Any) -> bool:
+    """No schema describes a parameter as null."""
+    if isinstance(value, dict):
+        properties = value.get("properties")
+        return (isinstance(properties, dict) and None in properties.values()) or _has_filler_nulls([*value.values()])
+    return isinstance(value, list) and any(map(_has_filler_nulls, value))
+
+
+def _heed_label(cells: Cells, response: str) -> None:
+    """KTO's rows. Elsewhere than beside a `completion`, a label of 0 or 1 is more likely a class, and so is any
+    label beside a bare yes or no."""
+    for name in sorted({"label", "kto_tag"} & cells.columns.keys() - cells.taken):
+        text = str(cells.columns[name]).strip().lower()
+        is_kto = name == "kto_tag" or "completion" in cells.columns
+        is_verdict = text in ("true", "false") and response.strip(" .").lower() not in ("yes", "no", "true", "false")
+        is_verdict |= is_kto and text in ("true", "false", "0", "1", "0.0", "1.0")
+        if is_verdict and is_false(cells.take(name)):
+            raise EmptyRow(f"`{name}` is false")
+
+
+def _token_ids(cells: Cells) -> TokenIds:
+    def numbers(name: str) -> list[int]:
+        values = decoded(cells.take(name))
+        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
+            raise BadRow(f"{name!r} is not a list of whole numbers")
+        if name != "input_ids" and len(values) != len(ids):
+            raise BadRow(f"{name!r} and 'input_ids' differ in length")
+        return values
+
+    ids = numbers("input_ids")
+    masks = [numbers(name) for name in _MASK_COLUMNS if cells.first_filled(name)]
+    if cells.first_filled("labels") and isinstance(decoded(cells.columns["labels"]), list):  # else it is a class
+        labels = numbers("labels")
+        if any(label not in (number, -100) for number, label in zip(ids, labels, strict=True)):
+            raise BadRow("each of 'labels' must be -100 or the id at the same place in 'input_ids', not shifted")
+        masks.append([label != -100 for label in labels])
+    attended = numbers("attention_mask") if cells.first_filled("attention_mask") else [1] * len(ids)
+    places = [place for place, is_real in enumerate(attended) if is_real]  # the others are padding
+    is_target = [all(mask[place] for mask in masks) for place in places] if masks else None
+    return TokenIds([ids[place] for place in places], is_target)

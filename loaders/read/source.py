@@ -1,0 +1,221 @@
+"""One source of data: which files it has, which of them are its split, and the order of their records."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from loaders.read.cache import build_once, files_digest
+from loaders.read.data_files import CODE_SUFFIXES, TABLE_SUFFIXES, find_data_files, warn_of_unread
+from loaders.read.hf_datasets import OpenDataset, hub_commit, is_saved_dataset
+from loaders.read.readers import ReadOptions, Record, document_size, read_records
+from loaders.read.splits import files_of_split, list_files, say_splits, splits_of
+from loaders.read.text_files import COMPRESSED_SUFFIXES, content_suffix
+from loaders.read.values import column
+from runtime.batches import shuffled
+from runtime.console import UserError, say
+from runtime.files import looks_like_hub_id
+
+_HUGE_BYTES = 2**28
+_TURN_RECORDS = 16  # that a shard gives before the next one's turn
+
+Reader = Callable[[int], Iterator[Record]]  # the records of a file or shard, from this one on
+
+
+def is_local(path: str) -> bool:
+    is_file_name = content_suffix(Path(path)) in {*TABLE_SUFFIXES, ".txt"}
+    return "/" not in path or is_file_name or not looks_like_hub_id(path)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str  # a file, folder, glob or Hub id
+    name: str = ""
+    weight: float | None = None  # None: by its size
+    subset: str = ""
+    split: str = ""
+    val_split: str = ""
+    revision: str = ""
+    streaming: bool | None = False  # None: a `Mix` streams it if it can
+    template: str = ""
+    where: dict[str, Any] = field(default_factory=dict)
+    val_path: str = ""  # validation data, whose files are not trained on even if they lie within `path`
+    shares_val_path: bool = False  # `val_path` validates a whole mix, and not this source alone
+    val_path_part: tuple[str, str] = ("", "")  # the subset and split of `val_path`
+    only_loose_files: bool = False  # only the files directly in `path`, and none of its sub-folders
+    encoding: str = ""  # guessed if empty
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not is_local(self.path)
+
+    @property
+    def needs_datasets(self) -> bool:
+        return self.is_on_hub or bool(self.subset) or is_saved_dataset(Path(self.path))
+
+    def _is_own(self, path: Path) -> bool:
+        return not self.only_loose_files or path.parent == Path(self.path)
+
+    @cached_property
+    def splits(self) -> dict[Path, str | None]:
+        """All its readable files, and the split that each is named for. Code never is: train.py is no split."""
+        files = sorted(filter(self._is_own, find_data_files(self.path)))
+        named = splits_of([path for path in files if content_suffix(path) not in CODE_SUFFIXES])
+        return {path: named.get(path) for path in files}
+
+    @cached_property
+    def _held_files(self) -> set[Path]:
+        if not self.val_path or not is_local(self.val_path):
+            return set()
+        return {path.resolve() for path in self.held_out_by(self.val_path).files}
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The files of its split. If all are named for one split, they are what was meant."""
+        if self.needs_datasets:
+            return [] if self.is_on_hub else list_files(self.path)
+        is_uniform = not self.split and len(set(self.splits.values())) == 1
+        files = files_of_split(self.splits, "all" if is_uniform else self.split or "train")
+        if not files:
+            raise UserError(
+                f"{self.path} has no file named for the split {self.split or 'train'!r}: check it, or give --split=all."
+            )
+        if not (files := [path for path in files if path.resolve() not in self._held_files]):
+            raise UserError(f"all of {self.path} is also validation data: give other data for one of the two.")
+        return files
+
+    def held_out_by(self, path: str) -> "Source":
+        """Validation data that is read as this source is: the validation split of `path` if it has one, else all."""
+        held = Source(path, self.name, template=self.template, where=self.where, encoding=self.encoding)
+        subset, split = self.val_path_part
+        if held.needs_datasets:  # only a stream leaves the other splits unfetched
+            return replace(held, subset=subset, split=split, streaming=held.is_on_hub and split.isidentifier())
+        return replace(held, split=split or ("val" if "val" in held.splits.values() else "all"))
+
+    @cached_property
+    def validation(self) -> "Source | None":
+        """Its own validation data, if it has any."""
+        if self.val_path and not self.shares_val_path:
+            return self.held_out_by(self.val_path)
+        if self.val_split and not (self.needs_datasets or files_of_split(self.splits, self.val_split)):
+            raise UserError(
+                f"{self.path} has no file named for the split {self.val_split!r}: check it, or give --val_data."
+            )
+        if self.val_split:
+            return replace(self, split=self.val_split, val_split="", val_path="")
+        if self.needs_datasets:
+            return None
+        files = {path for path in files_of_split(self.splits, "val") if path.resolve() not in self._held_files}
+        return replace(self, split="val") if files and files.isdisjoint(self.files) else None
+
+    def say_files(self, use: str = "train") -> None:
+        """Says what each of its files, or which of its splits, is used for."""
+        if self.needs_datasets:
+            subset = f" of the subset {self.subset}" if self.subset else " of its default subset" * self.is_on_hub
+            held = f"validation: {self.val_split}" if self.val_split else "no other split is read"
+            say(f"splits    {self.path}: {use}: {self.split or 'train'}{subset}; {held}")
+            return
+        val = self.validation.files if self.validation else []
+        used = {path.resolve() for path in (*self.files, *val)} | self._held_files
+        unused = [path for path in self.splits if path.resolve() not in used]
+        say_splits({use: [path for path in self.files if path not in val], "validation": val}, unused)
+        unread = [path for path in list_files(self.path) if path not in self.splits and path.resolve() not in used]
+        warn_of_unread(list(filter(self._is_own, unread)), list(self.splits))
+
+    @cached_property
+    def text_bytes(self) -> float:
+        """Roughly how much text it holds; infinite for a stream, whose size is unknown."""
+        if self.is_on_hub:
+            return math.inf if self.streaming else 0
+        return sum(
+            p.stat().st_size * (3 if p.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet") else 1) for p in self.files
+        )
+
+    @property
+    def is_huge(self) -> bool:
+        """Whether it is read only as far as the budget needs."""
+        return bool(self.streaming) or self.text_bytes > _HUGE_BYTES
+
+    @cached_property
+    def content_key(self) -> str:
+        """Identifies its text in cache keys. A Hub dataset is identified by name, so that the cache works offline."""
+        content = self.path if self.is_on_hub else files_digest(self.files)
+        chosen = (self.subset, self.split, self.revision) if self.needs_datasets else ()
+        return repr((content, chosen, self.template, sorted(self.where.items())))
+
+    def stored_bytes(self, cache: Path) -> float:
+        """As `text_bytes`, but a Hub dataset that is not streamed is fetched to tell."""
+
+        def measure(folder: Path) -> None:
+            (folder / "bytes").write_text(str(self._dataset(cache).n_bytes))
+
+        if not self.needs_datasets or self.streaming:
+            return self.text_bytes
+        return int((build_once(cache, ["bytes", self.content_key], measure) / "bytes").read_text())
+
+    def readers(
+        self, cache: Path, options: ReadOptions, takes: Callable[[int, int], bool] | None = None
+    ) -> list[Reader]:
+        """One for each file or shard. `takes` chooses rows, by the numbers of their reader and their own."""
+
+        def takes_of(reader: int) -> Callable[[int], bool]:
+            return partial(takes, reader) if takes else options.takes
+
+        def read(number: int, first: int) -> Iterator[Record]:
+            return islice(read_records(self.files[number], replace(options, takes=takes_of(number))), first, None)
+
+        if self.needs_datasets:
+            dataset = self._dataset(cache)
+            return [partial(dataset.records, shard, takes_of(shard)) for shard in range(dataset.n_shards)]
+        options = replace(options, encoding=self.encoding, document_size=document_size(self.files, self.encoding))
+        return [partial(read, number) for number in range(len(self.files))]
+
+    def records(self, cache: Path, options: ReadOptions, *, interleaved: bool) -> Iterator[Record]:
+        """All records, in a fixed order."""
+        readers = self.readers(cache, options)
+        return self.interleave(readers, 0, {}) if interleaved else chain.from_iterable(read(0) for read in readers)
+
+    def interleave(self, readers: Sequence[Reader], n_skipped: int, lengths: dict[int, int]) -> Iterator[Record]:
+        """The readers take turns, so that any prefix comes from many of them. `lengths` collects those of the readers
+        that have ended. With it, the turns up to where an earlier process stopped are replayed without reading."""
+        n_open = 8 if self.is_on_hub else 64
+        waiting = [shuffled(place, len(readers), seed=0) for place in range(len(readers))]
+        turns = deque[int]()
+        done = Counter[int]()
+        opened = dict[int, Iterator[Record]]()
+        while turns or waiting:
+            reader = waiting.pop() if waiting and len(turns) < n_open else turns.popleft()
+            n_records = min(_TURN_RECORDS, lengths[reader] - done[reader]) if reader in lengths else _TURN_RECORDS
+            if n_records <= n_skipped:
+                n_skipped -= n_records
+            else:
+                if reader not in opened:
+                    opened[reader] = readers[reader](done[reader])
+                records = list(islice(opened[reader], _TURN_RECORDS))
+                n_records = len(records)
+                if n_records < _TURN_RECORDS:
+                    lengths[reader] = done[reader] + n_records
+                    del opened[reader]
+                yield from records[n_skipped:]
+                n_skipped = 0
+            if n_records:
+                done[reader] += n_records
+                turns.append(reader)
+
+    def keeps(self, record: Record) -> bool:
+        """Whether the record passes `where`."""
+        allowed = {name: value if isinstance(value, list) else [value] for name, value in self.where.items()}
+        return all(str(column(record.columns, name)) in map(str, values) for name, values in allowed.items())
+
+    def _dataset(self, cache: Path) -> OpenDataset:
+        def pin(folder: Path) -> None:
+            (folder / "commit").write_text(hub_commit(self.path, self.revision))
+
+        revision = ""
+        if self.is_on_hub:
+            revision = (build_once(cache, ["commit", self.path, self.revision], pin) / "commit").read_text()
+        return OpenDataset(self.path, self.subset, self.split or "train", revision, bool(self.streaming))

@@ -1,0 +1,1 @@
+"""What the recipes add to a plain `core.Run`. None of it is public."""

@@ -1,0 +1,99 @@
+"""Loads the model that a run starts from, and makes it ready for the run's rows."""
+
+from json import dumps
+
+import torch
+
+import core
+from core import Settings, UserError
+from inference.frozen import freeze
+from interop.hf_loading import LoadOptions
+from interop.load import load_model
+from interop.long_context import stretch_rope
+from interop.lora_saves import note_base
+from interop.vocabulary import resize_embeddings_for_chatml
+from loaders.encode.formats import adds_chatml_tokens, with_format, with_template
+from runtime.devices import pick_device, pick_dtype
+from runtime.files import digest
+from runtime.resume import Resume
+from runtime.trainable import disable_dropout, weights_digest
+from training.packed_attention import for_rows
+from training.shared_prefixes import SharingTransformer
+
+
+def load_base(settings: Settings, resume: Resume) -> core.Pretrained:
+    """A dry run leaves the weights of a Hugging Face model unread."""
+    base = load_model(
+        settings.base,
+        LoadOptions.from_settings(settings),
+        training=True,
+        weights=not settings.dry_run,
+        through_transformers=resume.defaults.get("through_transformers", False),
+    )
+    if "yarn_factor" in vars(settings):  # dpo.py and grpo.py keep the context.
+        stretch_rope(base.model, settings.rope_theta, settings.yarn_factor, settings.seq_len)
+    return base
+
+
+def for_tuning(base: core.Pretrained, tokenizer: core.Tokenizer, settings: Settings) -> core.LanguageModel:
+    """The base's weights, ready for the recipe's rows, and with embeddings for any tokens that its format adds."""
+    new_tokens = _add_new_tokens(base, tokenizer)
+    model = for_rows(base.model, settings.seq_len, packed=settings.doc_mask)
+    if settings.lora_rank:
+        note_base(model, settings.base, new_tokens)
+    return model
+
+
+def _add_new_tokens(base: core.Pretrained, tokenizer: core.Tokenizer) -> list[int]:
+    if base.tokenizer and adds_chatml_tokens(base.tokenizer, tokenizer):
+        return resize_embeddings_for_chatml(base.model, base.tokenizer, tokenizer)
+    return []
+
+
+def in_its_own_format(tokenizer: core.Tokenizer, chat_template: str) -> core.Tokenizer:
+    """In DPO and GRPO, a model keeps the format that it was tuned in, unless `chat_template` names another."""
+    if chat_template:
+        tokenizer = with_template(tokenizer, chat_template)
+    if tokenizer.chat_template:
+        core.say("format    chat, in " + (chat_template or "the model's own template"))
+        return with_format(tokenizer, "chat")
+    if tokenizer.eos_id is None:
+        raise UserError("the base has neither a chat template nor an EOS to end an answer: run sft.py on it first.")
+    core.say("format    plain")
+    return with_format(tokenizer, "plain")
+
+
+class Policy:
+    """The model that DPO or GRPO trains. Its reference is the base as it was."""
+
+    def __init__(self, base: core.Pretrained, tokenizer: core.Tokenizer, settings: Settings, resume: Resume) -> None:
+        self.tokenizer = tokenizer
+        self._settings = settings
+        self._resume = resume
+        self.model, new_tokens = self._prepare(base)
+        self.base_digest = _digest_of(self.model)
+        if settings.lora_rank:
+            note_base(self.model, settings.base, new_tokens)
+
+    def load_reference(self) -> core.LanguageModel:
+        """Reads the base again, and freezes it on the device."""
+        settings = self._settings
+        model, _ = self._prepare(load_base(settings, self._resume))
+        if _digest_of(model) != self.base_digest:
+            cause = f"--base={settings.base} is the reference, and has changed since the run began"
+            raise UserError(f"{cause}: restore it, then run the same command.")
+        device = pick_device(settings.device)
+        return freeze(model, device, pick_dtype(settings.dtype, device))
+
+    @torch.no_grad()
+    def _prepare(self, base: core.Pretrained) -> tuple[core.LanguageModel, list[int]]:
+        new_tokens = _add_new_tokens(base, self.tokenizer)
+        model = base.model.for_training(self._settings.seq_len, packed=True)
+        if isinstance(model, core.Transformer):
+            return SharingTransformer(model.config, model.state_dict()), new_tokens
+        disable_dropout(model)  # Its noise would count as a difference from the weights that scored or sampled.
+        return model, new_tokens
+
+
+def _digest_of(model: core.LanguageModel) -> str:
+    return digest(weights_digest(model), dumps(model.describe(), default=str), str(model.fingerprint()))

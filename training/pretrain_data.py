@@ -1,0 +1,148 @@
+"""Pretraining's data: finds it, gives it a tokenizer, and cuts it into rows."""
+
+import math
+import re
+import sysconfig
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import core
+from core import Settings, UserError
+from interop.tokenizer_files import with_tokenizer
+from interop.tokenizer_search import tokenizer_for
+from loaders.corpus import TextCorpus
+from loaders.encode.examples import Reading
+from loaders.packing import Chained
+from loaders.preview import print_example
+from loaders.read.source import Source
+from loaders.read.source_flags import SourceFlags, with_flags
+from loaders.read.spans import Span
+from loaders.read.splits import list_files
+from loaders.token_files import dataset_folder, find_token_files, is_token_file, open_tokens, split_token_files
+from loaders.windows import Windows, hold_out
+from runtime.env import KAGGLE_INPUT
+from runtime.plan import FolderConfig
+from runtime.resume import Resume, holds_demo, named_saves
+from runtime.settings import fill_in
+from runtime.trainable import count_parameters
+from training.planning import cache_dir_of, planned_rows
+from training.tuning_data import data_defaults
+
+DEMO_OUT = "out/demo"
+
+
+class Corpus(NamedTuple):
+    tokenizer: core.Tokenizer | None
+    n_tokens: int
+    # Given the tokens that the budget needs, it returns the training spans of each part, and the validation spans.
+    read: Callable[[float], tuple[list[list[Span]], list[Span]]]
+    origin: str = ""
+    kept_defaults: Mapping[str, Any] = {}  # How it was read, for last.pt
+
+    def windows(self, spans: list[Span], model: core.LanguageModel, **options: Any) -> Windows:
+        return Windows.for_tokenizer(spans, self.tokenizer, model.vocab_size, origin=self.origin, **options)
+
+
+def find_data() -> str:
+    """The first folder that holds token files, else data/ if it holds anything, else nothing."""
+    in_data = list_files("data") if Path("data").is_dir() else []
+    on_kaggle = list_files(str(KAGGLE_INPUT)) if KAGGLE_INPUT.is_dir() else []
+    for path in [*in_data, *sorted(Path().glob("*.*")), *on_kaggle]:
+        if is_token_file(path) and not re.search("model|args", path.stem):  # pytorch_model.bin, training_args.bin
+            return f"*{path.suffix}" if path.parent == Path() else str(dataset_folder(path))
+    return "data" if in_data else ""
+
+
+def demo_data() -> str:
+    return str(Path(sysconfig.get_path("stdlib"), "*.py"))
+
+
+def folder_for_the_demo(settings: Settings) -> str:
+    """Where there is no data, the demo is the run, unless the default folder holds a real one."""
+    out = Path(settings.out)
+    if holds_demo(out):
+        return settings.out
+    if settings.out == "out":
+        return DEMO_OUT if any(out.glob("*.pt")) else "out"
+    if saves := named_saves(FolderConfig.from_settings(settings)):
+        raise UserError(f"{saves[0]} is a run to resume, but its data is unknown: repeat its whole command.")
+    return settings.out
+
+
+def guess_tokens(data: str) -> float:
+    """It goes by the bytes, since the tokenizer depends on the model's size, which depends on this."""
+    try:
+        files = list_files(data)
+    except UserError:  # It is on the Hub, or a mistake that its reader explains.
+        return math.inf
+    return sum(path.stat().st_size // (2 if is_token_file(path) else 4) for path in files)
+
+
+def load_corpus(
+    settings: Settings, vocab_size: int, base: core.Pretrained | None, teacher: core.Pretrained | None, resume: Resume
+) -> Corpus:
+    """The tokenizer is the base's, the given one, the token files' or the teacher's, or a new one of that size."""
+    files = [] if settings.subset else find_token_files(settings.data)
+    train_files, val_files = split_token_files(settings.data, files, SourceFlags.from_settings(settings))
+    began_without = resume.step and not resume.identity["tokenizer"] and not settings.tokenizer
+    tokenizer = None if began_without else tokenizer_for(train_files + val_files, settings.tokenizer)
+    if base:
+        base = with_tokenizer(base, tokenizer)
+        tokenizer = base.tokenizer if files else base.required_tokenizer(settings.base)
+    elif teacher and not tokenizer:
+        tokenizer = teacher.tokenizer if files else teacher.required_tokenizer(settings.teacher)
+        fill_in(settings, vocab_size=teacher.model.vocab_size)
+    if files:
+        train = [open_tokens(path, settings.token_dtype) for path in train_files]
+        val = [open_tokens(path, settings.token_dtype) for path in val_files]
+        if not val:
+            train, val = hold_out(train)
+        return Corpus(tokenizer, sum(map(len, train + val)), lambda _: ([train], val))
+
+    kept_defaults = {}
+    if tokenizer and tokenizer.chat_template:
+        kept_defaults = data_defaults(tokenizer, resume)._asdict()
+    date = kept_defaults.get("template_date", "")
+    text = text_corpus(settings, tokenizer or settings.vocab_size or vocab_size, cache_dir_of(settings), date)
+    return Corpus(text.tokenizer, text.n_tokens, text.read, text.cached.origin, kept_defaults)
+
+
+def text_corpus(settings: Settings, tokenizer: core.Tokenizer | int, cache: Path, template_date: str) -> TextCorpus:
+    source = Source(settings.data, val_path=settings.val_data, streaming=Source(settings.data).is_on_hub)
+    (source,) = with_flags([source], SourceFlags.from_settings(settings))
+    reading = Reading(
+        skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special, template_date=template_date
+    )
+    return TextCorpus(source, reading, tokenizer, cache)
+
+
+def cut_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
+    """Reads as much as the budget needs, prints what that is, and returns the training and validation rows."""
+    seq_len = settings.seq_len
+    n_parameters = count_parameters(model)
+    if settings.stride and settings.stride > seq_len:
+        raise UserError(f"--stride={settings.stride} is above --seq_len={seq_len} and would skip tokens: lower it.")
+    wanted_tokens = planned_rows(settings, None, n_parameters) * seq_len / min(1, settings.epochs or 1)
+    parts, val_spans = corpus.read(wanted_tokens)
+    windows = partial(corpus.windows, model=model, seq_len=seq_len)
+    train = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts]
+    val = windows(val_spans)
+
+    n_tokens = sum(part.n_tokens for part in train)
+    if n_tokens <= seq_len:
+        cause = f"{settings.data} has {n_tokens} training tokens, less than one row of {seq_len}"
+        raise UserError(f"{cause}: give more data, or lower --seq_len.")
+    for side, rows in (("training", train[0]), ("validation", val)):
+        if not rows.has_targets:
+            raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
+
+    epoch_rows = sum(map(len, train))
+    n_rows = math.ceil(planned_rows(settings, epoch_rows, n_parameters))
+    at_most = "at most " if settings.time_limit_min else ""
+    core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
+    core.say(f"rows      {at_most}{n_rows:,} of {seq_len} tokens, from {epoch_rows:,} that were read")
+    if corpus.tokenizer:
+        print_example(settings.data, parts[0][0].cut(0, seq_len), corpus.tokenizer)
+    return (train[0] if len(train) == 1 else Chained(train)), val

@@ -1,0 +1,123 @@
+"""The data of the tuning recipes, as their settings describe it, and the plan that shows it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+from typing import NamedTuple
+
+import numpy as np
+
+import core
+from core import Settings, UserError
+from loaders.encode.chat import RESPONSE_CUT
+from loaders.encode.examples import Reading
+from loaders.mixing import Mix, MixOptions
+from loaders.preview import print_example
+from loaders.read.source import Source
+from loaders.read.source_flags import SourceFlags, listed_sources, weighted, with_flags
+from runtime.distributed import read_on_rank_0
+from runtime.resume import Resume
+from runtime.trainable import count_parameters
+from training.planning import cache_dir_of, planned_rows, trial_plan
+
+_HEAVY_REPETITION = 5
+
+
+class DataDefaults(NamedTuple):
+    """How a run reads its data, where that could differ from one launch to the next. last.pt keeps these."""
+
+    template_date: str  # It is empty unless the chat template writes the date.
+    streams: bool
+    samples: bool  # Whether only an even sample of a large source of conversations is read
+
+
+def data_defaults(
+    tokenizer: core.Tokenizer, resume: Resume, given_date: str = "", subsample: bool = False
+) -> DataDefaults:
+    """Those of the run that is resumed, or else new ones. They are the same on all ranks."""
+    day = resume.defaults.get("template_date") or read_on_rank_0(lambda: date.today().isoformat())
+    if given_date:
+        try:
+            day = date.fromisoformat(given_date).isoformat()
+        except ValueError:
+            raise UserError(f"--template_date={given_date} is not a date: give one such as 2026-12-31.") from None
+    if "strftime_now" in (tokenizer.chat_template or ""):
+        core.say(f"date      {day}, for the chat template, on whatever day the run is resumed")
+    else:
+        day = ""
+    return DataDefaults(day, resume.defaults.get("streams", True), resume.defaults.get("samples", subsample))
+
+
+def chat_sources(settings: Settings) -> list[Source]:
+    """Instruction data is often sorted, so it is not streamed."""
+    sources = listed_sources(settings.data, streaming=False)
+    return with_flags(weighted(sources, getattr(settings, "mix", "")), SourceFlags.from_settings(settings))
+
+
+def read_mix(
+    settings: Settings, sources: Sequence[Source], tokenizer: core.Tokenizer, reading: Reading, defaults: DataDefaults
+) -> Mix:
+    """Tokenizes the sources, or as much of a huge one as tells its nature."""
+    sources = with_flags(sources, SourceFlags.from_settings(settings))
+    reading = replace(reading, template_date=defaults.template_date)
+    options = replace(MixOptions.from_settings(settings), streams=defaults.streams, samples=defaults.samples)
+    return Mix(sources, tokenizer, reading, cache_dir_of(settings), options)
+
+
+def _epoch_rows(mix: Mix) -> int | None:
+    return len(mix) if mix.heaviest.cached.is_complete else None
+
+
+def budget_steps(settings: Settings, mix: Mix) -> float:
+    """The planned steps: infinite if only a time limit, or the end of a huge source, will stop the run."""
+    return trial_plan(settings, _epoch_rows(mix)).steps
+
+
+def read_for_budget(settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer, mix: Mix) -> None:
+    """Reads as much as the budget needs, and prints what will be trained on."""
+    n_parameters = count_parameters(model)
+    mix.read_for(planned_rows(settings, _epoch_rows(mix), n_parameters), settings.epochs or math.inf)
+    n_rows = math.ceil(planned_rows(settings, _epoch_rows(mix), n_parameters))  # An epoch's size may be known by now.
+    is_timed = bool(settings.time_limit_min)
+    fill = _print_sources(mix, n_rows, is_timed) / settings.seq_len
+    parts = [part for source in mix.sources if source.share for part in source.cached.parts]
+    targets = sum(part.n_targets for part in parts) / sum(len(part.span) for part in parts)
+    core.say(
+        f"rows      {'at most ' if is_timed else ''}{n_rows:,} of {settings.seq_len} tokens, {fill:.1%} full; "
+        f"{targets:.1%} of the tokens are targets"
+    )
+    documents = next(part for part in mix.heaviest.cached.parts if len(part.lengths))
+    sides = [", chosen", ", rejected"] if mix.rows_per_group == 2 else [""]
+    for index, side in enumerate(sides):
+        print_example(mix.heaviest.name + side, documents.document(index), tokenizer)
+
+
+def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
+    """Prints the table of sources, and returns the mean number of tokens in a row."""
+    names = [source.name for source in mix.sources]
+    documents = np.array([sum(part.n_documents for part in s.packed) for s in mix.sources])
+    tokens = np.array([sum(part.n_tokens for part in s.packed) for s in mix.sources])
+    epochs = np.array(mix.counts(n_rows)) / [max(1, len(s.rows)) for s in mix.sources]
+    document_shares, token_shares = (epochs * counts / (epochs @ counts) for counts in (documents, tokens))
+    width = max(map(len, ["source", *names]))
+    core.say(f"{'source':<{width}}   documents         tokens  held out  of documents  of tokens  epochs")
+    for index, source in enumerate(mix.sources):
+        more = " " if source.cached.is_complete else "+"
+        core.say(
+            f"{names[index]:<{width}} {documents[index]:>11,} {tokens[index]:>14,}{more}"
+            f"{len(source.held_hashes):>9,} "
+            f"{document_shares[index]:>13.1%} {token_shares[index]:>10.1%} {epochs[index]:>7.2f}"
+        )
+        report = source.cached.report
+        for line in report.lines():
+            core.say(f"  {line}")
+        for line in source.val_documents.report.lines() if source.spec.validation else ():
+            core.say(f"  in its validation data, {line}")
+        if source.cached.first_share < 1 and not source.cached.is_complete:
+            core.say("  only an even sample is read, since the budget needs no more")
+        if report.counts[RESPONSE_CUT] > documents[index] / 4:
+            core.warn(f"many responses in {names[index]} are cut, and will not teach when to stop: raise --seq_len.")
+        if epochs[index] > _HEAVY_REPETITION and not is_timed:
+            core.warn(f"{names[index]} is repeated {epochs[index]:.0f} times: lower its weight, or the budget.")
+    return epochs @ tokens / n_rows
