@@ -1039,16 +1039,18 @@ class Run:
         self._metrics.peak_speed = self.estimate.peak_speed()
 
     def __exit__(self, *error: Any) -> None:
-        self._metrics.erase_bar()
-        if error[0] is not None:
-            self._preemption.save_after(error[1])
-            self._cleanup.__exit__(*error)
-            return
-        with self._cleanup:
-            self._checkpointer.finish(self._is_finished)
-            self._parallel.gather(torch.device("cpu"))  # The caller gets its model back whole.
-        if self._preemption.signal:
+        self._cleanup.callback(self._end, error[1])  # It runs first, while signals are still caught.
+        self._cleanup.__exit__(*error)
+        if error[1] is None and self._preemption.signal:
             raise Interrupted("The signal came as the run ended. All is saved.", self._preemption.signal)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._metrics.erase_bar()
+        if error is not None:
+            self._preemption.save_after(error)
+            return
+        self._checkpointer.finish(self._is_finished)
+        self._parallel.gather(torch.device("cpu"))  # The caller gets its model back whole.
 
 
 def _as_loss(name: str, value: float) -> float:

@@ -50,7 +50,7 @@ out: str = "out/grpo"  # the folder for best.pt, last.pt, log.csv and settings.j
 lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
 config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 overwrite: bool = False  # start afresh, replacing the run in `out`
-dry_run: bool = False  # read the prompts, print the plan and stop
+dry_run: bool = False  # read the data, print the plan and stop
 plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 
 # Budget: the first one reached ends the run. With none, 3 epochs (1 of much data), or what the machine can finish.
@@ -76,8 +76,8 @@ grad_accum_steps: Count | None = None  # micro-batches per step; when given, it 
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 1e-3 up to width 256, then falls as 1/width^4 to 1e-6; more under LoRA
-min_lr: float | None = None  # final learning rate; a tenth of lr under cosine, else 0
-schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd, cosine or constant
+min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
+schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then a linear decay), cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # 100, or a tenth of a short run
 weight_decay: float = 0.0  # each step shrinks matrices by lr times this; norm weights never decay

@@ -56,7 +56,7 @@ out: str = "out"  # the folder for best.pt, last.pt, log.csv and settings.json
 size: Literal["auto", "1m", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 1m, 5m, 30m, 100m, 200m or 1b; by the budget
 config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 overwrite: bool = False  # start afresh, replacing the run in `out`
-dry_run: bool = False  # tokenize, print the plan and stop
+dry_run: bool = False  # read the data, print the plan and stop
 plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 
 # Budget: the first one reached ends the run. With none, it is the size's tokens or 4 epochs.
@@ -106,7 +106,7 @@ subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
-skip_bad_rows: bool = False  # skip and count broken rows of text instead of stopping at the first
+skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 demo: bool = False  # train on the source of Python's standard library, into out/demo
 

@@ -22,6 +22,10 @@ GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills aft
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 
 
+class _Unwinding(BaseException):
+    """Carries an error out of whatever the main thread is doing, past any `except Exception`, such as the compiler's."""
+
+
 class Preemption:
     """Turns a stop signal into a save: after the step or, if that takes over `GRACE_S`, of the step before.
 
@@ -108,13 +112,16 @@ class Preemption:
                     if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                         undo.callback(signal.signal, number, signal.signal(number, self._handle))
                 undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-            yield
+            try:
+                yield
+            except _Unwinding as unwinding:
+                raise unwinding.args[0] from None
 
     def _handle(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number
         if error := self._error:
             self._error = None
-            raise error
+            raise _Unwinding(error)
 
     def _watch(self, reader: socket.socket) -> None:
         """Python writes each signal's number to this socket at once, whatever the main thread is doing."""

@@ -88,7 +88,7 @@ class RunFolder:
             warn(f"the disk of {self.path} has no locks: take care that no other run uses this folder.")
 
     def _overwrite_once(self, is_restart: bool) -> None:
-        """torchrun and SLURM restart the same command line, which must not give up what it has itself trained."""
+        """torchrun and SLURM restart the same command line, which must not discard what it has itself trained."""
         launch = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
         if self.config.overwrite and launch:
             self._mark = {"overwritten_by": f"job {os.getppid() if launch == 'none' else launch}"}

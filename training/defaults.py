@@ -12,7 +12,7 @@ from runtime.settings import fill_in
 from runtime.trainable import count_parameters
 from training.planning import cache_dir_of, has_budget, planned_device, planned_ranks, planned_rows, trial_plan
 
-# Without a CUDA GPU, a default budget is capped at about half an hour of compute.
+# Without a CUDA GPU, a default budget is capped at about half an hour of compute on several cores.
 _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
 
 

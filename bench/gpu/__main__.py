@@ -3,7 +3,7 @@
 python -m bench.gpu --stages="correctness|speed"
 python -m bench.gpu --quick --device=cpu    # a rehearsal
 
-Each stage ends within 8 minutes, and goes on past a failure. The report keeps the stages of earlier calls.
+Each stage ends within 8 minutes, and continues past a failure. The report keeps the stages of earlier calls.
 """
 
 import sys

@@ -297,7 +297,7 @@ class Layout:
 
 
 def _after_thought_tags(prompt: str, response: str) -> str:
-    """A prompt may end by opening the thought, or by closing it. The response must go on from there."""
+    """A prompt may end by opening the thought, or by closing it. The response must continue from there."""
     ending = prompt[-20:].rstrip()
     if ending.endswith("<think>"):
         response = re.sub(r"\A\s*<think>\n?", "", response)

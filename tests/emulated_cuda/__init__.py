@@ -1,7 +1,7 @@
 """A CUDA card without a GPU: `install("H100")`, and torch has a cuda:0 whose memory is the host's.
 
 Its tensors are plain ones, so torch's own autocast, autograd, compiler, DDP and FSDP take their CUDA branches. Each
-kernel runs its CPU twin. docs/performance.md says what that covers, and what it cannot.
+kernel runs its CPU twin. bench/README.md says what that covers, and what it cannot.
 
     shim.cpp        the device and its allocator          card.py      its state, and the host's waits
     kernels.py      launching a kernel                    api.py       the functions of torch.cuda

@@ -126,8 +126,8 @@ def test_a_reward_that_fails_is_explained_and_loses_no_step(base, fault, message
     with pytest.raises(core.UserError, match=message):
         train(base, code.format(fault), max_steps=4)
     assert load()["step"] == 2
-    mended = code.replace("== 4", "< 0").format(0)
-    assert untimed(train(base, mended, max_steps=4)) == untimed(train(base, mended, max_steps=4, out="whole"))
+    fixed = code.replace("== 4", "< 0").format(0)
+    assert untimed(train(base, fixed, max_steps=4)) == untimed(train(base, fixed, max_steps=4, out="whole"))
     assert_same_weights("whole/last.pt", "out/last.pt")
 
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import core
-from tests.helpers import ROOT, TINY, column, prose, read_log, run, train
+from tests.helpers import ROOT, TINY, column, prose, read_log, resolved, run, train
 from tests.processes import Job, forked, imports_from
-from tools import export
+from tools import bundle, export
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "bench/README.md", *ROOT.glob("docs/*.md")]
 SMALLER = {
@@ -51,16 +51,28 @@ def test_the_walk_through_runs(monkeypatch, capsys):
     assert "Generation:" in run([*theirs, "--offline", "--predict", "8", "--threads", "1"], errors="replace").stdout
 
 
-def test_the_recipe_in_the_manual_learns():
-    (source,) = (block for block in blocks("docs/architecture.md", "python") if "def main" in block)
+def test_the_recipe_in_the_manual_learns_obeys_a_config_file_and_can_be_bundled():
+    (source,) = (block for block in blocks("docs/recipes.md", "python") if "def main" in block)
     Path("count.py").write_text(source)
-    forked([sys.executable, "-c", f"import sys; sys.path += [{str(ROOT)!r}]; import count; count.main(max_steps=40)"])
+    Path("c.toml").write_text("seed = 7\nlog_every = 20\n")
+    call = "count.main(max_steps=40, config='c.toml')"
+    forked([sys.executable, "-c", f"import sys; sys.path += [{str(ROOT)!r}]; import count; {call}"])
     losses = column(read_log("out/count"), "train_loss")
-    assert losses[-1] < losses[0] / 2
+    assert len(losses) == 2 and losses[1] < losses[0] / 2
+    assert resolved("out/count")["seed"] == 7
+    bundle.main("count.py", out="box/train.py")
+    run([sys.executable, "train.py", "--max_steps=40", "--config=../c.toml"], cwd="box")
+    assert column(read_log("box/out/count"), "train_loss") == losses
+
+
+def test_the_manual_names_all_that_is_public():
+    table = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("## The public names")[2]
+    first_cells = " ".join(re.findall(r"^\|(.*?)\|", table, re.M))
+    assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(core.__all__)
 
 
 def test_the_manuals_objective_and_optimizer_train_in_a_copy_of_the_recipe(tokens):
-    objective, optimizer = (block for block in blocks("docs/architecture.md", "python") if "def main" not in block)
+    objective, optimizer = (block for block in blocks("docs/recipes.md", "python") if "def main" not in block)
     recipe = (ROOT / "pretrain.py").read_text(encoding="utf-8")
     added = textwrap.indent(objective + optimizer, "    ")
     recipe = recipe.replace("    with core.Run(", f"{added}    with core.Run(")

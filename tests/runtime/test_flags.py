@@ -2,8 +2,10 @@
 
 import inspect
 import os
+import re
 import sys
 import types
+from collections import defaultdict
 
 import pytest
 from hypothesis import given
@@ -109,3 +111,62 @@ def test_only_the_annotations_of_settings_are_evaluated(monkeypatch):
     recipe.__annotations__, recipe.rounds = {"rounds": "int | None", "_teacher": "NotImported"}, None
     monkeypatch.setitem(sys.modules, "recipe", recipe)
     assert core.read_settings("recipe", {"rounds": "3"}).rounds == 3
+
+
+def help_sections(name, capsys):
+    with pytest.raises(SystemExit):
+        __import__(name).main(help=True)
+    sections = [part.splitlines() for part in capsys.readouterr().out.split("\n\n") if "\n  --" in part]
+    return {heading: [re.match(r"  --(\w+)", line)[1] for line in lines] for heading, *lines in sections}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_help_groups_the_settings_with_the_common_ones_first_and_the_niche_ones_last(name, capsys):
+    sections = help_sections(name, capsys)
+    assert next(iter(sections)) == "Common"
+    assert max(map(len, sections.values())) <= 16
+    is_niche = [heading.startswith("Only for") for heading in sections]
+    assert is_niche == sorted(is_niche)
+    for heading, names in sections.items():
+        if {"checkpoint_path", "rep_penalty", "max_params"} & set(names):
+            assert heading.startswith("Only for")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "theirs", "ours"),
+    [
+        ("pretrain", "learning_rate", "lr"),
+        ("pretrain", "learningrate", "lr"),
+        ("pretrain", "gradient_accumulation_steps", "grad_accum_steps"),
+        ("sft", "num_train_epochs", "epochs"),
+        ("sft", "lora_r", "lora_rank"),
+        ("dpo", "max_length", "seq_len"),
+        ("grpo", "num_generations", "group_size"),
+        ("sample", "max_length", "max_new_tokens"),
+        ("sample", "model_name_or_path", "ckpt"),
+    ],
+)
+def test_a_name_from_transformers_or_trl_is_answered_with_ours(recipe, theirs, ours):
+    with pytest.raises(core.UserError, match=rf"did you mean --{ours}\?"):
+        __import__(recipe).main(**{theirs: 1})
+
+
+def test_a_name_that_is_like_none_of_ours_gets_no_guess():
+    with pytest.raises(core.UserError, match="see --help"):
+        parse("--label_smoothing_factor=0.1")
+
+
+# The help of these says what each recipe reads, or how it chooses the default.
+HELP_OF_ITS_OWN = """
+base batch_size best_on beta beta1 beta2 cache_dir data epochs eval_every eval_tokens global_tokens grad_accum_steps lr
+mix mix_by optimizer response_field rope_theta sample_every sample_prompts save_every seq_len teacher tokenizer
+train_on_prompt val_data val_docs warmup_steps weight_decay
+""".split()
+
+
+def test_a_setting_has_the_same_help_in_every_recipe_that_trains():
+    comments = defaultdict(set)
+    for recipe in set(RECIPES) - {"sample"}:
+        for name, comment in re.findall(r"^(\w+): .*?  # (.*)", (ROOT / f"{recipe}.py").read_text(), re.M):
+            comments[name].add(comment)
+    assert sorted(name for name in comments if len(comments[name]) > 1) == HELP_OF_ITS_OWN

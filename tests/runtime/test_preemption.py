@@ -11,7 +11,7 @@ import core
 from bench.patching import patch_everywhere
 from runtime.plan import TrainState
 from runtime.preemption import Preemption
-from tests.helpers import load, train_config
+from tests.helpers import load, train, train_config
 from tests.processes import Job, at, signalled
 from tests.runtime.helpers import FLAGS
 
@@ -46,3 +46,19 @@ def test_preemption_notes_a_signal_and_rescues_the_run_if_the_step_does_not_end(
         for _ in range(3000):
             threading.Event().wait(0.01)
     assert checkpointer.emergency_save.call_count == 1
+
+
+def test_a_library_that_catches_every_exception_does_not_swallow_a_stop_signal(tokens, monkeypatch, capsys):
+    def slow_compiler(*_arguments, **_options):
+        signal.raise_signal(signal.SIGINT)
+        try:
+            for _ in range(3000):
+                threading.Event().wait(0.01)
+        except Exception as error:  # torch's compiler wraps whatever is raised within it.
+            raise RuntimeError("the backend failed") from error
+
+    patch_everywhere("GRACE_S", 0.05, monkeypatch.setattr)
+    monkeypatch.setattr("torch.compile", slow_compiler)
+    with pytest.raises(core.UserError, match="Stopped at step 0"):
+        train(tokens, max_steps=4, compile=True)
+    assert "torch.compile failed" not in capsys.readouterr().err

@@ -4,12 +4,15 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 import core
+import pretrain
 from bench.patching import patch_everywhere
-from tests.helpers import TINY, assert_same_weights, column, command, load, read_log, train, untimed
+from tests.helpers import TINY, assert_same_weights, column, command, load, read_log, resolved, train, untimed
 from tests.processes import Job
 from tests.runtime.helpers import contents, crash
 
@@ -83,3 +86,27 @@ def test_resume_order_is_out_then_resume_from_then_kaggle(tokens, monkeypatch, c
         assert column(train(moved, **flags), "iter") == list(range(1, flags["max_steps"] + 1))
         assert source in capsys.readouterr().out
     assert contents("named") | contents("kaggle") == before
+
+
+@pytest.mark.parametrize("flags", [{"max_steps": 6}, {"resume_from": "out", "cooldown_steps": 2, "out": "branch"}])
+def test_a_resumed_run_reads_last_pt_once(tokens, monkeypatch, flags):
+    train(tokens, max_steps=3, schedule="constant")
+    reading = Mock(wraps=torch.load)
+    monkeypatch.setattr(torch, "load", reading)
+    pretrain.main(**{"out": "out"} | flags)
+    names = [Path(call.args[0]).name for call in reading.call_args_list]
+    assert names.count("last.pt") == 1
+
+
+def test_on_kaggle_a_run_is_never_resumed_under_the_defaults_of_another(tokens, monkeypatch):
+    patch_everywhere("KAGGLE_INPUT", Path("kaggle"), monkeypatch.setattr)
+    other = shutil.copytree(tokens, "other")
+    Path(other, "train.bin").write_bytes((tokens / "train.bin").read_bytes()[2:] + b"\0\0")
+    train(tokens, max_steps=2, lr=1e-3, out="ours")
+    train(other, max_steps=3, lr=2e-3, out="theirs")
+    for out in ("ours", "theirs"):
+        shutil.move(out, f"kaggle/{out}")
+    with pytest.raises(core.UserError, match="give --resume_from=kaggle/ours/last.pt"):
+        train(tokens, max_steps=4)
+    train(tokens, max_steps=4, resume_from="kaggle/ours/last.pt")
+    assert resolved("out")["lr"] == 1e-3
