@@ -22,6 +22,8 @@ import core
 import pretrain
 import sft
 from bench.harness import after_each_step, print_row, spread
+from inference.engine import Streamer
+from inference.scheduler import Decoding
 from loaders.encode.bpe import train_bpe
 from loaders.encode.examples import Reading
 from loaders.mixing import Mix, MixOptions
@@ -113,14 +115,18 @@ def optimizer_dispatches(folder: Path, n_layer: int) -> int:
     return counts[1]
 
 
-def decoding_dispatches(n_layer: int, n_tokens: int = 20) -> tuple[int, int]:
-    """The operations for one token, and how many shapes attention sees over `n_tokens`."""
-    model, tokenizer = core.get_model(_TINY | {"n_layer": n_layer}).eval(), core.Tokenizer(train_bpe([], 259))
-    steps = core.generate(model, tokenizer, [[1, 2, 3]], 1 + n_tokens, core.Sampler(temperature=0))
-    next(steps)  # the prompt
-    with Dispatches() as seen:
-        list(steps)
-    return len(seen.calls) // n_tokens, len({shapes for name, shapes in seen.calls if "attention" in name})
+def decoding_dispatches(n_layer: int, n_tokens: int = 20) -> int:
+    """The operations for one token of a streamed prompt."""
+    model = core.get_model(_TINY | {"n_layer": n_layer}).eval()
+    tokenizer = core.Tokenizer(train_bpe([], 259))
+
+    def count(max_new_tokens: int) -> int:
+        decoding = Decoding(sampler=core.Sampler(temperature=0), max_new_tokens=max_new_tokens)
+        with Dispatches() as seen:
+            Streamer(model, tokenizer, decoding).complete([1, 2, 3])
+        return len(seen.calls)
+
+    return (count(1 + n_tokens) - count(1)) // n_tokens  # The prompt's own pass gives the first token.
 
 
 def _saving(folder: Path, settings: core.Settings) -> None:
@@ -148,9 +154,9 @@ def main(**overrides: Any) -> None:
             print_row(
                 f"Operations in the optimizer's step, {n_layer} layers", optimizer_dispatches(Path(name), n_layer)
             )
-        n_operations, n_shapes = decoding_dispatches(n_layer := 2 if settings.quick else 30)
+        n_layer = 2 if settings.quick else 30
+        n_operations = decoding_dispatches(n_layer)
         print_row(f"Operations for a decoded token, {n_layer} layers, with no CUDA graph", n_operations)
-        print_row("Shapes that attention sees in 20 decoded tokens", n_shapes)
         _saving(Path(name), settings)
 
 

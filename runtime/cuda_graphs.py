@@ -36,9 +36,8 @@ def as_cuda_graph(
     pool.stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(pool.stream):
         step()  # libraries set themselves up in a first call, which cannot be recorded
-        with torch.cuda.graph(
-            graph, pool.handle, pool.stream, capture_error_mode="thread_local"
-        ):  # other threads may run
+        # In this mode, other threads may use the device meanwhile.
+        with torch.cuda.graph(graph, pool.handle, pool.stream, capture_error_mode="thread_local"):
             output = step()
 
     def replay(_held: GraphPool) -> Tensor:

@@ -21,6 +21,7 @@ from runtime.plan import Plan, TrainConfig, TrainState
 from runtime.trackers import Tracker
 
 _FIRST_COLUMNS = ("iter", "train_loss", "val_loss", "lr", "elapsed_s", "tokens", "tok_per_s", "grad_norm", "peak_gib")
+_BAR_STYLE = {"bar_format": "{percentage:3.0f}%|{bar:10}| {desc}", "leave": False, "miniters": 0, "dynamic_ncols": True}
 
 
 class Timer:
@@ -85,6 +86,7 @@ class MetricsLogger:
         self.peak_speed = 0.0  # The tokens a second that would be an MFU of 100%, or 0 if that is unknown
         self.sampled: tuple[int, Mapping[str, float]] | None = None  # See `Run.describe_step`.
         self._config = config
+        self._device = torch.device(config.device)
         self._state = state
         self._timer = timer
         self._path = Path(config.out, "log.csv")
@@ -106,7 +108,7 @@ class MetricsLogger:
             self.say(f"step {state.step} is skipped: its loss or gradient is not finite")
         line = self._progress_line(stats, speed, mfu, plan)
         if self._has_bar:
-            self._draw_bar(max(state.step / plan.steps, time_progress), line)
+            self._draw_bar(min(1.0, max(state.step / plan.steps, time_progress)), line)
         if not is_due and state.step > 1:
             return
 
@@ -114,8 +116,7 @@ class MetricsLogger:
         if not stats["skipped"]:
             own = {name: total / stats["count"] for name, total in stats.items() if name.startswith("train/")}
             self.add({"train_loss": stats["loss"], "grad_norm": stats["grad_norm"], **own})
-        device = torch.device(self._config.device)
-        self.add({"lr": lr, "tok_per_s": round(speed), "peak_gib": peak_gib(device), "mfu": mfu})
+        self.add({"lr": lr, "tok_per_s": round(speed), "peak_gib": peak_gib(self._device), "mfu": mfu})
         if not self._has_bar:
             self.say(f"{line}  lr {lr:.2e}" + "".join(f"  {name} {value:.4g}" for name, value in own.items()))
         if sampled:
@@ -187,12 +188,9 @@ class MetricsLogger:
 
         with suppress(OSError):  # The terminal may have hung up.
             if self._bar is None:
-                layout = "{percentage:3.0f}%|{bar:10}| {desc}"
-                self._bar = tqdm(
-                    desc=text, total=1, bar_format=layout, file=sys.stdout, leave=False, miniters=0, dynamic_ncols=True
-                )
+                self._bar = tqdm(desc=text, initial=share, total=1, file=sys.stdout, **_BAR_STYLE)
             self._bar.set_description_str(text, refresh=False)
-            self._bar.n = min(share, 1)
+            self._bar.n = share
             self._bar.update(0)  # It redraws at most ten times a second.
 
     def erase_bar(self) -> None:

@@ -23,7 +23,7 @@ _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT"
 
 
 class _Unwinding(BaseException):
-    """Carries an error out of whatever the main thread is doing, past any `except Exception`, such as the compiler's."""
+    """Carries an error out of whatever the main thread is doing, past any library's `except Exception`."""
 
 
 class Preemption:

@@ -103,9 +103,12 @@ def _with_stored(owners: _Owners, flags: Mapping[str, Any], settings: Settings) 
         folders = [*folders, source] if has_own_saves else [source]
     found, stored = read_on_rank_0(partial(_first_stored, folders))
     path = Path(found)
+    has_data = any(stored.get(name) for name in _DATA_SETTINGS) or "sources" in stored  # Those have a default.
+    if "versions" not in stored or not has_data:
+        return settings  # A recipe that makes its own rows needs no data, so this is its whole command.
     found_its_data = "data" in stored.get("left_open", ["data"]) and not stored.get("sources")
     names_the_run = "out" in flags or "resume_from" in flags
-    if "versions" not in stored or (found_its_data and not names_the_run):
+    if found_its_data and not names_the_run:
         return settings  # It may be the whole command again, with constants that were edited since.
     values = _of_a_run(stored, flags, is_repeat=False)
     if settings.overwrite and not any(values.get(name) for name in _DATA_SETTINGS):

@@ -172,7 +172,7 @@ def _forget(*packages):
 
 def _import_from(folder, is_alone):
     _forget("core", "pretrain", "cpt", "sft", "finetune_mix", "dpo", "grpo", "sample")
-    _forget("loaders", "interop", "inference", "evals", "tools")
+    _forget("loaders", "interop", "inference", "evals", "tools", "training", "runtime")
     sys.path = [str(folder), *(path for path in sys.path if not (is_alone and Path(path).resolve() == ROOT))]
 
 

@@ -147,7 +147,8 @@ def test_the_host_is_measured(monkeypatch, capsys):
     monkeypatch.setattr(core.Run, "train_step", core.Run.train_step)  # the benchmark wraps it
     host.main(quick=True, rounds=1)
     figures = dict(table(capsys.readouterr().out))
-    assert (len(figures), figures["Shapes that attention sees in 20 decoded tokens"]) == (9, "1")
+    assert len(figures) == 8
+    assert 40 < int(figures["Operations for a decoded token, 2 layers, with no CUDA graph"]) < 400
 
 
 def test_the_sweep_walks_each_setting_downhill(monkeypatch):

@@ -42,15 +42,15 @@ def test_the_stock_fingerprint_is_what_transformers_computes(qk_norm):
         ("F.silu(self.gate_proj(x))", "F.gelu(self.gate_proj(x))"),
         ("return self.norm(x)", "return 15 * torch.tanh(self.norm(x) / 15) * 1.02"),
         ("self.q_norm(q), *rope)", "self.q_norm(q) * 1.2, *rope)"),
-        ("x = layer(x, rope, mask, cache)", "x = layer(x, rope, mask, cache) + 0.1 * self.embed_tokens(ids)"),
-        ("if needs_mask else None, caches)", "& (positions.T - positions < 512), caches)"),
+        ("x = layer(x, rope,", "x = 0.1 * self.embed_tokens(ids) + layer(x, rope,"),
+        ("n_cached) if needs_mask else None", "n_cached) & (positions.T - positions < 512)"),
     ],
 )
 def test_an_edit_without_weights_changes_the_fingerprint(old, new):
     source = (ROOT / "core.py").read_text("utf-8")
     assert source.count(old) == 1
-    edited = {"__name__": "core", "code_fingerprint": code_fingerprint}
-    exec(source.replace(old, new).partition("# Optimizer ==")[0], edited)
+    edited = {"__name__": "core"}
+    exec(source.replace(old, new).partition("# Schedule ==")[0], edited)
     fingerprint = edited["get_model"](lively_model().describe()).fingerprint()
     assert fingerprint
     assert not stock.is_stock(lively_model(), fingerprint)

@@ -6,8 +6,9 @@ import textwrap
 import pytest
 
 import core
+from bench.patching import patch_everywhere
 from evals import scoring
-from inference import slots
+from inference import decoders, slots
 from tests.gpu import test_kernels, test_recipes
 
 pytestmark = [pytest.mark.emulated("H100"), pytest.mark.usefixtures("files")]
@@ -20,13 +21,16 @@ def plant(monkeypatch):
         source, scope = textwrap.dedent(inspect.getsource(function)), {}
         assert source.count(old) == 1
         exec("from __future__ import annotations\n" + source.replace(old, new), function.__globals__, scope)
-        monkeypatch.setattr(owner, name, scope[name])
+        if inspect.ismodule(owner):
+            patch_everywhere(name, scope[name], monkeypatch.setattr)
+        else:
+            monkeypatch.setattr(owner, name, scope[name])
 
     return edit
 
 
 def test_a_tensor_on_the_wrong_device(plant, base, capsys, fallbacks):
-    plant(core, "attention_mask", ", device=positions.device", "")
+    plant(decoders, "_up_to", ", device=positions.device", "")
     with pytest.raises(RuntimeError, match="found cuda:0 and cpu"):
         test_recipes.assert_samples_follow_the_cpu(capsys, base, prompt="the", temperature=0)
     assert "found cuda:0 and cpu" in fallbacks.pop()
@@ -52,13 +56,14 @@ def test_numpy_on_the_card(plant, base, capsys):
 
 
 def test_a_copy_from_the_host_in_a_capture(plant, base, capsys, fallbacks):
-    plant(slots.Slots, "_step", "+= is_running", "+= is_running * torch.tensor(1, device=ids.device)")
+    plant(slots.Slots, "_append", "+= is_running", "+= is_running * torch.tensor(1, device=logits.device)")
     test_recipes.assert_samples_follow_the_cpu(capsys, base, prompts="prompts.txt")
     assert fallbacks and all("during CUDA graph capture" in said for said in fallbacks)
     fallbacks.clear()
 
 
 def test_a_graph_whose_input_is_freed(plant):
-    plant(core.KVCache, "_decode", "arguments = [ids, positions,", "arguments = [ids, positions.clone(),")
+    with_a_temporary = "partial(lambda kept: self._step(*shape) & kept, self._is_running.clone())"
+    plant(slots.Slots, "_graph", "partial(self._step, *shape)", with_a_temporary)
     with pytest.raises(AssertionError, match="reads freed memory"):
         test_kernels.test_a_replayed_graph_gives_the_tokens_of_whole_passes(compiled=False)

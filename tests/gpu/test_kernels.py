@@ -14,7 +14,7 @@ import grpo
 from bench.patching import patch_everywhere
 from inference.backbone import Backbone
 from inference.decoders import BatchDecoder
-from inference.engine import Workspace, complete
+from inference.engine import Streamer, Workspace, complete
 from inference.sampling import choose_tokens
 from inference.scheduler import Decoding
 from interop.logits import target_log_probs
@@ -35,7 +35,7 @@ from tests.helpers import (
 )
 from tests.processes import forked
 from training import rollouts
-from training.base_model import for_tuning
+from training.packed_attention import for_rows
 
 CUDA = torch.device("cuda", 0)
 
@@ -94,7 +94,7 @@ def test_a_norm_keeps_no_float32_copy_of_16_bit_inputs():
 
 def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask():
     dense = lively_model(n_embd=128).cuda()
-    varlen = for_tuning(dense, core.Settings(seq_len=128, doc_mask=True, lora_rank=0))
+    varlen = for_rows(dense, 128, packed=True)
     rows = [row._replace(positions=np.arange(128) % 50) for row in rows_with_targets([128, 90])]
     gradients = []
     for model in (dense, varlen):
@@ -121,8 +121,8 @@ def test_a_step_never_makes_the_gpu_wait():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_replayed_graph_gives_the_tokens_of_whole_passes(compiled):
     model, prompt = lively_model(vocab_size=259, seq_len=512).cuda(), list(range(1, 240))  # the cache grows at 256
-    endless, cache = core.Tokenizer(BYTES.definition), core.KVCache(compiled=compiled)
-    ids = [token for (token,) in core.generate(model, endless, [prompt], 40, core.Sampler(temperature=0), cache=cache)]
+    decoding = Decoding(sampler=core.Sampler(temperature=0), max_new_tokens=40, compiled=compiled)
+    ids = Streamer(model, core.Tokenizer(BYTES.definition), decoding).complete(prompt)[0].ids
     logits = model(torch.tensor([prompt + ids[:-1]], device="cuda"))[0][0, -40:]
     assert (logits.amax(-1) - logits[range(40), ids]).max() < 0.05
 
@@ -142,11 +142,12 @@ def test_replayed_graphs_give_many_prompts_the_log_probs_of_whole_passes(compile
 
 
 @pytest.mark.emulated("H100")
-@pytest.mark.parametrize("prompts", [[list(range(250))], [list(range(250)), [6]]])
-def test_decoding_replays_one_graph_for_each_size_of_the_cache(card, prompts):
+@pytest.mark.parametrize("num_samples", [1, 2])
+def test_decoding_replays_one_graph_for_each_size_of_the_cache(card, num_samples):
     model, endless = lively_model(vocab_size=259, seq_len=512).cuda(), core.Tokenizer(BYTES.definition)
-    steps = list(core.generate(model, endless, prompts, 20, core.Sampler(temperature=0)))
-    for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
+    decoding = Decoding(sampler=core.Sampler(temperature=0), max_new_tokens=20, num_samples=num_samples)
+    prompt = list(range(250))
+    for ids, *_ in Streamer(model, endless, decoding).complete(prompt):
         assert model.cpu()(torch.tensor([[*prompt, *ids[:-1]]]))[0][0, -20:].argmax(-1).tolist() == list(ids)
     assert (card.counts["captures"], card.counts["replays"]) == (2, 19)
     assert card.counts["streams"] <= 2  # the default one, and one for both captures

@@ -132,9 +132,9 @@ def test_a_graph_is_captured_once_for_each_size_of_the_cache(monkeypatch):
         return step
 
     monkeypatch.setattr(slots, "_has_graphs", lambda _: True)
-    monkeypatch.setattr(core, "GraphPool", Mock())
+    monkeypatch.setattr(slots, "GraphPool", Mock())
     capture = Mock(side_effect=warm_up)
-    monkeypatch.setattr(core, "_as_cuda_graph", capture)
+    monkeypatch.setattr(slots, "as_cuda_graph", capture)
     turns = list(chat(streamer_for(LONG_MODEL), TURNS))
     assert capture.call_count == 2
     for prompt, response in turns:

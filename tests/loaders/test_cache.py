@@ -28,7 +28,7 @@ def test_the_cache_follows_content_and_template_and_not_place():
 BUILDER = f"""
 import os, sys, time; sys.path.insert(0, {str(ROOT)!r})
 from pathlib import Path
-from loaders.cache import build_once
+from loaders.read.cache import build_once
 def build(folder):
     (folder / "half").touch()
     print("building", flush=True)

@@ -28,14 +28,14 @@ OPENING = "Nothing but ASCII is in this line.\n" * 4000
 def read(content, name="a.txt", **source):
     Path(name).write_bytes(content)
     got = CachedSource(Source(name, **source), BYTES, Reading(), Path("cache"))
-    return BYTES.decode(got.parts[0].span.ids().tolist()), "\n".join(got.account.lines())
+    return BYTES.decode(got.parts[0].span.ids().tolist()), "\n".join(got.report.lines())
 
 
 @pytest.mark.parametrize("encoding", TEXTS)
 def test_a_guess_is_right_and_named(encoding):
-    text, account = read((TEXTS[encoding] * 9).encode(encoding))
+    text, report = read((TEXTS[encoding] * 9).encode(encoding))
     assert text == TEXTS[encoding] * 9
-    assert account.startswith("read as ") and account.endswith("--encoding, or save as UTF-8): a.txt")
+    assert report.startswith("read as ") and report.endswith("--encoding, or save as UTF-8): a.txt")
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,8 @@ def test_a_guess_is_right_and_named(encoding):
     ids=["late cp1252", "late UTF-8", "a coloured log"],
 )
 def test_a_long_ascii_opening_or_control_characters_mislead_nothing(text, encoding):
-    got, account = read(text.encode(encoding))
-    assert (got, bool(account)) == (text, encoding != "utf-8")
+    got, report = read(text.encode(encoding))
+    assert (got, bool(report)) == (text, encoding != "utf-8")
 
 
 def test_a_stray_byte_is_never_passed_in_silence_and_the_remedy_works():
@@ -62,8 +62,8 @@ def test_a_stray_byte_is_never_passed_in_silence_and_the_remedy_works():
     except core.UserError as error:
         assert "--encoding" in str(error)
     for content in (early, late):
-        text, account = read(content, encoding="utf-8")
-        assert hindi in text and "It\ufffds" in text and account.startswith("1 have \ufffd")
+        text, report = read(content, encoding="utf-8")
+        assert hindi in text and "It\ufffds" in text and report.startswith("1 have \ufffd")
 
 
 def test_a_given_encoding_overrides_the_guess():

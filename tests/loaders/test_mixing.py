@@ -86,8 +86,8 @@ def test_a_huge_source_is_read_only_as_far_as_needed_and_a_larger_budget_only_ap
     small.read_for(60)
     assert sum(part.n_records for part in small.sources[0].cached.parts) < 500
     assert {text[0] for text in texts_in(small, range(60))} == set("01234")
-    whole = mix_of(Source("huge", "huge"), epochs=1)
-    whole.read_for(float("inf"))
+    whole = mix_of(Source("huge", "huge"))
+    whole.read_for(float("inf"), epochs=1)
     assert (texts_in(whole, range(60)), whole.fingerprint) == (texts_in(small, range(60)), small.fingerprint)
     everything = texts_in(whole, range(len(whole))) + texts_in(
         whole.val_sets["huge"], range(len(whole.val_sets["huge"]))
@@ -96,8 +96,8 @@ def test_a_huge_source_is_read_only_as_far_as_needed_and_a_larger_budget_only_ap
 
 
 def test_a_fraction_of_an_epoch_is_not_measured_on_the_part_read_so_far(huge):
-    mix = mix_of(Source("huge", "huge"), epochs=0.1)
-    mix.read_for(60)
+    mix = mix_of(Source("huge", "huge"))
+    mix.read_for(60, epochs=0.1)
     assert 0.1 * len(mix) >= 60
 
 

@@ -87,7 +87,7 @@ def test_every_shape_gives_the_same_pairs(shape):
 def test_plain_texts_have_the_prompt_that_they_share():
     rows = [{"chosen": f"Sky {n} is blue.", "rejected": f"Sky {n} is bland."} for n in range(3)]
     mix = mix_of(write_jsonl("p.jsonl", rows))
-    assert mix.sources[0].cached.account.lines()[0].startswith("3 have no prompt")
+    assert mix.sources[0].cached.report.lines()[0].startswith("3 have no prompt")
     for chosen, rejected in pairs_in(mix):
         assert chosen[0] == rejected[0] and " is<|im_end|>" in chosen[0]
         assert (chosen[1].strip(), rejected[1].strip()) == ("blue.<|im_end|>", "bland.<|im_end|>")

@@ -75,12 +75,12 @@ def test_two_texts_with_no_prompt_imply_what_they_share():
 def test_a_row_labelled_false_is_dropped_and_counted(false):
     rows = [{"prompt": "Q", "completion": "bad", "label": false}, {"prompt": "Q", "completion": "good", "label": True}]
     assert rows_in(write_jsonl("a.jsonl", rows)) == ["user:Q|assistant:[good]|"]
-    assert cached("a.jsonl").account.lines() == ["1 dropped: `label` is false"]
+    assert cached("a.jsonl").report.lines() == ["1 dropped: `label` is false"]
 
 
 def test_a_label_that_is_a_class_drops_nothing():
     write_jsonl("a.jsonl", [{"question": "Q", "answer": "A", "label": 0}])
-    assert cached("a.jsonl").account.lines() == ["unread columns: label"]
+    assert cached("a.jsonl").report.lines() == ["unread columns: label"]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_each_shape_that_people_have(row, expected):
 def test_a_file_whose_rows_are_wrapped_in_one_key(indent):
     Path("a.json").write_text(json.dumps({"version": 2, "data": [{"messages": CHAT}] * 2}, indent=indent))
     assert rows_in("a.json") == [PLAIN] * 2
-    assert cached("a.json").account.lines() == ["unread beside the list of rows: version"]
+    assert cached("a.json").report.lines() == ["unread beside the list of rows: version"]
 
 
 def test_lines_that_are_bare_lists_of_turns():
@@ -294,4 +294,4 @@ def test_a_conversation_whose_question_is_null_is_dropped_and_counted():
     turns = [[{"from": "human", "value": asked}, {"from": "gpt", "value": "b"}] for asked in ("a", None)]
     write_jsonl("a.jsonl", [{"conversations": conversation} for conversation in turns])
     got = CachedSource(Source("a.jsonl"), BYTES, Reading(), Path("cache"))
-    assert (len(got.parts[0].lengths), got.account.counts) == (1, {"dropped: a user's turn with no text": 1})
+    assert (len(got.parts[0].lengths), got.report.counts) == (1, {"dropped: a user's turn with no text": 1})

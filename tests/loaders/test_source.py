@@ -47,7 +47,7 @@ def test_bad_rows_can_be_skipped_and_all_that_is_dropped_or_cut_is_counted():
     with pytest.raises(core.UserError, match=r"a\.jsonl, line 2: not valid JSON.*--skip_bad_rows"):
         cached(Source("a.jsonl"))
     got = cached(Source("a.jsonl"), skip_bad_rows=True, min_chars=2, max_chars=5)
-    assert got.account.counts == {
+    assert got.report.counts == {
         "dropped: not valid JSON": 1,
         "dropped: shorter than min_chars": 1,
         "cut at max_chars": 1,

@@ -38,7 +38,7 @@ def test_the_header_is_never_found_inside_a_cell_or_among_the_rows(header, cell)
 def test_a_title_above_the_header_is_named():
     write_table("a.csv", [("Export of May",), (), ("task", "solution"), ("Q", "A")])
     got = cached("a.csv", prompt_field="task", response_field="solution")
-    assert got.account.lines() == ["unread above the header: a.csv to line 2"]
+    assert got.report.lines() == ["unread above the header: a.csv to line 2"]
 
 
 def test_two_stray_quotation_marks_merge_no_rows_in_silence():
@@ -46,6 +46,6 @@ def test_two_stray_quotation_marks_merge_no_rows_in_silence():
     Path("a.tsv").write_text("\n".join(lines))
     assert len(rows_in("a.tsv")) == 3
     Path("a.csv").write_text("\n".join(lines).replace("\t", ","))
-    assert "quotation marks above: a.csv:4" in cached("a.csv").account.lines()[0]
+    assert "quotation marks above: a.csv:4" in cached("a.csv").report.lines()[0]
     write_table("b.tsv", [("prompt", "response"), ("Q", "one\n\ttwo")], delimiter="\t")
     assert rows_in("b.tsv") == ["user:Q|assistant:[one\n\ttwo]|"]

@@ -43,10 +43,10 @@ def test_the_order_is_shuffled_anew_by_epoch_and_seed():
 @pytest.mark.parametrize("sizes", [[200], [50, 7, 143], [40] * 5])
 def test_the_ranks_together_see_each_row_once(sizes, n_ranks, monkeypatch):
     rows, seen = Windows(numbered(".", sizes), 8, 1000), []
+    config = train_config(seq_len=8, global_tokens=88, epochs=1, max_steps=None)
     monkeypatch.setenv("WORLD_SIZE", str(n_ranks))
     for rank in range(n_ranks):
         monkeypatch.setenv("RANK", str(rank))
-        config = train_config(seq_len=8, global_tokens=88, epochs=1, max_steps=None)
         plan = plan_batches(config, len(rows), n_ranks, 2, TrainState())
         assert plan.step_rows == 11
         for step in range(plan.steps):

@@ -19,7 +19,7 @@ def test_workers_give_what_one_process_gives_and_report_a_bad_row_by_its_line(mo
     for count in (1, 3):
         monkeypatch.setattr(workers, "_count_workers", lambda count=count: count)
         parts += cached("a.jsonl", max_tokens=100, min_chars=count).parts
-    assert (parts[0].digest, parts[0].account) == (parts[1].digest, parts[1].account)
+    assert (parts[0].digest, parts[0].report) == (parts[1].digest, parts[1].report)
     write_jsonl("b.jsonl", [*chats(300), {"input_ids": [999]}, *chats(9)])
     with pytest.raises(core.UserError, match=r"b\.jsonl, line 301"):
         cached("b.jsonl")
@@ -29,7 +29,9 @@ KILLED = f"""
 import os, sys; sys.path.insert(0, {str(ROOT)!r})
 from pathlib import Path
 import core
-from loaders import bpe, source, tokenizing, workers
+from loaders import tokenizing
+from loaders.encode import bpe, workers
+from loaders.read import source
 workers._count_workers = lambda: 2
 tokenizing._PartWriter.write = lambda _, batch, seen=[]: seen.append(0) or len(seen) < 2 or os.kill(os.getpid(), 9)
 tokenizer = core.Tokenizer(bpe.train_bpe([], 259), eos_id=0)

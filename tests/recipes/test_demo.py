@@ -11,20 +11,21 @@ import pretrain
 import sample
 from tests.helpers import CPU, assert_same_weights, load, prose, train
 from tests.processes import Job
+from training import pretrain_data
 
 SMALL = CPU | {"max_steps": 1, "n_layer": 1, "n_embd": 32, "seq_len": 16, "vocab_size": 300, "sample_every": 0}
 demo = partial(pretrain.main, **SMALL)
 
 
 def small_standard_library():
-    pretrain.sysconfig = core.Settings(get_path=lambda _: "library")
+    pretrain_data.sysconfig = core.Settings(get_path=lambda _: "library")
 
 
 @pytest.fixture(autouse=True)
 def _library(monkeypatch):
     Path("library").mkdir()
     Path("library/module.py").write_text(prose(400, seed=1), encoding="utf-8")
-    monkeypatch.setattr(pretrain, "sysconfig", None)
+    monkeypatch.setattr(pretrain_data, "sysconfig", None)
     small_standard_library()
 
 

@@ -52,8 +52,10 @@ def test_a_dry_run_prints_the_plan_of_the_run_and_one_for_other_cards(flags_of, 
     dry = plan_of(capsys, recipe, dry_run=True, **CPU | flags)
     assert not list(Path().rglob("*.pt"))
     assert len(dry) == 6 and dry == plan_of(capsys, recipe, **CPU | flags)
-    importlib.import_module(recipe).main(dry_run=True, **CPU | flags)
-    assert "holds a run: this plan counts from step 0" in capsys.readouterr().out
+    (last,) = Path().rglob("last.pt")
+    saved = last.read_bytes()
+    assert "for 3 steps" in plan_of(capsys, recipe, dry_run=True, **CPU | flags | {"max_steps": 5})["time"]
+    assert last.read_bytes() == saved
 
 
 def test_the_hours_follow_from_the_tokens_and_the_cards(tokens, capsys):
@@ -71,7 +73,7 @@ def test_the_plan_recomputes_activations_where_the_trial_would(text, capsys):
 
 
 def test_a_time_limit_is_turned_into_a_size_and_steps_for_those_cards(tokens, capsys, monkeypatch):
-    monkeypatch.setattr(pretrain, "_locate_data", lambda _: 1e11)
+    monkeypatch.setattr(pretrain, "guess_tokens", lambda _: 1e11)
     plan = plan_of(capsys, "pretrain", data=tokens, plan_for="8xH100", time_limit_min=60, vocab_size=32000)
     assert "n_layer 16, n_embd 1024" in plan["model"]
     assert re.match(r"about 60.0 min \(8.0 GPU-hours\) for [\d,]+ steps", plan["time"])

@@ -40,10 +40,10 @@ def test_a_longer_budget_adds_rounds_and_replaces_none_that_was_whole(base, mix_
 
 IMPATIENT = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
-import core, datasets, finetune_mix, loaders.hf_datasets
+import core, datasets, finetune_mix, loaders.read.hf_datasets
 datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
 datasets.config.STREAMING_READ_RETRY_INTERVAL = datasets.config.STREAMING_OPEN_RETRY_INTERVAL = 0
-loaders.hf_datasets._RETRY_WAITS_S = (0,) * 5
+loaders.read.hf_datasets._RETRY_WAITS_S = (0,) * 5
 sys.modules["huggingface_hub.utils._http"].time = type("time", (), {{"sleep": lambda _: None}})
 core.run_script(finetune_mix.main)
 """
@@ -79,4 +79,5 @@ def test_the_default_mix_from_a_hub_whose_connection_drops_and_then_from_the_cac
     assert column(read_log("out/mix"), "val_loss") == column(read_log("out/mix"), "val_loss/CodeAlpaca")
 
     forked([*script, "--overwrite"], env=env)
+    assert "resuming at step 2" in forked([*script[:3], "--out=out/mix", "--max_steps=3"], env=env).stdout
     assert "the Hub cannot be reached" in forked([*script, "--out=uncached"], env=env, ok=False).stderr

@@ -58,7 +58,7 @@ def test_the_recipe_in_the_manual_learns_obeys_a_config_file_and_can_be_bundled(
     call = "count.main(max_steps=40, config='c.toml')"
     forked([sys.executable, "-c", f"import sys; sys.path += [{str(ROOT)!r}]; import count; {call}"])
     losses = column(read_log("out/count"), "train_loss")
-    assert len(losses) == 2 and losses[1] < losses[0] / 2
+    assert len(losses) == 3 and losses[-1] < losses[0] / 2
     assert resolved("out/count")["seed"] == 7
     bundle.main("count.py", out="box/train.py")
     run([sys.executable, "train.py", "--max_steps=40", "--config=../c.toml"], cwd="box")
@@ -76,7 +76,7 @@ def test_the_manuals_objective_and_optimizer_train_in_a_copy_of_the_recipe(token
     recipe = (ROOT / "pretrain.py").read_text(encoding="utf-8")
     added = textwrap.indent(objective + optimizer, "    ")
     recipe = recipe.replace("    with core.Run(", f"{added}    with core.Run(")
-    Path("pretrain.py").write_text(recipe.replace("objective=objective", "objective=smoothed, optimizer=sgd"))
+    Path("pretrain.py").write_text(recipe.replace("objective_for(teacher, settings)", "smoothed, optimizer=sgd"))
     flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 5}
     assert "optimizer SGD" in Job("pretrain", 1, imports_from("."), **flags).wait()
     plain = train(tokens, max_steps=5, out="plain")

@@ -10,6 +10,7 @@ import transformers
 
 import core
 import sft
+from inference.backbone import Backbone
 from loaders.encode.templates import CHATML
 from runtime.flags import parse_flags
 from tests.helpers import CPU, column, hf_folder, open_model, read_log, sampled, write_jsonl
@@ -102,9 +103,9 @@ def test_other_columns_can_be_named(base, capsys):
 def test_chat_keeps_history_in_the_cache_drops_old_turns_and_resets(monkeypatch, capsys):
     hf_folder("hf", "llama")
     Path("hf/chat_template.jinja").write_text(CHATML)
-    n_read, hidden = [], core.Transformer.hidden
+    n_read, hidden = [], Backbone.hidden
     monkeypatch.setattr(
-        core.Transformer, "hidden", lambda self, ids, *rest: n_read.append(ids.size(1)) or hidden(self, ids, *rest)
+        Backbone, "hidden", lambda self, ids, *rest: n_read.append(ids.size(1)) or hidden(self, ids, *rest)
     )
     monkeypatch.setattr(sys, "stdin", io.StringIO("first\n\nsecond\n" + "the cat\n" * 4 + "/reset\nfirst\n"))
     replies = sampled(capsys, ckpt="hf", chat=True, system="S", temperature=0, max_new_tokens=3)

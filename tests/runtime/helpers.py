@@ -9,7 +9,7 @@ from runtime.plan import TrainState, plan_batches
 from runtime.run_folder import RunFolder
 from runtime.saving import Checkpointer
 from runtime.trainable import cross_entropy
-from tests.helpers import TINY, lively_model, optimizer_for, train_config
+from tests.helpers import TINY, lively_model, optimizer_for, run_settings, train_config
 
 FLAGS = TINY | {"data": "tokens", "vocab_size": 64, "max_steps": 4}
 
@@ -42,10 +42,12 @@ class Parts:
         self.config = train_config(max_steps=100, **flags)
         self.schedule = core.Schedule(self.config, plan_batches(self.config, 999, 1, 1, self.state), self.state)
         self.timer = Timer(self.state, lambda: self.now)
-        self.metrics = MetricsLogger(self.config, self.timer)
+        self.metrics = MetricsLogger(self.config, self.state, self.timer)
         self.parallel = ParallelModel(self.model, cross_entropy, self.config)
 
     def checkpointer(self):
-        checkpointer = Checkpointer(RunFolder(self.config, {}), self.parallel, None, self.metrics, {}, False)
-        checkpointer.start(optimizer_for(self.model), checkpointer.open(), self.schedule)
+        folder = RunFolder(self.config, {})
+        checkpointer = Checkpointer(folder, self.parallel, None, self.state, self.timer, self.metrics, {})
+        checkpointer.open(core.find_resume(run_settings()))
+        checkpointer.start(optimizer_for(self.model), self.schedule.plan, is_over=False)
         return checkpointer

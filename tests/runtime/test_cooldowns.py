@@ -47,7 +47,7 @@ def test_a_cooldown_that_cannot_be_is_refused(tokens, capsys):
         ({"resume_from": "out"}, "would write over the run in out"),
         ({"out": "out"}, "would write over the run in out"),
         ({"resume_from": "out/step_10.pt", "out": "b"}, "holds only weights: .* --keep_optimizer"),
-        ({"data": tokens, "out": "b"}, "goes on from a saved run"),
+        ({"data": tokens, "out": "b"}, "continues a saved run"),
     ]:
         with pytest.raises(core.UserError, match=message):
             pretrain.main(cooldown_steps=2, **flags)
@@ -70,8 +70,8 @@ def test_a_trunk_that_saves_while_the_cooldown_starts_is_noticed(tokens, monkeyp
     train(tokens, out="trunk", max_steps=4, keep_every=2, keep_optimizer=True, **TRUNK)
     Path("live").mkdir()
     shutil.copy("trunk/step_2.pt", "live/last.pt")
-    plain = pretrain._cut_rows
-    monkeypatch.setattr(pretrain, "_cut_rows", lambda *a: shutil.copy("trunk/last.pt", "live") and plain(*a))
+    plain = pretrain.cut_rows
+    monkeypatch.setattr(pretrain, "cut_rows", lambda *a: shutil.copy("trunk/last.pt", "live") and plain(*a))
     with pytest.raises(core.UserError, match="has just been saved again: retry"):
         train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)
     assert len(train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)) == 6

@@ -26,10 +26,11 @@ from training.planning import trial_plan
 def test_a_run_that_will_not_fit_is_told_the_least_change(recipe, gib, ranks, advice, tokens, monkeypatch, capsys):
     model, *_ = prepared(tokens, size="1b", vocab_size=32000)
     capsys.readouterr()
-    monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    patch_everywhere("gpu_bytes", lambda _: gib * 2**30, monkeypatch.setattr)
     flags = {"seq_len": 2048, "batch_size": 4, "global_tokens": 2**20, "lr": 1, "dtype": "bfloat16"}
     settings = core.read_settings(recipe, flags)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    for name in ("gpu_bytes", "bytes_free"):
+        patch_everywhere(name, lambda _: gib * 2**30, monkeypatch.setattr)
     estimate = Estimate(model, TrainConfig.from_settings(settings), torch.device("cuda"), Workload())
     estimate.warn_if_too_large(trial_plan(settings, None))
     warning = capsys.readouterr().err

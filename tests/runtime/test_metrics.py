@@ -1,5 +1,6 @@
 """The log, the progress bar and MFU."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tests.runtime.helpers import Parts
 def test_metrics_are_means_and_are_timed_by_the_given_clock(capsys):
     parts, stats = Parts(), {"skipped": False, "loss": 2.0, "grad_norm": 1.0, "count": 4, "train/margin": 1.0}
     parts.now, parts.state.step, parts.state.step_s = 12.5, 10, 2.0
-    parts.metrics.log_step(stats, 0.01, 640, parts.schedule, is_due=True)
+    parts.metrics.log_step(stats, 0.01, 8000, parts.schedule.plan, time_progress=0, is_due=True)
     Path("out").mkdir()
     parts.metrics.flush()
     assert [column(read_log(), name) for name in ("elapsed_s", "train/margin")] == [[12.5], [0.25]]
@@ -26,7 +27,7 @@ def test_metrics_are_means_and_are_timed_by_the_given_clock(capsys):
 def test_a_notebook_gets_a_progress_bar(tokens, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipykernel", core)
     train(tokens, max_steps=2, prime=False)
-    assert "\r[######------] step 1/2  loss 4.1" in capsys.readouterr().out
+    assert re.search(r"\r 50%\|\S{5} {5}\| step 1/2  loss 4\.1", capsys.readouterr().out)
 
 
 def test_the_flops_that_mfu_counts_are_those_of_the_matmuls():

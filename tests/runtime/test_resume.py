@@ -106,7 +106,7 @@ def test_on_kaggle_a_run_is_never_resumed_under_the_defaults_of_another(tokens, 
     train(other, max_steps=3, lr=2e-3, out="theirs")
     for out in ("ours", "theirs"):
         shutil.move(out, f"kaggle/{out}")
-    with pytest.raises(core.UserError, match="give --resume_from=kaggle/ours/last.pt"):
+    with pytest.raises(core.UserError, match=r"give --resume_from=kaggle/ours/last\.pt"):
         train(tokens, max_steps=4)
     train(tokens, max_steps=4, resume_from="kaggle/ours/last.pt")
     assert resolved("out")["lr"] == 1e-3

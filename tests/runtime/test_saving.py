@@ -154,16 +154,16 @@ def test_without_room_on_the_host_for_copies_it_waits_for_the_disk(tokens, held_
     assert (held_until_step_7, load()["step"]) == ([], 9)
 
 
-@pytest.mark.parametrize("background_saves", [False, True])
-def test_a_recipe_may_read_what_it_saved_and_best_pt_too_unless_it_asked_otherwise(background_saves, monkeypatch):
+def test_a_recipe_may_read_what_it_saved_and_best_pt_once_it_has_waited(monkeypatch):
     patch_everywhere("write_atomically", write_atomically, monkeypatch.setattr)
     slow_disk(0.05)
     rows, settings = rows_with_targets([9]), run_settings(seq_len=128, global_tokens=128, max_steps=2)
-    with core.Run(lively_model(), None, rows, settings, background_saves=background_saves) as run:
+    with core.Run(lively_model(), None, rows, settings) as run:
         for step in run:
             run.train_step()
             run.record({"val_loss": 1 / step})
-            assert background_saves or load("out/best.pt")["step"] == step
+            run.wait_for_saves()
+            assert load("out/best.pt")["step"] == step
             run.save("mine.pt")
             assert load("mine.pt")["step"] == step
         assert load("out/best.pt")["step"] == load()["step"] == 2

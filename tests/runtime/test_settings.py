@@ -10,6 +10,7 @@ import pytest
 import core
 import cpt
 import pretrain
+from runtime.devices import CardsElsewhere
 from tests.helpers import (
     CPU,
     TINY,
@@ -18,8 +19,10 @@ from tests.helpers import (
     edit_json,
     hf_folder,
     lively_model,
+    load,
     prose,
     read_log,
+    resolved,
     rows_with_targets,
     run_settings,
     train,
@@ -107,7 +110,7 @@ def test_a_resumed_run_says_that_a_flag_was_left_out(base, text, capsys):
 def test_out_alone_keeps_what_another_machine_would_choose_otherwise(text, monkeypatch, capsys):
     hf_folder("hf", "llama", max_position_embeddings=1024)
     cpt.main(base="hf", data=text, out="out", max_steps=1, export_hf=False, **CPU)
-    monkeypatch.setattr(defaults, "machine_of", lambda _: "cuda")
+    monkeypatch.setattr(defaults, "planned_device", lambda _: CardsElsewhere("H100", 1))
     cpt.main(out="out", max_steps=2)
     assert "changed   max_steps (was 1, now 2)\n" in capsys.readouterr().out
 
@@ -175,3 +178,14 @@ def test_a_setting_that_changes_during_a_run_is_reported(capsys):
             run.train_step()
             settings.lr, settings.eval_every = 0.5, 7  # the second is the recipe's own affair
     assert capsys.readouterr().err.count("changing lr has no effect") == 1
+
+
+def test_a_recipe_with_rows_of_its_own_resumes_by_the_same_command_whatever_it_does_to_its_settings():
+    for max_steps in (1, 2):
+        settings = run_settings(out="own", seq_len=128, global_tokens=128, max_steps=max_steps)
+        settings.grad_clip *= 2
+        settings.label = "mine"
+        with core.Run(lively_model(), None, rows_with_targets([9]), settings) as run:
+            for _ in run:
+                run.train_step()
+    assert (load("own/last.pt")["step"], resolved("own")["grad_clip"]) == (2, 2.0)

@@ -64,7 +64,8 @@ def test_wandb_gets_the_log_under_one_id_until_the_run_starts_afresh(tokens, mon
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("missing", "the wandb extra"), ("broken", "goes on without"), ("stuck", "does not answer")]
+    ("fault", "message"),
+    [("missing", "the wandb extra"), ("broken", "continues without"), ("stuck", "does not answer")],
 )
 def test_a_tracker_that_fails_changes_nothing(tokens, monkeypatch, capsys, fault, message):
     train(tokens, max_steps=3, out="plain")

@@ -49,9 +49,9 @@ def test_only_our_unmasked_training_may_use_cudnn(text, base, monkeypatch, capsy
         sampled(capsys, ckpt="gpt2", prompt="the", max_new_tokens=3)
         log_probabilities(lively_model(), [Scored([1, 2, 3], 2)])
     assert set(allowed) == {False}
-    with watching_attention(monkeypatch) as allowed:  # an adapted model may make a mask of its own
+    with watching_attention(monkeypatch) as allowed:  # a model of transformers may make a mask of its own
         monkeypatch.setattr(core.Run, "__iter__", lambda run, plain=core.Run.__iter__: allowed.clear() or plain(run))
-        pretrain.main(base="gpt2", data=text, out="adapted", max_steps=1, seq_len=16, global_tokens=16, **CPU)
+        pretrain.main(base="gpt2", data=text, out="theirs", max_steps=1, seq_len=16, global_tokens=16, **CPU)
     assert set(allowed) == {False}
 
 
@@ -74,7 +74,7 @@ def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask(length
         rows.append(core.Row(row.inputs, np.where(np.arange(128) < sum(own), row.targets, core.IGNORE), positions))
         n_documents += len(own)
     dense, batch = lively_model(), core.Batch.of(rows)
-    model = packed_attention.for_tuning(dense, core.Settings(seq_len=128, doc_mask=True, lora_rank=0))
+    model = packed_attention.for_rows(dense, 128, packed=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packed_attention, "_has_varlen_kernel", lambda *_: True)
         patch.setattr(varlen, "varlen_attn", kernel := Mock(side_effect=one_document_at_a_time))
@@ -86,9 +86,7 @@ def test_the_variable_length_kernel_gives_the_gradients_of_the_dense_mask(length
 
 def test_a_layer_with_torchs_own_variable_length_kernel_compiles_once(graphs, monkeypatch):
     monkeypatch.setattr(packed_attention, "_has_varlen_kernel", lambda *_: True)
-    model = packed_attention.for_tuning(lively_model(), core.Settings(seq_len=128, doc_mask=True, lora_rank=0)).to(
-        "meta"
-    )
+    model = packed_attention.for_rows(lively_model(), 128, packed=True).to("meta")
     patch_everywhere("matmul_dtype", lambda x: x.dtype, monkeypatch.setattr)  # autocast does not know the meta device
     for layer in model.layers:
         layer.forward = torch.compile(layer.forward)

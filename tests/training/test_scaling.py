@@ -16,10 +16,11 @@ import core
 import pretrain
 from bench.patching import patch_everywhere
 from runtime.optim import MuonAdamW
+from runtime.resume import Resume
 from runtime.trainable import count_parameters
 from tests.helpers import CPU, TINY, assert_same_weights, load, prepared, train
 from tests.processes import Job
-from training.scaling import PRESETS, _best_step
+from training.scaling import PRESETS, _best_step, choose_preset, fill_in_training
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def machine(monkeypatch):
             patch_everywhere("device_name", lambda _: card, monkeypatch.setattr)
             patch_everywhere("gpu_bytes", lambda _: gib * 2**30, monkeypatch.setattr)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-        monkeypatch.setattr(core, "text_of_rank_0", str)
+        patch_everywhere("read_on_rank_0", lambda read: read(), monkeypatch.setattr)
         monkeypatch.setenv("WORLD_SIZE", str(count))
 
     return pretend
@@ -66,9 +67,9 @@ def machine(monkeypatch):
 def plan(data_tokens=1e11, **flags):
     """The settings and the optimizer of a new run on that much data."""
     settings = core.read_settings("pretrain", flags)
-    preset = pretrain._choose_preset(settings, data_tokens, None)
+    preset = choose_preset(settings, data_tokens, Resume())
     settings.vocab_size = preset.vocab_size
-    return settings, pretrain._fill_in_training(settings, preset, None, data_tokens, None)
+    return settings, fill_in_training(settings, preset, None, data_tokens, Resume())
 
 
 def test_at_124m_the_rule_gives_the_published_settings(machine):
@@ -186,7 +187,8 @@ def test_a_flag_that_is_left_out_on_resuming_is_kept_on_every_node(tokens):
 
 def unequal_machines():
     """A plant: rank 1 is far faster. Each rank prints the optimizer that it gets."""
-    expected_flops, plain = lambda *_: 1e9 * 1000 ** core.rank(), MuonAdamW.__init__
+    patch_everywhere("expected_flops", lambda *_: 1e9 * 1000 ** core.rank())
+    plain = MuonAdamW.__init__
     MuonAdamW.__init__ = lambda *given: print(given[3], given[2].weight_decay) or plain(*given)
 
 
