@@ -43,14 +43,14 @@ _TINY = {"vocab_size": 320, "seq_len": 256, "n_embd": 32, "n_head": 4, "n_kv_hea
 
 
 class Dispatches(TorchDispatchMode):
-    """Notes each operation that reaches torch's dispatcher, views included, with the shapes of its tensors."""
+    """Counts the operations that reach torch's dispatcher, views included."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[str, tuple[torch.Size, ...]]] = []
+        self.count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls.append((str(func), tuple(arg.shape for arg in args if isinstance(arg, torch.Tensor))))
+        self.count += 1
         return func(*args, **kwargs or {})
 
 
@@ -102,7 +102,7 @@ def optimizer_dispatches(folder: Path, n_layer: int) -> int:
     def counted(*arguments: Any, **options: Any) -> None:
         with Dispatches() as seen:
             plain(*arguments, **options)
-        counts.append(len(seen.calls))
+        counts.append(seen.count)
 
     np.save(folder / "few.npy", np.arange(2**12) % 300)
     try:
@@ -124,7 +124,7 @@ def decoding_dispatches(n_layer: int, n_tokens: int = 20) -> int:
         decoding = Decoding(sampler=core.Sampler(temperature=0), max_new_tokens=max_new_tokens)
         with Dispatches() as seen:
             Streamer(model, tokenizer, decoding).complete([1, 2, 3])
-        return len(seen.calls)
+        return seen.count
 
     return (count(1 + n_tokens) - count(1)) // n_tokens  # The prompt's own pass gives the first token.
 
