@@ -34,7 +34,7 @@ from runtime.distributed import all_gather_object, all_reduce, from_rank_0, read
 from runtime.env import rank, world_size
 from runtime.estimate import Estimate, plan_run
 from runtime.files import digest
-from runtime.fingerprint import code_fingerprint, warn_if_edited
+from runtime.fingerprint import fingerprint_of_code, warn_if_edited
 from runtime.flags import Count, Positive, Settings, Share, Signed, UpToOne, run_script
 from runtime.identity import identify_run
 from runtime.kernels import (
@@ -50,7 +50,7 @@ from runtime.kernels import (
     matmul_dtype,
     without_cudnn,
 )
-from runtime.metrics import MetricsLogger, Timer
+from runtime.metrics import MetricsLogger, Timer, as_loss
 from runtime.optim import MuonAdamW, OptimizerConfig, OwnOptimizer, TorchOptimizer, default_optimizer_config
 from runtime.parallel import ParallelModel
 from runtime.plan import Plan, TrainConfig, TrainState
@@ -61,7 +61,7 @@ from runtime.run_folder import RunFolder
 from runtime.run_settings import PublishedSettings, join_ranks
 from runtime.saving import Checkpointer
 from runtime.settings import resolve_settings
-from runtime.summary import print_optimizer, print_out, print_summary
+from runtime.summary import print_changes, print_optimizer, print_out, print_summary
 from runtime.tokenizer import Tokenizer, shared_length
 from runtime.trainable import Frozen, Loss, Objective, Trainable, Workload, cross_entropy, load_weights
 
@@ -88,9 +88,9 @@ tracker: Literal["none", "tensorboard", "wandb"] = "none"  # also report the log
 
 
 def read_settings(module_name: str, overrides: Mapping[str, Any], *, machine: Sequence[str] | None = None) -> Settings:
-    """Reads a module's typed lower-case constants, and the `machine` settings above, which by default are all.
+    """Returns a recipe's settings: its typed lower-case constants, and those above, or just the ones in `machine`.
 
-    `overrides` come first, then a `config` file or the stored run that is resumed, and then the constants.
+    Overrides win over a `config` file or the stored run that is resumed, and those win over the constants.
     """
     return resolve_settings(sys.modules[module_name], overrides, sys.modules[__name__], machine)
 
@@ -129,13 +129,13 @@ class ModelConfig:
         if "head_dim" not in known and width % (2 * heads):
             raise UserError(f"--n_head={heads} must divide --n_embd={width} into heads of even size: change one.")
         derived = {"n_kv_head": heads, "d_ff": 3 * width, "head_dim": width // heads}
-        config = cls(**derived | known)
+        config = cls(**(derived | known))  # Given values win.
         if heads % config.n_kv_head:
             raise UserError(f"--n_kv_head={config.n_kv_head} must divide --n_head={heads}: change one.")
         return config
 
 
-# It adds a layer's new keys and values to a cache, and returns all that attention should read.
+# A CacheUpdate stores one layer's new keys and values, and returns all of them: (B, KV, S, D).
 CacheUpdate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -213,20 +213,31 @@ def rope_frequencies(config: ModelConfig, device: torch.device | None = None) ->
     """RoPE's angle per position, for each pair of a head's channels: (D / 2,)."""
     pairs = torch.arange(0, config.head_dim, 2, device=device, dtype=torch.float32)
     inv_freq = 1.0 / config.rope_theta ** (pairs / config.head_dim)
-    if config.rope_scaling:  # Low frequencies are divided by `factor`, high ones are kept, and the rest are blended.
-        factor, low, high, original_context = config.rope_scaling
-        turns = inv_freq * original_context / (2 * math.pi)
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        inv_freq = inv_freq * (kept + (1 - kept) / factor)
-    if config.yarn:  # It blends from the pair that turns 32 times in the original context to the one that turns once.
-        factor, original_context = config.yarn
-        fast = math.log(original_context / (2 * math.pi * 32), config.rope_theta)
-        slow = math.log(original_context / (2 * math.pi), config.rope_theta)
-        first = max(math.floor(fast * config.head_dim / 2), 0)
-        last = min(math.ceil(slow * config.head_dim / 2), config.head_dim - 1)
-        divided = ((pairs / 2 - first) / (last - first or 1e-3)).clamp(0, 1)
-        inv_freq = inv_freq * (1 - divided + divided / factor)
+    if config.rope_scaling:
+        inv_freq = inv_freq * _llama3_scaling(inv_freq, *config.rope_scaling)
+    if config.yarn:
+        inv_freq = inv_freq * _yarn_scaling(pairs / 2, config, *config.yarn)
     return inv_freq
+
+
+def _llama3_scaling(inv_freq: Tensor, factor: float, low: float, high: float, original_context: int) -> Tensor:
+    """For a longer context, low frequencies are divided by `factor`, high ones are kept, and the rest are blended."""
+    turns = inv_freq * original_context / (2 * math.pi)  # How often each pair rotates within the original context
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return kept + (1 - kept) / factor
+
+
+def _yarn_scaling(pair_numbers: Tensor, config: ModelConfig, factor: float, original_context: int) -> Tensor:
+    """YaRN blends from the pair that rotates 32 times within the original context to the one that rotates once."""
+
+    def pair_that_rotates(times: int) -> float:
+        return math.log(original_context / (2 * math.pi * times), config.rope_theta) * config.head_dim / 2
+
+    first = max(math.floor(pair_that_rotates(32)), 0)
+    last = min(math.ceil(pair_that_rotates(1)), config.head_dim - 1)
+    span = last - first or 1e-3  # It must not be 0.
+    divided = ((pair_numbers - first) / span).clamp(0, 1)
+    return 1 - divided + divided / factor
 
 
 def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
@@ -235,7 +246,8 @@ def _rope_table(config: ModelConfig, positions: Tensor, dtype: torch.dtype = tor
     cos = angles.cos()
     sin = angles.sin()
     if config.yarn:  # This sharpens attention, which more keys would flatten.
-        sharpness = 1 + 0.1 * math.log(config.yarn[0])
+        factor, _ = config.yarn
+        sharpness = 1 + 0.1 * math.log(factor)
         cos = cos * sharpness
         sin = sin * sharpness
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
@@ -247,7 +259,10 @@ def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def attention_mask(positions: Tensor, n_cached: int = 0) -> Tensor:
-    """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching."""
+    """A token at position p sees itself and the p tokens before it: one rule for packing, padding and caching.
+
+    The positions, (B, T), restart at 0 with each packed document, which therefore cannot see the one before.
+    """
     keys = torch.arange(n_cached + positions.size(1), device=positions.device)
     distance = keys[n_cached:, None] - keys  # (T, S)
     return (distance >= 0) & (distance <= positions[:, None, :, None])  # (B, 1, T, S)
@@ -262,7 +277,8 @@ class LanguageModel(Trainable):
 
     def identity(self) -> dict[str, Any]:
         described = self.describe()
-        return {field.name: described.get(field.name) for field in fields(ModelConfig)} | {"model": self.architecture}
+        shape = {field.name: described.get(field.name) for field in fields(ModelConfig)}
+        return shape | {"model": self.architecture}
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """The last hidden states, which the output matrix reads: (B, T) to (B, T, C)."""
@@ -322,7 +338,7 @@ class Transformer(LanguageModel):
             load_weights(self, weights, assign=True)
 
     def _initialise(self) -> None:
-        """Every layer starts as the identity and the first prediction is uniform, so no warm-up is needed."""
+        """Each block starts as the identity. By default, training/priming.py then sets the embedding and the head."""
         for name, module in self.named_modules():  # Norms, and any of torch's layers that you add, keep their own init.
             if module is self.embed_tokens:
                 nn.init.normal_(module.weight, std=0.02 if self.config.tie_embeddings else 0.8)
@@ -374,8 +390,8 @@ class Transformer(LanguageModel):
     def describe(self) -> dict[str, Any]:
         return asdict(self.config)
 
-    def fingerprint(self) -> list[float]:
-        return code_fingerprint(self._build, self.describe())
+    def code_fingerprint(self) -> list[float]:
+        return fingerprint_of_code(self._build, self.describe())
 
     def for_training(self, seq_len: int, dropout: float = 0.0, *, packed: bool = False) -> Transformer:
         config = replace(self.config, seq_len=max(seq_len, self.context), dropout=dropout)
@@ -387,16 +403,17 @@ class Transformer(LanguageModel):
         return super().flops_per_token(seq_len) + attention
 
     def activation_bytes(self, config: TrainConfig, device: Device) -> float:
+        """The bytes that the layers keep for the backward pass, for each token."""
         shape = self.config
         dtype = getattr(torch, config.dtype)
         stream_itemsize = 2 if is_all_16_bit(device, dtype) else 4
-        norm_inputs = 2 * shape.n_embd * stream_itemsize
-        norm_outputs = 2 * shape.n_embd
+        norm_input_bytes = 2 * shape.n_embd * stream_itemsize
+        norm_outputs = 2 * shape.n_embd  # From here on, these count values.
         attention = 4 * shape.n_head * shape.head_dim  # q, k, v and the output. A kernel may need k and v repeated.
         if shape.qk_norm:
             attention += (shape.n_head + shape.n_kv_head) * shape.head_dim
         mlp = (3 if config.compile else 4) * shape.d_ff  # The compiler computes the SiLU again.
-        return shape.n_layer * (norm_inputs + dtype.itemsize * (norm_outputs + attention + mlp))
+        return shape.n_layer * (norm_input_bytes + dtype.itemsize * (norm_outputs + attention + mlp))
 
 
 def get_model(config: Mapping[str, Any]) -> Transformer:
@@ -499,7 +516,8 @@ class CrossEntropy(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.grad_scale = torch.tensor(1.0)  # It keeps small gradients above float16's zero. A float would recompile.
+        # The scale keeps small float16 gradients from underflowing. A float in its place would cause recompiling.
+        self.grad_scale = torch.tensor(1.0)
 
     def forward(self, logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         index = targets[:, None]
@@ -521,7 +539,11 @@ class CrossEntropy(nn.Module):
 
 # Schedule =============================================================================================================
 class Schedule:
-    """Decides the learning rate, what is due after a step, and when the run ends, by the plan and the state alone."""
+    """Decides the learning rate, what is due after a step, and when the run ends, by the plan and the state alone.
+
+    A time limit must also cover the last evaluation and save. So such a run does both early on, and keeps their
+    duration as `state.pause_s`.
+    """
 
     def __init__(self, config: TrainConfig, plan: Plan, state: TrainState) -> None:
         self.config = config
@@ -534,12 +556,11 @@ class Schedule:
     def lr(self) -> float:
         """The learning rate of the coming step."""
         state = self.state
-        if self.config.cooldown_steps or state.overtime_end:  # It falls from where it stands, in equal parts.
-            steps_left = min(self.plan.steps, state.overtime_end or math.inf) - state.step
-            return state.lr - max(0.0, state.lr - self.min_lr) / (steps_left + 1)
+        if self.config.cooldown_steps or state.overtime_end:
+            return self._cooldown_lr()
         step_progress = (state.step - self.warmup_steps) / max(1, self.plan.steps - self.warmup_steps)
         progress = min(1.0, max(step_progress, self.time_progress))
-        if self.config.schedule == "wsd":
+        if self.config.schedule == "wsd":  # Warmup, stable, then a linear decay
             factor = min(1.0, (1 - progress) / self.config.decay_fraction)
         elif self.config.schedule == "cosine":
             factor = (1 + math.cos(math.pi * progress)) / 2
@@ -548,8 +569,13 @@ class Schedule:
         warmup = min(1.0, self._warmup_progress(state.step + 1))
         return warmup * (self.min_lr + factor * (self.config.lr - self.min_lr))
 
+    def _cooldown_lr(self) -> float:
+        """A linear decay from the last step's rate to `min_lr`, over the steps that are left."""
+        steps_left = min(self.plan.steps, self.state.overtime_end or math.inf) - self.state.step
+        return self.state.lr - max(0.0, self.state.lr - self.min_lr) / (steps_left + 1)
+
     def _warmup_progress(self, step: int) -> float:
-        """It passes 1 as the warm-up ends. One that the user did not set takes at most a tenth of a time limit."""
+        """The share of the warm-up that is done. The default warm-up also ends after a tenth of a time limit."""
         by_steps = step / self.warmup_steps if self.warmup_steps else math.inf
         return max(by_steps, 10 * self.time_progress) if self.config.warmup_steps is None else by_steps
 
@@ -561,8 +587,8 @@ class Schedule:
             reserve = self.state.step_s + min(self.state.pause_s, self.plan.limit_s / 4)
         return self.state.elapsed_s / max(self.plan.limit_s - reserve, 1e-9)
 
-    def note_step(self, lr: float) -> None:
-        """If a stall has taken the time that was meant for the decay, the run decays in a little overtime."""
+    def record_lr(self, lr: float) -> None:
+        """If the time is up while the rate is still high, as after a stall, the run gets a little overtime to decay."""
         state = self.state
         state.lr = lr
         if self.time_progress < 1 or self.config.schedule == "constant" or state.overtime_end:
@@ -570,10 +596,11 @@ class Schedule:
         decay_steps = self.config.decay_fraction * state.step
         usual_end = min(max(0.1, 4 / decay_steps), 0.5)  # A short run ends a few coarse steps above the floor.
         if lr - self.min_lr > usual_end * (self.config.lr - self.min_lr):
-            most_steps = min(100, self.plan.limit_s / 10 / max(state.step_s, 1e-9))
-            state.overtime_end = state.step + int(min(max(10, state.step // 20), most_steps))
+            wanted_steps = min(max(10, state.step // 20), 100)  # 5% more steps, from 10 to 100
+            affordable_steps = self.plan.limit_s / 10 / max(state.step_s, 1e-9)  # A tenth of the time limit
+            state.overtime_end = state.step + int(min(wanted_steps, affordable_steps))
 
-    def note_val_loss(self, val_loss: float) -> None:
+    def record_val_loss(self, val_loss: float) -> None:
         if val_loss < self.state.best_loss:
             self.state.best_loss = val_loss
             self.state.stale_evals = 0
@@ -594,7 +621,7 @@ class Schedule:
         return None
 
     @property
-    def times_the_ending(self) -> bool:
+    def is_measuring_pause(self) -> bool:
         """Under a time limit, a run evaluates and saves after step 1, and again after step 2 if that was slow."""
         if self.plan.limit_s == math.inf:
             return False
@@ -603,16 +630,19 @@ class Schedule:
 
     @property
     def must_evaluate_and_save(self) -> bool:
-        return self.end_reason() is not None or self.times_the_ending
+        return self.end_reason() is not None or self.is_measuring_pause
 
     def is_due(self, every: int) -> bool:
+        is_multiple = every > 0 and self.state.step % every == 0
+        return is_multiple or self.must_evaluate_and_save or self._has_ended_a_long_epoch()
+
+    def _has_ended_a_long_epoch(self) -> bool:
+        """A run of up to 10 epochs, each of 10 steps or more, is evaluated after every epoch."""
         step = self.state.step
-        if self.must_evaluate_and_save or (every > 0 and step % every == 0):
-            return True
         epoch_steps = self.plan.epoch_rows / self.plan.step_rows
         n_epochs = (step if math.isinf(self.plan.steps) else self.plan.steps) / epoch_steps
-        has_few_long_epochs = n_epochs < 11 and epoch_steps >= 10  # Then each epoch's end deserves an evaluation.
-        return self.state.ended_epoch and has_few_long_epochs and self.plan.steps - step > 1
+        is_about_to_end = self.plan.steps - step <= 1
+        return self.state.ended_epoch and n_epochs < 11 and epoch_steps >= 10 and not is_about_to_end
 
 
 # Gradient step ========================================================================================================
@@ -686,7 +716,12 @@ class GradientStep:
 
 # Run ==================================================================================================================
 class Run:
-    """Conducts one training run. A recipe's `main` shows its use. Under torchrun, all ranks make the same calls."""
+    """Conducts one training run. Under torchrun, all ranks make the same calls.
+
+    with Run(model, tokenizer, rows, settings) as run:
+        for step in run:
+            run.train_step()
+    """
 
     def __init__(
         self,
@@ -694,17 +729,17 @@ class Run:
         tokenizer: Tokenizer | None,
         rows: Rows,
         settings: Settings,
-        on_save: Callable[[Run], object] | None = None,  # It is called with each last.pt, except in an emergency.
+        on_save: Callable[[Run], object] | None = None,  # Called at each last.pt, unless an error or a signal rushes it
         *,
         objective: Objective = cross_entropy,
-        optimizer: OwnOptimizer | None = None,  # One of torch's, or a function from the model to one, in place of ours
-        optimizer_config: OptimizerConfig | None = None,  # For ours
+        optimizer: OwnOptimizer | None = None,  # One of torch's, or a function that builds one, in place of MuonAdamW
+        optimizer_config: OptimizerConfig | None = None,  # MuonAdamW's momentum, and its groups' learning rates
         resume: Resume | None = None,  # From `find_resume`, if the recipe has called that already
-        kept_defaults: Mapping[str, Any] | None = None,  # A later launch finds these as `resume.defaults`.
+        kept_defaults: Mapping[str, Any] | None = None,  # Stored, and given back as `resume.defaults` on resuming
         identity: Mapping[str, Any] | None = None,  # More values that must stay the same for the run to resume
         workload: Workload | None = None,  # What the recipe adds to the memory and the time of plain training
         snapshots: float = 0,  # How many copies of the weights the recipe will write, for the check of the disk
-        on_start: Callable[[], object] | None = None,  # It is called before a new run, but not before a resumed one.
+        on_start: Callable[[], object] | None = None,  # Called before a new run, but not before a resumed one
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.model = model
@@ -720,7 +755,7 @@ class Run:
         self._best_by = "val_loss"
         with explain_failures():
             self._resume = resume or find_resume(settings)
-            identify = partial(identify_run, model, tokenizer, rows, objective, optimizer is not None)
+            identify = partial(identify_run, model, tokenizer, rows, objective, has_own_optimizer=optimizer is not None)
             self.config, self.identity = join_ranks(settings, identify)
         self.identity |= identity or {}
         self.device = torch.device(self.config.device)
@@ -746,22 +781,22 @@ class Run:
         self._cleanup.enter_context(self._preemption.signals_caught())
         while not self._is_finished:
             self._timer.start_step()
-            step = self.step if self.state.is_midway else self.step + 1
+            step = self.step if self._is_eval_pending else self.step + 1
             yield step
-            if self.step < step and self.objective is not cross_entropy:
+            if self.step < step:
                 raise UserError("the loop skipped train_step, and would never end: to skip a step, give it [].")
             self._after_step()
         self._metrics.erase_bar()
         took = timedelta(seconds=round(self.elapsed_s))
         message = f"Finished at step {self.step} after {took}: {self._schedule.end_reason()}."
         if self._folder.best_loss < math.inf:
-            best = _as_loss(self._best_by, self._folder.best_loss)
+            best = as_loss(self._best_by, self._folder.best_loss)
             message += f" Best {self._best_by} {best:.4f}, in {self._folder.path / 'best.pt'}."
         self.say(message)
 
     def train_step(self, batches: Sequence[Batch] | None = None) -> None:
         """Updates the weights once: on the next rows, or on micro-batches that this rank has made in their place."""
-        if self.state.is_midway:  # The run was resumed between a step and its evaluation, so only that is left to do.
+        if self._is_eval_pending:  # The loop repeats the step's number only to evaluate.
             self.state.is_midway = False
             return
         batches = self.next_batches() if batches is None else even_out(batches)
@@ -771,14 +806,17 @@ class Run:
 
         lr = self._schedule.lr()
         sums = self._gradient_step.forward_backward(batches, before_each=self._preemption.check_signals)
-        for part in (self._preemption, self._timer, self._checkpointer):
-            sums |= part.control_flags()  # One rank may know of a signal or the time, and all must act on it at once.
-        stats = self._gradient_step.normalize_and_clip(all_reduce(sums, self.device))
+        totals = all_reduce(sums | self._control_flags(), self.device)
+        stats = self._gradient_step.normalize_and_clip(totals)
         read_stats = read_later(stats)  # The host waits for them while the device is busy with the update.
         with self._checkpointer.deferred():  # Half an update must never be saved.
             self._optimizer.step(lr, skip=stats["skipped"])
             self._parallel.model.zero_grad()
             self._update_state(read_stats(), lr)
+
+    def _control_flags(self) -> dict[str, float]:
+        """Signals and the clock travel with the step's all-reduce, so that all ranks act on them at once."""
+        return self._preemption.control_flags() | self._timer.control_flags() | self._checkpointer.control_flags()
 
     def _update_state(self, stats: Mapping[str, float], lr: float) -> None:
         for part in (self._preemption, self._timer, self._checkpointer, self._gradient_step):
@@ -787,7 +825,7 @@ class Run:
         self.state.ended_epoch = rows.stop // self.plan.epoch_rows > rows.start // self.plan.epoch_rows
         self.state.rows = rows.stop
         self.state.step += 1
-        self._schedule.note_step(lr)
+        self._schedule.record_lr(lr)
         logged_lr = lr * self._optimizer.logged_multiple
         n_tokens = len(rows) * self.plan.seq_len
         is_due = self.due(self.config.log_every)
@@ -809,7 +847,7 @@ class Run:
             if self.is_over:  # If a pause counted sooner, a resumed run could be over before its last evaluation.
                 state = replace(state, elapsed_s=self.elapsed_s, has_ended=True)
             self._checkpointer.save_last(state, wait=must_save)
-        self._timer.end_pause(self._schedule.times_the_ending)
+        self._timer.end_pause(self._schedule.is_measuring_pause)
 
     def _call_on_save(self) -> None:
         if self._on_save:
@@ -836,11 +874,19 @@ class Run:
         return self._schedule.end_reason() is not None
 
     @property
+    def _is_eval_pending(self) -> bool:
+        """Whether the run was saved, and has now resumed, between a step and its evaluation."""
+        return self.state.is_midway
+
+    @property
     def _is_finished(self) -> bool:
-        return self.is_over and not self.state.is_midway
+        return self.is_over and not self._is_eval_pending
 
     def due(self, every: int) -> bool:
-        """True each `every` steps (0: never), after the last step, and at the end of each of a few long epochs."""
+        """Whether periodic work is due: every so many steps, unless that is 0.
+
+        It is always due after the last step, after each of a few long epochs, and after step 1 under a time limit.
+        """
         return self._schedule.is_due(every)
 
     # For a recipe that makes its own micro-batches --------------------------------------------------------------------
@@ -851,11 +897,11 @@ class Run:
 
     def next_batches(self) -> list[Batch]:
         """This rank's micro-batches for the coming step, as `train_step` would read them."""
-        return [] if self.state.is_midway else self._loader.load(self.state.rows)
+        return [] if self._is_eval_pending else self._loader.load(self.state.rows)
 
     def describe_step(self, n_tokens: int, metrics: Mapping[str, float]) -> None:
         """The coming step counts these tokens for its speed, and logs the metrics as train/NAME, even if skipped."""
-        self._metrics.sampled = n_tokens, metrics
+        self._metrics.describe_step(n_tokens, metrics)
 
     def untimed(self) -> AbstractContextManager[None]:
         """What happens within it counts toward the time limit, but not toward the time that a step takes."""
@@ -892,7 +938,7 @@ class Run:
         self._checkpointer.validation_sets.add(fingerprint)
 
     def record(self, metrics: Mapping[str, float], best_by: str = "val_loss") -> None:
-        """Logs and prints the metrics. `best_by` decides best.pt and patience: a "...loss" is minimised."""
+        """Logs and prints the metrics. If `best_by` is among them, it decides best.pt and patience."""
         self.log(metrics)
         self.say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
         if best_by not in metrics:
@@ -900,9 +946,9 @@ class Run:
         self._best_by = best_by
         self._checkpointer.note_validation_sets()
         if self.step > 0:  # best.pt is never the untrained model.
-            loss = _as_loss(best_by, metrics[best_by])
+            loss = as_loss(best_by, metrics[best_by])
             self._checkpointer.save_if_best(loss, metrics.get("val_loss", math.nan))
-            self._schedule.note_val_loss(loss)
+            self._schedule.record_val_loss(loss)
 
     def log(self, values: Mapping[str, float]) -> None:
         """Adds the values to this step's row of log.csv."""
@@ -932,7 +978,7 @@ class Run:
             prompt_ids = list(map(encode or self.tokenizer.encode_prompt, prompts))
             steps = list(generate(self.model, self.tokenizer, prompt_ids, max_new_tokens, Sampler(), self.config.seed))
         for number, prompt in enumerate(prompts):
-            ids = [token for step in steps if (token := step[number]) is not None]
+            ids = [token for tokens in steps if (token := tokens[number]) is not None]
             text = self.tokenizer.decode(ids, continues=bool(prompt))
             text = f"{prompt}\n-> {text.lstrip()}" if encode else prompt + text
             self.say(f"sample at step {self.step}:\n  | " + text.replace("\n", "\n  | "))
@@ -951,7 +997,7 @@ class Run:
 
     @property
     def stored_lora_rows(self) -> tuple[list[int], dict[str, Tensor]]:
-        """On rank 0 of a resumed LoRA run: the tokens whose embeddings differ from the base's, and those."""
+        """On rank 0 of a resumed LoRA run: the ids whose embeddings differ from the base's, and those embeddings."""
         return self._checkpointer.lora_rows
 
     def check_signals(self) -> None:
@@ -967,7 +1013,7 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(explain_failures())
             cleanup.callback(self._checkpointer.close)
-            cleanup.callback(setattr, FAST_PATH, "is_on", True)
+            cleanup.callback(setattr, FAST_PATH, "is_on", True)  # The preflight may turn it off, for this run alone.
             cleanup.callback(self._parallel.unwrap)
             cleanup.callback(self._metrics.close)
             self._start()
@@ -993,11 +1039,12 @@ class Run:
         self._place_model(is_compiled)
         self._optimizer = self._build_optimizer()
         started_at = self._timer.clock()
-        if self.device.type == "cuda" and not self.is_over:  # The trial may make the micro-batch smaller.
+        if self.device.type == "cuda" and not self.is_over:  # The preflight shrinks a micro-batch that does not fit.
             self._schedule.plan = Preflight(self._parallel, self._optimizer, self.rows, estimate).run(plan)
         preflight_s = self._timer.clock() - started_at
 
-        self._loader = Loader(self.rows, self.plan, self.device, pad=self.objective is cross_entropy)
+        can_pad = self.objective is cross_entropy  # Another objective may count rows that have no targets.
+        self._loader = Loader(self.rows, self.plan, self.device, pad=can_pad)
         self._gradient_step = GradientStep(self._parallel, self.plan, self.state)
         self._checkpointer.start(self._optimizer, self.plan, self.is_over)
         self.estimate = estimate.changed(**self._parallel.modes)
@@ -1030,12 +1077,12 @@ class Run:
             derived["prime"] = self.model.is_primed
         self._published = PublishedSettings(self.settings, self.config, self.plan, **derived)
         self._checkpointer.save_settings(vars(self.settings), self._is_finished)
-        if self.device.type != "cuda" or self.config.shard:  # Otherwise the trial has shown that it fits.
+        if self.device.type != "cuda" or self.config.shard:  # Otherwise the preflight has shown that it fits.
             self.estimate.warn_if_too_large(self.plan)
         print_summary(self.estimate, self.plan, self.state)
         print_optimizer(self._optimizer, self.config, self.state.lr, schedule.warmup_steps, schedule.min_lr)
         print_out(self.config.out, self._resume)
-        self._published.say_changes_since(self._resume.settings)
+        print_changes(self._resume.settings, vars(self.settings))
         self._metrics.peak_speed = self.estimate.peak_speed()
 
     def __exit__(self, *error: Any) -> None:
@@ -1053,11 +1100,6 @@ class Run:
         self._parallel.gather(torch.device("cpu"))  # The caller gets its model back whole.
 
 
-def _as_loss(name: str, value: float) -> float:
-    """Negates a metric that is better when it is higher."""
-    return value if name.endswith("loss") else -value
-
-
 # Loading a checkpoint =================================================================================================
 class Pretrained(NamedTuple):
     """A model with trained weights, and what is known about it."""
@@ -1066,7 +1108,7 @@ class Pretrained(NamedTuple):
     tokenizer: Tokenizer | None
     optimizer: str | None = None  # What trained it, if we did
     is_hugging_face: bool = False
-    fingerprint: Sequence[float] | None = None  # That of the code that trained it, if a checkpoint tells
+    fingerprint: Sequence[float] | None = None  # The code_fingerprint that it was trained with, if known
 
     def required_tokenizer(self, name: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -1098,8 +1140,8 @@ def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel
         raise UserError("the checkpoint holds a model of your own: name the file that defines it, as --model=model.py.")
     elif model is None:
         raise UserError("the checkpoint holds a model of transformers: export it with tools.export, and load that.")
-    warn_if_edited(saved["fingerprint"], model.fingerprint())
-    tokenizer = saved["tokenizer"] and Tokenizer(**saved["tokenizer"])
+    warn_if_edited(saved["fingerprint"], model.code_fingerprint())
+    tokenizer = Tokenizer(**saved["tokenizer"]) if saved["tokenizer"] else None
     return Pretrained(model.eval(), tokenizer, saved["optimizer"], fingerprint=saved["fingerprint"])
 
 
@@ -1136,7 +1178,7 @@ class UserModel(LanguageModel):
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"model": self._code_digest}
 
-    def fingerprint(self) -> list[float]:
+    def code_fingerprint(self) -> list[float]:
         return list(bytes.fromhex(self._code_digest))
 
     def loss(self, batch: Batch) -> Tensor:
@@ -1149,7 +1191,7 @@ class UserModel(LanguageModel):
             return mean * n_targets
         if logits is not None:
             return F.cross_entropy(logits.flatten(0, -2).float(), batch.targets.flatten(), reduction="sum")
-        if n_targets:  # There is only torch's default to rely on, which ignores what we do.
+        if n_targets:  # Without logits, its own loss must skip IGNORE, as torch's does by default.
             _, mean = self.module(batch.inputs, batch.targets)
         return mean * n_targets
 
@@ -1218,7 +1260,7 @@ class KVCache:
 
     def __init__(self) -> None:
         self.length = 0  # Lowering it forgets the later tokens.
-        self.ids: list[int] = []  # The first row's, so that a later prompt can reuse those that it begins with
+        self.ids: list[int] = []  # The first row's tokens, so that a later prompt can reuse a shared prefix
         self.foreign: Any = None  # Another architecture keeps its own cache here.
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # Each is (B, KV, S, D).
 
@@ -1263,7 +1305,8 @@ def generate(
             width = max(1, model.context * 3 // 4)
             cache.length = 0
         padding = [max(0, width - len(row)) for row in history]
-        ids = torch.tensor([[0] * n + row[-width:] for n, row in zip(padding, history, strict=True)], device=device)
+        padded = [[0] * n + row[-width:] for n, row in zip(padding, history, strict=True)]
+        ids = torch.tensor(padded, device=device)  # (B, width)
         positions = None
         if any(padding):
             positions = (torch.arange(width) - torch.tensor(padding)[:, None]).clamp(min=0).to(device)

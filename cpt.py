@@ -59,7 +59,7 @@ doc_mask: bool = True  # mask attention between the documents that are packed in
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 1e-4, or 1e-3 under LoRA
 min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
-schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd (flat, then a linear decay), cosine or constant
+schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd (warmup-stable-decay), cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # 100, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
@@ -72,7 +72,7 @@ mix: str = ""  # weights, as in news=0.7,web=0.3; a source at 0 is only evaluate
 mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: tokens (the default) or documents
 replay_sources: str = ""  # sources of old text, with commas: validation is also grouped into new and replay
 subset: str = ""  # of a Hub dataset, as in sample-10BT
-split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
@@ -85,17 +85,17 @@ val_docs: Count = 64  # validation documents for each source
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
-eval_every: int = 100  # validation and probes
+eval_every: int = 100  # steps between validations and probes
 patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 
 # Logs and saves. Intervals count steps, and every run ends with an evaluation and a save.
-log_every: int = 10  # a row in log.csv
+log_every: int = 10  # steps between lines of log.csv
 sample_every: int = 0  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |
-save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
+save_every: int | None = None  # steps between saves; by default every 2 minutes, or less often if they are slow
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
-resume_from: str = ""  # the folder of a run to continue, which is only read
+resume_from: str = ""  # a run's folder, or a step_N.pt, to continue from; it is only read
 export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
 keep_last: int | None = None  # step folders to keep, 0 for all; all if save_every is given, else 3
 

@@ -81,7 +81,7 @@ doc_mask: bool = True  # mask attention between the documents that are packed in
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 5e-5, or 5e-4 under LoRA
 min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
-schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd (flat, then a linear decay), cosine or constant
+schedule: Literal["wsd", "cosine", "constant"] = "cosine"  # wsd (warmup-stable-decay), cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # 200, or a tenth of a short run
 weight_decay: float = 0.1  # each step shrinks matrices by lr times this; norm weights never decay
@@ -96,7 +96,7 @@ train_on_prompt: bool = True  # for pairs and chats that have no template; false
 min_chars: int = 20  # drop a row whose text is shorter
 max_chars: int = 6000  # cut a row's text at this length; 0 for no limit
 subset: str = ""  # of a Hub dataset, as in sample-10BT
-split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
@@ -109,17 +109,17 @@ val_docs: Count = 256  # validation documents for each source
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
-eval_every: int = 250  # validation, which chooses best.pt
+eval_every: int = 250  # steps between validations, which choose best.pt
 patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 
 # Logs and saves. Intervals count steps, and every run ends with an evaluation and a save.
-log_every: int = 10  # a row in log.csv
+log_every: int = 10  # steps between lines of log.csv
 sample_every: int = 0  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |
-save_every: int | None = 500  # last.pt; auto saves on a timer
+save_every: int | None = 500  # steps between saves; auto saves on a timer
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
-resume_from: str = ""  # the folder of a run to continue, which is only read
+resume_from: str = ""  # a run's folder, or a step_N.pt, to continue from; it is only read
 
 # The model
 tokenizer: str = ""  # needed only if the base carries none

@@ -34,7 +34,7 @@ from training.defaults import (
 from training.eval_tasks import EvalTasks
 from training.hf_snapshots import plan_hf_snapshots
 from training.lora import link_base, make_best_whole
-from training.planning import print_dry_run, trial_plan
+from training.planning import draft_plan, print_dry_run
 from training.rl_prompts import Prompts
 from training.rollouts import Rollouts, read_reward, sampling_workload
 from training.tuning_data import chat_sources, data_defaults
@@ -77,7 +77,7 @@ grad_accum_steps: Count | None = None  # micro-batches per step; when given, it 
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
 lr: Positive | None = None  # peak learning rate; 1e-3 up to width 256, then falls as 1/width^4 to 1e-6; more under LoRA
 min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
-schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then a linear decay), cosine or constant
+schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (warmup-stable-decay), cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # 100, or a tenth of a short run
 weight_decay: float = 0.0  # each step shrinks matrices by lr times this; norm weights never decay
@@ -92,7 +92,7 @@ response_field: str = ""  # the column of the answer, if it has an unusual name
 chat_template: str = ""  # a file with a Jinja template, or chatml, in place of the model's own
 template_date: str = ""  # for a chat template that writes the date; by default the day on which the run began
 subset: str = ""  # of a Hub dataset, as in sample-10BT
-split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
@@ -105,16 +105,16 @@ val_docs: Count = 256  # validation prompts, which are answered greedily
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the held-out reward does
 eval_tokens: int | None = None  # the most tokens in a validation, which has at least 32 prompts; 0 for all
-eval_every: int | None = None  # validation; a tenth of the run
+eval_every: int | None = None  # steps between validations; a tenth of the run
 patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 
 # Logs and saves. Intervals count steps, and every run ends with an evaluation and a save.
-log_every: int = 1  # a row in log.csv
+log_every: int = 1  # steps between lines of log.csv
 sample_every: int = 10  # print a group's best and worst completion, with their rewards; 0 for never
-save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
+save_every: int | None = None  # steps between saves; by default every 2 minutes, or less often if they are slow
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
-resume_from: str = ""  # the folder of a run to continue, which is only read
+resume_from: str = ""  # a run's folder, or a step_N.pt, to continue from; it is only read
 export_hf: bool | None = None  # write step-NNNNNN/ and `latest` at each save; by default for a Hugging Face base
 keep_last: int | None = None  # step folders to keep, 0 for all; all if save_every is given, else 3
 
@@ -178,7 +178,7 @@ def main(**overrides: Any) -> None:
     fill_in_for_model(settings, base, default_alignment_lr(base.model))
     fill_in_rl_step(settings)
     fill_in_budget(settings, base.model, epoch_tokens=len(prompts) * settings.seq_len)
-    n_steps = trial_plan(settings, len(prompts)).steps
+    n_steps = draft_plan(settings, len(prompts)).steps
     fill_in(settings, eval_every=default_eval_every(n_steps))
 
     prompts.print_plan()

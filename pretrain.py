@@ -30,12 +30,12 @@ from training.eval_tasks import EvalTasks
 from training.planning import has_budget, print_dry_run
 from training.pretrain_data import (
     DEMO_OUT,
-    cut_rows,
     demo_data,
     find_data,
     folder_for_the_demo,
     guess_tokens,
     load_corpus,
+    make_rows,
 )
 from training.priming import plan_priming
 from training.scaling import (
@@ -53,7 +53,7 @@ from training.scaling import (
 data: str = ""  # token files or text: a file, folder, glob or Hub id; else looks in data/, here and /kaggle/input
 base: str = ""  # start from these weights: a checkpoint, a run's folder, a Hugging Face folder or Hub id
 out: str = "out"  # the folder for best.pt, last.pt, log.csv and settings.json
-size: Literal["auto", "1m", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 1m, 5m, 30m, 100m, 200m or 1b; by the budget
+size: Literal["auto", "1m", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 1m, 5m, 30m, 100m, 200m or 1b parameters
 config: str = ""  # a TOML or JSON file of settings, or a run's settings.json; flags override it
 overwrite: bool = False  # start afresh, replacing the run in `out`
 dry_run: bool = False  # read the data, print the plan and stop
@@ -77,12 +77,12 @@ grad_accum_steps: Count | None = None  # micro-batches per step; when given, it 
 optimizer: Literal["muon", "adamw"] = "muon"  # muon (with AdamW for what is not a hidden matrix) or adamw
 lr: Positive | None = None  # peak learning rate, on AdamW's scale; by the width, 1e-4 with a base, 6e-4 with --model
 min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
-schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (flat, then a linear decay), cosine or constant
+schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (warmup-stable-decay), cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # none for a new model under Muon; else a tenth of the steps, at most 100
 weight_decay: float | None = None  # each step shrinks matrices by lr times this; by the budget, or 0.1 with a base
-beta1: Share | None = None  # AdamW's decay rate for the first moment; 0.8, or less in small steps
-beta2: Share | None = None  # AdamW's decay rate for the second moment; 0.95, or more in small steps
+beta1: Share | None = None  # AdamW's decay rate for the first moment; 0.8, or less if a step has few tokens
+beta2: Share | None = None  # AdamW's decay rate for the second moment; 0.95, or more if a step has few tokens
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 
 # Shape
@@ -92,18 +92,18 @@ n_kv_head: Count | None = None  # key/value heads; follows n_head
 n_embd: Count | None = None  # width
 d_ff: Count | None = None  # feed-forward width; follows n_embd
 vocab_size: Count | None = None  # of the tokenizer to train, or of token files that have none (32768)
-qk_norm: bool | None = None  # normalise queries and keys (on): the model is a Qwen3 with it, and a Llama without
-tie_embeddings: bool | None = None  # share the embedding with the output matrix (off): smaller, but learns slower
+qk_norm: bool | None = None  # normalise queries and keys, as in Qwen3; on by default, and off makes a Llama
+tie_embeddings: bool | None = None  # share the embedding with the output matrix, which learns slower; off by default
 rope_theta: Positive | None = None  # the base of the rotary angles (10000)
 yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
 norm_eps: Positive | None = None  # RMSNorm's epsilon (1e-6)
 dropout: Share = 0.0  # on attention and both residual branches; can help over many epochs
-prime: bool | None = None  # start from the data's counts of token pairs; on for a new model of ours, unless tied
+prime: bool | None = None  # initialise from the data's bigram counts; on for a new model of ours, unless tied
 
 # Reading the data
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
 subset: str = ""  # of a Hub dataset, as in sample-10BT
-split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
+split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
@@ -116,17 +116,17 @@ val_split: str = ""  # the split to validate on
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the validation loss does
 eval_tokens: int | None = None  # tokens in each validation; 0 for the whole set
-eval_every: int = 250  # validation, which chooses best.pt
+eval_every: int = 250  # steps between validations, which choose best.pt
 patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 
-# Logs and saves. Intervals count steps, and every run ends with an evaluation and a save.
-log_every: int = 10  # a row in log.csv
+# Logs and saves. Every run ends with an evaluation and a save.
+log_every: int = 10  # steps between lines of log.csv
 sample_every: int = 1000  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |
-save_every: int | None = None  # last.pt; by default every 2 minutes, or as often as takes 2% of the time
+save_every: int | None = None  # steps between saves; by default every 2 minutes, or less often if they are slow
 keep_every: int = 0  # step_N.pt snapshots; 0 for none
 keep_optimizer: bool = False  # snapshots also hold the optimizer, so that a cooldown can branch from them
-resume_from: str = ""  # the folder of a run to continue, which is only read
+resume_from: str = ""  # a run's folder, or a step_N.pt, to continue from; it is only read
 
 # The model
 tokenizer: str = ""  # a file, folder or Hub id; by default the base's, that beside the token files, or a new one
@@ -145,11 +145,7 @@ checkpoint_path: str = ""  # also write the final weights here; implies a model.
 
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
-    if "data_dir" in overrides:  # The hackathon's name for it
-        overrides["data"] = overrides.pop("data_dir")
-    settings = core.read_settings(__name__, overrides)
-    if settings.checkpoint_path:
-        _apply_checkpoint_path(settings)
+    settings = _read_settings(overrides)
     _choose_data(settings, is_out_given="out" in overrides)
     data_tokens = guess_tokens(settings.data)
     resume = core.find_resume(settings, data_tokens=data_tokens)
@@ -174,22 +170,23 @@ def main(**overrides: Any) -> None:
     kept_defaults |= {"data_tokens": data_tokens, **corpus.kept_defaults}
 
     model = _build_model(settings, base)
+    settings.prime = _should_prime(settings, model)
     check_teacher(teacher, model, tokenizer, settings)
     workload = teacher_workload(teacher, settings)
-    train_rows, val_rows = cut_rows(settings, corpus, model)
+    train_rows, val_rows = make_rows(settings, corpus, model)
     if settings.dry_run:
         print_dry_run(model, settings, resume, len(train_rows), workload)
         return
-    prime_model = None
+    prime_weights = None
     if settings.prime:
-        prime_model, optimizer_config = plan_priming(
+        prime_weights, optimizer_config = plan_priming(
             model, corpus, settings.seed, settings.global_tokens, optimizer_config
         )
 
     with core.Run(
         model, tokenizer, train_rows, settings,
         objective=objective_for(teacher, settings), workload=workload, optimizer_config=optimizer_config,
-        resume=resume, kept_defaults=kept_defaults, on_start=prime_model,
+        resume=resume, kept_defaults=kept_defaults, on_start=prime_weights,
     ) as run:  # fmt: skip
         for _step in run:
             run.train_step()
@@ -231,15 +228,25 @@ def _build_model(settings: Settings, base: core.Pretrained | None) -> core.Langu
         with torch.device("meta") if settings.dry_run else nullcontext():  # A dry run needs no weights.
             model = core.get_model(vars(settings))
     fill_in(settings, **{name: model.describe().get(name) for name in SHAPE_SETTINGS})
-    can_prime = isinstance(model, core.Transformer) and not base and not model.config.tie_embeddings
-    fill_in(settings, prime=can_prime and not settings.model)
-    if settings.prime and not can_prime:
-        raise UserError("--prime needs a new model of ours with no --tie_embeddings: leave it out.")
     return model
 
 
-def _apply_checkpoint_path(settings: Settings) -> None:
-    """The hackathon's command line has no flags for a model or a time, so `checkpoint_path` implies them."""
+def _should_prime(settings: Settings, model: core.LanguageModel) -> bool:
+    can_prime = isinstance(model, core.Transformer) and not settings.base and not model.config.tie_embeddings
+    if settings.prime and not can_prime:
+        raise UserError("--prime needs a new model of ours with no --tie_embeddings: leave it out.")
+    if settings.prime is None:
+        return can_prime and not settings.model
+    return settings.prime
+
+
+def _read_settings(overrides: dict[str, Any]) -> Settings:
+    """The hackathon's command line says `data_dir`, and its `checkpoint_path` implies a model and a time limit."""
+    if "data_dir" in overrides:
+        overrides["data"] = overrides.pop("data_dir")
+    settings = core.read_settings(__name__, overrides)
+    if not settings.checkpoint_path:
+        return settings
     beside = Path("model.py") if __package__ else Path(sys.argv[0]).with_name("model.py")  # A package has no script.
     if not settings.model and beside.is_file():
         settings.model = str(beside)
@@ -250,6 +257,7 @@ def _apply_checkpoint_path(settings: Settings) -> None:
     is_runs_own = final in (Path(settings.out, name).resolve() for name in ("best.pt", "last.pt"))
     if final.is_dir() or is_runs_own or not is_writable:
         raise UserError(f"--checkpoint_path={final} is a folder, the run's own file, or not writable: give another.")
+    return settings
 
 
 if __name__ == "__main__":

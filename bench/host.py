@@ -33,7 +33,7 @@ from loaders.windows import Windows
 from runtime.batches import micro_batches
 from runtime.devices import _keep_freed_memory
 from runtime.optim import MuonAdamW
-from training.planning import trial_plan
+from training.planning import draft_plan
 
 rounds: core.Count = 5  # of each timing
 quick: bool = False  # a tiny run that only shows that the benchmark works
@@ -81,7 +81,7 @@ def _kinds_of_rows(folder: Path, quick: bool) -> Iterator[tuple[str, core.Rows]]
 
 def _reading(folder: Path, settings: core.Settings) -> None:
     batch = {"batch_size": _MICRO_BATCH_ROWS, "seq_len": _SEQ_LEN, "global_tokens": _STEP_ROWS * _SEQ_LEN}
-    plan, n_steps = trial_plan(core.read_settings(pretrain.__name__, batch), None), 1 if settings.quick else 40
+    plan, n_steps = draft_plan(core.read_settings(pretrain.__name__, batch), None), 1 if settings.quick else 40
     kinds = dict(_kinds_of_rows(folder, settings.quick))
     speeds: dict[str, list[float]] = {name: [] for name in kinds}
     for turn in range(settings.rounds):

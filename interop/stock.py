@@ -16,7 +16,7 @@ def is_stock(model: core.LanguageModel, trained_with: Sequence[float] | None = N
     """By the fingerprint of the code that trained it, if that is known, and otherwise by the present code's."""
     if not isinstance(model, core.Transformer):
         return True
-    fingerprint = model.fingerprint() if trained_with is None else trained_with
+    fingerprint = model.code_fingerprint() if trained_with is None else trained_with
     return same_fingerprint(fingerprint, _STOCK_FINGERPRINTS[model.config.qk_norm])
 
 

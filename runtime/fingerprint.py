@@ -17,7 +17,7 @@ _TINY_SHAPE = {
 
 
 @torch.no_grad()
-def code_fingerprint(build: Callable[[dict[str, Any]], Any], config: Mapping[str, Any]) -> list[float]:
+def fingerprint_of_code(build: Callable[[dict[str, Any]], Any], config: Mapping[str, Any]) -> list[float]:
     """The logits of a tiny model with fixed weights on fixed tokens. Checkpoints store them, so never change either."""
     with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         try:

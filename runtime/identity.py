@@ -17,8 +17,9 @@ def identify_run(
     tokenizer: Tokenizer | None,
     rows: Rows,
     objective: Objective,
-    has_own_optimizer: bool,
     config: TrainConfig,
+    *,
+    has_own_optimizer: bool,
 ) -> Identity:
     return model.identity() | {
         "seq_len": config.seq_len,

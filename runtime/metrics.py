@@ -84,7 +84,7 @@ class MetricsLogger:
         self.rows: list[dict[str, str]] = []
         self.tracker_id = ""  # The run's id at wandb, which travels with the rows
         self.peak_speed = 0.0  # The tokens a second that would be an MFU of 100%, or 0 if that is unknown
-        self.sampled: tuple[int, Mapping[str, float]] | None = None  # See `Run.describe_step`.
+        self._sampled: tuple[int, Mapping[str, float]] | None = None
         self._config = config
         self._device = torch.device(config.device)
         self._state = state
@@ -96,12 +96,15 @@ class MetricsLogger:
         self._has_bar = rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
         self._bar: Any = None
 
+    def describe_step(self, n_tokens: int, metrics: Mapping[str, float]) -> None:
+        self._sampled = n_tokens, metrics
+
     def log_step(
         self, stats: Mapping[str, float], lr: float, n_tokens: int, plan: Plan, time_progress: float, is_due: bool
     ) -> None:
         state = self._state
-        n_tokens, sampled = self.sampled or (n_tokens, {})
-        self.sampled = None
+        n_tokens, sampled = self._sampled or (n_tokens, {})
+        self._sampled = None
         speed = n_tokens / self._timer.end_step()
         mfu = speed / self.peak_speed if self.peak_speed else None
         if stats["skipped"] and state.bad_steps and stats["count"]:
@@ -202,6 +205,12 @@ class MetricsLogger:
     def close(self) -> None:
         if self._tracker:
             self._tracker.close()
+
+
+def as_loss(name: str, value: float) -> float:
+    """Negates a metric that is better when it is higher, as all are but losses and bits per byte."""
+    is_loss = name.endswith(("loss", "bpb")) or name.startswith("val_loss/")
+    return value if is_loss else -value
 
 
 def _column_name(name: str) -> str:

@@ -42,7 +42,7 @@ class ParallelModel:
 
     @property
     def modes(self) -> dict[str, bool]:
-        """The two settings that the trial before step 1 may change, as they now are."""
+        """The two settings that the preflight may change, as they now are."""
         return {"compile": self.is_compiled, "activation_checkpointing": self.recomputes}
 
     def place(self, is_compiled: bool) -> None:

@@ -1,18 +1,15 @@
 """How a run takes its settings: once, and the same on every rank. It writes back those that it derives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from json import dumps, loads
 from typing import Any
 
-from runtime.console import UserError, say, warn
+from runtime.console import UserError, warn
 from runtime.devices import pick_device, set_up_device
 from runtime.distributed import all_gather_object, from_rank_0, init_process_group
 from runtime.flags import Settings
 from runtime.identity import Identity, run_differences
 from runtime.plan import Plan, TrainConfig
-
-_OF_THE_LAUNCH = ("out", "resume_from", "overwrite", "config", "unset")
 
 
 def join_ranks(settings: Settings, identify: Callable[[TrainConfig], Identity]) -> tuple[TrainConfig, Identity]:
@@ -46,14 +43,6 @@ class PublishedSettings:
         self._settings = settings
         self._published = {name: value for name, value in values.items() if name in vars(settings)}
         vars(settings).update(self._published)
-
-    def say_changes_since(self, earlier: Mapping[str, Any]) -> None:
-        changes = []
-        for name, value in loads(dumps(vars(self._settings))).items():
-            if name not in _OF_THE_LAUNCH and earlier.get(name, value) != value:
-                changes.append(f"{name} (was {earlier[name]!r}, now {value!r})")
-        if changes:
-            say(f"changed   {', '.join(changes)}")
 
     def warn_if_edited(self) -> None:
         for name, value in list(self._published.items()):

@@ -62,7 +62,7 @@ class Checkpointer:
         self._timer = timer
         self._metrics = metrics
         self._kept_defaults = dict(kept_defaults)
-        self._fingerprint = self._model.fingerprint()
+        self._fingerprint = self._model.code_fingerprint()
         self._stored: dict[str, Any] = {}  # The checkpoint that is being resumed, on rank 0
         self._settings_json = "{}"
         self._writer = _Writer()

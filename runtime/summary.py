@@ -1,6 +1,9 @@
 """The lines that describe a run before it starts."""
 
 import math
+from collections.abc import Mapping
+from json import dumps, loads
+from typing import Any
 
 from runtime.console import say
 from runtime.devices import CardsElsewhere, count_ranks, device_name
@@ -8,6 +11,8 @@ from runtime.estimate import Estimate
 from runtime.optim import MuonAdamW, TorchOptimizer
 from runtime.plan import Plan, TrainConfig, TrainState
 from runtime.resume import Resume
+
+_OF_THE_LAUNCH = ("out", "resume_from", "overwrite", "config", "unset", "dry_run", "plan_for")
 
 
 def print_summary(estimate: Estimate, plan: Plan, state: TrainState) -> None:
@@ -38,6 +43,16 @@ def print_optimizer(
 def print_out(out: str, resume: Resume) -> None:
     resuming = f", resuming at step {resume.step} from {resume.path}" if resume.step else ""
     say(f"out       {out}{resuming}")
+
+
+def print_changes(earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """The settings that differ from those of the stored run."""
+    changes = []
+    for name, value in loads(dumps(settings)).items():
+        if name not in _OF_THE_LAUNCH and earlier.get(name, value) != value:
+            changes.append(f"{name} (was {earlier[name]!r}, now {value!r})")
+    if changes:
+        say(f"changed   {', '.join(changes)}")
 
 
 def _model(estimate: Estimate) -> str:

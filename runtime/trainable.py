@@ -70,7 +70,7 @@ class Trainable(nn.Module):
         """What must stay the same for a run to resume."""
         raise NotImplementedError
 
-    def fingerprint(self) -> list[float]:
+    def code_fingerprint(self) -> list[float]:
         """Numbers that change when its code is edited, whatever the weights. Checkpoints store them."""
         return []
 
@@ -123,7 +123,7 @@ def cross_entropy(model: Trainable, batch: Batch) -> Loss:
 
 
 class Workload(NamedTuple):
-    """What a recipe adds to plain training, for the estimates of memory and time and for the trial before step 1."""
+    """What a recipe adds to plain training, for the estimates of memory and time and for the preflight."""
 
     held_bytes: float = 0  # on the device throughout the run: a teacher, say
     sampling_bytes: float = 0  # taken between steps, as far as they are free

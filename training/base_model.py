@@ -96,4 +96,4 @@ class Policy:
 
 
 def _digest_of(model: core.LanguageModel) -> str:
-    return digest(weights_digest(model), dumps(model.describe(), default=str), str(model.fingerprint()))
+    return digest(weights_digest(model), dumps(model.describe(), default=str), str(model.code_fingerprint()))

@@ -10,7 +10,7 @@ from loaders.read.source import Source
 from runtime.plan import power_of_two_below
 from runtime.settings import fill_in
 from runtime.trainable import count_parameters
-from training.planning import cache_dir_of, has_budget, planned_device, planned_ranks, planned_rows, trial_plan
+from training.planning import cache_dir_of, draft_plan, has_budget, planned_device, planned_ranks, planned_rows
 
 # Without a CUDA GPU, a default budget is capped at about half an hour of compute on several cores.
 _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
@@ -87,9 +87,9 @@ def should_subsample(settings: Settings, model: core.LanguageModel, sources: Seq
     """Whether the budget takes under a quarter of the data, at 4 bytes to a token and the largest default step."""
     tokens = _affordable_tokens(settings, model)
     if has_budget(settings):
-        trial = Settings(**vars(settings))
-        fill_in(trial, seq_len=min(model.context, 2048), global_tokens=2**16)
-        tokens = planned_rows(trial, None, count_parameters(model)) * trial.seq_len
+        draft = Settings(**vars(settings))
+        fill_in(draft, seq_len=min(model.context, 2048), global_tokens=2**16)
+        tokens = planned_rows(draft, None, count_parameters(model)) * draft.seq_len
     if tokens == math.inf:
         return False
     return 16 * tokens < sum(source.stored_bytes(cache_dir_of(settings)) for source in sources)
@@ -105,6 +105,6 @@ def fill_in_rl_step(settings: Settings) -> None:
     if settings.batch_size and not settings.grad_accum_steps:  # One that left a remainder would change the step.
         own_rows = math.ceil(settings.prompts_per_step * settings.group_size / planned_ranks(settings))
         settings.batch_size = max(n for n in range(1, min(settings.batch_size, own_rows) + 1) if own_rows % n == 0)
-    step_rows = trial_plan(settings, None).step_rows
+    step_rows = draft_plan(settings, None).step_rows
     if step_rows < settings.group_size and settings.grad_accum_steps:
         raise UserError(f"a step of {step_rows} completions holds no whole group: leave out --grad_accum_steps.")

@@ -12,7 +12,7 @@ from runtime.devices import CardsElsewhere, Device, count_ranks, pick_device
 from runtime.estimate import Estimate, plan_run
 from runtime.plan import BUDGETS, BudgetConfig, Plan, TrainConfig, TrainState, plan_batches
 from runtime.resume import Resume
-from runtime.summary import print_out, print_summary
+from runtime.summary import print_changes, print_out, print_summary
 from runtime.trainable import Workload
 
 
@@ -43,7 +43,7 @@ def planned_estimate(model: core.LanguageModel, settings: Settings, workload: Wo
     return Estimate(model, TrainConfig.from_settings(settings).for_device(device), device, workload)
 
 
-def trial_plan(settings: Settings, epoch_rows: int | None) -> Plan:
+def draft_plan(settings: Settings, epoch_rows: int | None) -> Plan:
     """The plan, with a guess at the micro-batch. Without `epoch_rows`, `epochs` sets no limit."""
     config = BudgetConfig.from_settings(settings)
     if not epoch_rows:
@@ -54,7 +54,7 @@ def trial_plan(settings: Settings, epoch_rows: int | None) -> Plan:
 
 def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int) -> float:
     """The most rows that a run can take, so that no more data is read than that. Infinite if only an epoch tells."""
-    plan = trial_plan(settings, epoch_rows)
+    plan = draft_plan(settings, epoch_rows)
     top_flops = {"cuda": 1e15, "mps": 1e13, "cpu": 2.5e11 * torch.get_num_threads()}[planned_device(settings).type]
     by_clock = plan.limit_s * planned_ranks(settings) * top_flops / (6 * n_parameters * plan.seq_len)
     by_epochs = settings.epochs * epoch_rows if settings.epochs and epoch_rows else math.inf
@@ -69,8 +69,12 @@ def print_dry_run(
     estimate = planned_estimate(model, settings, workload or Workload())
     plan, is_compiled = plan_run(estimate, epoch_rows, state, gather=lambda own: [own])
     estimate = estimate.changed(compile=is_compiled)
-    if estimate.device.type == "cuda" and not settings.batch_size and not estimate.fits(plan):  # The trial would do so.
+    if (
+        estimate.device.type == "cuda" and not settings.batch_size and not estimate.fits(plan)
+    ):  # The preflight would do so.
         estimate = estimate.changed(activation_checkpointing=True)
     estimate.warn_if_too_large(plan)
     print_summary(estimate, plan, state)
     print_out(settings.out, resume)
+    decided = {name: value for name, value in vars(settings).items() if value not in (None, "auto")}
+    print_changes(resume.settings, decided)  # A run would derive the rest.

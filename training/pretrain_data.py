@@ -118,7 +118,7 @@ def text_corpus(settings: Settings, tokenizer: core.Tokenizer | int, cache: Path
     return TextCorpus(source, reading, tokenizer, cache)
 
 
-def cut_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
+def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
     """Reads as much as the budget needs, prints what that is, and returns the training and validation rows."""
     seq_len = settings.seq_len
     n_parameters = count_parameters(model)

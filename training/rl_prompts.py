@@ -16,7 +16,7 @@ from loaders.read.source import Source
 from loaders.read.values import BadRow, EmptyRow
 from runtime.batches import shuffled
 from runtime.files import digest
-from training.planning import cache_dir_of, trial_plan
+from training.planning import cache_dir_of, draft_plan
 
 _MOST_ROW_CHARS = 2**29  # of a source
 
@@ -111,7 +111,7 @@ class Prompts:
     def print_plan(self) -> None:
         settings = self._settings
         first = self.trained[0]
-        plan = trial_plan(settings, len(self))
+        plan = draft_plan(settings, len(self))
         n_prompts = f"{plan.step_rows / settings.group_size:g} prompts x {settings.group_size} completions"
         core.say(f"sampling  {n_prompts} a step, each of at most {settings.max_new_tokens} tokens")
         core.say(f"reward    {settings.reward or 'exact match with the answer'}")

@@ -16,7 +16,7 @@ from runtime.optim import OptimizerConfig
 from runtime.plan import power_of_two_below
 from runtime.resume import Resume
 from runtime.settings import fill_in
-from training.planning import has_budget, planned_device, trial_plan
+from training.planning import draft_plan, has_budget, planned_device
 
 
 class Preset(NamedTuple):
@@ -154,7 +154,7 @@ def fill_in_training(
         fill_in(settings, global_tokens=_best_step(tokens, shape.tokens_per_s(device), device))
     else:  # The budget is a number of steps. A small corpus gets at least 250 of them in an epoch.
         fill_in(settings, global_tokens=min(preset.global_tokens, max(2048, power_of_two_below(epoch_tokens / 250))))
-    step = trial_plan(settings, None).global_tokens  # A batch_size of the user's may have changed it.
+    step = draft_plan(settings, None).global_tokens  # A batch_size of the user's may have changed it.
     if not settings.grad_accum_steps:
         settings.global_tokens = step
     fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 16 * max(step, 2**12), 2**21))

@@ -19,7 +19,7 @@ from loaders.read.source_flags import SourceFlags, listed_sources, weighted, wit
 from runtime.distributed import read_on_rank_0
 from runtime.resume import Resume
 from runtime.trainable import count_parameters
-from training.planning import cache_dir_of, planned_rows, trial_plan
+from training.planning import cache_dir_of, draft_plan, planned_rows
 
 _HEAVY_REPETITION = 5
 
@@ -71,7 +71,7 @@ def _epoch_rows(mix: Mix) -> int | None:
 
 def budget_steps(settings: Settings, mix: Mix) -> float:
     """The planned steps: infinite if only a time limit, or the end of a huge source, will stop the run."""
-    return trial_plan(settings, _epoch_rows(mix)).steps
+    return draft_plan(settings, _epoch_rows(mix)).steps
 
 
 def read_for_budget(settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer, mix: Mix) -> None:

@@ -12,7 +12,7 @@ import core
 import cpt
 from interop import stock
 from interop.llama_family import to_hf_config
-from runtime.fingerprint import code_fingerprint
+from runtime.fingerprint import fingerprint_of_code
 from tests.helpers import CPU, ROOT, hf_folder, lively_model, open_model, train
 from tools import evaluate, export
 
@@ -32,8 +32,8 @@ def test_the_stock_fingerprint_is_what_transformers_computes(qk_norm):
             self.forward = lambda ids: (whole(ids).logits, None)
 
     model = lively_model(qk_norm=qk_norm, tie_embeddings=True, rope_theta=500)
-    assert code_fingerprint(Theirs, model.describe()) == pytest.approx(model.fingerprint(), abs=1e-4)
-    assert model.fingerprint() == pytest.approx(stock._STOCK_FINGERPRINTS[qk_norm], abs=1e-3)
+    assert fingerprint_of_code(Theirs, model.describe()) == pytest.approx(model.code_fingerprint(), abs=1e-4)
+    assert model.code_fingerprint() == pytest.approx(stock._STOCK_FINGERPRINTS[qk_norm], abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_an_edit_without_weights_changes_the_fingerprint(old, new):
     assert source.count(old) == 1
     edited = {"__name__": "core"}
     exec(source.replace(old, new).partition("# Schedule ==")[0], edited)
-    fingerprint = edited["get_model"](lively_model().describe()).fingerprint()
+    fingerprint = edited["get_model"](lively_model().describe()).code_fingerprint()
     assert fingerprint
     assert not stock.is_stock(lively_model(), fingerprint)
 

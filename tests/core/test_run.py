@@ -106,3 +106,13 @@ def test_no_thread_outlives_a_run(monkeypatch):
         for _ in run:
             run.train_step()
     assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize(("name", "step"), [("val_loss", 1), ("val_bpb", 1), ("val_loss/plays", 1), ("reward", 2)])
+def test_best_pt_has_the_lowest_of_any_loss_and_the_highest_of_any_score(name, step):
+    settings = run_settings(seq_len=128, global_tokens=128, max_steps=2)
+    with core.Run(lively_model(), None, rows_with_targets([9]), settings) as run:
+        for number in run:
+            run.train_step()
+            run.record({name: number}, best_by=name)
+    assert load("out/best.pt")["step"] == step

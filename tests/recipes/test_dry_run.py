@@ -56,6 +56,8 @@ def test_a_dry_run_prints_the_plan_of_the_run_and_one_for_other_cards(flags_of, 
     saved = last.read_bytes()
     assert "for 3 steps" in plan_of(capsys, recipe, dry_run=True, **CPU | flags | {"max_steps": 5})["time"]
     assert last.read_bytes() == saved
+    importlib.import_module(recipe).main(dry_run=True, **CPU | flags | {"grad_clip": 0.25})
+    assert re.search(r"^changed   grad_clip \(was [\d.]+, now 0\.25\)$", capsys.readouterr().out, re.M)
 
 
 def test_the_hours_follow_from_the_tokens_and_the_cards(tokens, capsys):

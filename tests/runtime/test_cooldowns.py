@@ -70,8 +70,8 @@ def test_a_trunk_that_saves_while_the_cooldown_starts_is_noticed(tokens, monkeyp
     train(tokens, out="trunk", max_steps=4, keep_every=2, keep_optimizer=True, **TRUNK)
     Path("live").mkdir()
     shutil.copy("trunk/step_2.pt", "live/last.pt")
-    plain = pretrain.cut_rows
-    monkeypatch.setattr(pretrain, "cut_rows", lambda *a: shutil.copy("trunk/last.pt", "live") and plain(*a))
+    plain = pretrain.make_rows
+    monkeypatch.setattr(pretrain, "make_rows", lambda *a: shutil.copy("trunk/last.pt", "live") and plain(*a))
     with pytest.raises(core.UserError, match="has just been saved again: retry"):
         train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)
     assert len(train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)) == 6

@@ -9,7 +9,7 @@ from runtime.estimate import Estimate
 from runtime.plan import TrainConfig
 from runtime.trainable import Workload, count_parameters
 from tests.helpers import lively_model, prepared, rows_with_targets, train, train_config
-from training.planning import trial_plan
+from training.planning import draft_plan
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_a_run_that_will_not_fit_is_told_the_least_change(recipe, gib, ranks, ad
     for name in ("gpu_bytes", "bytes_free"):
         patch_everywhere(name, lambda _: gib * 2**30, monkeypatch.setattr)
     estimate = Estimate(model, TrainConfig.from_settings(settings), torch.device("cuda"), Workload())
-    estimate.warn_if_too_large(trial_plan(settings, None))
+    estimate.warn_if_too_large(draft_plan(settings, None))
     warning = capsys.readouterr().err
     assert f"Give {advice}" in warning if advice else not warning
 

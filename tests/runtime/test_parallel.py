@@ -36,7 +36,7 @@ from tests.processes import Job, all_16_bit, no_cxx, scalar_kernels
 from tests.runtime.helpers import OWN_MODEL
 from tests.shard_probe import with_compiler
 from tests.training.helpers import documents
-from training.planning import trial_plan
+from training.planning import draft_plan
 
 
 def test_activation_checkpointing_recomputes_the_same_dropout(tokens, monkeypatch):
@@ -116,7 +116,7 @@ def test_a_gpu_compiles_if_the_run_is_long_enough_to_repay_it(card, budget, expe
     patch_everywhere("device_name", lambda _: card, monkeypatch.setattr)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     settings = run_settings(seq_len=1024, global_tokens=2**16, max_steps=None, **budget)
-    plan = trial_plan(settings, 10**9)
+    plan = draft_plan(settings, 10**9)
     assert compiling_pays(model, plan, TrainState(), torch.device("cuda")) == expected
     near_the_end = TrainState(step=plan.steps - 10, elapsed_s=590)
     assert not compiling_pays(model, plan, near_the_end, torch.device("cuda"))

@@ -38,7 +38,7 @@ def watching_attention(monkeypatch):
 
 
 def test_only_our_unmasked_training_may_use_cudnn(text, base, monkeypatch, capsys):
-    monkeypatch.setattr(core.Transformer, "fingerprint", lambda _: [])  # it attends too, but always on the CPU
+    monkeypatch.setattr(core.Transformer, "code_fingerprint", lambda _: [])  # it attends too, but always on the CPU
     with watching_attention(monkeypatch) as allowed:
         train(text, max_steps=1, sample_every=1, activation_checkpointing=True)
     assert allowed[:4] == [True] * 4  # two layers, each computed twice; the rest evaluates and samples
