@@ -175,7 +175,7 @@ def main(**overrides: Any) -> None:
     read_for_budget(settings, base.model, tokenizer, mix)
     workload = pairs_workload(base.model, settings.seq_len)
     if settings.dry_run:
-        print_dry_run(base.model, settings, resume, len(mix), workload)
+        print_dry_run(base.model, tokenizer, mix, settings, resume, workload)
         return
 
     policy = Policy(base, tokenizer, settings, resume)

@@ -153,13 +153,13 @@ def main(**overrides: Any) -> None:
     defaults = data_defaults(tokenizer, resume)
     mix = read_mix(settings, sources, tokenizer, reading, defaults)
     mix.pack(settings.seq_len)
-    # A resumed run keeps its round length, or it would overwrite the files of earlier rounds.
-    fill_in(settings, steps_per_round=resume.settings.get("steps_per_round"))
+    if not resume.is_guess:  # A resumed run keeps its round length, or it would overwrite earlier rounds' files.
+        fill_in(settings, steps_per_round=resume.settings.get("steps_per_round"))
     _fill_in_rounds(settings, base.model, mix)
     read_for_budget(settings, base.model, tokenizer, mix)
     core.say(f"rounds    of {settings.steps_per_round:,} steps")
     if settings.dry_run:
-        print_dry_run(base.model, settings, resume, len(mix))
+        print_dry_run(base.model, tokenizer, mix, settings, resume)
         return
 
     def evaluate(run: core.Run) -> None:

@@ -183,7 +183,7 @@ def main(**overrides: Any) -> None:
 
     prompts.print_plan()
     if settings.dry_run:
-        print_dry_run(base.model, settings, resume, len(prompts), sampling_workload(base.model, settings))
+        print_dry_run(base.model, tokenizer, prompts, settings, resume, sampling_workload(base.model, settings))
         return
 
     policy = Policy(base, tokenizer, settings, resume)

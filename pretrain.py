@@ -149,6 +149,10 @@ def main(**overrides: Any) -> None:
     _choose_data(settings, is_out_given="out" in overrides)
     data_tokens = guess_tokens(settings.data)
     resume = core.find_resume(settings, data_tokens=data_tokens)
+    if settings.checkpoint_path:
+        fill_in(settings, time_limit_min=10.0)  # The hackathon's limit
+    elif settings.demo and not has_budget(settings):
+        settings.time_limit_min = 3.0
 
     # The model's size suits the data, and decides the size of the tokenizer that is trained on it.
     preset = choose_preset(settings, data_tokens, resume)
@@ -175,7 +179,7 @@ def main(**overrides: Any) -> None:
     workload = teacher_workload(teacher, settings)
     train_rows, val_rows = make_rows(settings, corpus, model)
     if settings.dry_run:
-        print_dry_run(model, settings, resume, len(train_rows), workload)
+        print_dry_run(model, tokenizer, train_rows, settings, resume, workload)
         return
     prime_weights = None
     if settings.prime:
@@ -214,8 +218,6 @@ def _choose_data(settings: Settings, is_out_given: bool) -> None:
         settings.data = demo_data()
         if settings.sample_prompts == [""]:
             settings.sample_prompts = ["def "]
-        if not has_budget(settings):
-            settings.time_limit_min = 3.0
 
 
 def _build_model(settings: Settings, base: core.Pretrained | None) -> core.LanguageModel:
@@ -241,7 +243,7 @@ def _should_prime(settings: Settings, model: core.LanguageModel) -> bool:
 
 
 def _read_settings(overrides: dict[str, Any]) -> Settings:
-    """The hackathon's command line says `data_dir`, and its `checkpoint_path` implies a model and a time limit."""
+    """The hackathon's command line says `data_dir`, and its `checkpoint_path` implies a model.py."""
     if "data_dir" in overrides:
         overrides["data"] = overrides.pop("data_dir")
     settings = core.read_settings(__name__, overrides)
@@ -250,7 +252,6 @@ def _read_settings(overrides: dict[str, Any]) -> Settings:
     beside = Path("model.py") if __package__ else Path(sys.argv[0]).with_name("model.py")  # A package has no script.
     if not settings.model and beside.is_file():
         settings.model = str(beside)
-    fill_in(settings, time_limit_min=10.0)
     final = Path(settings.checkpoint_path).resolve()
     folder = next(parent for parent in final.parents if parent.exists())
     is_writable = folder.is_dir() and os.access(folder, os.W_OK)

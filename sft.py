@@ -179,7 +179,7 @@ def main(**overrides: Any) -> None:
     read_for_budget(settings, base.model, tokenizer, mix)
     workload = teacher_workload(teacher, settings)
     if settings.dry_run:
-        print_dry_run(base.model, settings, resume, len(mix), workload)
+        print_dry_run(base.model, tokenizer, mix, settings, resume, workload)
         return
 
     def evaluate(run: core.Run) -> None:

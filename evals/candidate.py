@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from tqdm.auto import tqdm
 
 import core
 from evals.scoring import Score, Scored, score_rows
@@ -30,7 +29,9 @@ class Candidate:
     def tokenizer(self) -> core.Tokenizer:
         return self.loaded.required_tokenizer(self.name)
 
-    def progress(self, n_rows: int) -> tqdm:
+    def progress(self, n_rows: int) -> Any:
+        from tqdm.auto import tqdm
+
         return tqdm(total=n_rows, desc=printable(self.name), unit=" rows", leave=False, disable=None)
 
     def for_each(self, n_items: int, work: Callable[[range, Advance], list[Result]]) -> list[Result]:

@@ -1,5 +1,6 @@
 """Reads the prompts that `sample.py` is given, and encodes them as the model met them in training."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +49,7 @@ def read_prompt_file(path: str, encoding: str) -> str:
         raise UserError(f"cannot read {path} as {chosen}: give its --encoding.") from None
     if not encoding and chosen != "utf-8-sig":
         core.warn(f"{path} is read as {chosen}, a guess: if it is wrong, give --encoding.")
-    return text.replace("\r\n", "\n").removesuffix("\n")  # An editor adds that newline.
+    return re.sub("\r\n?", "\n", text).removesuffix("\n")  # An editor adds that newline.
 
 
 def text_prompt(text: str) -> Prompt:

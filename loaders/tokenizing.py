@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from loaders.encode.examples import EncodedBatch, Encoder, Pending, Reading
 from loaders.encode.workers import encode_all
@@ -155,6 +154,8 @@ class CachedSource:
         if self._position != start or not self._is_interleaved:
             self._records = self._open_at(start)
             self._position = start
+        from tqdm.auto import tqdm
+
         wanted_chars = _FIRST_PART_CHARS << min(len(self.parts), 7) if self._is_interleaved else math.inf
         encoder = Encoder(self._tokenizer, self._reading)
         files_read = set[str]()

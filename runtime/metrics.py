@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,8 @@ class MetricsLogger:
         self._columns = dict.fromkeys(_FIRST_COLUMNS)
         self._n_written = 0
         self._tracker: Tracker | None = None
-        self._has_bar = rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        is_watched = rank() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        self._has_bar = is_watched and find_spec("tqdm") is not None  # Training needs only torch and numpy.
         self._bar: Any = None
 
     def describe_step(self, n_tokens: int, metrics: Mapping[str, float]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from json import loads
 from pathlib import Path
@@ -40,6 +40,7 @@ class Resume:
     identity: Identity = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)  # What the run gave as `kept_defaults`
     settings: Mapping[str, Any] = field(default_factory=dict)
+    is_guess: bool = False  # It was found among Kaggle's inputs, and `Run` may yet find that it is another run's.
     # Only rank 0 has these.
     saves: list[Save] = field(default_factory=list, repr=False)
     stamps: tuple[FileStamp, ...] = ()
@@ -81,7 +82,7 @@ def find_resume(settings: Settings, **expected: Any) -> Resume:
         saves = on_this_rank["saves"] = read_saves(config)
         found = [Resume.of(save) for save in saves]
         if not named_saves(config):
-            found = [resume for resume in found if _may_be_this_run(resume, config, expected)]
+            found = [replace(resume, is_guess=True) for resume in found if _may_be_this_run(resume, config, expected)]
             found.sort(key=lambda resume: resume.settings.get("out") != config.out)
         return vars(found[0]) if found else {}
 

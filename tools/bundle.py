@@ -28,6 +28,8 @@ _HEADER = '# /// script\n# requires-python = ">=3.10"\n# dependencies = {}\n# //
 # The recipe runs before Python reaches the library, so these lines read ahead in the file.
 # bundle_importer.install finds them, and the banner, by their first words.
 _START = r"""# The library is at the end of this file, as text. These lines make it importable.
+if globals().get("__file__", "<stdin>") == "<stdin>":
+    raise SystemExit("error: a bundle reads its own file: save it as train.py, and run that.")
 with open(__file__, encoding="utf-8") as _file:
     _importer = _file.read().rpartition("\n_IMPORTER = r'''")[2].partition("'''")[0]
 exec(_importer + "install(recipe, name)", dict(recipe=globals(), name={!r}))

@@ -10,10 +10,11 @@ import core
 from core import Settings, world_size
 from runtime.devices import CardsElsewhere, Device, count_ranks, pick_device
 from runtime.estimate import Estimate, plan_run
+from runtime.identity import identify_run, run_differences
 from runtime.plan import BUDGETS, BudgetConfig, Plan, TrainConfig, TrainState, plan_batches
 from runtime.resume import Resume
 from runtime.summary import print_changes, print_out, print_summary
-from runtime.trainable import Workload
+from runtime.trainable import Workload, cross_entropy
 
 
 def has_budget(settings: Settings) -> bool:
@@ -62,19 +63,41 @@ def planned_rows(settings: Settings, epoch_rows: int | None, n_parameters: int) 
 
 
 def print_dry_run(
-    model: core.LanguageModel, settings: Settings, resume: Resume, epoch_rows: int, workload: Workload | None = None
+    model: core.LanguageModel,
+    tokenizer: core.Tokenizer | None,
+    rows: core.Rows,
+    settings: Settings,
+    resume: Resume,
+    workload: Workload | None = None,
 ) -> None:
     """Prints the size, steps, memory and time of what is left of the run. The weights may be on the meta device."""
-    state = TrainState(**resume.state)
     estimate = planned_estimate(model, settings, workload or Workload())
-    plan, is_compiled = plan_run(estimate, epoch_rows, state, gather=lambda own: [own])
+    if differences := _differences(resume, model, tokenizer, rows, estimate.config):
+        outcome = "it is not resumed" if resume.is_guess else "this command would be refused without --overwrite"
+        core.warn(f"{resume.path} belongs to a run that differs in {differences}, so {outcome}.")
+        resume = Resume()
+    state = TrainState(**resume.state)
+    plan, is_compiled = plan_run(estimate, len(rows), state, gather=lambda own: [own])
+    if core.Schedule(estimate.config, plan, state).time_progress >= 1:  # What is left was reserved for the ending.
+        state.elapsed_s = plan.limit_s
     estimate = estimate.changed(compile=is_compiled)
-    if (
-        estimate.device.type == "cuda" and not settings.batch_size and not estimate.fits(plan)
-    ):  # The preflight would do so.
-        estimate = estimate.changed(activation_checkpointing=True)
+    if estimate.device.type == "cuda" and not settings.batch_size and not estimate.fits(plan):
+        estimate = estimate.changed(activation_checkpointing=True)  # The preflight would do so.
     estimate.warn_if_too_large(plan)
     print_summary(estimate, plan, state)
     print_out(settings.out, resume)
     decided = {name: value for name, value in vars(settings).items() if value not in (None, "auto")}
     print_changes(resume.settings, decided)  # A run would derive the rest.
+
+
+def _differences(
+    resume: Resume, model: core.LanguageModel, tokenizer: core.Tokenizer | None, rows: core.Rows, config: TrainConfig
+) -> str:
+    """How the stored run differs, as far as a dry run can tell."""
+    identity = identify_run(model, tokenizer, rows, cross_entropy, replace(config, base=""), has_own_optimizer=False)
+    for name in ("base", "objective", "model", "vocab_size"):  # The base is unread, and tuning may yet resize it.
+        del identity[name]
+    stored = dict(resume.identity)
+    if stored:
+        stored["whether it has a base"] = bool(stored["base"])
+    return run_differences(stored, identity | {"whether it has a base": bool(config.base)})

@@ -23,7 +23,7 @@ from loaders.read.splits import list_files
 from loaders.token_files import dataset_folder, find_token_files, is_token_file, open_tokens, split_token_files
 from loaders.windows import Windows, hold_out
 from runtime.env import KAGGLE_INPUT
-from runtime.plan import FolderConfig
+from runtime.plan import FolderConfig, TrainConfig
 from runtime.resume import Resume, holds_demo, named_saves
 from runtime.settings import fill_in
 from runtime.trainable import count_parameters
@@ -120,6 +120,7 @@ def text_corpus(settings: Settings, tokenizer: core.Tokenizer | int, cache: Path
 
 def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
     """Reads as much as the budget needs, prints what that is, and returns the training and validation rows."""
+    TrainConfig.from_settings(settings)  # A mistake in them shows before the wait.
     seq_len = settings.seq_len
     n_parameters = count_parameters(model)
     if settings.stride and settings.stride > seq_len:

@@ -17,6 +17,7 @@ from loaders.preview import print_example
 from loaders.read.source import Source
 from loaders.read.source_flags import SourceFlags, listed_sources, weighted, with_flags
 from runtime.distributed import read_on_rank_0
+from runtime.plan import TrainConfig
 from runtime.resume import Resume
 from runtime.trainable import count_parameters
 from training.planning import cache_dir_of, draft_plan, planned_rows
@@ -76,6 +77,7 @@ def budget_steps(settings: Settings, mix: Mix) -> float:
 
 def read_for_budget(settings: Settings, model: core.LanguageModel, tokenizer: core.Tokenizer, mix: Mix) -> None:
     """Reads as much as the budget needs, and prints what will be trained on."""
+    TrainConfig.from_settings(settings)  # A mistake in them shows before the wait.
     n_parameters = count_parameters(model)
     mix.read_for(planned_rows(settings, _epoch_rows(mix), n_parameters), settings.epochs or math.inf)
     n_rows = math.ceil(planned_rows(settings, _epoch_rows(mix), n_parameters))  # An epoch's size may be known by now.

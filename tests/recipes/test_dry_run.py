@@ -122,3 +122,22 @@ def test_half_the_micro_batch_takes_the_same_step(n_groups, n_ranks, fitting, gr
     assert half._replace(batch_size=plan.batch_size, grad_accum_steps=plan.grad_accum_steps) == plan
     assert half.batch_size % group == 0 and plan.batch_size / 2 <= half.batch_size < plan.batch_size / 2 + group
     assert half.batch_size * half.grad_accum_steps * n_ranks >= plan.step_rows
+
+
+@pytest.mark.parametrize("change", [{"seed": 5}, {"n_embd": 16}, {"vocab_size": 290}])
+def test_a_dry_run_does_not_plan_to_resume_another_run(flags_of, change, capsys):
+    flags = CPU | flags_of["pretrain"]
+    pretrain.main(**flags)
+    capsys.readouterr()
+    pretrain.main(dry_run=True, **flags | change)
+    printed = capsys.readouterr()
+    assert "for 2 steps" in printed.out and "resuming" not in printed.out
+    assert "would be refused" in printed.err
+    with pytest.raises(core.UserError, match="belongs to a run that differs"):
+        pretrain.main(**flags | change)
+
+
+def test_a_dry_run_finds_no_steps_left_in_a_run_whose_time_is_up(flags_of, capsys):
+    flags = CPU | flags_of["pretrain"] | {"max_steps": None, "time_limit_min": 0.01}
+    pretrain.main(**flags)
+    assert "for 0 steps" in plan_of(capsys, "pretrain", dry_run=True, **flags)["time"]

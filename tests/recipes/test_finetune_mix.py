@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import finetune_mix
+from bench.patching import patch_everywhere
 from tests.helpers import CPU, ROOT, column, load, read_log, write_jsonl
 from tests.mock_hub import mock_hub, write_repository
 from tests.processes import forked
@@ -81,3 +82,12 @@ def test_the_default_mix_from_a_hub_whose_connection_drops_and_then_from_the_cac
     forked([*script, "--overwrite"], env=env)
     assert "resuming at step 2" in forked([*script[:3], "--out=out/mix", "--max_steps=3"], env=env).stdout
     assert "the Hub cannot be reached" in forked([*script, "--out=uncached"], env=env, ok=False).stderr
+
+
+def test_another_run_on_kaggle_lends_no_round_length(base, text, monkeypatch):
+    flags = CPU | {"data": text, "seq_len": 32, "global_tokens": 256, "rounds": 1, "sample_every": 0}
+    finetune_mix.main(base=base, out="kaggle/first", steps_per_round=1, **flags)
+    finetune_mix.main(base="kaggle/first/best.pt", out="alone", **flags)
+    patch_everywhere("KAGGLE_INPUT", Path("kaggle"), monkeypatch.setattr)
+    finetune_mix.main(base="kaggle/first/best.pt", out="second", **flags)
+    assert load("second/last.pt")["step"] == load("alone/last.pt")["step"] > 1

@@ -67,12 +67,19 @@ def test_the_recipe_in_the_manual_learns_obeys_a_config_file_and_can_be_bundled(
 
 def test_the_manual_names_all_that_is_public():
     table = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("## The public names")[2]
-    first_cells = " ".join(re.findall(r"^\|(.*?)\|", table, re.M))
-    assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(core.__all__)
+    of_core, of_run = (" ".join(re.findall(r"^\|(.*?)\|", part, re.M)) for part in table.split("parts of a `Run`"))
+    assert sorted(re.findall(r"`(\w+)`", of_core)) == sorted(core.__all__)
+    assert {"train_step", "evaluating"} < set(re.findall(r"`(?:with run\.)?(\w+)", of_run)) < set(dir(core.Run))
+
+
+def test_the_manuals_lines_sample_from_a_trained_model(base, capsys):
+    shutil.copytree(base.parent, "out")
+    exec(blocks("docs/recipes.md", "python")[-1], {"core": core})
+    assert {"the", "cat", "dog", "bird"} & set(capsys.readouterr().out.split())
 
 
 def test_the_manuals_objective_and_optimizer_train_in_a_copy_of_the_recipe(tokens):
-    objective, optimizer = (block for block in blocks("docs/recipes.md", "python") if "def main" not in block)
+    _, objective, optimizer, _ = blocks("docs/recipes.md", "python")
     recipe = (ROOT / "pretrain.py").read_text(encoding="utf-8")
     added = textwrap.indent(objective + optimizer, "    ")
     recipe = recipe.replace("    with core.Run(", f"{added}    with core.Run(")

@@ -102,7 +102,7 @@ def test_streaming_never_shows_half_a_character(trained, monkeypatch, capsys):
 
 
 def test_a_prompt_comes_from_a_file_or_a_pipe(trained, monkeypatch, capsys):
-    Path("p.txt").write_bytes("the\r\ncafé\r\n".encode("utf-16"))
+    Path("p.txt").write_bytes("the\rcafé\r\n".encode("utf-16"))
     monkeypatch.setattr(sys, "stdin", io.StringIO("the\ncafé\n"))
     assert sampled(capsys, prompt_file="p.txt") == sampled(capsys) == sampled(capsys, prompt="the\ncafé")
 

@@ -75,3 +75,10 @@ def test_a_trunk_that_saves_while_the_cooldown_starts_is_noticed(tokens, monkeyp
     with pytest.raises(core.UserError, match="has just been saved again: retry"):
         train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)
     assert len(train(tokens, resume_from="live", cooldown_steps=2, **TRUNK)) == 6
+
+
+def test_a_cooldown_keeps_the_hackathons_time_limit(tokens, capsys):
+    train(tokens, out="trunk", max_steps=2, **TRUNK)
+    train(tokens, resume_from="trunk", cooldown_steps=2, checkpoint_path="final.pt", **TRUNK)
+    printed = capsys.readouterr().out
+    assert "budget    10 min or 4 steps" in printed and "in place of" not in printed

@@ -292,3 +292,9 @@ def test_a_recipe_that_was_copied_alone_says_what_to_do(name):
     done = forked([sys.executable, shutil.copy(ROOT / f"{name}.py", ".")], ok=False)
     assert f"python -m tools.bundle {name}.py" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_bundle_that_is_no_file_says_so():
+    bundle.main("sample.py", out="one.py")
+    done = run([sys.executable, "-"], input=Path("one.py").read_text("utf-8"), encoding="utf-8", ok=False)
+    assert done.stderr == "error: a bundle reads its own file: save it as train.py, and run that.\n"
