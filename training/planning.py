@@ -87,7 +87,8 @@ def print_dry_run(
     print_summary(estimate, plan, state)
     print_out(settings.out, resume)
     decided = {name: value for name, value in vars(settings).items() if value not in (None, "auto")}
-    print_changes(resume.settings, decided)  # A run would derive the rest.
+    decided.pop("device", None)  # A run would derive the rest, and number the device.
+    print_changes(resume.settings, decided | {"global_tokens": plan.global_tokens})
 
 
 def _differences(

@@ -3,7 +3,6 @@ import json
 import os
 import pty
 import runpy
-import shutil
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -17,6 +16,7 @@ import core
 import sample
 from tests.helpers import ROOT, SCRIPTS, TINY, command, lively_model, load, prose, run, sampled, small_tokenizer, train
 from tests.processes import forked, forked_ranks
+from tools import bundle
 
 GREEDY = core.Sampler(temperature=0)
 
@@ -170,8 +170,8 @@ get_model = Bigram
 def test_the_hackathon_command_line_trains_the_model_beside_the_script(tokens):
     Path("entry").mkdir()
     Path("entry/model.py").write_text(MODEL_PY)
-    shutil.copy(ROOT / "core.py", "entry")
-    script = Path(shutil.copy(ROOT / "pretrain.py", "entry/train.py")).resolve()
+    script = Path("entry/train.py").resolve()
+    bundle.main("pretrain.py", out=script)
     flags = {"data_dir": tokens, "checkpoint_path": "final.pt", "seq_len": 16, "batch_size": 2, "grad_accum_steps": 2}
     done = forked_ranks(command(script, max_steps=3, **flags), 2)
     assert "10 min or 3 steps" in done.stdout

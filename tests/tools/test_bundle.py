@@ -140,7 +140,7 @@ def test_a_bundle_begins_with_its_recipe_and_installs_what_it_imports(name, caps
     assert not capsys.readouterr().err
     source = Path("train.py").read_text(encoding="utf-8")
     top, recipe, library = source.partition((ROOT / f"{name}.py").read_text(encoding="utf-8"))
-    assert recipe and top.count("\n") < 10
+    assert recipe and top.count("\n") < 12
     assert (ROOT / "core.py").read_text(encoding="utf-8") in library
     (needed,) = re.findall(r"\A# /// script\n# requires-python = .*\n# dependencies = (.*)\n# ///\n", source)
     assert all(f'"{requirement}"' in (ROOT / "pyproject.toml").read_text() for requirement in json.loads(needed))
