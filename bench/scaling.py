@@ -12,8 +12,9 @@ from typing import Any, Literal
 import core
 import pretrain
 from bench.harness import Figures, compete, preset_shape, print_row, read_log, report, token_files, vocab_size_of
+from bench.patching import patch_everywhere
 from runtime.optim import OptimizerConfig
-from training.scaling import _best_step, _scale_optimizer
+from training import scaling
 
 data: str = ""  # text, or a folder from tools.prepare; by default this machine's Python sources
 size: Literal["1m", "5m", "30m", "100m"] = "1m"  # the shape
@@ -32,7 +33,8 @@ CHANGES: dict[str, dict[str, float]] = {"the rule": {}} | {
 
 def train(flags: Mapping[str, Any], step: float = 1, lr: float = 1, decay: float = 1) -> Figures:
     """For a process of its own. Another step gets the rule's optimizer for it; another lr keeps the shrinking."""
-    best_step, scale_optimizer = _best_step, _scale_optimizer
+    best_step = scaling._best_step
+    scale_optimizer = scaling._scale_optimizer
 
     def changed(settings: core.Settings, *rest: Any) -> OptimizerConfig:
         config = scale_optimizer(settings, *rest)
@@ -40,7 +42,8 @@ def train(flags: Mapping[str, Any], step: float = 1, lr: float = 1, decay: float
         settings.weight_decay *= decay / lr
         return config
 
-    vars(pretrain).update(_best_step=lambda *given: int(step * best_step(*given)), _scale_optimizer=changed)
+    patch_everywhere("_best_step", lambda *given: int(step * best_step(*given)))
+    patch_everywhere("_scale_optimizer", changed)
     pretrain.main(eval_every=0, sample_every=0, **flags)
     resolved = loads(Path(flags["out"], "settings.json").read_text())
     return resolved | {"val_loss": float(read_log(flags["out"])[-1]["val_loss"])}

@@ -29,7 +29,7 @@ class Backbone:
 
     def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
         """Maps (B, T) to (B, T, C). `mask` is (B, 1, T, S), or None for causal attention."""
-        caches = [partial(update, layer) for layer in range(len(self.model.layers))] if update else []
+        caches = [] if update is None else [partial(update, layer) for layer in range(len(self.model.layers))]
         if mask is not None and ids.size(1) == 1:
             mask = self._additive(mask)  # once, and not in each layer
         return self.model.run_layers(ids, positions, mask, caches)

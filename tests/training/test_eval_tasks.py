@@ -13,7 +13,7 @@ import cpt
 import finetune_mix
 import pretrain
 import sft
-from inference import engine
+from inference.scheduler import Scheduler
 from tests.helpers import (
     CPU,
     TINY,
@@ -80,8 +80,8 @@ def test_sharded_ranks_split_the_questions_and_give_the_scores_of_one(text, caps
 
 
 def stop_within_an_endless_task():
-    core.Tokenizer.stop_ids, advance = [], engine._Scheduler.advance
-    engine._Scheduler.advance = lambda self: (os.kill(os.getpid(), signal.SIGTERM), advance(self))
+    core.Tokenizer.stop_ids, advance = [], Scheduler.advance
+    Scheduler.advance = lambda self: (os.kill(os.getpid(), signal.SIGTERM), advance(self))
 
 
 @pytest.mark.soak
