@@ -11,6 +11,7 @@ from typing import Any
 import core
 import pretrain
 from bench.harness import print_row, race, ratios, read_log, report, spread, token_files
+from bench.patching import patch_everywhere
 from runtime.optim import _NEWTON_SCHULZ
 from training.scaling import PRESETS
 
@@ -21,9 +22,11 @@ only: list[str] = []  # what to take away, by the names in the table, separated 
 quick: bool = False  # a tiny run that only shows that the benchmark works
 contestant: str = ""  # be the process of this row
 
+_PATCHED = ("_QUICK_NEWTON_SCHULZ", "is_all_16_bit")  # These names in runtime/ have no flag.
+
 
 def _changes(budget: int) -> dict[str, dict[str, Any]]:
-    """Flags of pretrain.py and, where there is no flag, names in core.py."""
+    """For each row, flags of pretrain.py or names to patch."""
     return {
         "the defaults": {},
         "half the tokens": {"tokens": budget // 2},
@@ -40,7 +43,10 @@ def _changes(budget: int) -> dict[str, dict[str, Any]]:
 def _train(settings: core.Settings) -> None:
     flags = {"data": settings.data, "size": "1m", "tokens": settings.tokens, "seed": settings.seed, "sample_every": 0}
     for name, value in _changes(settings.tokens)[settings.contestant].items():
-        (vars(core) if name.startswith("_") else flags)[name] = value
+        if name in _PATCHED:
+            patch_everywhere(name, value)
+        else:
+            flags[name] = value
     with tempfile.TemporaryDirectory() as out:
         pretrain.main(out=out, device=settings.device, eval_tokens=2**9 if settings.quick else 2**15, **flags)
         report(val_loss=float(read_log(out)[-1]["val_loss"]))
