@@ -781,7 +781,7 @@ class Run:
         self._cleanup.enter_context(self._preemption.signals_caught())
         while not self._is_finished:
             self._timer.start_step()
-            step = self.step if self._is_eval_pending else self.step + 1
+            step = self.step if self.is_eval_pending else self.step + 1
             yield step
             if self.step < step:
                 raise UserError("the loop skipped train_step, and would never end: to skip a step, give it [].")
@@ -796,7 +796,7 @@ class Run:
 
     def train_step(self, batches: Sequence[Batch] | None = None) -> None:
         """Updates the weights once: on the next rows, or on micro-batches that this rank has made in their place."""
-        if self._is_eval_pending:  # The loop repeats the step's number only to evaluate.
+        if self.is_eval_pending:  # The loop repeats the step's number only to evaluate.
             self.state.is_midway = False
             return
         batches = self.next_batches() if batches is None else even_out(batches)
@@ -874,13 +874,13 @@ class Run:
         return self._schedule.end_reason() is not None
 
     @property
-    def _is_eval_pending(self) -> bool:
+    def is_eval_pending(self) -> bool:
         """Whether the run was saved, and has now resumed, between a step and its evaluation."""
         return self.state.is_midway
 
     @property
     def _is_finished(self) -> bool:
-        return self.is_over and not self._is_eval_pending
+        return self.is_over and not self.is_eval_pending
 
     def due(self, every: int) -> bool:
         """Whether periodic work is due: every so many steps, unless that is 0.
@@ -897,7 +897,7 @@ class Run:
 
     def next_batches(self) -> list[Batch]:
         """This rank's micro-batches for the coming step, as `train_step` would read them."""
-        return [] if self._is_eval_pending else self._loader.load(self.state.rows)
+        return [] if self.is_eval_pending else self._loader.load(self.state.rows)
 
     def describe_step(self, n_tokens: int, metrics: Mapping[str, float]) -> None:
         """The coming step counts these tokens for its speed, and logs the metrics as train/NAME, even if skipped."""

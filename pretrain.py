@@ -119,7 +119,7 @@ eval_tokens: int | None = None  # tokens in each validation; 0 for the whole set
 eval_every: int = 250  # steps between validations, which choose best.pt
 patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
 
-# Logs and saves. Every run ends with an evaluation and a save.
+# Logs and saves. Intervals count steps, and every run ends with an evaluation and a save.
 log_every: int = 10  # steps between lines of log.csv
 sample_every: int = 1000  # print samples; 0 for never
 sample_prompts: list[str] = [""]  # what the samples continue, separated by |

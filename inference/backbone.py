@@ -15,7 +15,7 @@ from runtime.console import is_out_of_memory
 from runtime.kernels import aligned, linear, matmul_dtype
 
 # This takes a layer's number and its new keys and values, each (B, KV, T, D), and returns all that it reads.
-CacheUpdate = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+UpdateByLayer = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Backbone:
@@ -27,7 +27,9 @@ class Backbone:
         self.widest_tree: float = 4096  # A tree's mask is dense.
         self.longest_sequence = math.inf
 
-    def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
+    def hidden(
+        self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: UpdateByLayer | None = None
+    ) -> Tensor:
         """Maps (B, T) to (B, T, C). `mask` is (B, 1, T, S), or None for causal attention."""
         caches = [] if update is None else [partial(update, layer) for layer in range(len(self.model.layers))]
         if mask is not None and ids.size(1) == 1:
@@ -54,7 +56,7 @@ class Backbone:
 class _TransformersCache(NamedTuple):
     """Offers as much of transformers' `Cache` as a model uses when it is given its positions and its mask."""
 
-    write: CacheUpdate
+    write: UpdateByLayer
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.write(layer_idx, keys, values)
@@ -80,7 +82,9 @@ class _TransformersBackbone(Backbone):
         self.longest_sequence = min([model.context, *(limit for limit in limits if isinstance(limit, int))])
         self.widest_tree = min(self.widest_tree, self.longest_sequence)
 
-    def hidden(self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: CacheUpdate | None = None) -> Tensor:
+    def hidden(
+        self, ids: Tensor, positions: Tensor, mask: Tensor | None, update: UpdateByLayer | None = None
+    ) -> Tensor:
         if mask is None and update is None:
             return self.model.hidden(ids)
         if mask is None:

@@ -9,7 +9,6 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -110,17 +109,17 @@ class Estimate:
         if self.config.activation_checkpointing:
             is_16_bit = is_all_16_bit(self.device, getattr(torch, self.config.dtype))
             stream_itemsize = 2 if is_16_bit and self.model.is_native else 4
-            activations = stream_itemsize * self._width * n_layers + 1.25 * layer
+            activations = stream_itemsize * self.model.width * n_layers + 1.25 * layer
         else:
             activations = (n_layers + 0.5) * layer  # The backward pass needs room to begin.
         logit_bytes = {"bfloat16": 4, "float16": 6, "float32": 8}[self.config.dtype] + (2 if self._is_padded else 0)
         logits = self._logits(n_tokens, max(logit_bytes, self.workload.logit_bytes))
-        head_grad = 0 if self.n_lora else 4 * self._width * self.model.vocab_size
+        head_grad = 0 if self.n_lora else 4 * self.model.width * self.model.vocab_size
         return n_tokens * activations + self._weight_copies() + head_grad + max(logits, head_grad)
 
     def _in_the_update(self) -> float:
         """The peak is in Muon, or just before it, when a tied embedding has two more gradients."""
-        return max(self.muon_bytes(), 0 if self.n_lora else 8 * self._width * self.model.vocab_size)
+        return max(self.muon_bytes(), 0 if self.n_lora else 8 * self.model.width * self.model.vocab_size)
 
     def muon_bytes(self) -> float:
         """Muon works on copies of the largest stack of matrices of one shape."""
@@ -131,7 +130,7 @@ class Estimate:
 
     def _in_evaluation(self, n_tokens: int) -> float:
         gathered = 4 * self.n_weights if self.config.shard else 0
-        return gathered + self._weight_copies() + self._logits(n_tokens, 10) + 32 * self._width * n_tokens
+        return gathered + self._weight_copies() + self._logits(n_tokens, 10) + 32 * self.model.width * n_tokens
 
     def _weight_copies(self) -> float:
         """Autocast makes them. FSDP gathers the embeddings and two layers instead, and reduces their gradients."""
@@ -140,7 +139,7 @@ class Estimate:
             return 8 * (self.n_weights - n_in_layers + 2 * n_in_layers / max(1, len(self.model.blocks)))
         if self.config.dtype == "float32":
             return 0
-        return 2 * (self.n_lora or n_in_layers + self._width * self.model.vocab_size)
+        return 2 * (self.n_lora or n_in_layers + self.model.width * self.model.vocab_size)
 
     def _logits(self, n_tokens: int, bytes_each: float) -> float:
         vocab_size = self.model.vocab_size
@@ -151,10 +150,6 @@ class Estimate:
     @property
     def _is_padded(self) -> bool:
         return self.model.vocab_size % 8 > 0
-
-    @cached_property
-    def _width(self) -> int:
-        return 1024 if self.model.head is None else self.model.head.size(1)
 
     def remedy(self, plan: Plan, most_bytes: float) -> str:
         """The mildest flags with which the run takes no more than that."""
@@ -176,7 +171,7 @@ class Estimate:
         if self.n_lora and not self.model.frozen:
             flops -= 2 * self.n_weights  # Frozen weights need no gradient.
         flops_per_step = plan.global_tokens * (flops + self.workload.flops_per_token)
-        return max(flops_per_step / expected_flops(self.device, self._width), 1e-9)
+        return max(flops_per_step / expected_flops(self.device, self.model.width), 1e-9)
 
     def peak_speed(self) -> float:
         """The tokens a second that would be an MFU of 100%, or 0 if that is unknown."""

@@ -12,7 +12,7 @@ from runtime.optim import MuonAdamW, TorchOptimizer
 from runtime.plan import Plan, TrainConfig, TrainState
 from runtime.resume import Resume
 
-_OF_THE_LAUNCH = ("out", "resume_from", "overwrite", "config", "unset", "dry_run", "plan_for")
+_NOT_COMPARED = ("out", "resume_from", "overwrite", "config", "unset", "dry_run", "plan_for")
 
 
 def print_summary(estimate: Estimate, plan: Plan, state: TrainState) -> None:
@@ -49,7 +49,7 @@ def print_changes(earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> No
     """The settings that differ from those of the stored run."""
     changes = []
     for name, value in loads(dumps(settings)).items():
-        if name not in _OF_THE_LAUNCH and earlier.get(name, value) != value:
+        if name not in _NOT_COMPARED and earlier.get(name, value) != value:
             changes.append(f"{name} (was {earlier[name]!r}, now {value!r})")
     if changes:
         say(f"changed   {', '.join(changes)}")

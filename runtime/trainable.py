@@ -26,7 +26,7 @@ class Frozen(NamedTuple):
 
 
 class Trainable(nn.Module):
-    """`core.Trainable` adds the loss and generation to this."""
+    """`core.LanguageModel` adds the loss and generation to this."""
 
     architecture: str  # It tells a checkpoint's reader how to rebuild the model.
     vocab_size: int
@@ -61,6 +61,11 @@ class Trainable(nn.Module):
     def head(self) -> Any:
         """The output matrix, (V, C), or None if the model has none."""
         raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        """C, or a guess if no output matrix tells."""
+        return 1024 if self.head is None else self.head.size(1)
 
     def describe(self) -> dict[str, Any]:
         """The checkpoint's `config`: plain values from which the model can be built again."""

@@ -18,8 +18,7 @@ _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
 
 def width_scale(model: core.LanguageModel) -> float:
     """It is 1 up to a width of 256, and then 256 / width. Default learning rates fall with it."""
-    width = 1024 if model.head is None else model.head.size(1)
-    return 256 / max(256, width)
+    return 256 / max(256, model.width)
 
 
 def default_alignment_lr(model: core.LanguageModel) -> float:

@@ -73,7 +73,7 @@ def print_dry_run(
     """Prints the size, steps, memory and time of what is left of the run. The weights may be on the meta device."""
     estimate = planned_estimate(model, settings, workload or Workload())
     if differences := _differences(resume, model, tokenizer, rows, estimate.config):
-        outcome = "it is not resumed" if resume.is_guess else "this command would be refused without --overwrite"
+        outcome = "it is not resumed" if resume.is_guess else "the run itself would be refused"
         core.warn(f"{resume.path} belongs to a run that differs in {differences}, so {outcome}.")
         resume = Resume()
     state = TrainState(**resume.state)

@@ -94,7 +94,7 @@ class Rollouts:
     def sample_groups(self) -> list[Group]:
         """The coming step's groups. They follow from the weights, the seed and the position in the data."""
         run = self._run
-        if run.state.is_midway:  # The step is taken already.
+        if run.is_eval_pending:  # The step is taken already.
             return []
         rows = run.plan.rows_from(run.state.rows)
         size = self._decoding.num_samples
