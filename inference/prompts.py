@@ -45,6 +45,10 @@ def read_prompt_file(path: str, encoding: str) -> str:
     chosen = encoding or guess_encoding(content)
     try:
         text = content.decode(chosen).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        name = chosen.removesuffix("-sig")
+        raise UserError(f"{path}, line {line}: a byte that is not {name}: fix it, or give its --encoding.") from None
     except (UnicodeError, LookupError):
         raise UserError(f"cannot read {path} as {chosen}: give its --encoding.") from None
     if not encoding and chosen != "utf-8-sig":

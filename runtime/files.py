@@ -119,6 +119,10 @@ def looks_like_hub_id(name: str) -> bool:
 def guess_encoding(sample: bytes) -> str:
     from chardet import EncodingEra, detect
 
+    kept = sample.decode("utf-8", "ignore")
+    n_stray_bytes = len(sample) - len(kept.encode())
+    if 0 < n_stray_bytes <= len(kept) - len(kept.encode("ascii", "ignore")):
+        return "utf-8-sig"  # Other encodings seldom spell UTF-8's characters, but chardet gives it up for one byte.
     eras = EncodingEra.MODERN_WEB | EncodingEra.LEGACY_ISO
     twins = ["iso8859-1", "iso8859-9", "iso8859-15"]  # Windows-1252 and -1254 read these, and also curly quotes.
     guess = detect(sample, encoding_era=eras, exclude_encodings=twins)["encoding"]  # Control characters give None.

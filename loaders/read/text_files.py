@@ -3,10 +3,12 @@
 import codecs
 import importlib.util
 import io
+import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from itertools import dropwhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,11 +52,13 @@ def _open_bytes(path: Path) -> Iterator[Any]:
 @lru_cache(256)
 def _guessed_encoding(path: Path, _stamp: object) -> str:
     with _open_bytes(path) as file:
-        sample = block = file.read(_SAMPLE_BYTES)
-        while block and block.isascii() and file.tell() < _MOST_ASCII_BYTES:
-            block = file.read(_SAMPLE_BYTES)
-        if not block.isascii():
-            sample = block + file.read(16)  # or its only other byte could be half a character
+        blocks = [file.read(_SAMPLE_BYTES)]
+        # A stray byte says little, so read on until a character of UTF-8 turns up.
+        while blocks[-1] and blocks[-1].decode("utf-8", "ignore").isascii() and file.tell() < _MOST_ASCII_BYTES:
+            blocks.append(file.read(_SAMPLE_BYTES))
+        rest_of_character = file.read(16)
+    telling = b"".join(dropwhile(bytes.isascii, blocks))
+    sample = telling + rest_of_character if telling else blocks[0]
     encoding = guess_encoding(sample)
     if "\0" in sample.decode(encoding, "ignore"):
         raise UserError(f"{path} is not text, or has NUL bytes in it: take those out, or remove the file.")
@@ -67,6 +71,18 @@ def _given_encoding(name: str) -> str:
     except LookupError:
         raise UserError(f"--encoding={name} is unknown: give one such as utf-8, cp1252 or gb18030.") from None
     return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+
+def _first_bad_line(path: Path, encoding: str) -> int:
+    line = 1
+    with _open_bytes(path) as file, suppress(UnicodeError):  # UTF-16 cannot escape every byte.
+        text = io.TextIOWrapper(file, encoding, "surrogateescape")
+        while block := text.read(_SAMPLE_BYTES):
+            good, *bad = re.split("[\udc80-\udcff]", block, maxsplit=1)
+            line += good.count("\n")
+            if bad:
+                break
+    return line
 
 
 @contextmanager
@@ -82,8 +98,8 @@ def open_text(path: Path, encoding: str = "", report: Report | None = None) -> I
     except UnicodeError:
         guess = used.removesuffix("-sig")
         raise UserError(
-            f"{path} seemed to be {guess}, but has bytes that are not: give its true encoding, as in --encoding=utf-8. "
-            "Bytes that do not fit it then become \ufffd."
+            f"{path}, line {_first_bad_line(path, used)}: a byte that is not {guess}, unlike the rest: "
+            "fix it, or give the encoding, as in --encoding=utf-8. Bytes that do not fit then become \ufffd."
         ) from None
     except Exception as error:
         if reason := getattr(error, "strerror", None):

@@ -52,15 +52,12 @@ def test_a_long_ascii_opening_or_control_characters_mislead_nothing(text, encodi
     assert (got, bool(report)) == (text, encoding != "utf-8")
 
 
-def test_a_stray_byte_is_never_passed_in_silence_and_the_remedy_works():
+def test_a_stray_byte_is_refused_with_its_line_and_the_remedy_works():
     hindi = TEXTS["utf-32"] * 3000
     early, late = b"It\x92s\n" + (OPENING + hindi).encode(), hindi.encode() + b"It\x92s\n"
-    with pytest.raises(core.UserError, match=r"a\.txt seemed to be utf-8.*--encoding=utf-8"):
-        read(late)
-    try:
-        assert "--encoding" in read(early)[1]
-    except core.UserError as error:
-        assert "--encoding" in str(error)
+    for content, line in ((early, 1), (late, 3001), ("café\nNoël\n".encode() + b"\xe9 \n", 3)):
+        with pytest.raises(core.UserError, match=rf"a\.txt, line {line}: .* not utf-8.*--encoding=utf-8"):
+            read(content)
     for content in (early, late):
         text, report = read(content, encoding="utf-8")
         assert hindi in text and "It\ufffds" in text and report.startswith("1 have \ufffd")
