@@ -19,18 +19,22 @@ from loaders.encode.fallbacks import (
 )
 from loaders.encode.layout import Layout, RowText
 from loaders.encode.templates import compile_template
+from loaders.read.dialogues import with_transcripts_as_turns
 from loaders.read.schema import Conversation
-from loaders.read.turns import IN_PROMPT, NO_TARGET, THOUGHT, Message
+from loaders.read.turns import GIVEN, NO_TARGET, THOUGHT, TRANSCRIPT, Message
 from loaders.read.values import BadRow
 from runtime.console import UserError
-from runtime.tokenizer import Tokenizer, shared_length, tokenizers_library
+from runtime.tokenizer import Tokenizer, tokenizers_library
 
 RESPONSE_CUT = "lost the end of their response"
+TOO_LONG = "too long to keep both prompt and response (raise --seq_len)"
+LAST_TURNS_CUT = "lost their last turns, which do not fit (raise --seq_len)"
 TEXT_CHANGED = "have text that the chat template changes"
 
 # A Unicode noncharacter: those are reserved for a program's internal use.
 _ESCAPE = "\ufdd0"  # inserted where a message contains a special token's text, so that it is encoded as plain text
 _RESERVED_CHARS = re.compile(f"[{_ESCAPE}{SEAM}{SHIELD}\ud800-\udfff]")
+_READ_KEYS = {"role", "content", "tool_calls", THOUGHT, NO_TARGET, GIVEN, TRANSCRIPT}
 _LINE_OF_CODE = re.compile(
     r"\s*(import |from \S+ import |#include|//|@\w|\}|\w+ = |[a-z_][\w. ]*[(\[]|[a-z_].*[:;{]$)", re.M
 )
@@ -93,7 +97,7 @@ class ChatFormat:
         def ids_of(kept: list[Message]) -> list[int]:
             if self._layout is None:
                 return self._plain(kept, tools).ids
-            escaped = list(map(self._escaped_turn, kept))
+            escaped = list(map(self._escaped_turn, with_transcripts_as_turns(kept)))
             return self._words.encode(self._layout.prompt(escaped, self._escaped(tools or None)))
 
         try:
@@ -105,54 +109,25 @@ class ChatFormat:
         return self.prompt_ids([{"role": "user", "content": text}])
 
     def unread_keys(self, conversation: Conversation) -> set[str]:
-        keys = set().union(*conversation.messages) - {"role", "content", "tool_calls", THOUGHT, NO_TARGET}
+        keys = set().union(*conversation.messages) - _READ_KEYS
         template = self.tokenizer.chat_template or ""
         return {key for key in keys if not re.search(rf"""(?<!call|tool|tion)[.'"]{re.escape(key)}\b""", template)}
 
     def encode(self, conversation: Conversation, limit: int | None = None) -> list[Encoded]:
         """One row, or several if the template rewrites earlier responses. The targets are each response and its stop
         token."""
-        messages = conversation.messages
-        tools = conversation.tools
         if self._layout is None:
-            return [self._fitted(self._plain(messages, tools), messages, tools, limit)]
-        messages = list(map(self._escaped_turn, messages))
-        tools = self._escaped(tools)
-        rows = []
-        for row in self._layout.rows(messages, tools):
-            own = messages[: row.turns[-1] + 1]
-            encoded = self._templated(row)._replace(cuts=() if _has_all_text(row.text, own) else (TEXT_CHANGED,))
-            own = [m if turn in row.turns else m | {NO_TARGET: IN_PROMPT} for turn, m in enumerate(own)]
-            rows.append(self._fitted(encoded, own, tools, limit))
-        return rows
-
-    def _fitted(self, row: Encoded, messages: list[Message], tools: list[Any] | None, limit: int | None) -> Encoded:
-        """The oldest turns go first, then the start of the prompt, and only then the end of the response, which then
-        has no stop token."""
-
-        def whole(kept: list[Message]) -> Encoded:
-            return self._templated(self._layout.rows(kept, tools)[-1]) if self._layout else self._plain(kept, tools)
-
-        if limit is None or len(row.ids) <= limit:
-            return row
-        ids = row.ids
-        is_target = row.is_target
-        cuts = list(row.cuts)
-        kept = _latest_turns(messages, lambda shorter: len(whole(shorter).ids) <= limit)
-        if len(kept) < len(messages):
-            ids, is_target, _ = whole(kept)
-            cuts.append("lost their oldest turns")
-        n_prompt = is_target.index(True)
-        excess = min(len(ids) - limit, n_prompt - limit // 4)  # the prompt keeps a quarter of the row
-        if excess > 0:
-            blank = whole([m | {"content": PLACEHOLDER} if m["role"] == "user" else m for m in kept]).ids
-            n_header = shared_length(ids, blank)
-            start = min(n_header, (n_prompt - excess) * 3 // 4)  # keep the template's header, but leave room for text
-            del ids[start : start + excess], is_target[start : start + excess]
-            cuts.append("lost the start of their prompt")
-        if any(is_target[limit:]):
-            cuts.append(RESPONSE_CUT)
-        return Encoded(ids[:limit], is_target[:limit], tuple(cuts))
+            rows = [self._plain(conversation.messages, conversation.tools)]
+        else:
+            messages = list(map(self._escaped_turn, with_transcripts_as_turns(conversation.messages)))
+            rows = []
+            for row in self._layout.rows(messages, self._escaped(conversation.tools)):
+                cuts = () if _has_all_text(row.text, messages[: row.turns[-1] + 1]) else (TEXT_CHANGED,)
+                rows.append(self._templated(_past_given_text(row, messages))._replace(cuts=cuts))
+        rows = [fitted(row, self.tokenizer.stop_ids, limit) for row in rows]
+        if kept := [row for row in rows if TOO_LONG not in row.cuts]:
+            return [row._replace(cuts=(*row.cuts, LAST_TURNS_CUT)) for row in kept] if len(kept) < len(rows) else kept
+        return rows[:1]
 
     def _plain(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
         """Prompt and response are encoded separately, so no token can span the two."""
@@ -166,7 +141,13 @@ class ChatFormat:
                 continue
             prompt = "\n\n".join(waiting)
             prompt_ids = self._words.encode(prompt)
-            response_ids = self._plain_response(prompt, message["content"]) + self.tokenizer.stop_ids[:1]
+            if given := message.get(GIVEN):
+                thought, _, rest = message["content"].partition(given)
+                prompt_ids += self._plain_response(prompt, thought + given)
+                response_ids = self._continuation(rest)
+            else:
+                response_ids = self._plain_response(prompt, message["content"])
+            response_ids += self.tokenizer.stop_ids[:1]
             ids = ids + prompt_ids + response_ids
             waiting = []
             is_target += [False] * len(prompt_ids) + [NO_TARGET not in message] * len(response_ids)
@@ -180,9 +161,12 @@ class ChatFormat:
         is_code = is_indented(response) or is_indented_by_prompt or (begins_line and _LINE_OF_CODE.match(response))
         if not is_code:
             return self._words.encode(response.lstrip() if self._adds_space else " " + response.lstrip())
+        return self._continuation(response)
+
+    def _continuation(self, text: str) -> list[int]:
         if self._adds_space:  # but only at the start of a text
-            return self._words.encode(PLACEHOLDER + response)[len(self._words.encode(PLACEHOLDER)) :]
-        return self._words.encode(response)
+            return self._words.encode(PLACEHOLDER + text)[len(self._words.encode(PLACEHOLDER)) :]
+        return self._words.encode(text)
 
     def _escaped_turn(self, message: Message) -> Message:
         escaped = {key: self._escaped(value) for key, value in message.items()}
@@ -215,6 +199,30 @@ class ChatFormat:
                 stop = min(bound, index_of.get(row.ends[min(turn, len(row.ends) - 1)], bound))
             is_target[first:stop] = [True] * (stop - first)
         return Encoded(ids, is_target)
+
+
+def fitted(row: Encoded, stop_ids: Sequence[int], limit: int | None) -> Encoded:
+    """Ends a long row after the last response that fits with its stop token. If none does, it keeps no targets.
+
+    Nothing before a target is ever cut, since any earlier turn may hold the instruction that it follows.
+    """
+    ids, is_target, cuts = row
+    if limit is None or not any(is_target[limit:]):
+        return Encoded(ids[:limit], is_target[:limit], cuts)
+    end = next((n for n in range(limit, 1, -1) if is_target[n - 1] and ids[n - 1] in stop_ids), None)
+    if end is None:
+        return Encoded(ids[:limit], [False] * limit, (TOO_LONG,))
+    return Encoded(ids[:end], is_target[:end], (*cuts, LAST_TURNS_CUT))
+
+
+def _past_given_text(row: RowText, messages: list[Message]) -> RowText:
+    """Where the prompt has begun a response, its targets start later."""
+    starts = []
+    for turn, start in zip(row.turns, row.starts, strict=True):
+        given = messages[turn].get(GIVEN, "").lstrip()
+        place = row.text.find(given, start)
+        starts.append(start if place < 0 else place + len(given))
+    return row._replace(starts=starts)
 
 
 def _has_all_text(text: str, messages: Sequence[Message]) -> bool:

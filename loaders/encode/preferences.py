@@ -1,6 +1,6 @@
 """Reads a preference pair as two conversations with one prompt, and encodes them so that they keep that prompt."""
 
-from loaders.encode.chat import RESPONSE_CUT, ChatFormat, Encoded
+from loaders.encode.chat import TOO_LONG, ChatFormat, Encoded
 from loaders.read.schema import CHAT_COLUMNS, PREFERENCE_COLUMNS, PROMPT_COLUMNS, Cells, Conversation, read_exchange
 from loaders.read.turns import NO_TARGET, Message, as_turns
 from loaders.read.values import BadRow, EmptyRow
@@ -32,7 +32,7 @@ def recognise_pair(cells: Cells, prompt_field: str = "") -> Conversation:
 
 
 def encode_pair(chat: ChatFormat, pair: Conversation, limit: int | None) -> list[Encoded]:
-    """The chosen side, then the rejected. Both get the prompt as it is cut to fit the longer answer."""
+    """The chosen side, then the rejected. A pair is never cut: that could take away what tells the two apart."""
     sides = [pair, pair._replace(messages=pair.rejected or [])]
     chosen, rejected = wholes = [_as_one_row(chat, side) for side in sides]
     n_prompt = chosen.is_target.index(True)
@@ -40,24 +40,9 @@ def encode_pair(chat: ChatFormat, pair: Conversation, limit: int | None) -> list
         raise EmptyRow("the two answer different prompts")
     if chosen.ids == rejected.ids:
         raise EmptyRow(_EQUAL)
-    if limit is None or max(len(chosen.ids), len(rejected.ids)) <= limit:
-        return wholes
-
-    longer = sides[0] if len(chosen.ids) >= len(rejected.ids) else sides[1]
-    if _count_answer_turns(longer.messages) > 1:  # cutting it as a conversation could drop the turn that differs
-        raise EmptyRow("an answer of several turns is longer than --seq_len")
-    (fitted,) = chat.encode(longer, limit)
-    if not any(fitted.is_target[1:]):
-        raise EmptyRow("no targets within --seq_len")
-    prompt = fitted.ids[: fitted.is_target.index(True)]
-    cut = []
-    for whole in wholes:
-        ids = prompt + whole.ids[n_prompt:]
-        is_target = [False] * len(prompt) + whole.is_target[n_prompt:]
-        cut.append(Encoded(ids[:limit], is_target[:limit], fitted.cuts))
-    if cut[0].ids == cut[1].ids:
-        raise EmptyRow(f"{_EQUAL}, once they have {RESPONSE_CUT}: raise --seq_len")
-    return cut
+    if limit is not None and max(len(chosen.ids), len(rejected.ids)) > limit:
+        raise EmptyRow(TOO_LONG)
+    return wholes
 
 
 def _as_one_row(chat: ChatFormat, side: Conversation) -> Encoded:
@@ -73,10 +58,6 @@ def _as_one_row(chat: ChatFormat, side: Conversation) -> Encoded:
 
 def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and NO_TARGET not in message
-
-
-def _count_answer_turns(messages: list[Message]) -> int:
-    return sum(map(_is_answer, messages))
 
 
 def prompt_text(pair: Conversation) -> str:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaders.read.data_files import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES
+from loaders.read.nulls import without_nulls
 from loaders.read.report import Report
 from loaders.read.schema import KNOWN_COLUMNS
 from loaders.read.tables import table_rows
 from loaders.read.text_files import content_suffix, open_text
 from loaders.read.turns import as_turns
-from loaders.read.values import MAX_DEPTH, decoded, nests_too_deep, without_nulls
+from loaders.read.values import MAX_DEPTH, decoded, nests_too_deep
 from runtime.console import UserError, needs
 
 _MAX_RECORD_CHARS = 2**26

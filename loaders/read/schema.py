@@ -4,19 +4,24 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from loaders.read.dialogues import best_thread, chatgpt_turns, joined, transcript_in
+from loaders.read.nulls import has_filler_nulls, without_nulls
 from loaders.read.report import Report
 from loaders.read.turns import (
     IN_PROMPT,
     NO_TARGET,
     THOUGHT,
+    TRANSCRIPT,
     Message,
     as_turns,
     functions_of,
     has_known_roles,
     messages_of,
+    restore_nulls,
+    role_of,
     tools_of,
 )
-from loaders.read.values import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false, without_nulls
+from loaders.read.values import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false
 from runtime.console import UserError
 from runtime.tokenizer import shared_length
 
@@ -115,6 +120,11 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
         return read_exchange(cells, *pair)
     if "input_ids" in columns:
         return _token_ids(cells)
+    if "current_node" in columns and isinstance(nodes := decoded(columns.get("mapping")), dict):
+        cells.take("mapping")
+        return _conversation(chatgpt_turns(nodes, cells.take("current_node"), cells.report), cells)
+    if isinstance(columns.get("prompt"), dict) and "replies" in columns["prompt"]:
+        return _conversation(best_thread(cells.take("prompt"), cells.report), cells)
     lists = [name for name, value in columns.items() if (turns := as_turns(value)) and has_known_roles(turns)]
     if len(lists) == 1:
         cells.report.name("read as the conversation", lists)
@@ -126,6 +136,8 @@ def _remedy(columns: Mapping[str, Any], text: str | None, prefer_text: bool) -> 
     n_usable = sum(isinstance(value, str | int | float) or bool(as_turns(value)) for value in columns.values())
     if prefer_text:
         return "name the text column 'text'" if n_usable else "give each row a 'text' at its top level"
+    if text and "role" in columns:
+        return "each row is one turn, so gather each conversation's into a list 'messages'"
     if n_usable < 2:
         return "train on documents with cpt.py" if text else "give each row 'messages', or 'prompt' and 'response'"
     return "give --prompt_field and --response_field" + (", or train on documents with cpt.py" if text else "")
@@ -175,7 +187,10 @@ def read_exchange(cells: Cells, prompt_name: str, response_name: str) -> Convers
     if isinstance(prompt, list) and is_whole and _n_shared(prompt, answered):
         return _conversation(answered, cells, _n_shared(prompt, answered))
     if isinstance(prompt, list):
-        return _conversation(prompt + answered[_n_repeated(prompt, answered) :], cells, len(prompt))
+        n_repeated = _n_repeated(prompt, answered)
+        rest = answered[n_repeated:]
+        messages = prompt + rest if n_repeated else joined(prompt, rest)
+        return _conversation(messages, cells, len(messages) - len(rest))
     if is_whole:
         return _conversation(answered, cells, _n_shared(answered, other) if isinstance(other, list) else 0)
     if not prompt.strip():
@@ -188,13 +203,16 @@ def user_turns(cells: Cells, prompt: str, taken: tuple[str, ...]) -> list[Messag
     """The prompt with Alpaca's `input` or a `context` after it, and any `history` before."""
     parts = [cells.take_any(name) for name in ("input", "context") if name not in taken]
     texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
-    return [*_history(cells), {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
+    asked: Message = {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}
+    if turns := transcript_in(asked["content"]):
+        asked[TRANSCRIPT] = turns
+    return [*_history(cells), asked]
 
 
 def _answers(turns: list[dict[str, Any]], prompt: list[Message] | str) -> bool:
     """Whether these are one response, or a conversation about this prompt."""
     if len(turns) == 1:
-        return str(turns[0].get("role") or turns[0].get("from")).lower() in ("assistant", "gpt")
+        return role_of(turns[0]) == "assistant"
     return any(prompt in turn.values() for turn in turns)
 
 
@@ -261,18 +279,11 @@ def with_system_and_tools(messages: list[Message], cells: Cells) -> Conversation
         if found := read(cells.columns.get(name)):
             tools += found
             cells.take(name)
-    if _has_filler_nulls(tools):  # JSON that was exported from Arrow
+    if has_filler_nulls(tools):  # JSON that was exported from Arrow
         tools = without_nulls(tools)
         messages = without_nulls(messages)
+    restore_nulls(messages, tools, cells.report)
     return Conversation(messages, tools or None)
-
-
-def _has_filler_nulls(value: Any) -> bool:
-    """No schema describes a parameter as null."""
-    if isinstance(value, dict):
-        properties = value.get("properties")
-        return (isinstance(properties, dict) and None in properties.values()) or _has_filler_nulls([*value.values()])
-    return isinstance(value, list) and any(map(_has_filler_nulls, value))
 
 
 def _heed_label(cells: Cells, response: str) -> None:

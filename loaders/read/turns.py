@@ -3,8 +3,9 @@
 from json import dumps
 from typing import Any
 
+from loaders.read.nulls import Settled, with_meant_nulls, without_nulls
 from loaders.read.report import Report
-from loaders.read.values import BadRow, EmptyRow, cell_text, decoded, is_blank, is_false, without_nulls
+from loaders.read.values import BadRow, EmptyRow, cell_text, decoded, is_blank, is_false
 
 Message = dict[str, Any]
 
@@ -13,21 +14,25 @@ THOUGHT = "reasoning_content"
 NO_TARGET = "_no_target"  # on an assistant's turn that is only context. Its value is one of these:
 IN_PROMPT = "in the prompt"
 MARKED_BAD = "marked by the data"
+GIVEN = "_given"  # on an assistant's turn that the prompt began: that beginning, which is no target
+TRANSCRIPT = "_transcript"  # on a user's turn whose text is a whole dialogue: the turns of that
 
 THOUGHT_KEYS = (THOUGHT, "thinking", "reasoning", "thought")
 _ROLES = {
-    "system": "system", "developer": "system", "user": "user", "human": "user",
+    "system": "system", "developer": "system", "user": "user", "human": "user", "prompter": "user",
     "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant",
     "function_call": "assistant", "tool_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool",
     "tool_response": "tool",
 }  # fmt: skip
+_SPEAKER_KEYS = ("role", "from", "sender")
 _CONTENT_KEYS = ("content", "value", "parts", "text")
 _WEIGHT_KEYS = frozenset(["weight", "train", "training", "loss", "loss_mask", "step_loss_mask", "masked"])
 _PART_KEYS = frozenset(
     "type text content thinking thought summary id name input tool_use_id "
     "functionCall function_call functionResponse function_response".split()
 )
+_OWN_KEYS = (GIVEN, TRANSCRIPT)
 _MAX_TURNS = 2000  # finding the responses renders the conversation once for each
 
 
@@ -46,7 +51,7 @@ def as_turns(value: Any) -> list[dict[str, Any]] | None:
         return None
     turns = list(map(decoded, value))
     is_turn = (
-        isinstance(turn, dict) and any(str(k).lower() in ("role", "from", "parts") for k in turn) for turn in turns
+        isinstance(turn, dict) and any(str(k).lower() in (*_SPEAKER_KEYS, "parts") for k in turn) for turn in turns
     )
     return turns if all(is_turn) else None
 
@@ -54,7 +59,12 @@ def as_turns(value: Any) -> list[dict[str, Any]] | None:
 def has_known_roles(turns: list[dict[str, Any]]) -> bool:
     """And something to say, since other JSON has a "role" or "from" too."""
     said = {*_CONTENT_KEYS, "tool_calls", "function_call"}
-    return all(str(turn.get("role") or turn.get("from")).lower() in _ROLES and said & turn.keys() for turn in turns)
+    return all(role_of(turn) and said & turn.keys() for turn in turns)
+
+
+def role_of(turn: dict[str, Any]) -> str:
+    """Empty if it is unknown."""
+    return _ROLES.get(str(next(filter(None, map(turn.get, _SPEAKER_KEYS)), "")).lower(), "")
 
 
 def messages_of(turns: list[dict[str, Any]], report: Report) -> list[Message]:
@@ -69,9 +79,9 @@ def messages_of(turns: list[dict[str, Any]], report: Report) -> list[Message]:
 
 def _turn_messages(turn: dict[str, Any], report: Report) -> list[Message]:
     """One message, after one for each tool's result among its parts."""
-    turn = {str(key).lower(): value for key, value in turn.items() if value is not None}
+    turn = {str(key).lower(): value for key, value in turn.items() if value is not None and key not in _OWN_KEYS}
     unnamed = "user" if "parts" in turn else None  # Gemini's default
-    speaker = str(turn.pop("role", None) or turn.pop("from", unnamed)).strip().lower()
+    speaker = str(turn.pop("role", None) or turn.pop("from", None) or turn.pop("sender", unnamed)).strip().lower()
     if speaker not in _ROLES:
         raise BadRow(f"the role {speaker[:40]!r} is unknown")
     role = _ROLES[speaker]
@@ -86,7 +96,7 @@ def _turn_messages(turn: dict[str, Any], report: Report) -> list[Message]:
     calls = calls if isinstance(calls, list) else [calls]
     results: list[Message] = []
     if role == "tool":
-        content = _result_text(content)
+        content = _result_text(content, report)
     elif isinstance(content, list) or key == "parts":
         content, thought, more_calls, results = _sorted_parts(
             content if isinstance(content, list) else [content], report
@@ -142,10 +152,10 @@ def _sorted_parts(parts: list[Any], report: Report) -> tuple[str, str, list[Any]
         if call:
             calls.append(call)
         elif isinstance(result, dict):
-            content = _result_text(result.get("response", ""))
+            content = _result_text(result.get("response", ""), report)
             results.append({"role": "tool", "name": str(result.get("name", "")), "content": content})
         elif kind == "tool_result":
-            content = _result_text(part.get("content", ""))
+            content = _result_text(part.get("content", ""), report)
             results.append({"role": "tool", "tool_call_id": str(part.get("tool_use_id", "")), "content": content})
         elif kind in ("thinking", "reasoning") or part.get("thought") is True:
             thought += cell_text(part.get("thinking") or part.get("text") or part.get("summary") or "", "thinking")
@@ -156,10 +166,10 @@ def _sorted_parts(parts: list[Any], report: Report) -> tuple[str, str, list[Any]
     return text, thought, calls, results
 
 
-def _result_text(result: Any) -> str:
+def _result_text(result: Any, report: Report) -> str:
     is_text_parts = isinstance(result, list) and all(isinstance(part, dict) and "text" in part for part in result)
     if isinstance(result, dict | list) and not is_text_parts:
-        result = dumps(result, ensure_ascii=False, default=str)
+        result = dumps(with_meant_nulls(result, None, report), ensure_ascii=False, default=str)
     return cell_text(result, "content")
 
 
@@ -169,11 +179,24 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = decoded(call.get("function", call)) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no name")
-    arguments: Any = next(filter(None, map(function.get, ("arguments", "args", "input", "parameters"))), {})
-    named = {"name": function["name"], "arguments": decoded(arguments)}
+    given = [function[key] for key in ("arguments", "args", "input", "parameters") if key in function]
+    spelled = next(filter(None, given), next((empty for empty in given if empty == {}), {}))
+    arguments = decoded(spelled)
+    if isinstance(spelled, str) and isinstance(arguments, dict):  # Each null in a text was meant.
+        arguments = Settled(arguments)
+    named = {"name": function["name"], "arguments": arguments}
     if call.get("id"):
         return {"id": call["id"], "type": "function", "function": named}
     return {"type": "function", "function": named}
+
+
+def restore_nulls(messages: list[Message], tools: list[Any], report: Report) -> None:
+    """Gives the calls' arguments back the nulls that their tools require."""
+    for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        functions = (tool.get("function", tool) for tool in tools if isinstance(tool, dict))
+        called = next((f for f in functions if isinstance(f, dict) and f.get("name") == call["name"]), {})
+        schema = decoded(called.get("parameters") or called.get("input_schema"))
+        call["arguments"] = with_meant_nulls(call["arguments"], schema, report)
 
 
 def tools_of(cell: Any) -> list[Any]:

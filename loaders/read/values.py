@@ -31,13 +31,6 @@ def nests_too_deep(value: Any) -> bool:
     return True
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others in its column, and fills them with nulls."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
-
-
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, (str, list, dict)) and not value)
 

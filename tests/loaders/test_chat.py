@@ -24,7 +24,7 @@ from loaders.encode.formats import with_format
 from loaders.encode.templates import CHATML
 from loaders.read.schema import Cells, Conversation, recognise
 from loaders.read.source import Source
-from tests.helpers import BYTES, ROOT, hf_folder, lively_model, prose, write_jsonl
+from tests.helpers import ROOT, hf_folder, lively_model, prose, write_jsonl
 from tests.loaders.helpers import packed_mix, pairs, sharegpt, turns
 
 TEMPLATES = {
@@ -188,25 +188,6 @@ def test_tools_reach_a_format_that_knows_none(name):
     (got,) = FORMATS.get(name, PLAIN).encode(recognise(Cells(row), prefer_text=False))
     assert '<tools>\n["T"]' in spelled(got.ids)
     assert CALL in targets(got)[0]
-
-
-def test_too_long_an_example_loses_old_turns_then_its_prompts_start_then_its_responses_end():
-    chat = ChatFormat(with_format(BYTES, "chat"))
-
-    def fitted(*contents):
-        (got,) = chat.encode(Conversation(turns(*contents, system="S")), 80)
-        assert len(got.ids) <= 80
-        return spelled(got.ids, BYTES.backend), targets(got, BYTES.backend), got.cuts
-
-    text, learned, cuts = fitted("old" * 9, "gone", "one", "1", "two", "2")
-    assert (learned, cuts) == (["1<|im_end|>", "2<|im_end|>"], ("lost their oldest turns",))
-    assert text.startswith("<|im_start|>system\nS<|im_end|>\n<|im_start|>user\none")
-    text, learned, cuts = fitted("START" + "." * 99 + "END", "answer")
-    assert (learned, cuts) == (["answer<|im_end|>"], ("lost the start of their prompt",))
-    assert "S<|im_end|>\n<|im_start|>user\n..." in text
-    assert "END<|im_end|>" in text
-    _, learned, cuts = fitted("Q", "x" * 99)
-    assert (learned, cuts[-1]) == (["x" * 60], "lost the end of their response")
 
 
 def test_a_packed_batch_has_the_loss_and_gradients_of_its_examples_one_by_one():

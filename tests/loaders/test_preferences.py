@@ -1,4 +1,4 @@
-"""How rows become preference pairs: the shapes that are read, what is dropped, and how a long pair is cut."""
+"""How rows become preference pairs: the shapes that are read, and what is dropped."""
 
 import json
 from itertools import pairwise
@@ -18,6 +18,7 @@ from loaders.encode.preferences import encode_pair
 from loaders.read.schema import Conversation
 from loaders.read.source_flags import listed_sources, weighted
 from loaders.read.turns import IN_PROMPT, NO_TARGET
+from loaders.read.values import EmptyRow
 from tests.helpers import BYTES, CPU, write_jsonl
 from tests.loaders.helpers import packed_mix
 
@@ -135,16 +136,16 @@ def test_a_mix_never_parts_the_sides_of_a_pair():
 
 
 @given(st.lists(st.integers(1, 150), min_size=4, max_size=4), st.integers(80, 200))
-def test_a_long_pair_is_cut_alike(lengths, limit):
+def test_a_pair_is_whole_or_dropped(lengths, limit):
     old, asked, better, worse = (letter * length for letter, length in zip("oqab", lengths, strict=True))
     history = [user(old), assistant("h") | {NO_TARGET: IN_PROMPT}, user(asked)]
     pair = Conversation([*history, assistant(better)], rejected=[*history, assistant(worse)])
-    sides = encode_pair(ChatFormat(CHAT), pair, limit)
-    (prompt, chosen), (same_prompt, rejected) = (shown(side.ids, side.is_target) for side in sides)
-    assert prompt == same_prompt and prompt.endswith("<|im_start|>assistant\n")
-    for side, answer, whole in zip(sides, (chosen, rejected), (better, worse), strict=True):
-        assert answer and len(side.ids) <= limit
-        assert answer == f"{whole}<|im_end|>" or (whole.startswith(answer) and len(side.ids) == limit)
+    wholes = encode_pair(ChatFormat(CHAT), pair, None)
+    if max(len(side.ids) for side in wholes) <= limit:
+        assert encode_pair(ChatFormat(CHAT), pair, limit) == wholes
+    else:
+        with pytest.raises(EmptyRow, match="raise --seq_len"):
+            encode_pair(ChatFormat(CHAT), pair, limit)
 
 
 def test_the_sample_of_sharegpt_pairs_is_read():
