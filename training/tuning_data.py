@@ -10,7 +10,7 @@ import numpy as np
 
 import core
 from core import Settings, UserError
-from loaders.encode.chat import RESPONSE_CUT
+from loaders.encode.chat import TOO_LONG
 from loaders.encode.examples import Reading
 from loaders.mixing import Mix, MixOptions
 from loaders.preview import print_example
@@ -118,8 +118,8 @@ def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
             core.say(f"  in its validation data, {line}")
         if source.cached.first_share < 1 and not source.cached.is_complete:
             core.say("  only an even sample is read, since the budget needs no more")
-        if report.counts[RESPONSE_CUT] > documents[index] / 4:
-            core.warn(f"many responses in {names[index]} are cut, and will not teach when to stop: raise --seq_len.")
+        if (n_long := report.counts[f"dropped: {TOO_LONG}"]) > documents[index] / 4:
+            core.warn(f"{n_long:,} examples in {names[index]} are too long, and are left out: raise --seq_len.")
         if epochs[index] > _HEAVY_REPETITION and not is_timed:
             core.warn(f"{names[index]} is repeated {epochs[index]:.0f} times: lower its weight, or the budget.")
     return epochs @ tokens / n_rows

@@ -26,7 +26,7 @@ from loaders.read.values import BadRow
 from runtime.console import UserError
 from runtime.tokenizer import Tokenizer, tokenizers_library
 
-RESPONSE_CUT = "lost the end of their response"
+END_CUT = "lost their end, which does not fit (raise --seq_len)"
 TOO_LONG = "too long to keep both prompt and response (raise --seq_len)"
 LAST_TURNS_CUT = "lost their last turns, which do not fit (raise --seq_len)"
 TEXT_CHANGED = "have text that the chat template changes"

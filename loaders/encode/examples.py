@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaders.encode.chat import RESPONSE_CUT, ChatFormat, Encoded, special_pattern, text_backend
+from loaders.encode.chat import END_CUT, TOO_LONG, ChatFormat, Encoded, fitted, special_pattern, text_backend
 from loaders.encode.encoders import PIECE_CHARS, encode_in_pieces
 from loaders.encode.preferences import encode_pair, prompt_text, recognise_pair
 from loaders.read.readers import ReadOptions, Record
@@ -180,6 +180,8 @@ class Encoder:
             rows = encode_pair(self._chat, conversation, self._reading.max_tokens)
         else:
             rows = self._chat.encode(conversation, self._reading.max_tokens)
+        if TOO_LONG in rows[0].cuts:
+            raise EmptyRow(TOO_LONG)
         if not (rows := [row for row in rows if any(row.is_target[1:])]):
             raise EmptyRow("no targets")
         report.name("unread keys of a turn", sorted(self._chat.unread_keys(conversation)))
@@ -196,7 +198,7 @@ class Encoder:
     def _given_ids(self, example: TokenIds, report: Report) -> _Document:
         row = fitted_ids(example, self._tokenizer, self._reading.max_tokens)
         if not any(row.is_target[1:]):
-            raise EmptyRow("no targets within --seq_len" if row.cuts else "no targets")
+            raise EmptyRow(TOO_LONG if TOO_LONG in row.cuts else "no targets")
         report.name("taken as this tokenizer's ids", ["input_ids"])
         for cut in row.cuts:
             report.count(cut)
@@ -216,4 +218,6 @@ def fitted_ids(example: TokenIds, tokenizer: Tokenizer, limit: int | None) -> En
     if outside := [number for number in ids if not 0 <= number < tokenizer.size]:
         raise BadRow(f"'input_ids' has {outside[0]}, outside this tokenizer's {tokenizer.size:,} ids")
     is_target = [True] * len(ids) if example.is_target is None else example.is_target
-    return Encoded(ids[:limit], is_target[:limit], (RESPONSE_CUT,) if limit and len(ids) > limit else ())
+    if not all(is_target[1:]):  # It has a prompt and a response.
+        return fitted(Encoded(ids, is_target), tokenizer.stop_ids, limit)
+    return Encoded(ids[:limit], is_target[:limit], (END_CUT,) if limit and len(ids) > limit else ())

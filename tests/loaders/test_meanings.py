@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import core
-from loaders.encode.chat import LAST_TURNS_CUT
+from loaders.encode.chat import LAST_TURNS_CUT, TOO_LONG
 from loaders.encode.examples import PairReading
 from loaders.read.nulls import LOST_NULLS
 from loaders.read.source import Source
@@ -42,9 +42,18 @@ def test_a_long_example_keeps_its_instruction_and_stop_token_or_is_dropped(token
         else "S\n\nIn French.[ Oui<|endoftext|>]"
     ]
     counts = cached("a.jsonl", tokenizer, max_tokens=80).report.counts
-    assert (counts.pop(LAST_TURNS_CUT), list(counts.values())) == (1, [4])
+    assert counts == {LAST_TURNS_CUT: 1, f"dropped: {TOO_LONG}": 4}
     with pytest.raises(core.UserError, match=r"nothing in a\.jsonl .*5 dropped"):
         cached("a.jsonl", tokenizer, max_tokens=9)
+
+
+def test_given_ids_keep_their_stop_token_or_are_dropped():
+    stop = BYTES.eos_id
+    rows = [[1, 2, stop], [1, 2, stop, 3, 4, 5, stop], [1, 2, 3, 4, 5, stop]]
+    write_jsonl("a.jsonl", [{"input_ids": ids, "labels": [-100, -100, *ids[2:]]} for ids in rows])
+    got = cached("a.jsonl", BYTES, max_tokens=5)
+    assert got.parts[0].lengths.tolist() == [3, 3]
+    assert got.report.counts == {LAST_TURNS_CUT: 1, f"dropped: {TOO_LONG}": 1}
 
 
 def test_a_long_conversation_that_becomes_several_rows_keeps_those_that_fit():
