@@ -33,15 +33,17 @@ def convert_nanogpt(
     if not isinstance(model_args, dict) or "n_head" not in model_args:
         raise UserError(f"{path} has GPT-2's weights but no model_args: name a ckpt.pt that nanoGPT's train.py wrote.")
     if unknown := sorted(model_args.keys() - _NANOGPT_ARGS):
-        core.warn(
-            f"{path} is from a fork of nanoGPT, and its {some_names(unknown)} are ignored: "
-            "if they change what the model computes, its outputs here are WRONG."
+        raise UserError(
+            f"{path} is from a fork of nanoGPT, whose {some_names(unknown)} would be ignored: "
+            "if that changes nothing that the model computes, save a copy without it in model_args."
         )
     weights = _gpt2_weights(saved_tensors(saved), path)
     embedding = weights["transformer.wte.weight"]
     vocab_size, width = embedding.shape
-    if given and is_character_vocabulary(given) and given.size < vocab_size:
-        core.warn(f"--tokenizer has {given.size} characters and {path} has {vocab_size} ids: was it trained on these?")
+    is_padded = vocab_size % 64 == 0  # nanoGPT's default, if it finds no meta.pkl
+    if given and is_character_vocabulary(given) and given.size < vocab_size and not is_padded:
+        cause = f"--tokenizer has {given.size} characters and {path} has {vocab_size} ids"
+        raise UserError(f"{cause}: give the meta.pkl that it was trained with.")
     tokenizer = given or _nanogpt_tokenizer(saved, path, vocab_size)
     hf_config = {
         "model_type": "gpt2",

@@ -228,11 +228,19 @@ def test_a_hostile_or_broken_meta_is_refused(content, message):
     assert not Path("ran").exists()
 
 
-def test_a_fork_is_not_silently_taken_for_nanogpt(capsys):
+def test_a_vocabulary_with_too_few_characters_is_refused():
+    write_nanogpt()
+    write_meta("meta.pkl", CHARS[1:])
+    with pytest.raises(core.UserError, match=f"--tokenizer has {len(CHARS) - 1} characters"):
+        open_model("nano/out", tokenizer="meta.pkl")
+
+
+def test_a_fork_is_not_taken_for_nanogpt():
     write_nanogpt(use_relu=True)
-    open_model("nano/out")
-    assert "use_relu are ignored" in capsys.readouterr().err
+    with pytest.raises(core.UserError, match="use_relu would be ignored"):
+        open_model("nano/out")
     saved = torch.load("nano/out/ckpt.pt")
+    del saved["model_args"]["use_relu"]
     saved["model"]["transformer.h.0.gate"] = torch.ones(1)
     torch.save(saved, "nano/out/fork.pt")
     with pytest.raises(core.UserError, match=r"Unexpected.*gate"):
