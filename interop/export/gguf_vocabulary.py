@@ -6,6 +6,9 @@ from typing import Any
 
 import core
 from core import UserError
+from runtime.console import some_names
+
+_PLAIN_TEXT = "The Café"  # A tokenizer that changes this would give most prompts other ids than llama.cpp does.
 
 
 def _word_rule(letters: str, digits: str) -> str:
@@ -72,6 +75,9 @@ def add_gguf_vocabulary(writer: Any, tokenizer: core.Tokenizer) -> None:
             "llama.cpp would not split text as this tokenizer does, so it cannot go into GGUF (docs/models.md lists "
             "those that can): export a Hugging Face folder instead."
         )
+    if backend.normalizer and _PLAIN_TEXT not in backend.normalizer.normalize_str(_PLAIN_TEXT).replace("▁", " "):
+        cause = "this tokenizer changes capitals or accents, which llama.cpp would not"
+        raise UserError(f"{cause}, so it cannot go into GGUF: export a Hugging Face folder instead.")
     if re.search("NFK?[CD]|Precompiled|Lowercase|Strip|Regex", dumps(definition["normalizer"])):
         core.warn("llama.cpp does not normalise text as this tokenizer does, so odd characters and spaces may differ.")
 
@@ -83,10 +89,14 @@ def add_gguf_vocabulary(writer: Any, tokenizer: core.Tokenizer) -> None:
 
 
 def _add_roles(writer: Any, tokenizer: core.Tokenizer) -> None:
-    if len(tokenizer.stop_ids) > 3:
-        core.warn("GGUF names three stop tokens: llama.cpp stops at the others only if it knows their names.")
+    # GGUF names three stop tokens. The model was taught its EOS, and those that its template writes.
+    text_of = tokenizer.backend.id_to_token
+    template = tokenizer.chat_template or ""
+    stop_ids = sorted(tokenizer.stop_ids, key=lambda n: n != tokenizer.eos_id and text_of(n) not in template)
+    if others := some_names(map(text_of, stop_ids[3:])):
+        core.warn(f"GGUF names three stop tokens: llama.cpp stops at {others} only if it knows the name.")
     stops = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, number in zip(stops, tokenizer.stop_ids, strict=False):
+    for add, number in zip(stops, stop_ids, strict=False):
         add(number)
     writer.add_array("tokenizer.ggml.eos_token_ids", tokenizer.stop_ids)  # where Ollama looks
     # With no BOS, llama.cpp begins an empty prompt with token 11. What precedes a document in training is EOS.

@@ -211,6 +211,20 @@ def test_a_tokenizer_that_llama_cpp_cannot_follow_is_refused(make):
     assert not list(Path().glob("*.gguf*"))
 
 
+def test_a_tokenizer_that_changes_plain_text_is_refused():
+    backend = tokenizers.Tokenizer.from_str(train_bpe([prose(9)], 280))
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+    with pytest.raises(core.UserError, match="changes capitals or accents"):
+        write(core.Tokenizer(backend.to_str(), eos_id=0))
+
+
+def test_the_stop_token_of_the_template_is_among_the_three_that_are_named():
+    definition = train_bpe([prose(9)], 280)
+    write(core.Tokenizer(definition, eos_id=0, extra_stop_ids=(270, 271, 2), chat_template="<|im_end|>"))
+    fields = gguf.GGUFReader("m.gguf").fields
+    assert [fields[f"tokenizer.ggml.{role}_token_id"].contents() for role in ("eos", "eot")] == [0, 2]
+
+
 def test_mistakes_are_explained_and_replace_nothing(base, monkeypatch):
     hf_folder("gpt2", "gpt2")
     Path("theirs.gguf").write_bytes(b"GGUF of another program")
