@@ -23,12 +23,6 @@ def read_base_files(folder: Path) -> dict[str, str]:
     return {path.name: b64encode(path.read_bytes()).decode() for path in paths if path.is_file()}
 
 
-def names_from_base(files: Mapping[str, str]) -> list[str]:
-    """All that `write_base_files` may write."""
-    names = [name for name in _BASE_FILES if name in files]
-    return [*names, "chat_template.jinja"] if files.keys() & PROCESSOR_FILES else names
-
-
 def write_base_files(files: Mapping[str, str], tokenizer: core.Tokenizer, folder: Path) -> None:
     """Adds to a finished export those of the base's files, and of its tokenizer's settings, that still hold."""
     with parsing("a file that the checkpoint keeps from its base"):

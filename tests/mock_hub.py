@@ -98,9 +98,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 200, {"objects": [wanted | actions for wanted in first["objects"]]}
         if "/commit/" in path:
             name = "/".join(path.split("/")[3:5])
-            for file in (line["value"] for line in lines):
+            for line in lines:
+                file, target = line["value"], hub.repositories[name] / line["value"]["path"]
+                if line["key"] == "deletedFile":
+                    target.unlink()
+                    continue
                 content = hub.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
-                (hub.repositories[name] / file["path"]).write_bytes(content)
+                target.write_bytes(content)
             return 200, {"commitUrl": f"{here}/{name}/commit/{COMMIT}", "commitOid": COMMIT}
         return 200, {}
 

@@ -7,6 +7,7 @@ python -m tools.export --ckpt=out/best.pt --out=my-model --push_to_hub=user/my-m
 """
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,9 +17,10 @@ import core
 from core import Settings, UserError
 from interop.export.gguf import write_gguf
 from interop.export.hf_folder import write_hf_folder
-from interop.export.model_card import card_facts, card_for, is_replaceable_card, usage_snippet
-from interop.export.peft import peft_adapter, write_peft_folder
+from interop.export.model_card import card_facts, model_card, usage_snippet
+from interop.export.peft import BASE_FOLDER, export_base_into, link_base_into, peft_adapter, write_peft_folder
 from interop.export.publish import check_push, push_export
+from interop.export.sources import made_from, refuse_sources
 from interop.hf_loading import LoadOptions
 from interop.hf_model import HFModel
 from interop.hub import locate
@@ -59,11 +61,15 @@ def main(**overrides: Any) -> None:
         raise UserError("--adapter writes a PEFT folder: give a folder as --out, or leave it out for a merged GGUF.")
     if dtype == "q8_0" and not is_gguf:
         raise UserError("--dtype=q8_0 is for GGUF: give an --out that ends in .gguf.")
+    replaced_repository = "" if is_gguf else settings.push_to_hub  # A GGUF file only joins what is there.
+    refuse_sources(out, made_from([settings.ckpt, settings.base, settings.tokenizer]), replaced_repository)
     if settings.push_to_hub:
         check_push(settings.push_to_hub)
     loaded = load_model(settings.ckpt, LoadOptions.from_settings(settings), moved_base=settings.base)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     refuse_edited(loaded, settings.ckpt)
+    if Path.cwd().is_relative_to(out.resolve()):  # Relative paths mean nothing once this folder is replaced.
+        out = out.resolve()
     if is_gguf:
         write_gguf(loaded.model, tokenizer, named_templates(tokenizer.chat_template), out, dtype)
     elif settings.adapter:
@@ -79,10 +85,8 @@ def _export_folder(loaded: core.Pretrained, out: Path, dtype: torch.dtype, setti
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     name = settings.push_to_hub or out.resolve().name
     usage = usage_snippet(name, loaded, settings.import_module)
-    card = card_for(out, name, card_facts(settings.ckpt, loaded), usage)
+    card = model_card(name, card_facts(settings.ckpt, loaded), usage)
     write_hf_folder(loaded.model, tokenizer, out, dtype, card=card)
-    if not is_replaceable_card(card):
-        core.say(f"Kept {out / 'README.md'}, which is yours: for a new model card, delete it and export again.")
     if tokenizer.pad_id is None and not pad_stand_in(tokenizer):
         core.warn("the tokenizer has no special token to pad with: in transformers, batch prompts of one length.")
 
@@ -103,21 +107,37 @@ def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, sett
         )
     options = LoadOptions.from_settings(settings)
     base = load_model(base_name, options, through_transformers=isinstance(loaded.model, HFModel))
-    remedy = "export that too, with --dtype=f32, and name it as --base"
-    if (locate(base_name) / PEFT_CONFIG).is_file():
-        raise UserError(f"the base {base_name} is an adapter itself, which peft would leave out: {remedy}.")
-    if not base.is_hugging_face:
-        core.warn(f"peft cannot open the base {base_name}: {remedy}.")
-    if Path(base_name).exists():
-        base_name = str(Path(base_name).resolve())
-    config, weights = peft_adapter(saved, loaded, base.model, base_name)
+    n_rows = base.model.vocab_size
+    add_base = None
+    if not base.is_hugging_face or (locate(base_name) / PEFT_CONFIG).is_file():
+        base_tokenizer = base.required_tokenizer(base_name)
+        add_base = partial(export_base_into, base.model, base_tokenizer)
+        if isinstance(base.model, core.Transformer):  # It is exported without the rows that have no token.
+            n_rows = base_tokenizer.size
+    elif Path(base_name).exists():
+        add_base = partial(link_base_into, Path(base_name).parent if Path(base_name).is_file() else Path(base_name))
+    config, weights = peft_adapter(saved, loaded, base.model, base_name, n_rows)
     if "trainable_token_indices" in config:
         core.warn("the adapter also holds vocabulary rows: for a runtime that reads none, export the merged model.")
     name = settings.push_to_hub or out.resolve().name
+    base_in_card = base_name
+    if add_base:
+        base_name = f"./{_public_path(out)}/{BASE_FOLDER}"  # With the dot, it is never looked up on the Hub.
+        base_in_card = "PATH_OF_THE_BASE" if settings.push_to_hub else f"./{name}/{BASE_FOLDER}"
     facts = card_facts(settings.ckpt, loaded)
     facts.metadata["library_name"] = "peft"
-    card = card_for(out, name, facts, usage_snippet(name, loaded, settings.import_module, is_adapter=True))
-    write_peft_folder(config, {key: weight.to(dtype) for key, weight in weights.items()}, loaded, out, card)
+    if not add_base:
+        facts.metadata["base_model"] = base_name
+    card = model_card(name, facts, usage_snippet(name, loaded, settings.import_module, base_in_card))
+    weights = {key: weight.to(dtype) for key, weight in weights.items()}
+    write_peft_folder(config | {"base_model_name_or_path": base_name}, weights, loaded, out, card, add_base)
+    if add_base:
+        core.say(f"Its base is not on the Hub, and is kept as {out / BASE_FOLDER}.")
+
+
+def _public_path(out: Path) -> str:
+    """As it was typed, since peft looks for a base from the current folder, unless that names a folder outside it."""
+    return out.resolve().name if out.is_absolute() or ".." in out.parts else out.as_posix()
 
 
 if __name__ == "__main__":

@@ -10,12 +10,15 @@ from torch import Tensor
 
 import core
 from core import UserError
+from interop.export import unrecorded
 from interop.export.gguf_vocabulary import add_gguf_vocabulary
+from interop.export.replacing import content_digest
 from interop.llama_family import stock_weights, to_hf_config
 from runtime.console import needs
 from runtime.files import write_atomically
 
-_GGUF_MARK = "stockpot.exported"
+_SEAL_KEY = "stockpot.digest"  # Of all that follows it, so that a file which was edited or quantised since is known
+_SEAL_SIZE = 64
 
 
 def write_gguf(
@@ -29,14 +32,17 @@ def write_gguf(
             "only a plain Llama, Mistral, Qwen2 or Qwen3 goes into GGUF here: export a Hugging Face folder, and give "
             "it to llama.cpp's convert_hf_to_gguf.py."
         )
-    _refuse_other_file(path)
+    path = path.resolve()
+    is_unsealed = path.is_file() and unrecorded.GGUF_MARK.encode() in _first_bytes(path)
+    if path.exists() and not (is_unsealed or _is_as_sealed(path)):
+        raise _other_file_error(path)
     config = model.config
     family = to_hf_config(model.config)["model_type"]
     if config.rope_scaling and family != "llama":
         raise UserError(f"llama.cpp has Llama 3's RoPE scaling only for a llama, not a {family}: export a folder.")
 
     writer = gguf.GGUFWriter(None, family)
-    writer.add_bool(_GGUF_MARK, True)
+    writer.add_string(_SEAL_KEY, "0" * _SEAL_SIZE)
     writer.add_name(path.stem)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -61,15 +67,35 @@ def write_gguf(
             writer.write_tensors_to_file()
         finally:
             writer.close()
+        start, _ = _find_seal(Path(file.name))
+        file.seek(start)
+        file.write(content_digest(Path(file.name), start + _SEAL_SIZE).encode())
+        if is_unsealed and not unrecorded.is_same_gguf_but_for_weights(path, Path(file.name)):
+            raise _other_file_error(path)
 
 
-def _refuse_other_file(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            if _GGUF_MARK.encode() in file.read(256):
-                return
-    if path.exists():
-        raise UserError(f"{path} is not a GGUF file of ours, and stays as it is: give another --out.")
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
+
+
+def _find_seal(path: Path) -> tuple[int, bytes]:
+    """Its place and its value, which is empty if there is none. It is among the first values of the file."""
+    before, key, after = _first_bytes(path).partition(_SEAL_KEY.encode())
+    type_and_length = 12
+    return len(before + key) + type_and_length, after[type_and_length:][:_SEAL_SIZE]
+
+
+def _is_as_sealed(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    start, seal = _find_seal(path)
+    return bool(seal) and seal == content_digest(path, start + _SEAL_SIZE).encode()
+
+
+def _other_file_error(path: Path) -> UserError:
+    cause = "is not an export of ours that is known to be unedited"
+    return UserError(f"{path} {cause}, and stays as it is: delete it, or give another --out.")
 
 
 def _add_shape(writer: Any, config: core.ModelConfig, n_ids: int) -> None:

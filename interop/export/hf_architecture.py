@@ -1,8 +1,11 @@
 """What the export of a model of transformers holds: an architecture with all its weights, and that one's files."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import lru_cache
+from json import dumps, loads
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +13,10 @@ from torch import Tensor
 
 import core
 from interop.base_files import PROCESSOR_FILES
+from interop.export.portable import portable
 from interop.hf_model import HFModel
 from interop.llama_family import with_4x_keys
+from runtime.files import parsing
 from runtime.trainable import host_weights
 
 
@@ -32,8 +37,21 @@ def plan_hf_export(model: HFModel, dtype: torch.dtype) -> HFExport:
             export = _text_model_alone(model, export)
         cause = "came without its preprocessor_config.json" if has_vision else "was loaded without its vision weights"
         _warn_once(f"the model {cause}, so the export, a {type(export.module).__name__}, reads only text.")
-    config = _portable_config(export.config, export.weights) | {"architectures": [type(export.module).__name__]}
-    return export._replace(config=config)
+    config = _config_for_4x(export.config, export.weights) | {"architectures": [type(export.module).__name__]}
+    code = [Path(name).name for name in model.code]
+    runs_hub_code = type(model.module).__module__.startswith("transformers_modules.")
+    base_files = export.base_files | {
+        name: _portable_file(content, code) for name, content in export.base_files.items() if name in PROCESSOR_FILES
+    }
+    return export._replace(config=portable(config, code, runs_hub_code), base_files=base_files)
+
+
+def _portable_file(content: str, code: list[str]) -> str:
+    """Takes and gives JSON in base64."""
+    with parsing("a file that the checkpoint keeps from its base"):
+        old = loads(b64decode(content))
+    new = portable(old, code)
+    return content if new == old else b64encode(dumps(new, indent=2).encode()).decode()
 
 
 @lru_cache
@@ -69,12 +87,12 @@ def _text_model_alone(model: HFModel, export: HFExport) -> HFExport:
     )
 
 
-def _portable_config(hf_config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+def _config_for_4x(hf_config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
     """With transformers 4's RoPE keys, and with no layers that the weights lack."""
     has_mrope = "mrope_section" in (hf_config.get("rope_parameters") or {})  # which `with_4x_keys` would drop
     config = dict(hf_config) if has_mrope else with_4x_keys(hf_config)
     if config.get("mtp_num_hidden_layers") and not any("mtp" in name for name in weights):
         config["mtp_num_hidden_layers"] = 0  # transformers does not load the layers for multi-token prediction
     if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _portable_config(config["text_config"], weights)
+        config["text_config"] = _config_for_4x(config["text_config"], weights)
     return config

@@ -1,6 +1,5 @@
 """Writes a model as a Hugging Face folder that transformers 4 and 5 load with no custom code."""
 
-import shutil
 from collections.abc import Callable, Mapping
 from functools import partial
 from json import dumps
@@ -11,16 +10,15 @@ import torch
 
 import core
 from core import UserError
-from interop.base_files import names_from_base, write_base_files
+from interop.base_files import write_base_files
 from interop.export.hf_architecture import HFExport, plan_hf_export
+from interop.export.replacing import CARD, GENERATION_CONFIG, refuse_other_folder, replace_folder
+from interop.export.unrecorded import EXPORT_MARK
 from interop.hf_model import HFModel
 from interop.llama_family import stock_weights, to_hf_config
 from interop.tokenizer_files import standalone_definition, tokenizer_config
 from runtime.console import needs
-from runtime.files import read_json, sync_files
-
-_EXPORTED = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-EXPORT_MARK = {"exported_by": "stockpot"}
+from runtime.files import read_json
 
 
 def write_hf_folder(
@@ -39,8 +37,7 @@ def write_hf_folder(
     if not isinstance(model, core.Transformer | HFModel):
         raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
     folder = folder.resolve()
-    from_base = [*model.code, *names_from_base(model.base_files)] if isinstance(model, HFModel) else []
-    refuse_other_files(folder, [*_EXPORTED, *from_base, *(["README.md"] if card else [])])
+    refuse_other_folder(folder)
     if isinstance(model, HFModel):
         hf_export = plan_hf_export(model, dtype)
         weights = hf_export.weights
@@ -51,41 +48,9 @@ def write_hf_folder(
     run_write(partial(replace_folder, folder, fill))
 
 
-def replace_folder(folder: Path, fill: Callable[[Path], None]) -> None:
-    unfinished, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("tmp", "old"))
-    try:
-        for leftover in (unfinished, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
-        unfinished.mkdir(parents=True)
-        fill(unfinished)
-        for path in unfinished.iterdir():
-            path.chmod(unfinished.stat().st_mode & 0o666)  # safetensors leaves its file readable to the owner alone
-        sync_files(unfinished)
-        if folder.exists():
-            folder.rename(replaced)
-        unfinished.rename(folder)
-        shutil.rmtree(replaced, ignore_errors=True)
-    except Exception as error:
-        if not isinstance(error, OSError) and "I/O error" not in str(error):  # how safetensors reports a full disk
-            raise
-        raise UserError(
-            f"cannot write {folder} ({error}): make room, check its permissions, or choose another place."
-        ) from None
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
-
-
-def is_export(folder: Path, marked: str = "config.json") -> bool:
-    return EXPORT_MARK.items() <= read_json(folder / marked).items()
-
-
-def refuse_other_files(folder: Path, ours: list[str], marked: str = "config.json") -> None:
-    if folder.is_file():
-        raise UserError(f"{folder} is a file: give a folder as --out.")
-    names = sorted(path.name for path in folder.glob("*") if path.name != ".DS_Store")
-    exported = is_export(folder, marked)
-    if others := [name for name in names if not exported or name not in ours]:
-        raise UserError(f"{folder} holds other files, such as {others[0]}, and stays as it is: give another --out.")
+def is_export(folder: Path) -> bool:
+    """Whether the model in it came from an export, so that a later one may take its place."""
+    return EXPORT_MARK.items() <= read_json(folder / "config.json").items()
 
 
 def generation_defaults(tokenizer: core.Tokenizer) -> dict[str, Any]:
@@ -122,7 +87,7 @@ def _write_files(
     config.pop("dtype", None)
     documents = {
         "config.json": config | {"torch_dtype": str(dtype).removeprefix("torch.")} | EXPORT_MARK,
-        "generation_config.json": defaults | dict(generation),
+        GENERATION_CONFIG: defaults | dict(generation),
     }
     write_texts(export_texts(documents, tokenizer, model.context, card), folder)
     if hf_export:
@@ -135,7 +100,7 @@ def export_texts(documents: Mapping[str, Any], tokenizer: core.Tokenizer, contex
     files = {name: dumps(content, indent=2) + "\n" for name, content in documents.items()}
     files["tokenizer.json"] = standalone_definition(tokenizer)
     if card:
-        files["README.md"] = card
+        files[CARD] = card
     return files
 
 

@@ -1,4 +1,4 @@
-"""Writes a short model card from what a run's checkpoints say, and tells our cards from the user's."""
+"""Writes a short model card from what a run's checkpoints say."""
 
 import math
 import re
@@ -7,21 +7,19 @@ from json import dumps, loads
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 import core
-from core import UserError
 from interop.character_vocabulary import is_character_vocabulary
+from interop.export.portable import last_part
+from interop.export.sources import peek_at, run_history
 from interop.hf_model import HFModel
 from interop.hub import is_cached_hub_id
 from interop.llama_family import to_hf_config
 from interop.load import checkpoint_in
-from runtime.checkpoint import as_checkpoint
 from runtime.console import some_names
-from runtime.files import digest
 from runtime.trainable import count_parameters
 
-_CARD_SEAL = "<!-- Written by stockpot ({}). Once you edit this card, exports keep it. -->\n"
+# What Markdown, HTML or the Hub would take for markup or a link. An underscore within a word is not.
+_MARKUP = re.compile(r"[\\`*~$#&<>\[\]{}:@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
 
 
 class CardFacts(NamedTuple):
@@ -44,14 +42,10 @@ def card_facts(name: str, loaded: core.Pretrained) -> CardFacts:
         "Context": f"{model.context:,} tokens",
     }
     path = checkpoint_in(Path(name))
-    if not (saved := _peek_at(path)):
+    if not (saved := peek_at(path)):
         return CardFacts(metadata, table | {"Converted from": _public_name(name, "model")})
 
-    # Only a save that can be resumed has settings and a log. The one beside this may be another run's.
-    last = saved if "resume" in saved else _peek_at(path.with_name("last.pt"))
-    resume = last.get("resume", {}) if last.get("run") == saved.get("run") else {}
-    settings = loads(resume.get("settings", "{}"))
-    log = loads(resume.get("log", "[]"))
+    settings, log = run_history(saved, path)
     base = settings.get("base", "")
     data = _data_names(settings)
     if is_cached_hub_id(base, "model"):
@@ -64,7 +58,7 @@ def card_facts(name: str, loaded: core.Pretrained) -> CardFacts:
     table |= {
         "Base model": _public_name(base, "model"),
         "Data": some_names(_public_name(source, "dataset") for source in data),
-        "Mix": settings.get("mix", ""),
+        "Mix": ",".join(map(last_part, settings.get("mix", "").split(","))),
         "Steps": f"{saved['step']:,}",
         "Tokens, with any padding": f"{tokens:,}" if tokens else "",
         "Validation loss": "" if math.isnan(val_loss) else f"{val_loss:.4f}",
@@ -72,22 +66,27 @@ def card_facts(name: str, loaded: core.Pretrained) -> CardFacts:
     return CardFacts(metadata, table)
 
 
-def usage_snippet(name: str, loaded: core.Pretrained, import_module: str = "", is_adapter: bool = False) -> str:
-    """Python that generates from the folder or Hub id `name`."""
+def usage_snippet(name: str, loaded: core.Pretrained, import_module: str = "", base: str | None = None) -> str:
+    """Python that generates from the folder or Hub id `name`. For an adapter, `base` is one that it is loaded over."""
     model = loaded.model
     tokenizer = loaded.required_tokenizer(name)
-    arguments = dumps(name, ensure_ascii=False) + (", trust_remote_code=True" if getattr(model, "code", None) else "")
+    trust = ", trust_remote_code=True" if getattr(model, "code", None) else ""
+    arguments = _as_literal(name) + trust
     imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-    loading = f"model = AutoModelForCausalLM.from_pretrained({arguments})"
-    if is_adapter:  # peft would keep the base's stop tokens
-        imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer, GenerationConfig"
-        loading = loading.replace("AutoModel", "AutoPeftModel", 1)
-        loading += f"\nmodel.generation_config = GenerationConfig.from_pretrained({arguments})"
+    loading = [f"model = AutoModelForCausalLM.from_pretrained({arguments})"]
+    if base is not None:
+        imports = f"from peft import PeftModel\n{imports}, GenerationConfig"
+        loading = [
+            f"base = AutoModelForCausalLM.from_pretrained({_as_literal(base)}{trust})",
+            "base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))",
+            f"base.generation_config = GenerationConfig.from_pretrained({_as_literal(name)})",  # for the stop tokens
+            f"model = PeftModel.from_pretrained(base, {_as_literal(name)})",
+        ]
     lines = [imports, ""]
     if package := import_module or ("sn38.architectures" if _model_type(model).startswith("sn38-") else ""):
         lines[1:] = [f"import {package}", "", f'getattr({package}, "register_all", lambda: None)()']
-    lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})", loading]
-    prompt = dumps(tokenizer.decode([0]) if is_character_vocabulary(tokenizer) else "Hello")
+    lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})", *loading]
+    prompt = _as_literal(tokenizer.decode([0]) if is_character_vocabulary(tokenizer) else "Hello")
     if tokenizer.chat_template:
         options = 'add_generation_prompt=True, return_dict=True, return_tensors="pt"'
         lines.append(f'inputs = tokenizer.apply_chat_template([{{"role": "user", "content": {prompt}}}], {options})')
@@ -97,35 +96,24 @@ def usage_snippet(name: str, loaded: core.Pretrained, import_module: str = "", i
     return "\n".join(lines)
 
 
-def card_for(folder: Path, title: str, facts: CardFacts, usage: str) -> str:
-    """The README.md that an export into `folder` should write: the one there, if it is the user's, else a new one."""
-    readme = folder / "README.md"
-    try:
-        present = readme.read_bytes().decode() if readme.is_file() else ""
-    except UnicodeError:
-        raise UserError(f"{readme} is not UTF-8, and stays as it is: save it as that, or give another --out.") from None
-    if not is_replaceable_card(present):
-        return present
+def model_card(title: str, facts: CardFacts, usage: str) -> str:
     front_matter = [f"{key}: {dumps(value)}" for key, value in facts.metadata.items()]  # JSON is YAML
-    rows = [f"| {label} | " + re.sub(r"([|*<`])", r"\\\1", text) + " |" for label, text in facts.table.items() if text]
-    lines = ["---", *front_matter, "---", "", f"# {title}", "", "| | |", "|---|---|", *rows]
-    text = "\n".join([*lines, "", "```python", usage, "```", "", ""])
+    rows = [f"| {label} | {_as_text(text)} |" for label, text in facts.table.items() if text]
+    lines = ["---", *front_matter, "---", "", f"# {_as_text(title)}", "", "| | |", "|---|---|", *rows]
+    return "\n".join([*lines, "", "```python", usage, "```", ""])
+
+
+def _as_text(text: str) -> str:
+    """Markdown that shows it as it is, on one line. Every dialect knows character references, and few all escapes."""
     text = text.encode(errors="replace").decode()  # a file's name need not be UTF-8
-    return text + _CARD_SEAL.format(digest(text))
+    text = _MARKUP.sub(lambda match: f"&#{ord(match[0])};", text).replace("|", r"\|")
+    return "".join(char if char.isprintable() else f"&#{ord(char)};" for char in text)
 
 
-def is_replaceable_card(text: str) -> bool:
-    """Whether it is empty, or exactly as an export wrote it."""
-    *body, last = text.replace("\r\n", "\n").splitlines(keepends=True) or [""]
-    return not text or last == _CARD_SEAL.format(digest("".join(body)))
-
-
-def _peek_at(path: Path) -> dict[str, Any]:
-    """A checkpoint of ours, or nothing. `read_checkpoint` would read all its gigabytes to check them."""
-    try:
-        return as_checkpoint(torch.load(path, map_location="cpu", weights_only=True, mmap=True), path)
-    except Exception:  # it is missing, damaged or another program's, none of which should stop an export
-        return {}
+def _as_literal(text: str) -> str:
+    """A Python string that can end neither its line nor its block of code."""
+    escaped = (char if char.isprintable() and char != "\\" else char.encode("unicode_escape").decode() for char in text)
+    return '"' + "".join(escaped).replace('"', r"\"").replace("`", r"\x60").replace("<", r"\x3c") + '"'
 
 
 def _model_type(model: core.LanguageModel) -> str:
@@ -144,5 +132,4 @@ def _data_names(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _public_name(name: str, kind: str) -> str:
-    """A Hub id whole, and of a path only the last part: the rest may name a person, and a URL's query may be a key."""
-    return name if is_cached_hub_id(name, kind) else Path(re.sub(r"(://.*?)[?#].*", r"\1", name)).name
+    return name if is_cached_hub_id(name, kind) else last_part(name)

@@ -1,6 +1,9 @@
 """Writes a LoRA run's adapters as a folder that peft loads over the base."""
 
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,26 +14,27 @@ from torch import Tensor, nn
 import core
 from core import UserError
 from interop.export.hf_folder import (
-    EXPORT_MARK,
     export_texts,
     generation_defaults,
-    refuse_other_files,
-    replace_folder,
+    is_export,
+    write_hf_folder,
     write_safetensors,
     write_texts,
 )
+from interop.export.replacing import GENERATION_CONFIG, replace_folder
 from interop.hf_model import HFModel
 from interop.lora_saves import IF_BASE_IS_GONE, lora_changes, saved_adapters
 from interop.peft_import import PEFT_CONFIG, PEFT_PREFIX, PEFT_ROWS, PEFT_WEIGHTS
 from interop.vocabulary import vocabulary_weights
 
+BASE_FOLDER = "base"  # In an adapter's folder: its base, unless that is on the Hub
 _ROPE_KEYS = ("rope_theta", "yarn")
 
 
 def peft_adapter(
-    saved: Mapping[str, Any], loaded: core.Pretrained, base: core.LanguageModel, base_name: str
+    saved: Mapping[str, Any], loaded: core.Pretrained, base: core.LanguageModel, base_name: str, n_rows: int
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """adapter_config.json and the weights. Vocabulary rows that differ from the base's become trainable tokens."""
+    """adapter_config.json and the weights. Rows that differ from the base's first `n_rows` become trainable tokens."""
     tuned = loaded.model
     n_tokens = loaded.required_tokenizer("the checkpoint").size
     if any(tuned.describe().get(key) != base.describe().get(key) for key in _ROPE_KEYS):
@@ -43,7 +47,7 @@ def peft_adapter(
         weights[f"{_hf_name(tuned, name)}.lora_B.weight"] = up
     tokens = {}
     for name, weight in vocabulary_weights(tuned).items():
-        old = base.network.get_parameter(name)
+        old = base.network.get_parameter(name)[:n_rows]
         changed = (weight[: len(old)] != old).reshape(len(old), -1).any(1).nonzero()[:, 0].tolist()
         layer = _hf_name(tuned, name.rpartition(".")[0])
         if ids := [*changed, *range(len(old), min(len(weight), n_tokens))]:
@@ -55,7 +59,6 @@ def peft_adapter(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_name,
         "r": saved["run"]["lora_rank"],
         "lora_alpha": saved["run"]["lora_alpha"],
         "target_modules": _target_modules(tuned, list(adapters)),
@@ -88,17 +91,41 @@ def _target_modules(model: core.LanguageModel, layers: list[str]) -> list[str]:
 
 
 def write_peft_folder(
-    config: Mapping[str, Any], weights: dict[str, Tensor], loaded: core.Pretrained, folder: Path, card: str
+    config: Mapping[str, Any],
+    weights: dict[str, Tensor],
+    loaded: core.Pretrained,
+    folder: Path,
+    card: str,
+    add_base: Callable[[Path], None] | None,
 ) -> None:
     """With the tokenizer and the stop tokens, which may not be the base's."""
     tokenizer = loaded.required_tokenizer("the checkpoint")
-    documents = {
-        PEFT_CONFIG: config,
-        "generation_config.json": generation_defaults(tokenizer) | EXPORT_MARK,  # peft warns of a key that it lacks
-    }
+    documents = {PEFT_CONFIG: config, GENERATION_CONFIG: generation_defaults(tokenizer)}
     files = export_texts(documents, tokenizer, loaded.model.context, card)
-    refuse_other_files(folder.resolve(), [*files, PEFT_WEIGHTS], marked="generation_config.json")
-    replace_folder(folder.resolve(), partial(_write_peft_files, files, weights))
+    replace_folder(folder.resolve(), partial(_write_peft_files, files, weights), add_base)
+
+
+def link_base_into(base: Path, folder: Path) -> None:
+    """Another's model is only pointed at. A later export may replace one of ours, so its files are held on to."""
+    base = base.resolve()
+    kept = folder / BASE_FOLDER
+    if not is_export(base):
+        with suppress(OSError):  # Google Drive and FAT have no links.
+            return kept.symlink_to(os.path.relpath(base, folder), target_is_directory=True)
+    kept.mkdir()
+    for file in base.iterdir():
+        if file.is_file():
+            if file.suffix == ".safetensors":  # The others are small, and an editor may change them in place.
+                with suppress(OSError):
+                    os.link(file.resolve(), kept / file.name)
+            if not (kept / file.name).exists():
+                shutil.copyfile(file, kept / file.name)
+    return None
+
+
+def export_base_into(base: core.LanguageModel, tokenizer: core.Tokenizer, folder: Path) -> None:
+    """For a base that peft cannot open: a checkpoint, or another adapter. It stays in float32, as it was trained on."""
+    write_hf_folder(base, tokenizer, folder / BASE_FOLDER, torch.float32)
 
 
 def _write_peft_files(files: Mapping[str, str], weights: dict[str, Tensor], folder: Path) -> None:

@@ -1,19 +1,23 @@
 """Uploads an exported folder or GGUF file to the Hugging Face Hub."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from json import dumps
 from pathlib import Path
 from typing import Any
 
 import core
 from core import UserError
-from interop.export.model_card import is_replaceable_card
-from runtime.console import first_line, needs
+from interop.export import unrecorded
+from interop.export.peft import BASE_FOLDER
+from interop.export.replacing import CARD, EDITABLE, MODEL_FILES, READ_BY_VLLM, RECORD, content_digest, edit_still_fits
+from interop.peft_import import PEFT_CONFIG
+from runtime.console import first_line, needs, some_names
+from runtime.files import read_json
 
 _LOG_IN = "set HF_TOKEN to a token with write access, or run `hf auth login`"
-# transformers reads these too, so one that an earlier model left in the repository would change ours
-_OVERRIDING_FILES = {"adapter_config.json", "added_tokens.json", "chat_template.jinja", "special_tokens_map.json"}
 
 
 def check_push(repo_id: str) -> None:
@@ -38,35 +42,81 @@ def check_push(repo_id: str) -> None:
 
 
 def push_export(path: Path, repo_id: str) -> None:
-    """A new repository is private. One that exists keeps its visibility and its other files."""
-    from huggingface_hub import HfApi
+    """In one commit. A new repository is private. One that exists keeps its visibility and its owner's files."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     api = HfApi()
-    with _hub_errors(repo_id, f"The export stays in {path}."):
+    with _hub_errors(repo_id, f"The export stays in {path}."), tempfile.TemporaryDirectory() as cache:
         if not api.repo_exists(repo_id):
             api.create_repo(repo_id, private=True)
             core.say(f"Created {repo_id} as a private repository: its settings page can make it public.")
         info = api.model_info(repo_id)
-        message = "Upload a stockpot export"
-        if path.is_file():
-            api.upload_file(path_or_fileobj=path, path_in_repo=path.name, repo_id=repo_id, commit_message=message)
-        else:
-            present = {file.rfilename for file in info.siblings or []}
-            skipped = [".DS_Store"]
-            if "README.md" in present and _hub_card_is_users(api, repo_id, path):
-                core.say(f"Kept the README.md of {repo_id}, which is yours.")
-                skipped.append("README.md")
-            api.upload_folder(folder_path=path, repo_id=repo_id, ignore_patterns=skipped, commit_message=message)
-            if stale := sorted(name for name in present & _OVERRIDING_FILES if not (path / name).exists()):
-                core.warn(f"{repo_id} still has {', '.join(stale)}, which would override this model's: delete them.")
+        present = {file.rfilename for file in info.siblings or []}
+
+        def fetch(name: str) -> Path:
+            return Path(api.hf_hub_download(repo_id, name, revision=info.sha, cache_dir=cache)).resolve()
+
+        uploads: dict[str, Path | bytes] = {path.name: path}
+        stale = []
+        if path.is_dir():
+            uploads = _files_to_upload(path)
+            old_record = read_json(fetch(RECORD)) if RECORD in present else {}
+            stale = sorted(_model_files(present, old_record, fetch) - uploads.keys())
+            if strays := some_names(sorted(filter(READ_BY_VLLM.fullmatch, present.difference(stale, uploads)))):
+                cause = f"vLLM would read {strays} in {repo_id} as weights of this model, so nothing is uploaded"
+                raise UserError(f"{cause}: move it to a sub-folder there, or delete it.")
+            for name in sorted(present.intersection(EDITABLE)):
+                if _keeps_owners(path / name, fetch(name), old_record, repo_id):
+                    del uploads[name]
+        additions = [CommitOperationAdd(name, content) for name, content in uploads.items()]
+        operations: list[Any] = [*additions, *map(CommitOperationDelete, stale)]
+        api.create_commit(repo_id, operations, commit_message="Upload a stockpot export", parent_commit=info.sha)
+    if stale:
+        core.say(f"Removed an earlier model's {some_names(stale)}, which the repository's history keeps.")
     core.say(f"Uploaded {path} to {api.endpoint}/{repo_id}, which is {'private' if info.private else 'PUBLIC'}.")
 
 
-def _hub_card_is_users(api: Any, repo_id: str, folder: Path) -> bool:
-    """A generated card never replaces one that the user wrote. Their own, edited here, does."""
-    cards = folder / "README.md", Path(api.hf_hub_download(repo_id, "README.md"))
-    here, there = (is_replaceable_card(card.read_text("utf-8", "replace")) for card in cards)
-    return here and not there
+def _files_to_upload(folder: Path) -> dict[str, Path | bytes]:
+    """What the export wrote, but for an adapter's base."""
+    names = {RECORD, *read_json(folder / RECORD)} - {BASE_FOLDER}
+    uploads: dict[str, Path | bytes] = {name: folder / name for name in sorted(names)}
+    if left_out := sorted(path.name for path in folder.iterdir() if path.name not in names):
+        core.say(f"Not uploaded: {some_names(left_out)}.")
+    if PEFT_CONFIG in names and BASE_FOLDER in read_json(folder / RECORD):
+        config = read_json(folder / PEFT_CONFIG) | {"base_model_name_or_path": None}
+        uploads[PEFT_CONFIG] = dumps(config, indent=2).encode() + b"\n"
+        core.say("The uploaded adapter names no base: to name one, upload that too, and give its id as --base.")
+    return uploads
+
+
+def _model_files(present: set[str], record: dict[str, str], fetch: Callable[[str], Path]) -> set[str]:
+    """Those of a repository's files that make up its model. An index may give its shards any names."""
+    names = set(filter(MODEL_FILES.fullmatch, present))
+    for index in [name for name in names if ".index." in name]:
+        with suppress(UserError, AttributeError, TypeError):  # A damaged index names no shards.
+            names |= set(read_json(fetch(index)).get("weight_map", {}).values())
+    if any(name.startswith("consolidated") for name in names):
+        names.add("params.json")  # Mistral's config, by which vLLM would go
+    for name in present & record.keys():
+        if name.endswith(".py") and record[name] == content_digest(fetch(name)):
+            names.add(name)
+    return names & present
+
+
+def _keeps_owners(here: Path, there: Path, old_record: dict[str, str], repo_id: str) -> bool:
+    """Whether the repository's version of a file is its owner's, and stays. One that is edited here goes before it."""
+    name = here.name
+    record = read_json(here.with_name(RECORD))
+    if content_digest(there) == old_record.get(name) or content_digest(here) != record[name]:
+        return False
+    if name == CARD and unrecorded.is_untouched_card(there):
+        return False
+    if edit_still_fits(name, old_record, record):
+        core.say(f"Kept the {name} of {repo_id}, which is yours.")
+        return True
+    if name in old_record:
+        core.say(f"The edited {name} of {repo_id} was for other tokens: it is replaced, and the history keeps it.")
+    return False
 
 
 @contextmanager
@@ -75,6 +125,8 @@ def _hub_errors(repo_id: str, outcome: str) -> Iterator[None]:
 
     try:
         yield
+    except UserError:
+        raise
     except HFValidationError as error:
         raise UserError(f"--push_to_hub={repo_id} is not a repository's name ({first_line(error)}).") from None
     except Exception as error:  # whatever this version's HTTP library raises; an LFS upload wraps that once more

@@ -108,5 +108,14 @@ def chats():
     return write_jsonl("chats.jsonl", [{"prompt": prompt, "response": response} for prompt, response in pairs])
 
 
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def local_paths_in(folder):
+    """The files that name the test's own folder."""
+    return [name for name, content in files_in(folder).items() if Path.cwd().name.encode() in content]
+
+
 def read(path):
     return json.loads(Path(path).read_text())

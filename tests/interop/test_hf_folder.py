@@ -94,16 +94,6 @@ def test_transformers_keeps_our_splitting_rule_whatever_the_architecture(family)
     assert len(exported("hf")[1](" किताबें").input_ids) == 1
 
 
-def test_only_an_earlier_export_is_replaced():
-    hf_folder("hf", "llama")
-    for _ in range(2):
-        export.main(ckpt="hf", out="exported")
-    Path("exported/notes.md").touch()
-    for out in ("exported", "hf"):
-        with pytest.raises(core.UserError, match="holds other files"):
-            export.main(ckpt="hf", out=out)
-
-
 def test_a_failed_export_leaves_the_earlier_one_and_no_temporary_files():
     hf_folder("hf", "llama")
     export.main(ckpt="hf", out="exported")

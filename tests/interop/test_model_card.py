@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import ModelCard, constants
+from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM
 
-import core
 import sft
 from tests.helpers import CPU, hf_folder, load, read_log, train, write_jsonl
 from tools import export
@@ -65,6 +65,8 @@ def test_only_hub_ids_are_linked_and_a_chat_model_is_used_by_its_template(monkey
     run_usage(card)
     card = card_with(data="acme/chats,acme/unused", mix="chats=1")
     assert card.data.datasets is None and "| Mix | chats=1 |" in card.text
+    card = card_with(base=r"C:\secret\hf", data="https://me:secret@host,/secret/a", mix="/secret/a=1,host=2")
+    assert "| Base model | hf |\n| Data | host, a |\n| Mix | a=1,host=2 |" in card.text
     sources = [{"path": "acme/chats"}, {"path": "acme/unused", "weight": 0}]
     assert card_with(sources=json.dumps(sources)).data.datasets == ["acme/chats"]
 
@@ -74,10 +76,28 @@ def test_a_card_is_renewed_until_the_user_edits_it(capsys):
     hf_folder("hf", "llama")
     assert "| Converted from | hf |" in card_of("hf").text
     assert "| Converted from | other |" in card_of(shutil.copytree("hf", "other")).text
-    for theirs in (readme.read_bytes().replace(b"tags", b"license: mit\ntags"), "# Café\r\n".encode()):
+    for theirs in (readme.read_bytes().replace(b"tags", b"license: mit\ntags"), "# Café\r\n".encode("cp1252")):
         readme.write_bytes(theirs)
         export.main(ckpt="hf", out="exported")
         assert readme.read_bytes() == theirs and "which is yours" in capsys.readouterr().out
-    readme.write_bytes(b"caf\xe9")
-    with pytest.raises(core.UserError, match="not UTF-8"):
-        export.main(ckpt="hf", out="exported")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "[a](b) ![c](d) <img src=x onerror=y> <!-- &amp; `e` *f* _g_ ~~h~~ $i$ {j} :k: www.l.org #",
+        "a\n\n# b\r\n---\nlicense: mit\n```\nc\u2028\\|d|\\",
+        "किताबें my_data-1.txt",
+    ],
+)
+def test_a_name_stays_text(name):
+    hf_folder(name, "llama")
+    card = card_of(name, out=name + "!")
+    assert card.data.to_dict().keys() == {"library_name", "pipeline_tag", "tags"}
+    parts = MarkdownIt("js-default", {"html": True}).parse(card.text)
+    lines = [part.children for part in parts if part.type == "inline" and part.children]
+    assert {child.type for line in lines for child in line} == {"text"}
+    texts = ["".join(child.content for child in line) for line in lines]
+    assert (texts[0], texts[-1]) == (name + "!", name)
+    (code,) = (part.content for part in parts if part.type == "fence")
+    exec(code, {})

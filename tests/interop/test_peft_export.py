@@ -1,6 +1,7 @@
 """Exporting a LoRA adapter for peft."""
 
 import re
+import shutil
 from pathlib import Path
 
 import peft
@@ -11,7 +12,7 @@ import core
 import cpt
 import sft
 from tests.helpers import assert_same_logits, hf_folder, open_model, sampled, small_tokenizer, some_ids, train
-from tests.interop.helpers import LORA, logits_of, without_chatml_tokens
+from tests.interop.helpers import LORA, local_paths_in, logits_of, without_chatml_tokens
 from tools import export
 
 pytestmark = pytest.mark.usefixtures("lora_data")
@@ -44,16 +45,27 @@ def test_peft_gives_an_exported_adapters_logits_and_so_do_we(family, tied, form,
     assert open_model("adapter").tokenizer.stop_ids == stop_ids
 
 
-def test_an_adapter_of_our_own_checkpoint_loads_over_its_export(text, capsys):
+@pytest.mark.parametrize("base", ["ours", "ours/latest", "hf"])
+def test_an_adapter_keeps_a_base_of_ours_that_trains_on(base, text):
     small_tokenizer(".")
-    train(text, out="ours", max_steps=2, vocab_size=320, tokenizer="tokenizer.json")
-    cpt.main(**LORA | {"base": "ours"})
-    export.main(ckpt="out", out="adapter", adapter=True)
-    assert "peft cannot open the base" in capsys.readouterr().err
-    export.main(ckpt="ours", out="hf", dtype="f32")  # without the 20 rows of padding
-    export.main(ckpt="out", out="adapter", adapter=True, base="hf")
-    model, ids = peft.AutoPeftModelForCausalLM.from_pretrained("adapter"), some_ids(1, 9)
-    assert_same_logits(model(ids).logits, logits_of("out", ids)[..., :300])
+    Path("tokenizer.json").write_text(Path("tokenizer.json").read_text("utf-8").replace("<|im_", "<|no_"), "utf-8")
+    flags = {"out": "ours", "vocab_size": 320, "tokenizer": "tokenizer.json", "schedule": "constant", "lr": 0.01}
+    train(text, max_steps=2, **flags)
+    export.main(ckpt="ours", out="hf" if base == "hf" else "ours/step-000002")  # without the 20 rows of padding
+    Path("ours/latest").symlink_to("step-000002")
+    sft.main(**LORA | {"base": Path(base).absolute(), "export_hf": False}, format="chat")
+    export.main(ckpt="out", out="models/adapter", adapter=True)
+    ids = torch.cat([some_ids(1, 9), torch.tensor([[300, 5, 301, 6]])], 1)
+    expected = logits_of("out", ids)[..., :302]
+    train(text, max_steps=4, **flags)
+    export.main(ckpt="ours/last.pt", out="hf" if base == "hf" else "ours/step-000002")
+    shutil.rmtree("out")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained("models/adapter", dtype=torch.float32)
+    assert_same_logits(model(ids).logits, expected)
+    assert_same_logits(logits_of("models/adapter", ids)[..., :302], expected)
+    assert not local_paths_in("models")
+    with pytest.raises(core.UserError, match="stays as it is"):
+        export.main(ckpt="ours", out="models/adapter/base")
 
 
 def test_what_an_adapter_cannot_hold_is_refused():

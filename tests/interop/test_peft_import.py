@@ -69,8 +69,8 @@ def test_an_adapter_beside_its_base_is_applied_and_serves_as_a_base(capsys):
     cpt.main(**LORA, dry_run=True)
     cpt.main(**LORA | {"lr": 1e-9, "max_steps": 1})
     assert_same_logits(logits_of("out/last.pt", ids), model(ids).logits)
-    with pytest.raises(core.UserError, match="is an adapter itself, which peft would leave out"):
-        export.main(ckpt="out", out="second", adapter=True)
+    export.main(ckpt="out", out="second", adapter=True)
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained("second")(ids).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize(
