@@ -34,7 +34,7 @@ from runtime.distributed import all_gather_object, all_reduce, from_rank_0, read
 from runtime.env import rank, world_size
 from runtime.estimate import Estimate, plan_run
 from runtime.files import digest
-from runtime.fingerprint import fingerprint_of_code, warn_if_edited
+from runtime.fingerprint import PYTHON, edited_code_error, fingerprint_of_code, is_edited
 from runtime.flags import Count, Positive, Settings, Share, Signed, UpToOne, run_script
 from runtime.identity import identify_run
 from runtime.kernels import (
@@ -1123,11 +1123,14 @@ def load_checkpoint(path: str | Path, model_file: str = "") -> Pretrained:
         path = path / ("best.pt" if (path / "best.pt").exists() else "last.pt")
     saved = read_checkpoint(path)
     if saved["model"]:
-        return rebuild(saved, model_file)
+        loaded = rebuild(saved, model_file)
+        if is_edited(loaded.fingerprint, loaded.model.code_fingerprint()):
+            raise edited_code_error(path)
+        return loaded
     # A LoRA save needs its base, which may be any model. This is the only import from above.
     from interop import load  # noqa: TID251
 
-    return load.load_model(str(path), load.LoadOptions(model=model_file))
+    return load.load_to_run(str(path), load.LoadOptions(model=model_file))
 
 
 def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel | None = None) -> Pretrained:
@@ -1140,9 +1143,13 @@ def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel
         raise UserError("the checkpoint holds a model of your own: name the file that defines it, as --model=model.py.")
     elif model is None:
         raise UserError("the checkpoint holds a model of transformers: export it with tools.export, and load that.")
-    warn_if_edited(saved["fingerprint"], model.code_fingerprint())
+    fingerprint = saved["fingerprint"]
+    is_comparable = not isinstance(model, UserModel) or saved.get("python") == PYTHON
+    if not is_comparable and is_edited(fingerprint, model.code_fingerprint()):
+        warn(f"{model_file} was edited after training, or another Python read it then: if edited, results are false.")
+        fingerprint = None
     tokenizer = Tokenizer(**saved["tokenizer"]) if saved["tokenizer"] else None
-    return Pretrained(model.eval(), tokenizer, saved["optimizer"], fingerprint=saved["fingerprint"])
+    return Pretrained(model.eval(), tokenizer, saved["optimizer"], fingerprint=fingerprint)
 
 
 class UserModel(LanguageModel):

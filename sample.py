@@ -33,7 +33,7 @@ from inference.engine import Streamer, complete
 from inference.prompts import PromptEncoder, chat_prompt, open_prompts, read_prompt_file, text_prompt
 from inference.scheduler import Completion, Decoding
 from inference.stops import stop_strings
-from interop.load import load_model
+from interop.load import load_to_run
 from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, read_tools
 from loaders.read.source_flags import listed_sources, with_flags
@@ -175,7 +175,7 @@ def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
     dtype = pick_dtype(settings.dtype, device)
     if settings.dtype == "auto" and (device.type == "cpu" or dtype == torch.float16):
         dtype = torch.float32  # It is exact on a CPU, and float16 can overflow on weights trained otherwise.
-    loaded = load_model(settings.ckpt, LoadOptions.from_settings(settings), dtype=dtype)
+    loaded = load_to_run(settings.ckpt, LoadOptions.from_settings(settings), dtype=dtype)
     tokenizer = loaded.required_tokenizer(settings.ckpt)
     tokenizer.backend.encode_special_tokens = not settings.allow_special
     return loaded.model.cast(dtype).to(device), tokenizer

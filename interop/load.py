@@ -27,6 +27,7 @@ from interop.stock import is_stock
 from interop.tokenizer_files import attach_tokenizer, find_tokenizer, load_tokenizer
 from runtime.checkpoint import FORMAT_KEY, as_checkpoint, read_torch_file
 from runtime.files import looks_like_hub_id, parsing, read_json
+from runtime.fingerprint import edited_code_error, same_fingerprint
 
 _CHECKPOINT_NAMES = ("best.pt", "last.pt", "model_best.pt", "final_model.pt", "model.pt", "ckpt.pt")
 
@@ -47,10 +48,22 @@ def load_model(
     """
     given = load_tokenizer(options.tokenizer) if options.tokenizer else None
     request = _Request(given, training, dtype, weights, moved_base, through_transformers)
-    loaded = _open_model(name, options, request)
-    if loaded.fingerprint is None and not is_stock(loaded.model):  # `core.rebuild` compares one that is stored
-        core.warn(f"the model's code IS EDITED: if {name} was trained as a stock model, these are not its outputs.")
-    return attach_tokenizer(loaded, given)
+    return attach_tokenizer(_open_model(name, options, request), given)
+
+
+def load_to_run(name: str, options: LoadOptions, **how: Any) -> Pretrained:
+    """Works as `load_model`, for a model whose outputs count. Code that did not train it is refused."""
+    loaded = load_model(name, options, **how)
+    if not is_under_its_own_code(loaded, options):
+        raise edited_code_error(name)
+    return loaded
+
+
+def is_under_its_own_code(loaded: Pretrained, options: LoadOptions) -> bool:
+    """A model that does not tell what trained it is taken as stock, unless the user names its code."""
+    if loaded.fingerprint is not None:
+        return same_fingerprint(loaded.fingerprint, loaded.model.code_fingerprint())
+    return bool(options.model and not loaded.is_hugging_face) or is_stock(loaded.model)
 
 
 class _Request(NamedTuple):

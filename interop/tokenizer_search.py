@@ -19,20 +19,24 @@ def tokenizer_for(files: list[Path], given: str = "") -> core.Tokenizer | None:
     if not given:
         return _tokenizer_beside(files) if files else None
     tokenizer = load_tokenizer(given)
-    own = _tokenizer_in(path.parent for path in files)
+    own = _tokenizer_in([*(path.parent for path in files), *_dataset_folders(files)]) if files else None
     if own and load_tokenizer(str(own)).vocabulary_digest != tokenizer.vocabulary_digest:
-        core.warn(
-            f"--tokenizer DIFFERS from {own}, which lies beside the token files: leave it out, unless it made them."
-        )
+        cause = f"--tokenizer={given} has another vocabulary than {own}, which lies beside the token files"
+        raise UserError(f"{cause}: leave out --tokenizer, or move that file away if it did not make them.")
     return tokenizer
 
 
-def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
+def _dataset_folders(files: list[Path]) -> list[Path]:
     first = files[0]
     folders = [first.parent, dataset_folder(first)]
     if splits_of([path.parent / "-" for path in files])[first.parent / "-"]:  # It lies deeper, as in train/en/.
         folders.append(dataset_folder(first.parent))
-    if path := _tokenizer_in(folders):
+    return folders
+
+
+def _tokenizer_beside(files: list[Path]) -> core.Tokenizer | None:
+    first = files[0]
+    if path := _tokenizer_in(_dataset_folders(files)):
         core.say(f"tokenizer {path}")
         return load_tokenizer(str(path))
     if first.with_name("meta.pkl").is_file():

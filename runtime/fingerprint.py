@@ -1,14 +1,17 @@
 """Tells whether a model's code has been edited since a checkpoint was trained."""
 
+import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 
-from runtime.console import warn
+from runtime.console import UserError
 
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # The digest of a model.py holds only within one version.
 _TINY_SHAPE = {
     "vocab_size": 16, "seq_len": 600, "n_layer": 2, "n_head": 2, "n_kv_head": 1, "n_embd": 16, "d_ff": 32,
     "head_dim": 8, "qkv_bias": False, "tie_embeddings": False, "rope_theta": 1e4, "rope_scaling": None, "yarn": None,
@@ -19,7 +22,9 @@ _TINY_SHAPE = {
 @torch.no_grad()
 def fingerprint_of_code(build: Callable[[dict[str, Any]], Any], config: Mapping[str, Any]) -> list[float]:
     """The logits of a tiny model with fixed weights on fixed tokens. Checkpoints store them, so never change either."""
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False), ExitStack() as undo:
+        undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # It may round float32 to fewer bits.
         try:
             model = build({**config, **_TINY_SHAPE}).eval()
             for name, weight in model.named_parameters():
@@ -36,7 +41,10 @@ def same_fingerprint(one: Sequence[float], other: Sequence[float]) -> bool:
     return len(one) == len(other) and np.allclose(one, other, rtol=0, atol=0.01, equal_nan=True)
 
 
-def warn_if_edited(trained_with: Sequence[float] | None, present: Sequence[float]) -> None:
-    if trained_with is not None and not same_fingerprint(trained_with, present):
-        cause = "the model's code HAS CHANGED since this checkpoint was trained"
-        warn(f"{cause}, so these are not the trained model's outputs: restore the code, or train anew.")
+def is_edited(trained_with: Sequence[float] | None, present: Sequence[float]) -> bool:
+    return trained_with is not None and not same_fingerprint(trained_with, present)
+
+
+def edited_code_error(checkpoint: object) -> UserError:
+    cause = f"the code of the model's layers is not that which trained {checkpoint}, so its results would be false"
+    return UserError(f"{cause}: restore that code or its --model, or tune it as the --base of a new run.")

@@ -23,7 +23,7 @@ from runtime.devices import bytes_available
 from runtime.distributed import all_gather_object, broadcast, from_rank_0, full_tensor, on_rank_0
 from runtime.env import is_distributed, rank
 from runtime.files import digest, discard
-from runtime.fingerprint import warn_if_edited
+from runtime.fingerprint import PYTHON, edited_code_error, is_edited
 from runtime.metrics import MetricsLogger, Timer
 from runtime.optim import MuonAdamW, OptimizerConfig, TorchOptimizer
 from runtime.parallel import ParallelModel
@@ -81,7 +81,8 @@ class Checkpointer:
             return resume
         if save:
             self._stored = save.content
-            warn_if_edited(self._stored["fingerprint"], self._fingerprint)
+        if from_rank_0(is_edited(self._stored.get("fingerprint"), self._fingerprint)):
+            raise edited_code_error(resume.path)
         stored = from_rank_0(
             {key: value for key, value in self._stored.get("resume", {}).items() if key != "optimizer"}
         )
@@ -172,6 +173,7 @@ class Checkpointer:
             "architecture": model.architecture,
             "config": model.describe(),
             "fingerprint": self._fingerprint,
+            "python": PYTHON,
             "model": weights,
             "step": self.state.step,
             "tokenizer": self._tokenizer and asdict(self._tokenizer),

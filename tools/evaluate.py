@@ -8,7 +8,8 @@ import math
 import os
 import sys
 import tempfile
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -26,12 +27,13 @@ from evals.probes import read_probes
 from evals.tasks import Task, probe_task, read_task, scored_token_files, token_task
 from interop.hf_loading import LoadOptions
 from interop.hub import locate
-from interop.load import load_model
+from interop.load import load_to_run
 from interop.tokenizer_search import tokenizer_for
 from loaders.read.source import Source
 from loaders.read.source_flags import SourceFlags
 from loaders.token_files import find_token_files, open_tokens, warn_of_other_files
 from runtime.devices import pick_device, pick_dtype
+from runtime.files import write_atomically
 
 ckpt: str = "out/best.pt"  # checkpoints, runs' folders, Hugging Face folders or Hub ids, with commas
 data: str = ""  # files, folders and Hub ids, with commas, or JSON; of a dataset with splits, the held-out one
@@ -98,20 +100,23 @@ def main(**overrides: Any) -> None:
         _print_table(names, tasks, results)
 
 
-def _open_answers(name: str) -> IO[str]:
-    """Only an earlier file of answers is replaced."""
+@contextmanager
+def _open_answers(name: str) -> Iterator[IO[bytes]]:
+    """Only an earlier file of answers is replaced, and only once all the new ones are there."""
     path = Path(name or os.devnull)
     if path.is_file():
         with path.open("rb") as file:
             if not b'{"ckpt": '.startswith(file.read(9)):
                 raise UserError(f"--answers={name} holds something else, which would be lost: name another file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("w", encoding="utf-8", errors="replace")
+    is_stream = not name or (path.exists() and not path.is_file())  # A pipe or a device cannot be replaced.
+    with path.open("wb") if is_stream else write_atomically(path.resolve()) as file:
+        yield file
 
 
-def _results(name: str, tasks: list[Task], settings: Settings, answers_file: IO[str]) -> list[Metrics]:
+def _results(name: str, tasks: list[Task], settings: Settings, answers_file: IO[bytes]) -> list[Metrics]:
     def keep_answer(task: Task, answer: dict[str, Any]) -> None:
-        print(dumps({"ckpt": name, "data": task.name} | answer, ensure_ascii=False, default=str), file=answers_file)
+        line = dumps({"ckpt": name, "data": task.name} | answer, ensure_ascii=False, default=str)
+        answers_file.write(f"{line}\n".encode(errors="replace"))
 
     device = pick_device(settings.device)
     dtype = pick_dtype("float32" if settings.dtype == "auto" else settings.dtype, device)
@@ -122,7 +127,6 @@ def _results(name: str, tasks: list[Task], settings: Settings, answers_file: IO[
     for task in tasks:
         candidate = Candidate(name, loaded, seq_len, settings.seed, settings.batch_size, partial(keep_answer, task))
         results.append(task.metrics(candidate) | {"seq_len": seq_len})
-        answers_file.flush()
         if settings.json:
             finite = {key: value if math.isfinite(value) else None for key, value in results[-1].items()}
             print(dumps({"ckpt": name, "data": task.name, "kind": task.kind} | finite), flush=True)
@@ -133,8 +137,8 @@ def _load(name: str, settings: Settings, dtype: torch.dtype) -> core.Pretrained:
     options = LoadOptions.from_settings(settings)
     if settings.model and name != settings.ckpt:  # with several checkpoints, use --model only where it is needed
         with suppress(UserError):
-            return load_model(name, replace(options, model=""), dtype=dtype)
-    return load_model(name, options, dtype=dtype)
+            return load_to_run(name, replace(options, model=""), dtype=dtype)
+    return load_to_run(name, options, dtype=dtype)
 
 
 def _print_table(names: list[str], tasks: list[Task], results: list[list[Metrics]]) -> None:

@@ -8,7 +8,7 @@ import core
 from core import Settings, UserError
 from inference.frozen import freeze
 from interop.hf_loading import LoadOptions
-from interop.load import load_model
+from interop.load import is_under_its_own_code, load_model
 from interop.long_context import stretch_rope
 from interop.lora_saves import note_base
 from interop.vocabulary import resize_embeddings_for_chatml
@@ -23,13 +23,16 @@ from training.shared_prefixes import SharingTransformer
 
 def load_base(settings: Settings, resume: Resume) -> core.Pretrained:
     """A dry run leaves the weights of a Hugging Face model unread."""
+    options = LoadOptions.from_settings(settings)
     base = load_model(
         settings.base,
-        LoadOptions.from_settings(settings),
+        options,
         training=True,
         weights=not settings.dry_run,
         through_transformers=resume.defaults.get("through_transformers", False),
     )
+    if not is_under_its_own_code(base, options):
+        core.say(f"base      the layers' code is not that which trained {settings.base}: this run adapts it to the edit")
     if "yarn_factor" in vars(settings):  # dpo.py and grpo.py keep the context.
         stretch_rope(base.model, settings.rope_theta, settings.yarn_factor, settings.seq_len)
     return base

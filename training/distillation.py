@@ -11,7 +11,7 @@ import core
 from core import Settings, UserError
 from inference.frozen import freeze, frozen_bytes
 from interop.hf_loading import LoadOptions
-from interop.load import load_model
+from interop.load import load_to_run
 from interop.logits import capped, own_logits
 from runtime.devices import pick_device, pick_dtype
 from runtime.kernels import aligned, matmul_dtype, without_cudnn
@@ -27,7 +27,7 @@ def load_teacher(settings: Settings) -> core.Pretrained | None:
     if is_run_file(Path(settings.teacher), Path(settings.out)):
         raise UserError(f"--teacher lies in --out={settings.out}, where this run would replace it: give another --out.")
     options = LoadOptions(import_module=settings.import_module, trust_remote_code=settings.trust_remote_code)
-    return load_model(settings.teacher, options, weights=not settings.dry_run)
+    return load_to_run(settings.teacher, options, weights=not settings.dry_run)
 
 
 def check_teacher(

@@ -1,6 +1,5 @@
 """A checkpoint knows the code that trained it."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import core
 import cpt
+import sample
 from interop import stock
 from interop.llama_family import to_hf_config
 from runtime.fingerprint import fingerprint_of_code
-from tests.helpers import CPU, ROOT, hf_folder, lively_model, open_model, train
+from tests.helpers import CPU, ROOT, hf_folder, lively_model, train
 from tools import evaluate, export
 
 
@@ -56,21 +56,27 @@ def test_an_edit_without_weights_changes_the_fingerprint(old, new):
     assert not stock.is_stock(lively_model(), fingerprint)
 
 
-def test_loading_into_other_code_warns_and_only_what_was_trained_as_stock_is_exported(text, monkeypatch, capsys):
+def test_other_code_is_refused_except_for_a_base_and_only_what_was_trained_as_stock_is_exported(
+    text, monkeypatch, capsys
+):
     train(text, max_steps=2, out="stock")
     hf_folder("hf", "llama")
     with monkeypatch.context() as patch:
         patch.setattr(core._SwiGLU, "forward", relu_squared)
         train(text, max_steps=2, out="edited")
         evaluate.main(ckpt="edited", data=text, **CPU)
-        assert "model's code" not in capsys.readouterr().err
-        evaluate.main(ckpt="stock", data=text, **CPU)
-        assert "code HAS CHANGED" in capsys.readouterr().err
-        train(text, max_steps=3, out=shutil.copytree("stock", "resumed"))
-        assert "code HAS CHANGED" in capsys.readouterr().err
+        for use in (
+            lambda: evaluate.main(ckpt="edited,stock", data=text, **CPU),
+            lambda: sample.main(ckpt="stock", prompt="a", device="cpu"),
+            lambda: core.load_checkpoint("stock"),
+            lambda: train(text, max_steps=3, out="stock"),
+            lambda: train(text, max_steps=1, teacher="stock"),
+        ):
+            with pytest.raises(core.UserError, match="not that which trained stock"):
+                use()
         for unknown in ("hf", ROOT / "tests/checkpoints/format_1"):
-            open_model(unknown)
-            assert "code IS EDITED" in capsys.readouterr().err
+            with pytest.raises(core.UserError, match="not that which trained"):
+                evaluate.main(ckpt=unknown, data=text, **CPU)
 
         export.main(ckpt="stock", out="folder")
         with pytest.raises(core.UserError, match="does not tell which code trained it"):
