@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, dataclass, fields, replace
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -27,6 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runtime.batches import IGNORE, Batch, Loader, Row, Rows, even_out, local_rows, micro_batches
+from runtime.best import BestModel, Score
 from runtime.checkpoint import read_checkpoint
 from runtime.console import Interrupted, UserError, explain_failures, say, warn
 from runtime.devices import Device
@@ -50,8 +50,9 @@ from runtime.kernels import (
     matmul_dtype,
     without_cudnn,
 )
-from runtime.metrics import MetricsLogger, Timer, as_loss
+from runtime.metrics import MetricsLogger, Timer
 from runtime.optim import MuonAdamW, OptimizerConfig, OwnOptimizer, TorchOptimizer, default_optimizer_config
+from runtime.outcome import Outcome
 from runtime.parallel import ParallelModel
 from runtime.plan import Plan, TrainConfig, TrainState
 from runtime.preemption import Preemption
@@ -700,6 +701,10 @@ class GradientStep:
         """Moves float16's loss scale, and stops a diverged run. A count of 0 skips a step, but is no divergence."""
         state = self.state
         is_float16 = self.parallel.dtype == torch.float16
+        if stats["skipped"] and stats["count"]:
+            state.broken_steps += 1
+        elif stats["skipped"]:
+            state.empty_steps += 1
         if not stats["skipped"]:
             state.bad_steps = 0
             if is_float16 and (state.step + 1) % 1000 == 0:
@@ -753,6 +758,7 @@ class Run:
         self._on_start = on_start
         self._on_save = on_save
         self._best_by = "val_loss"
+        self._waiting_score: Score | None = None  # It competes once best.pt has been scored on the same data.
         with explain_failures():
             self._resume = resume or find_resume(settings)
             identify = partial(identify_run, model, tokenizer, rows, objective, has_own_optimizer=optimizer is not None)
@@ -768,6 +774,7 @@ class Run:
         self._checkpointer = Checkpointer(
             self._folder, self._parallel, tokenizer, self.state, self._timer, self._metrics, kept_defaults or {}
         )
+        self._best = BestModel(self._checkpointer, self._parallel)
         self._preemption = Preemption(self._checkpointer, clock)
 
     # The loop ---------------------------------------------------------------------------------------------------------
@@ -785,14 +792,19 @@ class Run:
             yield step
             if self.step < step:
                 raise UserError("the loop skipped train_step, and would never end: to skip a step, give it [].")
+            if self._waiting_score:
+                yield from self._score_best_again()
             self._after_step()
         self._metrics.erase_bar()
-        took = timedelta(seconds=round(self.elapsed_s))
-        message = f"Finished at step {self.step} after {took}: {self._schedule.end_reason()}."
-        if self._folder.best_loss < math.inf:
-            best = as_loss(self._best_by, self._folder.best_loss)
-            message += f" Best {self._best_by} {best:.4f}, in {self._folder.path / 'best.pt'}."
-        self.say(message)
+        self.say(self._outcome.summary(self.elapsed_s, self._schedule.end_reason()))
+
+    def _score_best_again(self) -> Iterator[int]:
+        """Only the recipe knows how it evaluates. So the loop repeats the step, with best.pt's weights in the model."""
+        with self._best.in_the_model() as is_loaded:
+            if is_loaded:
+                self.state.is_midway = True
+                yield self.step
+        self._settle_best()
 
     def train_step(self, batches: Sequence[Batch] | None = None) -> None:
         """Updates the weights once: on the next rows, or on micro-batches that this rank has made in their place."""
@@ -851,6 +863,7 @@ class Run:
 
     def _call_on_save(self) -> None:
         if self._on_save:
+            self._checkpointer.take_over()
             with self._parallel.gathered(self._checkpointer.host):
                 self._on_save(self)
 
@@ -875,12 +888,16 @@ class Run:
 
     @property
     def is_eval_pending(self) -> bool:
-        """Whether the run was saved, and has now resumed, between a step and its evaluation."""
+        """Whether the step is taken, and only its evaluation is wanted: on resuming, or to score best.pt again."""
         return self.state.is_midway
 
     @property
     def _is_finished(self) -> bool:
         return self.is_over and not self.is_eval_pending
+
+    @property
+    def _outcome(self) -> Outcome:
+        return Outcome(self.state, self._best, self._metrics, self._best_by)
 
     def due(self, every: int) -> bool:
         """Whether periodic work is due: every so many steps, unless that is 0.
@@ -934,25 +951,40 @@ class Run:
         return metrics
 
     def validated_on(self, fingerprint: str) -> None:
-        """Names something that the metric for best.pt depends on. If that changes, best.pt is chosen afresh."""
-        self._checkpointer.validation_sets.add(fingerprint)
+        """Names something that the metric for best.pt depends on. If that changes, best.pt is scored again."""
+        self._best.validation_sets.add(fingerprint)
 
     def record(self, metrics: Mapping[str, float], best_by: str = "val_loss") -> None:
         """Logs and prints the metrics. If `best_by` is among them, it decides best.pt and patience."""
+        score = self._best.score_of(metrics, best_by) if best_by in metrics else None
+        if self._best.is_in_the_model:
+            self._best.new_score = score or self._best.new_score
+            return
         self.log(metrics)
         self.say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-        if best_by not in metrics:
+        if score is None:
             return
         self._best_by = best_by
-        self._checkpointer.note_validation_sets()
-        if self.step > 0:  # best.pt is never the untrained model.
-            loss = as_loss(best_by, metrics[best_by])
-            self._checkpointer.save_if_best(loss, metrics.get("val_loss", math.nan))
-            self._schedule.record_val_loss(loss)
+        if self.step and not self._best.is_comparable(score):
+            self._waiting_score = score
+        else:
+            self._compete(score)
+
+    def _compete(self, score: Score) -> None:
+        self._best.offer(score)
+        if self.step:
+            self._schedule.record_val_loss(score.deciding_loss)
+
+    def _settle_best(self) -> None:
+        if score := self._waiting_score:
+            self._waiting_score = None
+            self._best.take_new_score()
+            self._compete(score)
 
     def log(self, values: Mapping[str, float]) -> None:
         """Adds the values to this step's row of log.csv."""
-        self._metrics.add(values)
+        if not self._best.is_in_the_model:
+            self._metrics.add(values)
 
     @property
     def log_rows(self) -> Sequence[Mapping[str, str]]:
@@ -970,7 +1002,7 @@ class Run:
         self, prompts: Sequence[str], max_new_tokens: int = 64, encode: Callable[[str], list[int]] | None = None
     ) -> None:
         """Prints a continuation of each prompt or, given a format's `encode`, the response to it."""
-        if not (self.tokenizer and prompts):
+        if not (self.tokenizer and prompts) or self._best.is_in_the_model:
             return
         with self.evaluating():
             if rank() > 0:
@@ -986,7 +1018,8 @@ class Run:
     # Saving and stopping ----------------------------------------------------------------------------------------------
     def save(self, path: str | Path, *, whole: bool = True) -> None:
         """Writes the present weights as a checkpoint. Unless it is `whole`, that of a LoRA run needs its base."""
-        self._checkpointer.save(Path(path), whole=whole)
+        if not self._best.is_in_the_model:
+            self._checkpointer.save(Path(path), whole=whole)
 
     def write_later(self, write: Callable[[], object]) -> None:
         """Calls `write` in turn with the run's own saves, which are written in the background."""
@@ -1048,7 +1081,10 @@ class Run:
         self._gradient_step = GradientStep(self._parallel, self.plan, self.state)
         self._checkpointer.start(self._optimizer, self.plan, self.is_over)
         self.estimate = estimate.changed(**self._parallel.modes)
+        self._best.start()
         self._announce()
+        if self._is_finished and self._folder.holds_old_run:  # No step will bring a save.
+            self._checkpointer.save_last(replace(self.state, has_ended=True))
         self._timer.start(preflight_s)
 
     def _place_model(self, is_compiled: bool) -> None:
@@ -1071,10 +1107,11 @@ class Run:
     def _announce(self) -> None:
         """Writes what the run has derived into the settings and into settings.json, and prints it."""
         schedule = self._schedule
-        derived = {"warmup_steps": schedule.warmup_steps, "min_lr": schedule.min_lr}
+        derived: dict[str, Any] = {"warmup_steps": schedule.warmup_steps, "min_lr": schedule.min_lr}
         derived |= {"compile": self._parallel.is_compiled, "overwrite": self._folder.config.overwrite}
         if self.step:
             derived["prime"] = self.model.is_primed
+            derived["resume_from"] = self.config.resume_from or self._resume.settings.get("resume_from", "")
         self._published = PublishedSettings(self.settings, self.config, self.plan, **derived)
         self._checkpointer.save_settings(vars(self.settings), self._is_finished)
         if self.device.type != "cuda" or self.config.shard:  # Otherwise the preflight has shown that it fits.
@@ -1090,12 +1127,16 @@ class Run:
         self._cleanup.__exit__(*error)
         if error[1] is None and self._preemption.signal:
             raise Interrupted("The signal came as the run ended. All is saved.", self._preemption.signal)
+        if error[1] is None and self._is_finished and (failure := self._outcome.failure()):
+            all_gather_object(None)  # If a rank left sooner, torchrun would stop the one that writes.
+            raise UserError(failure)
 
     def _end(self, error: BaseException | None) -> None:
         self._metrics.erase_bar()
         if error is not None:
             self._preemption.save_after(error)
             return
+        self._settle_best()  # The recipe may have recorded outside its loop.
         self._checkpointer.finish(self._is_finished)
         self._parallel.gather(torch.device("cpu"))  # The caller gets its model back whole.
 

@@ -85,6 +85,7 @@ class MetricsLogger:
         self.rows: list[dict[str, str]] = []
         self.tracker_id = ""  # The run's id at wandb, which travels with the rows
         self.peak_speed = 0.0  # The tokens a second that would be an MFU of 100%, or 0 if that is unknown
+        self.is_held_back = False  # Whether log.csv is still that of a run which is being overwritten
         self._sampled: tuple[int, Mapping[str, float]] | None = None
         self._config = config
         self._device = torch.device(config.device)
@@ -157,9 +158,13 @@ class MetricsLogger:
         rows = (row for row in self.rows if int(row["iter"]) >= since)
         return [float(cell) for row in rows if (cell := row.get(_column_name(column)))]
 
+    def before_training(self, column: str) -> float | None:
+        cell = self.rows[0].get(_column_name(column)) if self.rows and self.rows[0]["iter"] == "0" else None
+        return float(cell) if cell else None
+
     def flush(self) -> None:
         """Appends the new rows, or writes the file anew if they bring new columns."""
-        if rank() > 0 or self._n_written == len(self.rows):
+        if rank() > 0 or self.is_held_back or self._n_written == len(self.rows):
             return
         names = dict.fromkeys(name for row in self.rows[self._n_written :] for name in row)
         if names.keys() - self._columns.keys():
@@ -213,6 +218,11 @@ def as_loss(name: str, value: float) -> float:
     """Negates a metric that is better when it is higher, as all are but losses and bits per byte."""
     is_loss = name.endswith(("loss", "bpb")) or name.startswith("val_loss/")
     return value if is_loss else -value
+
+
+def is_clearly_below(loss: float, logged: float) -> bool:
+    """The log is rounded."""
+    return loss < logged and not math.isclose(loss, logged, rel_tol=1e-5, abs_tol=1e-6)
 
 
 def _column_name(name: str) -> str:

@@ -98,6 +98,8 @@ class TrainState:
     validated_since: int = 0  # From this step on, the log's validation losses are of those rows.
     loss_scale: float = 1.0
     bad_steps: int = 0  # Consecutive steps whose loss or gradient was not finite
+    broken_steps: int = 0  # All such steps, and those in which float16 overflowed
+    empty_steps: int = 0  # Those that had nothing to train on
     ended_epoch: bool = False  # Whether the last step did
     is_midway: bool = False  # In an emergency save, the step is taken, but its evaluation is pending.
     has_ended: bool = False  # The step was taken as the last, and so was evaluated.

@@ -76,7 +76,12 @@ class Preemption:
         raise UserError(message)
 
     def _warn_of_failure(self) -> None:
-        warn(f"the run failed, but is saved at step {self._state.step}: the same command resumes it.")
+        warn(f"the run failed, but is saved at step {self._state.step}: the same command resumes it.{self._caveat}")
+
+    @property
+    def _caveat(self) -> str:
+        folder = self._checkpointer.folder
+        return " Leave out --overwrite." if folder.config.overwrite and not folder.holds_old_run else ""
 
     def save_after(self, error: BaseException) -> None:
         """As an error ends the run, saves its last whole step if it can."""
@@ -92,9 +97,7 @@ class Preemption:
     def _interruption(self, signal_number: int) -> Interrupted:
         self._has_stopped = True
         outcome = "Stopped and saved" if self._state.step > 0 and not self._checkpointer.unsaved else "Stopped"
-        message = f"{outcome} at step {self._state.step}. Run the same command to resume."
-        if self._checkpointer.folder.config.overwrite:
-            message += " Leave out --overwrite."
+        message = f"{outcome} at step {self._state.step}. Run the same command to resume.{self._caveat}"
         return Interrupted(message, signal_number)
 
     @contextmanager

@@ -10,6 +10,7 @@ from json import loads
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runtime.branching import check_branch, saves_at
 from runtime.checkpoint import DamagedFile, ForeignFile, read_checkpoint
 from runtime.console import UserError, say, warn
 from runtime.distributed import read_on_rank_0
@@ -17,6 +18,7 @@ from runtime.env import KAGGLE_INPUT
 from runtime.files import FileStamp, file_stamps
 from runtime.flags import Settings
 from runtime.identity import Identity
+from runtime.overwriting import saves_in, settings_file
 from runtime.plan import BUDGETS, FolderConfig
 
 # Kaggle's inputs may hold other runs. These settings tell them apart before the data is read.
@@ -94,16 +96,14 @@ def find_resume(settings: Settings, **expected: Any) -> Resume:
 
 def read_saves(config: FolderConfig) -> list[Save]:
     """The latest sound one of those that the settings name, or else all on Kaggle, the furthest first."""
-    named = named_saves(config)
-    for path in named:
-        with suppress(DamagedFile):
-            save = _read_save(path)
-            if path.name == "previous.pt" and path != Path(config.resume_from):
-                warn(f"{path.with_name('last.pt')} is damaged or gone: going back to step {save.content['step']}.")
-            return [save]
-    if named:
-        remedy = "restore it, or start a new run from the best.pt beside it, with --base and another --out"
-        raise UserError(f"{named[0]} is damaged, and there is no older save: {remedy}.")
+    if named := named_saves(config):
+        save = _first_sound(named)
+        if save.path.name == "previous.pt" and save.path != Path(config.resume_from):
+            warn(f"{save.path.with_name('last.pt')} is damaged or gone: going back to step {save.content['step']}.")
+        given = saves_at(config.resume_from) if config.resume_from else []
+        if given and save.path.resolve() not in map(Path.resolve, given):
+            check_branch(save.content, _first_sound(given).content, config)
+        return [save]
     saves = []
     for path in _kaggle_saves(config):
         try:
@@ -111,6 +111,14 @@ def read_saves(config: FolderConfig) -> list[Save]:
         except UserError as error:
             warn_not_resumed(error)
     return sorted(saves, key=lambda save: save.content["step"], reverse=True)
+
+
+def _first_sound(paths: list[Path]) -> Save:
+    for path in paths:
+        with suppress(DamagedFile):
+            return _read_save(path)
+    remedy = "restore it, or start a new run from the best.pt beside it, with --base and another --out"
+    raise UserError(f"{paths[0]} is damaged, and there is no older save: {remedy}.")
 
 
 def _read_save(path: Path) -> Save:
@@ -133,16 +141,12 @@ def warn_not_resumed(error: UserError) -> None:
     warn(f"not resuming from there: {cause}.")
 
 
-def saves_in(folder: Path) -> list[Path]:
-    return [path for path in (folder / "last.pt", folder / "previous.pt") if path.is_file()]
-
-
 def named_saves(config: FolderConfig) -> list[Path]:
     """The saves in `out`, or else in `resume_from`, the latest first."""
     given = []
     if config.resume_from:
-        source = Path(config.resume_from)
-        given = saves_in(source) if source.is_dir() else [source]
+        source = config.resume_from
+        given = saves_at(source)
         if not any(path.is_file() for path in given):
             raise UserError(f"--resume_from: there is no last.pt at {source}: give the folder of a run that has saved.")
     if config.overwrite or displaces_demo(config):
@@ -166,7 +170,7 @@ def _may_be_this_run(resume: Resume, config: FolderConfig, expected: Mapping[str
 
 def holds_demo(folder: Path) -> bool:
     with suppress(OSError, ValueError, AttributeError):
-        return loads((folder / "settings.json").read_bytes()).get("demo") is True
+        return loads(settings_file(folder).read_bytes()).get("demo") is True
     return False
 
 

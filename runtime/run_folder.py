@@ -14,22 +14,30 @@ from typing import IO, Any
 
 import torch
 
-from runtime.checkpoint import DamagedFile, ForeignFile, is_foreign, read_checkpoint
+from runtime.checkpoint import DamagedFile, ForeignFile, is_foreign, read_checkpoint, write_checkpoint
 from runtime.console import UserError, say, warn
 from runtime.devices import device_name
 from runtime.env import world_size
 from runtime.files import discard, write_atomically, writing
 from runtime.identity import Identity, run_differences
+from runtime.overwriting import (
+    INCOMING_SAVE,
+    INCOMING_SETTINGS,
+    RUN_FILES,
+    finish_overwriting,
+    run_files,
+    unused_name,
+)
 from runtime.plan import TrainConfig
 from runtime.resume import Resume, Save, displaces_demo, foreign_file_error, named_saves, warn_not_resumed
+from runtime.step_folders import holds_users_files
 from runtime.trackers import TENSORBOARD_FILES
 
-# What `overwrite` discards
-RUN_FILES = re.compile(r"(best|last|previous|step_\d+|model_round_\d+)\.pt|step-\d{6}|latest")
 # All that a run writes, which is never data
-RUN_OUTPUT = re.compile(rf"{RUN_FILES.pattern}|settings\.json|log\.csv|tensorboard|wandb")
+RUN_OUTPUT = re.compile(rf"{RUN_FILES.pattern}|lora_base_[0-9a-f]{{24}}|settings\.json|log\.csv|tensorboard|wandb")
 # What a killed run leaves half written
-_TEMPORARY_FILES = re.compile(rf"\.?({RUN_FILES.pattern}|settings\.json)\.tmp|\.step-\d{{6}}\.old")
+_TEMPORARY_FILES = re.compile(rf"\.?({RUN_FILES.pattern}|settings\.json)\.tmp|\.incoming\..*")
+_SCORE_KEYS = ("deciding_loss", "val_loss", "best_by", "validated_on")
 _IF_READ_OTHERWISE = (
     "\nIf the files and flags are the same, an older stockpot misread them (see CHANGELOG.md). "
     "To continue from its weights, give --base={} and another --out."
@@ -44,7 +52,10 @@ class RunFolder:
         self.identity = identity
         self.path = Path(config.out)
         self.resumed_from: Path | None = None
-        self.best_loss = math.inf  # That of best.pt, which may be newer than last.pt
+        self.best: dict[str, Any] = {}  # The score of the best.pt that the run begins with
+        self.holds_old_run = False  # Under `overwrite`, that stays until the first save.
+        self._best_elsewhere: Path | None = None
+        self._settings_json = b""
         self._snapshots = snapshots
         self._mark: dict[str, str] = {}  # For settings.json: the job that overwrote the folder
         self._lock: IO[bytes] | None = None
@@ -53,6 +64,7 @@ class RunFolder:
         """Takes the folder for this run. Returns the save to resume from, if there is one."""
         if (self.path / ".lock").exists():
             self._take_lock()
+        finish_overwriting(self.path)
         self._overwrite_once(is_restart)
         save = self._own_save(resume.take_saves(self.config))
         if save:
@@ -112,6 +124,9 @@ class RunFolder:
         if differences := run_differences(saved["run"], self.identity):
             ways_out = "give another --out, or --overwrite" if self._holds(path) else "leave out --resume_from"
             also = _IF_READ_OTHERWISE.format(path) if "data" in differences else ""
+            kept = linked_base(path.parent, saved["run"])
+            if kept.is_dir() and saved["run"]["base"] != self.identity["base"]:
+                also = f"\nTo go on with the base that it began with, give --base={kept}."
             raise UserError(f"{path} belongs to a run that differs in {differences}: {ways_out} to start afresh.{also}")
 
     def _check_planned_for(self, found: Resume, planned: Resume, kept_defaults: Mapping[str, Any]) -> None:
@@ -145,17 +160,19 @@ class RunFolder:
                 if path.is_file() and not self.config.overwrite:
                     self._read_own(path)
             if self.config.overwrite:
+                self.holds_old_run = self.path.is_dir() and bool(run_files(self.path))
                 return
-        self.best_loss = self._loss_of(self.path / "best.pt")
-        if self.best_loss < math.inf and self.resumed_from is None:
+        self.best = self._score_of(self.path / "best.pt")
+        if self.best and self.resumed_from is None:
             warn(f"{self.path} has no last.pt, so training starts again; best.pt stays until it is beaten.")
 
-    def _loss_of(self, best: Path) -> float:
+    def _score_of(self, best: Path) -> dict[str, Any]:
         try:
-            return self._read_own(best)["deciding_loss"] if best.is_file() else math.inf
+            saved = self._read_own(best) if best.is_file() else {}
         except DamagedFile:
             warn(f"{best} is damaged: the next evaluation writes a new one.")
-            return math.inf
+            return {}
+        return {key: saved[key] for key in _SCORE_KEYS if key in saved}
 
     def check_room(self, whole_bytes: int, weight_bytes: int, optimizer_bytes: int, steps: float) -> None:
         """last.pt and best.pt count twice, as the old stays until the new is whole. The run's own files are room."""
@@ -170,6 +187,8 @@ class RunFolder:
         owned = sum(sizes.values())
         renewed = sum(size for file, size in sizes.items() if file.stem.startswith(("best", "last", "previous")))
         missing = essential - room - (owned if self.config.overwrite else renewed)
+        if self.holds_old_run:
+            missing = max(missing, weight_bytes + optimizer_bytes - room)
         if missing > 0:
             lack = f"{missing / 2**20:,.0f} MiB for the checkpoints, which take up to {essential / 2**20:,.0f}"
             raise UserError(f"the disk of {self.path} lacks {lack}: make room, or give another --out.")
@@ -186,24 +205,32 @@ class RunFolder:
         return sizes
 
     def prepare(self) -> None:
-        """Deletes temporary files and what `overwrite` discards, and copies in a run that is kept elsewhere."""
+        """Deletes temporary files, and copies in a run that is kept elsewhere, unless an old run has yet to go."""
         source = self.resumed_from
         if displaces_demo(self.config):
             self._move_demo_aside()
-        starts_afresh = self.config.overwrite and not self._holds(source)
         for path in sorted(self.path.iterdir()):
-            is_replaced = starts_afresh and RUN_FILES.fullmatch(path.name)
-            if _TEMPORARY_FILES.fullmatch(path.name) or (is_replaced and (path.is_symlink() or not is_foreign(path))):
-                discard(path)
-        if starts_afresh:
-            for path in self.path.glob(TENSORBOARD_FILES):
+            is_half_deleted = re.fullmatch(r"\.step-\d{6}\.old", path.name) and not holds_users_files(path)
+            if _TEMPORARY_FILES.fullmatch(path.name) or is_half_deleted:
                 discard(path)
         if source and not self._holds(source):
             if not source.name.startswith("step_"):  # The best.pt beside a snapshot may be of a later step.
-                self._copy_in_if_better(source.with_name("best.pt"))
-            self._copy_in(source, "last.pt")
+                self._choose_best(source.with_name("best.pt"))
+            if not self.holds_old_run:
+                self._copy_in_best()
+                self._copy_in(source, "last.pt")
         elif source and source.name == "previous.pt":
             source.replace(self.path / "last.pt")  # Otherwise the next save would keep the damaged file, and not this.
+
+    def replace_old_run(self, first_save: Mapping[str, Any]) -> None:
+        write_checkpoint(first_save, self.path / INCOMING_SAVE)
+        with write_atomically(self.path / INCOMING_SETTINGS) as file:
+            file.write(self._settings_json)
+        finish_overwriting(self.path)
+        self._copy_in_best()
+        if self.config.tracker != "tensorboard":  # That has replaced them itself.
+            for path in self.path.glob(TENSORBOARD_FILES):
+                discard(path)
 
     def write_settings(self, settings: Mapping[str, Any], device: torch.device) -> None:
         libraries = filter(None, map(sys.modules.get, ("torch", "numpy", "tokenizers", "transformers")))
@@ -212,16 +239,14 @@ class RunFolder:
         record |= {"device_name": device_name(device), "world_size": world_size(), "versions": versions}
         # The values that the run chose tell a later edit of this file from a default.
         record["left_open"] = {name: settings[name] for name in record.pop("unset", ())}
-        with write_atomically(self.path / "settings.json") as file:
-            file.write(dumps(record, indent=2).encode())
+        self._settings_json = dumps(record, indent=2).encode()
+        if not self.holds_old_run:
+            with write_atomically(self.path / "settings.json") as file:
+                file.write(self._settings_json)
 
     def _move_demo_aside(self) -> None:
         """settings.json goes last, so a move that is cut short leaves a folder that is still known as a demo's."""
-        aside = self.path / "demo"
-        number = 1
-        while aside.exists():
-            number += 1
-            aside = self.path / f"demo-{number}"
+        aside = unused_name(self.path / "demo")
         files = [path for path in self.path.iterdir() if RUN_OUTPUT.fullmatch(path.name)]
         with writing(aside):
             aside.mkdir()
@@ -232,15 +257,26 @@ class RunFolder:
     def _holds(self, path: Path | None) -> bool:
         return path is not None and path.resolve().parent == self.path.resolve()
 
-    def _copy_in_if_better(self, best: Path) -> None:
-        loss = self._loss_of(best)
-        if loss < self.best_loss:
-            self._copy_in(best, "best.pt")
-            self.best_loss = loss
+    def _choose_best(self, other: Path) -> None:
+        """Takes the best.pt of the run that is resumed, unless this folder's is better, or on other data."""
+        score = self._score_of(other)
+        is_alike = score.get("validated_on") == self.best.get("validated_on")
+        if score and (not self.best or (is_alike and score["deciding_loss"] < self.best["deciding_loss"])):
+            self.best = score
+            self._best_elsewhere = other
+
+    def _copy_in_best(self) -> None:
+        if self._best_elsewhere:
+            self._copy_in(self._best_elsewhere, "best.pt")
 
     def _copy_in(self, source: Path, name: str) -> None:
         with source.open("rb") as old, write_atomically(self.path / name) as new:
             shutil.copyfileobj(old, new)
+
+
+def linked_base(folder: Path, identity: Identity) -> Path:
+    """Where a LoRA run keeps its base's files."""
+    return folder / f"lora_base_{identity.get('base')}"
 
 
 def is_run_file(path: Path, out: Path) -> bool:

@@ -1,6 +1,5 @@
 """When a run saves and what, and how it takes that back to resume."""
 
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -18,11 +17,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from runtime.checkpoint import write_checkpoint
-from runtime.console import UserError, warn
+from runtime.console import UserError
 from runtime.devices import bytes_available
 from runtime.distributed import all_gather_object, broadcast, from_rank_0, full_tensor, on_rank_0
 from runtime.env import is_distributed, rank
-from runtime.files import digest, discard
+from runtime.files import discard
 from runtime.fingerprint import PYTHON, edited_code_error, is_edited
 from runtime.metrics import MetricsLogger, Timer
 from runtime.optim import MuonAdamW, OptimizerConfig, TorchOptimizer
@@ -53,7 +52,6 @@ class Checkpointer:
         self.lock = threading.RLock()  # It is held while the weights change or last.pt is written.
         self.unsaved: TrainState | None = None  # For an emergency save. It is set if the weights are a step ahead.
         self.host = torch.device("cpu") if rank() == 0 else None  # Whole weights are gathered here to be written.
-        self.validation_sets: set[str] = set()
         self.optimizer_config: OptimizerConfig | None = None  # The stored one, if the run is resumed
         self.lora_rows: tuple[list[int], dict[str, Tensor]] = ([], {})  # The stored vocabulary rows, on rank 0
         self._parallel = parallel
@@ -124,14 +122,15 @@ class Checkpointer:
         if not is_over:
             on_rank_0(partial(self.folder.check_room, whole_bytes, weight_bytes, optimizer.n_bytes, plan.steps))
         on_rank_0(self.folder.prepare)
+        self.folder.holds_old_run = self._metrics.is_held_back = from_rank_0(self.folder.holds_old_run)
         self._metrics.flush()
-        self.folder.best_loss = from_rank_0(self.folder.best_loss)
         self._saved_at = self._timer.clock()
 
     def save_settings(self, settings: Mapping[str, Any], is_finished: bool) -> None:
         """They go into each last.pt, and into settings.json unless that is the record of a finished run."""
         self._settings_json = dumps(settings)
-        if not (is_finished and from_rank_0((self.folder.path / "settings.json").exists())):
+        has_record = from_rank_0((self.folder.path / "settings.json").exists()) and not self.folder.holds_old_run
+        if not (is_finished and has_record):
             on_rank_0(partial(self.folder.write_settings, settings, self._parallel.device))
 
     def control_flags(self) -> dict[str, float]:
@@ -158,14 +157,16 @@ class Checkpointer:
             yield
             self.unsaved = replace(self.state, is_midway=True)
 
-    def save(
-        self, path: Path, keep_old_as: Path | None = None, *, wait: bool = True, whole: bool = False, **extras: Any
-    ) -> None:
+    def save(self, path: Path, *, wait: bool = True, whole: bool = False, **extras: Any) -> None:
         """A model with a `lora_base` stores only its adapters, unless the file must be `whole`."""
+        self.take_over()
+        self._write_content(self._content(path, whole, **extras), partial(write_checkpoint, path=path), wait=wait)
+
+    def _content(self, path: Path, whole: bool = False, **extras: Any) -> dict[str, Any]:
         model = self._model
         with self._parallel.gathered(self.host):
             if rank() > 0:
-                return
+                return {}
             weights = host_weights(model) if whole or not model.lora_base else {}
             if not all(weight.isfinite().all() for weight in model.parameters()):
                 raise UserError(f"the weights are no longer finite, so {path} is left as it was: try a lower --lr.")
@@ -184,10 +185,15 @@ class Checkpointer:
         if model.frozen:
             adapters = {name: weight.detach() for name, weight in trained_weights(model).items()}
             saved["lora"] = {"weights": adapters, **(model.lora_base or {})}
+        return saved
+
+    def _write_content(self, saved: dict[str, Any], write: Callable[[Any], None], *, wait: bool) -> None:
+        if rank() > 0:
+            return
         if self._in_background and not wait:  # The next step changes the tensors, so they are copied.
             on_host = partial(Tensor.to, device="cpu", copy=self._parallel.device.type == "cpu")
             saved = tree_map_only(Tensor, lru_cache(None)(on_host), saved)  # The cache keeps tied weights one.
-        self.write(partial(write_checkpoint, saved, path, keep_old_as), wait=wait)
+        self.write(partial(write, saved), wait=wait)
 
     def write(self, write: Callable[[], object], *, wait: bool = False) -> None:
         """Calls it in turn with the run's other writes: in the background, if the host has memory to spare."""
@@ -200,24 +206,23 @@ class Checkpointer:
             extras: Any = {"resume": self._resume_state(self.state)} if self.config.keep_optimizer else {}
             self.save(self.folder.path / f"step_{self.state.step}.pt", wait=False, **extras)
 
-    def note_validation_sets(self) -> None:
-        validated_on = digest(*sorted(self.validation_sets), self.config.best_on)
-        if self.state.validated_on not in ("", validated_on):
-            warn("the validation data, --eval_tokens, --best_on or its task changed: best.pt is chosen afresh.")
-            self.state.best_loss = self.folder.best_loss = math.inf
-            self.state.validated_since = self.state.step
-        self.state.validated_on = validated_on
-
-    def save_if_best(self, deciding_loss: float, val_loss: float) -> None:
-        if deciding_loss < self.folder.best_loss:
-            self.save(self.folder.path / "best.pt", wait=False, val_loss=val_loss, deciding_loss=deciding_loss)
-            self.folder.best_loss = deciding_loss
+    def take_over(self) -> None:
+        """Call it before a model is written to `out`. Under `overwrite`, a last.pt must first replace the old run."""
+        if self.folder.holds_old_run and self.state.step:
+            self.save_last(self.unsaved or replace(self.state, is_midway=True))
 
     def save_last(self, state: TrainState | None = None, *, wait: bool = True) -> None:
         """Until the run is finished, the save before this one stays, as previous.pt, in case last.pt is damaged."""
+        path = self.folder.path / "last.pt"
         with self.lock:
-            resume = self._resume_state(state or self.state)
-            self.save(self.folder.path / "last.pt", self.folder.path / "previous.pt", wait=wait, resume=resume)
+            saved = self._content(path, resume=self._resume_state(state or self.state))
+            if self.folder.holds_old_run:
+                self._write_content(saved, self.folder.replace_old_run, wait=True)
+                self.folder.holds_old_run = self._metrics.is_held_back = False
+                self._metrics.flush()
+            else:
+                write = partial(write_checkpoint, path=path, keep_old_as=path.with_name("previous.pt"))
+                self._write_content(saved, write, wait=wait)
             self.unsaved = None
             self._saved_at = self._timer.clock()
             self._save_s = self._saved_at - self._timer.step_ended_at

@@ -15,8 +15,8 @@ from runtime.env import take_ranks_from_slurm
 from runtime.files import guess_encoding
 from runtime.flags import Settings, apply_flags, help_text, setting_names
 from runtime.migrations import upgrade_settings
+from runtime.overwriting import saves_in, settings_file
 from runtime.plan import BUDGETS
-from runtime.resume import saves_in
 
 _RUN_LENGTHS = (*BUDGETS, "cooldown_steps", "rounds")
 _DATA_SETTINGS = ("data", "sources", "demo")
@@ -95,11 +95,11 @@ def _with_file(owners: _Owners, flags: Mapping[str, Any], path: Path) -> Setting
 def _with_stored(owners: _Owners, flags: Mapping[str, Any], settings: Settings) -> Settings:
     """Without data, the command resumes the run in `out`, or else in `resume_from`, with that run's settings."""
     folders = [Path(settings.out)]
+    has_own_saves = saves_in(folders[0]) and not settings.overwrite
     if settings.resume_from:
         source = Path(settings.resume_from)
         if not source.is_dir():
             source = source.parent
-        has_own_saves = saves_in(folders[0]) and not settings.overwrite
         folders = [*folders, source] if has_own_saves else [source]
     found, stored = read_on_rank_0(partial(_first_stored, folders))
     path = Path(found)
@@ -117,8 +117,8 @@ def _with_stored(owners: _Owners, flags: Mapping[str, Any], settings: Settings) 
     values["out"] = settings.out
     if not settings.overwrite:
         values |= {name: stored[name] for name in _KEPT_ON_ANY_MACHINE if name in stored}
-    if not Path(values.get("resume_from", "")).exists():
-        values.pop("resume_from")  # It has saves of its own by now.
+    if has_own_saves or not Path(values.get("resume_from", "")).exists():
+        values.pop("resume_from", None)
     has_moved = Path(stored.get("out", "")).resolve() != path.parent.resolve()
     say(f"settings  from {path}" + (", whose paths start where the run was launched" if has_moved else ""))
     return _under_flags(owners, values, flags, path)
@@ -143,7 +143,7 @@ def _names_a_reward(eval_tasks: object) -> bool:
 
 
 def _first_stored(folders: Sequence[Path]) -> tuple[str, dict[str, Any]]:
-    paths = [folder / "settings.json" for folder in folders if (folder / "settings.json").is_file()]
+    paths = [path for path in map(settings_file, folders) if path.is_file()]
     return (str(paths[0]), _read_config(paths[0])) if paths else ("", {})
 
 

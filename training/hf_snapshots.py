@@ -9,8 +9,10 @@ import core
 from core import Settings
 from interop.export.hf_folder import write_hf_folder
 from interop.stock import is_stock
+from runtime.checkpoint import is_foreign
 from runtime.files import discard
 from runtime.settings import fill_in
+from runtime.step_folders import holds_users_files
 from training.sn38 import is_sn38
 
 _DEFAULT_REP_PENALTY = 1.1  # As in the recipes
@@ -61,6 +63,7 @@ def _make_latest(folder: Path, keep_last: int) -> None:
     except OSError as error:  # Google Drive and FAT have no links
         core.warn(f"cannot link {out / 'latest'} ({error.strerror}): the newest model is {folder}.")
     if keep_last:
-        older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder]
+        older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder and path.is_dir()]
         for path in older[:-keep_last]:
-            discard(path)
+            if not (is_foreign(path) or holds_users_files(path)):
+                discard(path)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import core
 from loaders.mixing import Mix
-from runtime.metrics import as_loss
+from runtime.metrics import as_loss, is_clearly_below
 
 Groups = Mapping[str, Sequence[str]]  # Names of sources, whose losses are also logged together
 
@@ -58,7 +58,7 @@ def _print_changes(run: core.Run, history: dict[str, list[float]], usual_best_by
         core.say(f"{name:<{width}} {values[0]:>9.4f} {values[-1]:>9.4f}  ({values[-1] - values[0]:+.4f})")
     best_by = run.config.best_on if run.config.best_on in history else usual_best_by
     deciding = [as_loss(best_by, value) for value in run.history(best_by, max(since, 1))]
-    if deciding and min(deciding) < deciding[-1]:
+    if deciding and is_clearly_below(run.state.best_loss, deciding[-1]):
         core.say("That is the last step. An earlier one was better: it is best.pt, which tools.export takes.")
 
 

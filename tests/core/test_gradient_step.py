@@ -68,7 +68,8 @@ def test_the_loss_scale_keeps_small_float16_gradients_from_vanishing():
 
 def test_a_step_with_no_targets_changes_nothing_and_empty_validation_is_an_error():
     model, rows = lively_model(), rows_with_targets([0, 0])
-    with core.Run(model, None, rows, run_settings(seq_len=128, global_tokens=256)) as training:
+    training = core.Run(model, None, rows, run_settings(seq_len=128, global_tokens=256))
+    with pytest.raises(core.UserError, match="skipped 1 of 1 steps"), training:
         for _ in training:
             training.train_step()
         with pytest.raises(core.UserError, match="no targets"):

@@ -78,9 +78,8 @@ def test_float16_scales_an_objectives_gradient_and_unscales_it():
 
 def test_a_step_for_which_no_rank_made_anything_changes_nothing():
     model, seen = lively_model(), []
-    with core.Run(
-        model, None, rows_with_targets([9]), run_settings(seq_len=128, global_tokens=256, max_steps=2)
-    ) as run:
+    run = core.Run(model, None, rows_with_targets([9]), run_settings(seq_len=128, global_tokens=256, max_steps=2))
+    with pytest.raises(core.UserError, match="skipped 2 of 2 steps"), run:
         for _ in run:
             seen += run.row_numbers
             run.train_step([])

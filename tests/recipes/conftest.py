@@ -27,7 +27,7 @@ def flags_of(base, tmp_path_factory):
     write_jsonl(
         data / "pairs.jsonl", [{"prompt": f"cat {n}", "chosen": "a dog", "rejected": "a mat"} for n in range(60)]
     )
-    (data / "reward.py").write_text("def reward(completions): return [text.count('a') for text in completions]")
+    (data / "reward.py").write_text("def reward(completions): return [str(turns).count('a') for turns in completions]")
     sampling = {"reward": data / "reward.py", "max_new_tokens": 6, "group_size": 3, "sample_every": 5}
     shared = CPU | {"out": "out", "max_steps": 12, "eval_every": 4, "save_every": 3, "log_every": 1, "patience": 0}
     tuning = shared | {"base": base, "seq_len": 32, "global_tokens": 192, "val_docs": 4}

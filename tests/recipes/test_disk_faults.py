@@ -12,7 +12,7 @@ from signal import SIGKILL
 import pytest
 
 import core
-from runtime.resume import saves_in
+from runtime.overwriting import saves_in
 from tests import processes
 from tests.helpers import load, train
 from tests.processes import Job, at, bug, signalled, stuck, written

@@ -12,9 +12,9 @@ from loaders.encode.chat import ChatFormat
 from loaders.encode.formats import with_format
 from tests.helpers import (
     assert_same_update,
-    assert_same_weights,
     column,
     hf_folder,
+    load,
     open_model,
     plain_log_probs,
     sampled,
@@ -69,8 +69,8 @@ def test_the_defaults_learn_the_preference_and_show_answers_before_and_after(bas
     assert sampled(capsys, ckpt="out", prompt="the cat", max_new_tokens=4)
 
 
-def test_a_changed_loss_chooses_the_best_afresh(base, capsys):
+def test_a_changed_loss_scores_the_best_again(base, capsys):
     tune(base, max_steps=5)
     tune(base, max_steps=6, nll_weight=1.0)
-    assert "chosen afresh" in capsys.readouterr().err
-    assert_same_weights("out/best.pt", "out/last.pt")
+    assert "best.pt, of step 5, now has val_loss" in capsys.readouterr().out
+    assert load("out/best.pt")["val_loss"] > 1  # It includes the new term.

@@ -104,7 +104,9 @@ def test_the_built_in_reward_is_exact_match_in_the_format_that_was_tuned(base, s
 
 def test_equal_rewards_cost_no_backward_pass_and_bring_advice(base, capsys, monkeypatch):
     monkeypatch.delattr(ParallelModel, "forward_backward")
-    log = train(base, "def reward(completions): return [0.1] * len(completions)", prompts_per_step=24, max_steps=4)
+    with pytest.raises(core.UserError, match="skipped 4 of 4 steps"):
+        train(base, "def reward(completions): return [0.1] * len(completions)", prompts_per_step=24, max_steps=4)
+    log = read_log()
     assert column(log, "train/equal_groups") == [1] * 4 and not column(log, "train_loss")
     assert capsys.readouterr().err.count("every reward is the same") == 1
     assert_same_weights(base, "out/last.pt")
@@ -150,14 +152,14 @@ def test_the_micro_batch_does_not_change_the_step(base, steps, batch_size):
 
 def test_out_alone_resumes_with_the_defaults_that_were_chosen(capsys):
     hf_folder("hf", "llama", max_position_embeddings=1024)
-    train("hf", reward="", max_new_tokens=None, prompts_per_step=1, group_size=2, max_steps=1, val_docs=1)
+    train("hf", reward="", beta=0.1, max_new_tokens=None, prompts_per_step=1, group_size=2, max_steps=1, val_docs=1)
     grpo.main(out="out", max_steps=2)
     assert "changed   max_steps (was 1, now 2)\n" in capsys.readouterr().out
 
 
 def test_a_column_that_few_rows_have_reaches_the_reward_as_none(base):
     code = "def reward(rare): return [value or 0 for value in rare]"
-    assert column(train(base, code, rows=[*PROMPTS, {"prompt": "a", "rare": 1}]), "train/reward")
+    assert column(train(base, code, rows=[*PROMPTS, {"prompt": "a", "rare": 1}], beta=0.1), "train/reward")
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,22 @@ def test_a_cooldown_keeps_the_hackathons_time_limit(tokens, capsys):
     train(tokens, resume_from="trunk", cooldown_steps=2, checkpoint_path="final.pt", **TRUNK)
     printed = capsys.readouterr().out
     assert "budget    10 min or 4 steps" in printed and "in place of" not in printed
+
+
+def test_a_resume_from_that_the_run_in_out_did_not_begin_at_is_refused(tokens, capsys):
+    train(tokens, out="trunk", max_steps=4, keep_every=2, keep_optimizer=True, **TRUNK)
+    pretrain.main(resume_from="trunk/step_2.pt", cooldown_steps=2, out="early")
+    pretrain.main(resume_from="trunk", cooldown_steps=2, out="late")
+    pretrain.main(resume_from="trunk", cooldown_steps=2, out="late")
+    assert capsys.readouterr().out.count("This run is finished") == 1
+
+    pretrain.main(out="trunk", max_steps=5)
+    for flags in (
+        {"resume_from": "trunk/step_4.pt", "cooldown_steps": 2, "out": "early"},
+        {"resume_from": "trunk", "cooldown_steps": 2, "out": "late"},  # The trunk has trained on.
+        {"resume_from": "trunk/step_2.pt", "out": "trunk"},
+    ):
+        with pytest.raises(core.UserError, match="did not begin at --resume_from=trunk"):
+            pretrain.main(**flags)
+    pretrain.main(resume_from="trunk", cooldown_steps=2, out="late", overwrite=True)
+    assert load("late/last.pt")["step"] == 7

@@ -7,7 +7,6 @@ import threading
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -31,14 +30,6 @@ from tests.processes import Job, at, impatient, signalled, slow_disk, stuck
 from tests.runtime.helpers import Parts, contents
 
 FLAGS = {"max_steps": 9, "save_every": 4, "eval_every": 4, "keep_every": 4, "vocab_size": 64}
-
-
-def test_losses_on_other_validation_rows_do_not_compete_for_best_pt(tokens, capsys):
-    train(tokens, max_steps=20)
-    np.random.default_rng(0).integers(64, size=99).astype("<u2").tofile(tokens / "val.bin")
-    train(tokens, max_steps=21)
-    assert "best.pt is chosen afresh" in capsys.readouterr().err
-    assert load("out/best.pt")["step"] == 21
 
 
 def test_a_lost_last_pt_does_not_cost_a_better_best_pt(tokens, capsys):

@@ -56,7 +56,7 @@ def assert_logs_the_tools_scores(out, capsys):
 def test_a_tuning_recipe_logs_what_the_tool_gives(recipe, flags, base, capsys):
     recipe.main(base=base, data="pairs.jsonl", out="o", max_steps=2, eval_tasks=TASKS, best_on="write", **CPU | flags)
     printed, scores = capsys.readouterr().out, column(read_log("o"), "eval/write/accuracy")
-    assert f"Best eval/write/accuracy {max(scores[1:]):.4f}" in printed
+    assert f"eval/write/accuracy {max(scores[1:]):.4f}, in o/best.pt" in printed
     assert "eval/quiz/accuracy " in printed.partition("before")[2]
     assert load("o/best.pt")["deciding_loss"] == pytest.approx(-max(scores[1:]))
     assert_logs_the_tools_scores("o", capsys)
@@ -119,7 +119,7 @@ def scripted(*scores):
 
 
 def test_a_tasks_score_picks_the_best_and_spends_patience_across_a_resume(text, capsys):
-    flags = scripted(-0.2, 0.6, 0.4, 0.5, 0.1, 0.3)
+    flags = scripted(-0.2, 0.6, 0.4, 0.5, 0.1, 0.3, 0.2)
     train(text, max_steps=3, patience=3, **flags)
     Path("r.py").write_text(Path("r.py").read_text() + "# a comment changes no score\n")
     log = train(text, max_steps=9, patience=3, **flags)
@@ -130,7 +130,7 @@ def test_a_tasks_score_picks_the_best_and_spends_patience_across_a_resume(text, 
     flags["eval_tasks"][0]["limit"] = 4
     train(text, max_steps=6, **flags)
     assert load("out/best.pt")["step"] == 6
-    assert "chosen afresh" in capsys.readouterr().err
+    assert "best.pt, of step 2, now has eval/write/accuracy 0.2000" in capsys.readouterr().out
 
 
 def test_a_reward_that_fails_leaves_the_run_saved_and_is_never_run_unasked(text):
