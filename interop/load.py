@@ -12,7 +12,7 @@ from interop.hf_loading import LoadOptions, hf_model_from_config, hf_model_from_
 from interop.hf_model import HFModel
 from interop.hub import SMALL_FILES, locate, refuse_lfs_pointer, weight_files
 from interop.llama_family import from_hf_config, load_llama
-from interop.lora_saves import IF_BASE_IS_GONE, base_of, merge_into_base
+from interop.lora_saves import IF_BASE_IS_GONE, base_of, merge_into_base, merged_save_of_run, swap_adapter
 from interop.nanogpt import convert_nanogpt, is_nanogpt
 from interop.other_trainers import convert_other_trainers, read_any_checkpoint
 from interop.peft_import import (
@@ -115,9 +115,17 @@ def _open_model(name: str, options: LoadOptions, request: _Request) -> Pretraine
 def _with_base_weights(saved: dict[str, Any], path: Path, options: LoadOptions, request: _Request) -> dict[str, Any]:
     """Makes a checkpoint whole that holds LoRA's weights alone."""
     name = request.moved_base or base_of(saved, path)
-    base = _open_base(name, path, options, request, IF_BASE_IS_GONE)
-    merge_into_base(base.model, saved, name)
-    return saved | {"model": base.model.network.state_dict()}
+    try:
+        model = _open_base(name, path, options, request, IF_BASE_IS_GONE).model
+        merge_into_base(model, saved, name)
+    except UserError:  # The base is gone or has changed. A finished run's best.pt holds it, under its own adapter.
+        best_path = path.with_name("best.pt")
+        best = {} if request.moved_base else merged_save_of_run(saved, best_path)
+        if not best:
+            raise
+        model = _open_model(str(best_path), options, request).model
+        swap_adapter(model, best, saved)
+    return saved | {"model": model.network.state_dict()}
 
 
 def _open_base(name: str, adapter: Path, options: LoadOptions, request: _Request, remedy: str) -> Pretrained:
@@ -139,7 +147,9 @@ def _from_peft_folder(name: str, folder: Path, options: LoadOptions, request: _R
         base = _from_hf_folder(name, folder, options, request._replace(dtype=torch.float32))
     else:
         base_name = request.moved_base or str(config.get("base_model_name_or_path") or "?")
-        places = (place / base_name for place in (Path(), folder, folder.parent))
+        places = [place / base_name for place in (Path(), folder, folder.parent)]
+        if base_name.startswith("./") and not request.moved_base:  # Our export keeps it inside, wherever that moves.
+            places.insert(0, folder / Path(base_name).name)
         base_name = str(next((place for place in places if place.exists()), base_name))
         remedy = f"name it as base_model_name_or_path in {PEFT_CONFIG}"
         base = _open_base(base_name, folder, options, request, remedy)

@@ -1,6 +1,7 @@
 """A LoRA run saves only what it trains, and a note of its base. This makes the note, and the whole weights again."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 import core
 from core import UserError
 from interop.vocabulary import resize_embeddings, vocabulary_weights
+from runtime.checkpoint import read_checkpoint
 from runtime.files import digest
+from runtime.run_folder import linked_base
 
 IF_BASE_IS_GONE = "restore that base, or name a copy of it to tools.export as --base"
 
@@ -26,11 +29,6 @@ def note_base(model: core.LanguageModel, base: str, changed_tokens: Iterable[int
         "tokens": tokens,
         "rows": {name: _exact(model, weight)[tokens] for name, weight in tables.items()},
     }
-
-
-def linked_base(folder: Path, identity: Mapping[str, Any]) -> Path:
-    """Where an unfinished run keeps links to its base's files."""
-    return folder / f"lora_base_{identity['base']}"
 
 
 def base_of(saved: Mapping[str, Any], checkpoint: Path) -> str:
@@ -93,3 +91,20 @@ def merge_into_base(base: core.LanguageModel, saved: Mapping[str, Any], base_nam
         raise UserError(f"{base_name} has other weights than this LoRA was trained on: {IF_BASE_IS_GONE}.")
     for name, change in lora_changes(base, saved):
         base.network.get_parameter(name).add_(change)
+
+
+def merged_save_of_run(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The checkpoint at that path, if it holds merged weights over the same base, or else nothing."""
+    with suppress(UserError):
+        other = read_checkpoint(path)
+        if other["model"] and other.get("lora", {}).get("digest") == saved["lora"]["digest"]:
+            return other
+    return {}
+
+
+@torch.no_grad()
+def swap_adapter(model: core.LanguageModel, merged: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """In place: takes one save's adapter out of the weights, and merges another's. That is exact to float32."""
+    for sign, saved in ((-1, merged), (1, wanted)):
+        for name, change in lora_changes(model, saved):
+            model.network.get_parameter(name).add_(change, alpha=sign)

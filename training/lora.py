@@ -2,34 +2,47 @@
 
 import os
 import shutil
-from contextlib import suppress
+import zipfile
 from pathlib import Path
 
 import core
 from interop.export.hf_folder import is_export
 from interop.load import checkpoint_in
-from interop.lora_saves import linked_base, lora_changes
-from runtime.checkpoint import read_checkpoint, write_checkpoint
-from runtime.files import discard
+from interop.lora_saves import lora_changes
+from runtime.checkpoint import is_foreign, read_checkpoint, write_checkpoint
+from runtime.files import discard, writing
+from runtime.run_folder import linked_base
 from runtime.trainable import host_weights
 
 
 def link_base(run: core.Run) -> None:
-    """A base that we wrote is replaced if its own run is resumed. Hard links keep its content, and take no room."""
+    """A base that we wrote is replaced if its own run goes on. Hard links keep its content, and take no room."""
     if not run.model.lora_base or core.rank() > 0:
         return
     base = checkpoint_in(Path(run.config.base))
     linked = linked_base(Path(run.config.out), run.identity)
-    is_checkpoint = base.is_file() and (base.parent / "settings.json").is_file() and base.name in ("best.pt", "last.pt")
+    is_checkpoint = base.is_file() and zipfile.is_zipfile(base) and not is_foreign(base)
     if linked.exists() or not (is_checkpoint or is_export(base)):
         return
     unfinished = linked.with_name(".lora_base.tmp")
-    with suppress(OSError):  # The base is on another disk, or on one without links.
-        unfinished.mkdir(exist_ok=True)
-        for file in [base] if is_checkpoint else base.iterdir():
-            os.link(file.resolve(), unfinished / file.name)
+    discard(unfinished)
+    with writing(linked):
+        unfinished.mkdir()
+        if is_checkpoint:
+            _link_or_copy(base, unfinished / "best.pt")
+            for its_base in base.parent.glob("lora_base_*/"):  # It may hold only an adapter itself.
+                shutil.copytree(its_base, unfinished / its_base.name, copy_function=_link_or_copy)
+        else:
+            for file in filter(Path.is_file, base.iterdir()):
+                _link_or_copy(file, unfinished / file.name)
         unfinished.rename(linked)
-    shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(Path(source).resolve(), target)
+    except OSError:  # The base is on another disk, or on one without links.
+        shutil.copyfile(source, target)
 
 
 def make_best_whole(run: core.Run) -> None:
@@ -44,6 +57,3 @@ def make_best_whole(run: core.Run) -> None:
         for name, change in lora_changes(run.model, saved):
             saved["model"][name] = saved["model"][name] + change
         write_checkpoint(saved, best)
-    linked = linked_base(best.parent, run.identity)
-    if not Path(run.config.base).resolve().is_relative_to(linked.resolve()):  # It may be the only base left.
-        discard(linked)

@@ -29,8 +29,9 @@ def test_periodic_saves_hold_only_what_is_trained_and_the_last_best_pt_stands_al
     shutil.move("hf", "moved")
     assert_same_logits(logits_of("out", ids), expected)
 
+    assert_same_logits(logits_of("out/last.pt", ids), expected)
     with pytest.raises(core.UserError, match=r"its base .*hf' is not here: .* --base"):
-        open_model("out/last.pt")
+        open_model(shutil.copy("out/last.pt", "alone.pt"))
     export.main(ckpt="out/last.pt", base="moved", out="merged", dtype="f32")
     assert_same_logits(logits_of("merged", ids), expected)
     for adapter, ckpt in ((False, "out/last.pt"), (True, "out/best.pt")):
@@ -47,7 +48,6 @@ def test_an_unfinished_run_outlives_the_base_that_its_own_run_replaces(base):
     assert_same_logits(logits_of("out/last.pt", ids), expected)
     cpt.main(**flags | {"base": next(Path("out").glob("lora_base_*"))})
     assert_same_logits(logits_of("out/last.pt", ids), logits_of("whole/best.pt", ids))
-    assert not list(Path("whole").glob("*lora_base*"))
 
 
 def test_a_project_may_move_with_its_base_in_it(monkeypatch):
