@@ -6,6 +6,7 @@ python -m tools.export --ckpt=out/lora/best.pt --out=my-adapter --adapter
 python -m tools.export --ckpt=out/best.pt --out=my-model --push_to_hub=user/my-model
 """
 
+import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -136,8 +137,11 @@ def _export_adapter(loaded: core.Pretrained, out: Path, dtype: torch.dtype, sett
 
 
 def _public_path(out: Path) -> str:
-    """As it was typed, since peft looks for a base from the current folder, unless that names a folder outside it."""
-    return out.resolve().name if out.is_absolute() or ".." in out.parts else out.as_posix()
+    """From the current folder, where peft looks for a base. Other folders' names may be a person's."""
+    here = Path.cwd()
+    path = Path(os.path.abspath(out))  # Links stay unresolved, since they may lead elsewhere.
+    is_inside = here in path.parents and here not in Path.home().parents
+    return path.relative_to(here).as_posix() if is_inside else path.name
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def test_an_adapter_keeps_a_base_of_ours_that_trains_on(base, text):
     export.main(ckpt="ours", out="hf" if base == "hf" else "ours/step-000002")  # without the 20 rows of padding
     Path("ours/latest").symlink_to("step-000002")
     sft.main(**LORA | {"base": Path(base).absolute(), "export_hf": False}, format="chat")
-    export.main(ckpt="out", out="models/adapter", adapter=True)
+    export.main(ckpt="out", out=Path("models/adapter").absolute(), adapter=True)
     ids = torch.cat([some_ids(1, 9), torch.tensor([[300, 5, 301, 6]])], 1)
     expected = logits_of("out", ids)[..., :302]
     train(text, max_steps=4, **flags)
