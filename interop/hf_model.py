@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import core
 from core import UserError
+from interop.experts import Balancing, has_experts
 from interop.intercepted_attention import InterceptedAttention
 from interop.unpacking import keep_from_compiler, run_unpacked
 from runtime.devices import Device
@@ -61,6 +62,7 @@ class HFModel(core.LanguageModel):
         self.is_chunked = False  # `for_training` finds out these two.
         self._isolation = _ISOLATIONS[0]
         self._visible: Tensor | None = None  # outlives the forward pass: activation checkpointing needs it again
+        self._balancing = Balancing(module, self._body) if has_experts(module) else None
         for block in self.blocks:
             block.forward = partial(self._run_block, block.forward)
 
@@ -109,8 +111,19 @@ class HFModel(core.LanguageModel):
         return self._shares_keys and isinstance(x, Tensor) and x.is_cuda and matmul_dtype(x) != torch.bfloat16
 
     def _call(self, module: Any, output: str, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        if positions is not None and self._isolation == "unpack":
-            return run_unpacked(partial(self._call, module, output), ids, positions, is_sharded=self.is_sharded)
+        is_unpacked = positions is not None and self._isolation == "unpack"
+
+        def lay_out(forward: Callable[[Tensor], Tensor]) -> Tensor:
+            if positions is not None and is_unpacked:
+                return run_unpacked(forward, ids, positions, is_sharded=self.is_sharded)
+            return forward(ids)
+
+        result = lay_out(partial(self._call_once, module, output, None if is_unpacked else positions))
+        if self._balancing:
+            self._balancing.end_pass(lay_out)
+        return result
+
+    def _call_once(self, module: Any, output: str, positions: Tensor | None, ids: Tensor) -> Tensor:
         inputs = {"input_ids": ids, "use_cache": False}
         self._visible = None
         if positions is not None:
@@ -137,6 +150,13 @@ class HFModel(core.LanguageModel):
             return super().loss(batch)
         logits = self(batch.inputs, positions=batch.positions)[0].flatten(0, 1)[batch.target_index]  # (N, V)
         return F.cross_entropy(logits.float(), batch.target_ids, reduction="sum")
+
+    def with_own_losses(self, loss: core.Loss, batch: core.Batch) -> core.Loss:
+        """The balancing loss adds its gradient alone, so that `train_loss` stays comparable with `val_loss`."""
+        if not self._balancing or (balance := self._balancing.take_loss(batch)) is None:
+            return loss
+        total = loss.total + self._balancing.weight * (balance - balance.detach()) * loss.count
+        return core.Loss(total, loss.count, {**loss.metrics, "balance": balance * loss.count})
 
     def capped(self, logits: Tensor) -> Tensor:
         return self._soft_cap * torch.tanh(logits / self._soft_cap) if self._soft_cap else logits
@@ -193,6 +213,27 @@ class HFModel(core.LanguageModel):
             if packed:
                 self._choose_isolation()
         return self
+
+    def check_balancing(self) -> bool:
+        """False for a mixture of experts unless we get the balancing loss that transformers does. It then has none."""
+        if not self._balancing:
+            return True
+        has_weights = self.module.device.type != "meta"
+        if has_weights and _or_infinity(partial(self._balancing_error, self._balancing)) > 1e-3:
+            self._balancing.give_up()
+        return self._balancing.has_formula
+
+    def _balancing_error(self, balancing: Balancing) -> Tensor:
+        ids = self._some_ids()
+        with torch.no_grad():
+            expected = self.module(input_ids=ids, use_cache=False, output_router_logits=True).aux_loss
+        self._body.training = True  # Its layers stay as they are, and so without dropout.
+        try:
+            with torch.enable_grad():
+                self.hidden(ids)
+        finally:
+            self._body.training = False
+        return (balancing.take_loss(core.Batch(ids, ids, None, ids, {})) / expected - 1).abs()
 
     def _shortcut_error(self) -> Tensor:
         ids = self._some_ids()

@@ -208,7 +208,7 @@ class _ObjectiveModule(nn.Module):
         loss = self.objective(batch)
         if not isinstance(loss, Loss):
             raise UserError(f"the objective gave a {type(loss).__name__}: return core.Loss(total, count).")
-        return loss
+        return self.model.with_own_losses(loss, batch)
 
 
 def _compiled_for_any_count(criterion: Any) -> Any:

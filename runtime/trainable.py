@@ -83,6 +83,10 @@ class Trainable(nn.Module):
         """The cross-entropy, summed over the targets."""
         raise NotImplementedError
 
+    def with_own_losses(self, loss: Loss, batch: Batch) -> Loss:
+        """Adds to an objective's loss what the architecture itself is trained with."""
+        return loss
+
     def cast(self: _Model, dtype: torch.dtype) -> _Model:
         """Converts the weights in place. Unlike `to`, it spares buffers, which often hold RoPE's angles."""
         for weight in self.parameters():

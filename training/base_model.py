@@ -8,6 +8,7 @@ import core
 from core import Settings, UserError
 from inference.frozen import freeze
 from interop.hf_loading import LoadOptions
+from interop.hf_model import HFModel
 from interop.load import is_under_its_own_code, load_model
 from interop.long_context import stretch_rope
 from interop.lora_saves import note_base
@@ -32,7 +33,13 @@ def load_base(settings: Settings, resume: Resume) -> core.Pretrained:
         through_transformers=resume.defaults.get("through_transformers", False),
     )
     if not is_under_its_own_code(base, options):
-        core.say(f"base      the layers' code is not that which trained {settings.base}: this run adapts it to the edit")
+        core.say(f"base      {settings.base} was trained under other layers: this run adapts it to the edit")
+    if isinstance(base.model, HFModel) and not base.model.check_balancing():
+        cause = f"{settings.base} is a mixture of experts whose balancing loss is unknown"
+        if not getattr(settings, "lora_rank", 0):
+            remedy = "tune it by cpt.py or sft.py with --lora_rank=16"
+            raise UserError(f"{cause}, so full training could leave most experts idle: {remedy}.")
+        core.say(f"base      {cause}: LoRA trains without one")
     if "yarn_factor" in vars(settings):  # dpo.py and grpo.py keep the context.
         stretch_rope(base.model, settings.rope_theta, settings.yarn_factor, settings.seq_len)
     return base
