@@ -18,6 +18,7 @@ import torch
 from runtime.console import UserError, is_out_of_memory
 from runtime.files import write_atomically
 from runtime.migrations import upgrade
+from runtime.step_folders import RECORD
 
 FORMAT_KEY = "stockpot_format"
 FORMAT_VERSION = 3
@@ -80,7 +81,8 @@ def write_checkpoint(saved: Mapping[str, Any], path: Path, keep_old_as: Path | N
 def is_foreign(path: Path) -> bool:
     """Whether a checkpoint or an exported folder lacks our mark. A file too damaged to tell is taken as ours."""
     if path.is_dir():
-        return not any(b"stockpot" in config.read_bytes() for config in path.glob("config.json"))
+        has_mark = any(b"stockpot" in config.read_bytes() for config in path.glob("config.json"))
+        return not (has_mark or (path / RECORD).is_file())
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         pickles = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
         return not any(FORMAT_KEY.encode() in content for content in pickles)

@@ -5,13 +5,11 @@ run's: what is left to do is only deleting and renaming, which the next launch f
 """
 
 import re
-from itertools import chain, count
 from pathlib import Path
 
 from runtime.checkpoint import is_foreign
-from runtime.console import say
 from runtime.files import discard, writing
-from runtime.step_folders import holds_users_files
+from runtime.step_folders import prune
 
 INCOMING_SAVE = ".incoming.pt"
 INCOMING_SETTINGS = ".incoming.json"  # It is written second.
@@ -44,16 +42,9 @@ def finish_overwriting(folder: Path) -> None:
     with writing(folder):
         if (folder / INCOMING_SAVE).is_file():
             for path in [*run_files(folder), folder / "log.csv", folder / "settings.json"]:
-                if path.is_dir() and not path.is_symlink() and holds_users_files(path):
-                    kept = path.rename(unused_name(path.with_name(f"kept-{path.name}")))
-                    say(f"{path} holds files of yours, so it is now {kept}.")
+                if path.is_dir() and not path.is_symlink():
+                    prune(path)
                 elif path.name != "last.pt":  # So the folder never lacks a model.
                     discard(path)
             (folder / INCOMING_SAVE).replace(folder / "last.pt")
         (folder / INCOMING_SETTINGS).replace(folder / "settings.json")
-
-
-def unused_name(path: Path) -> Path:
-    """The path itself, or else with the lowest number after it that is free."""
-    numbered = (path.with_name(f"{path.name}-{number}") for number in count(2))
-    return next(free for free in chain([path], numbered) if not free.exists())

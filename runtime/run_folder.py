@@ -20,17 +20,10 @@ from runtime.devices import device_name
 from runtime.env import world_size
 from runtime.files import discard, write_atomically, writing
 from runtime.identity import Identity, run_differences
-from runtime.overwriting import (
-    INCOMING_SAVE,
-    INCOMING_SETTINGS,
-    RUN_FILES,
-    finish_overwriting,
-    run_files,
-    unused_name,
-)
+from runtime.overwriting import INCOMING_SAVE, INCOMING_SETTINGS, RUN_FILES, finish_overwriting, run_files
 from runtime.plan import TrainConfig
 from runtime.resume import Resume, Save, displaces_demo, foreign_file_error, named_saves, warn_not_resumed
-from runtime.step_folders import holds_users_files
+from runtime.step_folders import users_files
 from runtime.trackers import TENSORBOARD_FILES
 
 # All that a run writes, which is never data
@@ -210,7 +203,7 @@ class RunFolder:
         if displaces_demo(self.config):
             self._move_demo_aside()
         for path in sorted(self.path.iterdir()):
-            is_half_deleted = re.fullmatch(r"\.step-\d{6}\.old", path.name) and not holds_users_files(path)
+            is_half_deleted = re.fullmatch(r"\.step-\d{6}\.old", path.name) and not users_files(path)
             if _TEMPORARY_FILES.fullmatch(path.name) or is_half_deleted:
                 discard(path)
         if source and not self._holds(source):
@@ -228,6 +221,10 @@ class RunFolder:
             file.write(self._settings_json)
         finish_overwriting(self.path)
         self._copy_in_best()
+        for kept in self.path.glob("lora_base_" + "[0-9a-f]" * 24):
+            is_needed = kept == linked_base(self.path, self.identity)
+            if not (is_needed or Path(self.config.base).resolve().is_relative_to(kept.resolve())):
+                discard(kept)
         if self.config.tracker != "tensorboard":  # That has replaced them itself.
             for path in self.path.glob(TENSORBOARD_FILES):
                 discard(path)
@@ -246,7 +243,11 @@ class RunFolder:
 
     def _move_demo_aside(self) -> None:
         """settings.json goes last, so a move that is cut short leaves a folder that is still known as a demo's."""
-        aside = unused_name(self.path / "demo")
+        aside = self.path / "demo"
+        number = 1
+        while aside.exists():
+            number += 1
+            aside = self.path / f"demo-{number}"
         files = [path for path in self.path.iterdir() if RUN_OUTPUT.fullmatch(path.name)]
         with writing(aside):
             aside.mkdir()

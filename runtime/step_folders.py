@@ -1,12 +1,13 @@
-"""Tells whether a step folder may be deleted."""
+"""Deletes what a run wrote into a step folder, and nothing that was added or edited since."""
 
 import hashlib
 import re
 from pathlib import Path
 
-from runtime.files import read_json
+from runtime.console import say
+from runtime.files import discard, read_json, writing
 
-_RECORD = ".stockpot.json"  # An export lists its files there, each with its SHA-256.
+RECORD = ".stockpot.json"  # An export lists its files there, each with its SHA-256.
 # What an export wrote before it kept a record
 _UNRECORDED = re.compile(
     r"model\.safetensors|tokenizer\.(json|model)|chat_template\.jinja|(modeling|configuration)_\w+\.py"
@@ -14,15 +15,40 @@ _UNRECORDED = re.compile(
 )
 
 
-def holds_users_files(folder: Path) -> bool:
-    """Whether anything was added or edited since the run wrote it. The weights are too large to check at each save."""
-    record = read_json(folder / _RECORD)
+def prune(folder: Path) -> None:
+    """The folder itself goes too, unless it holds files of the user's."""
+    theirs = users_files(folder)
+    if not theirs:
+        discard(folder)
+        return
+    ours = [path for path in _entries(folder) if path not in theirs]
+    with writing(folder):
+        if not (folder / RECORD).exists():  # By this, a later run knows that it may write there.
+            (folder / RECORD).write_text("{}\n")
+        for path in sorted(ours, key=lambda path: path.suffix != ".safetensors"):  # No half of a model may load.
+            path.unlink()
+    if ours:
+        say(f"The model in {folder} is deleted. Your files there stay, such as {theirs[0].name}.")
 
-    def is_ours(path: Path) -> bool:
-        if not record:
-            return bool(_UNRECORDED.fullmatch(path.name))
-        if path.name not in record or not path.is_file():
-            return False
-        return path.suffix == ".safetensors" or hashlib.sha256(path.read_bytes()).hexdigest() == record[path.name]
 
-    return not all(is_ours(path) for path in folder.iterdir() if path.name not in (_RECORD, ".DS_Store"))
+def users_files(folder: Path) -> list[Path]:
+    if not (folder / RECORD).is_file():
+        return [path for path in _entries(folder) if not _UNRECORDED.fullmatch(path.name)]
+    record = read_json(folder / RECORD)
+    return [path for path in _entries(folder) if not _is_as_written(path, record.get(path.name))]
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.name not in (RECORD, ".DS_Store"))
+
+
+def _is_as_written(path: Path, sha256: str | None) -> bool:
+    if not sha256 or not path.is_file():
+        return False
+    if path.suffix == ".safetensors" and path.stat().st_mtime <= path.with_name(RECORD).stat().st_mtime:
+        return True  # The weights are too large to read at each save.
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            content.update(chunk)
+    return content.hexdigest() == sha256

@@ -10,9 +10,8 @@ from core import Settings
 from interop.export.hf_folder import write_hf_folder
 from interop.stock import is_stock
 from runtime.checkpoint import is_foreign
-from runtime.files import discard
 from runtime.settings import fill_in
-from runtime.step_folders import holds_users_files
+from runtime.step_folders import prune
 from training.sn38 import is_sn38
 
 _DEFAULT_REP_PENALTY = 1.1  # As in the recipes
@@ -63,7 +62,7 @@ def _make_latest(folder: Path, keep_last: int) -> None:
     except OSError as error:  # Google Drive and FAT have no links
         core.warn(f"cannot link {out / 'latest'} ({error.strerror}): the newest model is {folder}.")
     if keep_last:
-        older = [path for path in sorted(out.glob("step-" + "[0-9]" * 6)) if path <= folder and path.is_dir()]
+        models = sorted(weights.parent for weights in out.glob("step-" + "[0-9]" * 6 + "/model.safetensors"))
+        older = [path for path in models if path <= folder and not (path.is_symlink() or is_foreign(path))]
         for path in older[:-keep_last]:
-            if not (is_foreign(path) or holds_users_files(path)):
-                discard(path)
+            prune(path)

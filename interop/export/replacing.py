@@ -12,8 +12,8 @@ import core
 from core import UserError
 from interop.export import unrecorded
 from runtime.files import digest, read_json, sync_files
+from runtime.step_folders import RECORD
 
-RECORD = ".stockpot.json"  # The digest of each file as the export wrote it
 CARD = "README.md"
 GENERATION_CONFIG = "generation_config.json"
 EDITABLE = (CARD, GENERATION_CONFIG)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -22,3 +23,25 @@ def test_a_signal_also_writes_a_step_folder(base, corpus, monkeypatch):
     with pytest.raises(core.UserError, match="saved at step 2"):
         cpt.main(base=base, data=corpus, export_hf=True, **CPU)
     assert os.readlink("out/cpt/latest") == "step-000002"
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_pruning_and_overwriting_delete_only_what_the_run_wrote(base, text, has_record):
+    flags = CPU | {"base": base, "data": text, "out": "out", "export_hf": True, "save_every": 1, "keep_last": 2}
+    flags |= {"seq_len": 16, "global_tokens": 16, "eval_tokens": 16, "sample_every": 0}
+    cpt.main(**flags, max_steps=2)
+    mine = [Path("out/step-000001/scores.json"), Path("out/step-000002/mine/notes.txt")]
+    if has_record:
+        mine.append(Path("out/step-000002/generation_config.json"))
+    else:
+        Path("out/step-000001/.stockpot.json").unlink()
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{}")
+
+    for more, with_models in (({"max_steps": 5}, [4, 5]), ({"max_steps": 2, "overwrite": True}, [1, 2])):
+        cpt.main(**flags, **more)
+        assert sorted(int(path.parent.name[5:]) for path in Path("out").glob("step-*/config.json")) == with_models
+        assert len(list(Path("out").glob("step-*/*.safetensors"))) == 2
+        assert [path.read_text() for path in mine] == ["{}"] * len(mine)
+        assert not Path("out/step-000003").exists()
