@@ -8,8 +8,6 @@ Shapes: B rows, T tokens, S keys, N targets, C n_embd, V vocab_size, H heads, KV
 
 from __future__ import annotations
 
-import ast
-import importlib.util
 import math
 import operator
 import sys
@@ -26,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runtime.batches import IGNORE, Batch, Loader, Row, Rows, even_out, local_rows, micro_batches
-from runtime.best import BestModel, Score
+from runtime.best import BestModel
 from runtime.checkpoint import read_checkpoint
 from runtime.console import Interrupted, UserError, explain_failures, say, warn
 from runtime.devices import Device
@@ -34,7 +32,7 @@ from runtime.distributed import all_gather_object, all_reduce, from_rank_0, read
 from runtime.env import rank, world_size
 from runtime.estimate import Estimate, plan_run
 from runtime.files import digest
-from runtime.fingerprint import PYTHON, edited_code_error, fingerprint_of_code, is_edited
+from runtime.fingerprint import edited_code_error, fingerprint_of_code, is_edited
 from runtime.flags import Count, Positive, Settings, Share, Signed, UpToOne, run_script
 from runtime.identity import identify_run
 from runtime.kernels import (
@@ -51,6 +49,7 @@ from runtime.kernels import (
     without_cudnn,
 )
 from runtime.metrics import MetricsLogger, Timer
+from runtime.model_file import comparable_fingerprint, digest_of_code, import_get_model
 from runtime.optim import MuonAdamW, OptimizerConfig, OwnOptimizer, TorchOptimizer, default_optimizer_config
 from runtime.outcome import Outcome
 from runtime.parallel import ParallelModel
@@ -701,10 +700,8 @@ class GradientStep:
         """Moves float16's loss scale, and stops a diverged run. A count of 0 skips a step, but is no divergence."""
         state = self.state
         is_float16 = self.parallel.dtype == torch.float16
-        if stats["skipped"] and stats["count"]:
-            state.broken_steps += 1
-        elif stats["skipped"]:
-            state.empty_steps += 1
+        state.broken_steps += bool(stats["skipped"] and stats["count"])
+        state.empty_steps += not stats["count"]
         if not stats["skipped"]:
             state.bad_steps = 0
             if is_float16 and (state.step + 1) % 1000 == 0:
@@ -757,8 +754,6 @@ class Run:
         self._workload = workload or Workload()
         self._on_start = on_start
         self._on_save = on_save
-        self._best_by = "val_loss"
-        self._waiting_score: Score | None = None  # It competes once best.pt has been scored on the same data.
         with explain_failures():
             self._resume = resume or find_resume(settings)
             identify = partial(identify_run, model, tokenizer, rows, objective, has_own_optimizer=optimizer is not None)
@@ -775,6 +770,7 @@ class Run:
             self._folder, self._parallel, tokenizer, self.state, self._timer, self._metrics, kept_defaults or {}
         )
         self._best = BestModel(self._checkpointer, self._parallel)
+        self._outcome = Outcome(self.state, self._best, self._metrics)
         self._preemption = Preemption(self._checkpointer, clock)
 
     # The loop ---------------------------------------------------------------------------------------------------------
@@ -792,19 +788,10 @@ class Run:
             yield step
             if self.step < step:
                 raise UserError("the loop skipped train_step, and would never end: to skip a step, give it [].")
-            if self._waiting_score:
-                yield from self._score_best_again()
+            yield from self._best.score_again()  # After a change of validation, this repeats the step's number.
             self._after_step()
         self._metrics.erase_bar()
         self.say(self._outcome.summary(self.elapsed_s, self._schedule.end_reason()))
-
-    def _score_best_again(self) -> Iterator[int]:
-        """Only the recipe knows how it evaluates. So the loop repeats the step, with best.pt's weights in the model."""
-        with self._best.in_the_model() as is_loaded:
-            if is_loaded:
-                self.state.is_midway = True
-                yield self.step
-        self._settle_best()
 
     def train_step(self, batches: Sequence[Batch] | None = None) -> None:
         """Updates the weights once: on the next rows, or on micro-batches that this rank has made in their place."""
@@ -895,10 +882,6 @@ class Run:
     def _is_finished(self) -> bool:
         return self.is_over and not self.is_eval_pending
 
-    @property
-    def _outcome(self) -> Outcome:
-        return Outcome(self.state, self._best, self._metrics, self._best_by)
-
     def due(self, every: int) -> bool:
         """Whether periodic work is due: every so many steps, unless that is 0.
 
@@ -956,30 +939,11 @@ class Run:
 
     def record(self, metrics: Mapping[str, float], best_by: str = "val_loss") -> None:
         """Logs and prints the metrics. If `best_by` is among them, it decides best.pt and patience."""
-        score = self._best.score_of(metrics, best_by) if best_by in metrics else None
-        if self._best.is_in_the_model:
-            self._best.new_score = score or self._best.new_score
-            return
         self.log(metrics)
-        self.say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-        if score is None:
-            return
-        self._best_by = best_by
-        if self.step and not self._best.is_comparable(score):
-            self._waiting_score = score
-        else:
-            self._compete(score)
-
-    def _compete(self, score: Score) -> None:
-        self._best.offer(score)
-        if self.step:
-            self._schedule.record_val_loss(score.deciding_loss)
-
-    def _settle_best(self) -> None:
-        if score := self._waiting_score:
-            self._waiting_score = None
-            self._best.take_new_score()
-            self._compete(score)
+        if not self._best.is_in_the_model:
+            self.say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        if best_by in metrics:
+            self._best.record(metrics, best_by)
 
     def log(self, values: Mapping[str, float]) -> None:
         """Adds the values to this step's row of log.csv."""
@@ -1081,7 +1045,7 @@ class Run:
         self._gradient_step = GradientStep(self._parallel, self.plan, self.state)
         self._checkpointer.start(self._optimizer, self.plan, self.is_over)
         self.estimate = estimate.changed(**self._parallel.modes)
-        self._best.start()
+        self._best.start(on_score=self._schedule.record_val_loss)
         self._announce()
         if self._is_finished and self._folder.holds_old_run:  # No step will bring a save.
             self._checkpointer.save_last(replace(self.state, has_ended=True))
@@ -1127,16 +1091,15 @@ class Run:
         self._cleanup.__exit__(*error)
         if error[1] is None and self._preemption.signal:
             raise Interrupted("The signal came as the run ended. All is saved.", self._preemption.signal)
-        if error[1] is None and self._is_finished and (failure := self._outcome.failure()):
-            all_gather_object(None)  # If a rank left sooner, torchrun would stop the one that writes.
-            raise UserError(failure)
+        if error[1] is None and self._is_finished:
+            self._outcome.raise_if_failed()
 
     def _end(self, error: BaseException | None) -> None:
         self._metrics.erase_bar()
         if error is not None:
             self._preemption.save_after(error)
             return
-        self._settle_best()  # The recipe may have recorded outside its loop.
+        self._best.settle()  # The recipe may have recorded outside its loop.
         self._checkpointer.finish(self._is_finished)
         self._parallel.gather(torch.device("cpu"))  # The caller gets its model back whole.
 
@@ -1185,10 +1148,8 @@ def rebuild(saved: Mapping[str, Any], model_file: str = "", model: LanguageModel
     elif model is None:
         raise UserError("the checkpoint holds a model of transformers: export it with tools.export, and load that.")
     fingerprint = saved["fingerprint"]
-    is_comparable = not isinstance(model, UserModel) or saved.get("python") == PYTHON
-    if not is_comparable and is_edited(fingerprint, model.code_fingerprint()):
-        warn(f"{model_file} was edited after training, or another Python read it then: if edited, results are false.")
-        fingerprint = None
+    if isinstance(model, UserModel):
+        fingerprint = comparable_fingerprint(saved, model.code_fingerprint(), model_file)
     tokenizer = Tokenizer(**saved["tokenizer"]) if saved["tokenizer"] else None
     return Pretrained(model.eval(), tokenizer, saved["optimizer"], fingerprint=fingerprint)
 
@@ -1249,24 +1210,15 @@ class UserModel(LanguageModel):
 
 def load_user_model(path: str, config: Mapping[str, Any], weights: Mapping[str, Tensor] | None = None) -> LanguageModel:
     """Runs the user's own Python file, and calls its `get_model(config)`."""
-    spec = importlib.util.spec_from_file_location("user_model", path)
-    if spec is None or spec.loader is None or not Path(path).is_file():
-        raise UserError(f"--model={path} is not a Python file: give the path of one that defines get_model(config).")
-    source = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = source
     sys.modules["core"] = sys.modules[__name__]  # Its `import core` means this code, also in the installed package.
-    sys.path.append(str(Path(path).resolve().parent))  # It may import its neighbours.
-    spec.loader.exec_module(source)
-    if not hasattr(source, "get_model"):
-        raise UserError(f"{path} has no get_model(config): add one that returns your nn.Module.")
-    module = source.get_model(dict(config))
+    build = import_get_model(path)
+    module = build(dict(config))
     if weights is not None:
         load_weights(module, weights)
     if isinstance(module, Transformer):
-        module._build = lambda tiny: source.get_model({**config, **tiny})
+        module._build = lambda tiny: build({**config, **tiny})
         return module
-    code = ast.unparse(ast.parse(Path(path).read_bytes()))  # Its comments and layout may change.
-    return UserModel(module, config, digest(code))
+    return UserModel(module, config, digest_of_code(path))
 
 
 # Generation: the plain reference. inference/ does the same, fast and for many prompts. ================================

@@ -1,6 +1,5 @@
 """Tells whether a model's code has been edited since a checkpoint was trained."""
 
-import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,7 +10,6 @@ import torch
 
 from runtime.console import UserError
 
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # The digest of a model.py holds only within one version.
 _TINY_SHAPE = {
     "vocab_size": 16, "seq_len": 600, "n_layer": 2, "n_head": 2, "n_kv_head": 1, "n_embd": 16, "d_ff": 32,
     "head_dim": 8, "qkv_bias": False, "tie_embeddings": False, "rope_theta": 1e4, "rope_scaling": None, "yarn": None,

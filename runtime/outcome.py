@@ -4,24 +4,31 @@ import math
 from datetime import timedelta
 
 from runtime.best import BestModel
+from runtime.console import UserError
+from runtime.distributed import all_gather_object
 from runtime.metrics import MetricsLogger, as_loss, is_clearly_below
 from runtime.plan import TrainState
 
 
 class Outcome:
-    def __init__(self, state: TrainState, best: BestModel, metrics: MetricsLogger, best_by: str) -> None:
+    def __init__(self, state: TrainState, best: BestModel, metrics: MetricsLogger) -> None:
         self._state = state
         self._best = best
-        self._best_by = best.score.best_by or best_by
-        self._before = metrics.before_training(self._best_by)  # None unless the recipe evaluated step 0
+        self._metrics = metrics
 
     def summary(self, elapsed_s: float, end_reason: str | None) -> str:
         took = timedelta(seconds=round(elapsed_s))
-        ending = f"{'Ended' if self.failure() else 'Finished'} at step {self._state.step} after {took}: {end_reason}."
-        skipped = f"It {self._skipped()}." if self._skipped() and not self.failure() else ""
+        ending = f"{'Ended' if self._failure() else 'Finished'} at step {self._state.step} after {took}: {end_reason}."
+        skipped = f"It {self._skipped()}." if self._skipped() and not self._failure() else ""
         return " ".join(filter(None, [ending, skipped, self._verdict()]))
 
-    def failure(self) -> str:
+    def raise_if_failed(self) -> None:
+        """Every rank must call it."""
+        if failure := self._failure():
+            all_gather_object(None)  # If a rank left sooner, torchrun would stop the one that writes.
+            raise UserError(failure)
+
+    def _failure(self) -> str:
         """Why the run has failed, if it has. A model that has learned all that a reward asks gets only empty steps."""
         state = self._state
         if 2 * state.broken_steps > state.step:
@@ -37,14 +44,19 @@ class Outcome:
         causes = " and ".join(f"{count} {cause}" for cause, count in counts.items() if count)
         return causes and f"skipped {sum(counts.values())} of {state.step} steps, as {causes}"
 
+    @property
+    def _before(self) -> float | None:
+        """The base's score, if the recipe has evaluated step 0."""
+        return self._metrics.before_training(self._best.best_by)
+
     def _has_gained(self) -> bool:
         best = self._best.score.deciding_loss
-        return self._before is not None and is_clearly_below(best, as_loss(self._best_by, self._before))
+        return self._before is not None and is_clearly_below(best, as_loss(self._best.best_by, self._before))
 
     def _verdict(self) -> str:
         if self._best.score.deciding_loss == math.inf:
             return ""
-        score = f"{self._best_by} {as_loss(self._best_by, self._best.score.deciding_loss):.4f}"
+        score = f"{self._best.best_by} {as_loss(self._best.best_by, self._best.score.deciding_loss):.4f}"
         path = self._best.path
         if self._before is None or (self._has_gained() and not self._state.validated_since):
             return f"Best {score}, in {path}."

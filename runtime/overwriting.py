@@ -14,7 +14,7 @@ from runtime.step_folders import prune
 INCOMING_SAVE = ".incoming.pt"
 INCOMING_SETTINGS = ".incoming.json"  # It is written second.
 # What `overwrite` discards
-RUN_FILES = re.compile(r"(best|last|previous|(best|step|model_round)_\d+)\.pt|step-\d{6}|latest")
+RUN_FILES = re.compile(r"(best|last|previous|(earlier_best|step|model_round)_\d+)\.pt|step-\d{6}|latest")
 
 
 def settings_file(folder: Path) -> Path:

@@ -22,8 +22,9 @@ from runtime.devices import bytes_available
 from runtime.distributed import all_gather_object, broadcast, from_rank_0, full_tensor, on_rank_0
 from runtime.env import is_distributed, rank
 from runtime.files import discard
-from runtime.fingerprint import PYTHON, edited_code_error, is_edited
+from runtime.fingerprint import edited_code_error, is_edited
 from runtime.metrics import MetricsLogger, Timer
+from runtime.model_file import PYTHON
 from runtime.optim import MuonAdamW, OptimizerConfig, TorchOptimizer
 from runtime.parallel import ParallelModel
 from runtime.plan import Plan, TrainState

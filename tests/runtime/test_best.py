@@ -1,7 +1,6 @@
 """A worse model never replaces best.pt, whatever becomes of the validation data."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,4 +75,4 @@ def test_a_recipe_that_evaluates_outside_its_loop_keeps_the_old_best_under_anoth
                 run.train_step()
             run.validated_on(str(steps))
             run.record(run.evaluate(rows))
-    assert {path.name: load(path)["step"] for path in Path("out").glob("best*")} == {"best_1.pt": 1, "best.pt": 2}
+    assert (load("out/earlier_best_1.pt")["step"], load("out/best.pt")["step"]) == (1, 2)
