@@ -10,7 +10,8 @@ import torch
 import core
 import cpt
 import finetune_mix
-from tests.helpers import assert_same_logits, hf_folder, load, open_model, some_ids
+import pretrain
+from tests.helpers import assert_same_logits, column, hf_folder, load, open_model, read_log, some_ids
 from tests.interop.helpers import LORA, logits_of
 from tests.processes import Job, at, signalled
 from tools import export
@@ -68,3 +69,29 @@ def test_an_earlier_best_pt_is_made_whole_with_its_own_adapters(monkeypatch):
     assert not load("out/model_round_01.pt")["model"]
     assert_same_logits(logits_of("out/best.pt", ids), logits_of("out/model_round_01.pt", ids))
     assert not torch.allclose(logits_of("out/best.pt", ids), logits_of("out/last.pt", ids), atol=0.01)
+
+
+def test_a_finished_run_outlives_a_base_that_trains_on(base):
+    shutil.copytree(base.parent, "pre")
+    cpt.main(**LORA | {"base": "pre/last.pt", "max_steps": 2}, keep_every=1)
+    names, ids = ("out/last.pt", "out/step_1.pt"), some_ids(1, 9)
+    expected = [logits_of(name, ids) for name in names]
+    export.main(ckpt="out", adapter=True, out="early")
+    pretrain.main(out="pre", max_steps=61, patience=0)
+    assert load("pre/last.pt")["step"] == 61
+
+    export.main(ckpt="out/last.pt", adapter=True, out="late")
+    for adapter in ("early", "late"):
+        assert_same_logits(logits_of(adapter, ids)[..., :300], expected[0][..., :300])
+    assert_same_logits([logits_of(name, ids) for name in names], expected)
+    shutil.rmtree(next(Path("out").glob("lora_base_*")))  # An older release kept none.
+    assert_same_logits([logits_of(name, ids) for name in names], expected)
+
+
+def test_adapters_are_scored_again_when_the_validation_changes(capsys):
+    hf_folder("hf", "llama")
+    cpt.main(**LORA | {"max_steps": 2})
+    cpt.main(**LORA | {"max_steps": 3, "lr": 9.0}, best_on="a")
+    assert "best.pt, of step 2, now has val_loss" in capsys.readouterr().out
+    assert load("out/best.pt")["val_loss"] == pytest.approx(column(read_log(), "val_loss")[-2], abs=1e-5)
+    assert load("out/best.pt")["step"] == 2
