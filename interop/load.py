@@ -48,7 +48,11 @@ def load_model(
     """
     given = load_tokenizer(options.tokenizer) if options.tokenizer else None
     request = _Request(given, training, dtype, weights, moved_base, through_transformers)
-    return attach_tokenizer(_open_model(name, options, request), given)
+    loaded = _open_model(name, options, request)
+    try:
+        return attach_tokenizer(loaded, given)
+    except UserError as error:  # A command may load several models.
+        raise UserError(f"{name}: {error}") from None
 
 
 def load_to_run(name: str, options: LoadOptions, **how: Any) -> Pretrained:

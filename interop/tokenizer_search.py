@@ -20,7 +20,7 @@ def tokenizer_for(files: list[Path], given: str = "") -> core.Tokenizer | None:
         return _tokenizer_beside(files) if files else None
     tokenizer = load_tokenizer(given)
     own = _tokenizer_in([*(path.parent for path in files), *_dataset_folders(files)]) if files else None
-    if own and load_tokenizer(str(own)).vocabulary_digest != tokenizer.vocabulary_digest:
+    if own and not load_tokenizer(str(own)).fits(tokenizer):
         cause = f"--tokenizer={given} has another vocabulary than {own}, which lies beside the token files"
         raise UserError(f"{cause}: leave out --tokenizer, or move that file away if it did not make them.")
     return tokenizer

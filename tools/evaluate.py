@@ -104,11 +104,11 @@ def main(**overrides: Any) -> None:
 def _open_answers(name: str) -> Iterator[IO[bytes]]:
     """Only an earlier file of answers is replaced, and only once all the new ones are there."""
     path = Path(name or os.devnull)
-    if path.is_file():
+    is_stream = not name or name.startswith("/dev/std") or (path.exists() and not path.is_file())
+    if path.is_file() and not is_stream:
         with path.open("rb") as file:
             if not b'{"ckpt": '.startswith(file.read(9)):
                 raise UserError(f"--answers={name} holds something else, which would be lost: name another file.")
-    is_stream = not name or (path.exists() and not path.is_file())  # A pipe or a device cannot be replaced.
     with path.open("wb") if is_stream else write_atomically(path.resolve()) as file:
         yield file
 

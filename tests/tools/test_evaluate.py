@@ -88,3 +88,16 @@ def test_mistakes_are_explained(base, flags, message):
     Path("e.jsonl").touch()
     with pytest.raises(core.UserError, match=message):
         evaluate.main(**{"ckpt": base} | flags)
+
+
+def test_answers_replace_only_earlier_answers_and_only_once_they_are_whole(base):
+    data = write_jsonl("q.jsonl", [{"context": "the", "choices": ["cat", "dog"], "label": 0}])
+    Path("a.jsonl").write_text(earlier := '{"ckpt": "earlier"}\n')
+    Path("damaged.pt").write_bytes(base.read_bytes()[:999])
+    with pytest.raises(core.UserError, match=r"damaged\.pt"):
+        evaluate.main(ckpt=f"{base},damaged.pt", data=data, answers="a.jsonl")
+    assert Path("a.jsonl").read_text() == earlier
+    with pytest.raises(core.UserError, match="holds something else"):
+        evaluate.main(ckpt=base, data=data, answers=data)
+    evaluate.main(ckpt=base, data=data, answers="a.jsonl")
+    assert json.loads(Path("a.jsonl").read_text())["ckpt"] == str(base)
