@@ -47,23 +47,32 @@ def main(**overrides: Any) -> None:
     train = [span for spans in parts for span in spans]
     tokenizer = corpus.tokenizer
 
-    (folder / "train.bin").unlink(missing_ok=True)  # it is written last, so it is never paired with stale files
-    with write_atomically(folder / "tokenizer.json") as file:
+    staged = cache / "staged"  # Old files stay until all the new ones are whole.
+    shutil.rmtree(staged, ignore_errors=True)
+    with write_atomically(staged / "tokenizer.json") as file:
         file.write(standalone_definition(tokenizer).encode())
     for name, spans in (("val.bin", val), ("train.bin", train)):
-        _write_mask(folder / name.replace(".bin", "_mask.bin"), spans)
-        with write_atomically(folder / name) as file:
+        _write_mask(staged / name.replace(".bin", "_mask.bin"), spans)
+        with write_atomically(staged / name) as file:
             for span in spans:
                 for start in range(0, len(span), 2**20):
                     file.write(span.cut(start, start + 2**20).ids().tobytes())
         core.say(f"{folder / name}: {sum(map(len, spans)):,} tokens")
     core.say(f"{folder / 'tokenizer.json'}: {tokenizer.size:,} ids")
+    _move_in(staged, folder)
     shutil.rmtree(cache)
+
+
+def _move_in(staged: Path, folder: Path) -> None:
+    """train.bin goes first and comes last, so that it is never paired with stale files."""
+    for name in ("train.bin", "train_mask.bin", "val_mask.bin"):
+        (folder / name).unlink(missing_ok=True)
+    for path in sorted(staged.iterdir(), key=lambda path: path.name == "train.bin"):
+        path.replace(folder / path.name)
 
 
 def _write_mask(path: Path, spans: list[Span]) -> None:
     """Only data that rules out some of its tokens has one."""
-    path.unlink(missing_ok=True)
     if any(span.mask_path for span in spans):
         with write_atomically(path) as file:
             for span in spans:
