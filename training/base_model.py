@@ -36,10 +36,10 @@ def load_base(settings: Settings, resume: Resume) -> core.Pretrained:
         core.say(f"base      {settings.base} was trained under other layers: this run adapts it to the edit")
     if isinstance(base.model, HFModel) and not base.model.check_balancing():
         cause = f"{settings.base} is a mixture of experts whose balancing loss is unknown"
-        if not getattr(settings, "lora_rank", 0):
+        if not (getattr(settings, "lora_rank", 0) or resume.step):
             remedy = "tune it by cpt.py or sft.py with --lora_rank=16"
             raise UserError(f"{cause}, so full training could leave most experts idle: {remedy}.")
-        core.say(f"base      {cause}: LoRA trains without one")
+        core.say(f"base      {cause}: this run trains without one")
     if "yarn_factor" in vars(settings):  # dpo.py and grpo.py keep the context.
         stretch_rope(base.model, settings.rope_theta, settings.yarn_factor, settings.seq_len)
     return base
