@@ -192,6 +192,8 @@ def main(**overrides: Any) -> None:
         objective=objective_for(teacher, settings), workload=workload, optimizer_config=optimizer_config,
         resume=resume, kept_defaults=kept_defaults, on_start=prime_weights,
     ) as run:  # fmt: skip
+        if base and run.step == 0:  # The run's end then tells whether it has gained on its base.
+            run.record(run.evaluate(val_rows) | tasks.score(run), tasks.best_by)
         for _step in run:
             run.train_step()
             if run.due(settings.eval_every):

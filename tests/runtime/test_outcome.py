@@ -5,7 +5,7 @@ import math
 import pytest
 
 import core
-from tests.helpers import lively_model, rows_with_targets, run_settings
+from tests.helpers import lively_model, rows_with_targets, run_settings, train
 
 
 def run_with(factors, val_losses=()):
@@ -48,3 +48,8 @@ def test_a_model_that_does_not_beat_its_base_is_not_called_best(capsys, closest)
     run_with([1, 1], val_losses=[math.log(2), closest, 0.9])
     printed = capsys.readouterr().out
     assert "NO STEP BEAT THE BASE, which has 0.6931" in printed and "Best" not in printed
+
+
+def test_pretraining_from_a_base_is_compared_with_it(base, text, capsys):
+    train(text, base=base, max_steps=1, lr=1.0, warmup_steps=0)
+    assert "NO STEP BEAT THE BASE" in capsys.readouterr().out
