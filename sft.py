@@ -17,7 +17,7 @@ from core import Count, Positive, Settings, Share, Signed, UpToOne
 from evals.probes import read_probes
 from loaders.encode.chat import ChatFormat
 from loaders.encode.examples import Reading
-from loaders.encode.formats import with_format, with_template
+from loaders.encode.formats import with_format, with_prelude_for, with_template
 from loaders.preview import short_questions
 from loaders.read.source import Source
 from loaders.tokenizing import first_conversations
@@ -220,10 +220,11 @@ def _choose_format(
         tokenizer = with_template(tokenizer, settings.chat_template)
     if settings.format == "auto":
         are_pairs = all(e.is_pair and sum(m["role"] == "user" for m in e.messages) == 1 for e in firsts)
-        settings.format = "plain" if are_pairs and not tokenizer.chat_template else "chat"
+        has_tools = any(e.tools for e in firsts)  # Only a template can show them to an exported model.
+        settings.format = "plain" if are_pairs and not (has_tools or tokenizer.chat_template) else "chat"
     settings.sample_prompts = settings.sample_prompts or short_questions(firsts)
     core.say(f"format    chat, in {template}" if settings.format == "chat" else "format    plain")
-    return with_format(tokenizer, settings.format)
+    return with_prelude_for(with_format(tokenizer, settings.format), firsts)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import core
 from interop.character_vocabulary import convert_characters
 from interop.hub import locate, refuse_lfs_pointer
 from interop.sentencepiece_model import convert_sentencepiece
+from loaders.encode.prelude import completed_template, without_added_prelude
 from runtime.console import needs, some_names
 from runtime.files import parsing, read_json
 from runtime.tokenizer import tokenizers_library
@@ -119,7 +120,7 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
     if (folder / "chat_template.jinja").is_file():
         template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
     eos_id = named("eos", tokenizer.eos_id)
-    return core.Tokenizer(
+    found = core.Tokenizer(
         backend.to_str(),
         bos_id=named("bos", tokenizer.bos_id),
         adds_bos=tokenizer.adds_bos or bool(config.get("add_bos_token")),
@@ -128,6 +129,7 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
         extra_stop_ids=tuple(number for number in listed("eos") if number != eos_id),
         chat_template=template,
     )
+    return without_added_prelude(found)
 
 
 def standalone_definition(tokenizer: core.Tokenizer) -> str:
@@ -157,5 +159,5 @@ def tokenizer_config(tokenizer: core.Tokenizer, context: int) -> dict[str, Any]:
     if tokenizer.pad_id is None and (stand_in := pad_stand_in(tokenizer)):
         config |= {"pad_token": stand_in, _PAD_STAND_IN: stand_in}
     if tokenizer.chat_template:
-        config["chat_template"] = tokenizer.chat_template
+        config["chat_template"] = completed_template(tokenizer)
     return config

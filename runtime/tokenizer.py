@@ -106,6 +106,10 @@ class Tokenizer:
     def stop_ids(self) -> list[int]:
         return [number for number in (self.eos_id, *self.extra_stop_ids) if number is not None]
 
+    @property
+    def stop_tokens(self) -> list[str]:
+        return [self.backend.id_to_token(number) for number in self.stop_ids]
+
     @cached_property
     def _byte_lengths(self) -> np.ndarray:
         """How many bytes of text each id stands for."""

@@ -30,7 +30,7 @@ from interop.lora_saves import base_of, saved_adapters
 from interop.peft_import import PEFT_CONFIG
 from interop.stock import refuse_edited
 from interop.tokenizer_files import pad_stand_in
-from loaders.encode.templates import named_templates
+from loaders.encode.formats import named_templates
 from runtime.checkpoint import ForeignFile, read_checkpoint
 from runtime.files import looks_like_hub_id
 
@@ -72,7 +72,7 @@ def main(**overrides: Any) -> None:
     if Path.cwd().is_relative_to(out.resolve()):  # Relative paths mean nothing once this folder is replaced.
         out = out.resolve()
     if is_gguf:
-        write_gguf(loaded.model, tokenizer, named_templates(tokenizer.chat_template), out, dtype)
+        write_gguf(loaded.model, tokenizer, named_templates(tokenizer), out, dtype)
     elif settings.adapter:
         _export_adapter(loaded, out, getattr(torch, _TORCH_NAMES[dtype]), settings)
     else:

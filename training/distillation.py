@@ -13,6 +13,7 @@ from inference.frozen import freeze, frozen_bytes
 from interop.hf_loading import LoadOptions
 from interop.load import load_to_run
 from interop.logits import capped, own_logits
+from loaders.encode.prelude import completed_template
 from runtime.devices import pick_device, pick_dtype
 from runtime.kernels import aligned, matmul_dtype, without_cudnn
 from runtime.run_folder import is_run_file
@@ -41,7 +42,7 @@ def check_teacher(
     if tokenizer and theirs:
         if not (theirs.fits(tokenizer) or tokenizer.fits(theirs)) or tokenizer.size > teacher.model.vocab_size:
             raise UserError(f"the teacher has another vocabulary than the student: {remedy}.")
-        if getattr(settings, "format", "") and tokenizer.chat_template != theirs.chat_template:
+        if getattr(settings, "format", "") and completed_template(tokenizer) != completed_template(theirs):
             core.warn("the teacher was not tuned in the student's format, and may predict its responses poorly.")
     elif teacher.model.vocab_size != student.vocab_size:
         raise UserError(

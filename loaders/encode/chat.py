@@ -8,16 +8,9 @@ from json import dumps, loads
 from typing import Any, NamedTuple
 
 from loaders.encode.encoders import SEAM, WordCache
-from loaders.encode.fallbacks import (
-    PLACEHOLDER,
-    SHIELD,
-    calls_in_text,
-    has_thought,
-    is_indented,
-    thoughts_in_text,
-    tools_in_system,
-)
 from loaders.encode.layout import Layout, RowText
+from loaders.encode.prelude import all_in_text, completed_template, own_template
+from loaders.encode.shields import PLACEHOLDER, SHIELD, has_thought, is_indented
 from loaders.encode.templates import compile_template
 from loaders.read.dialogues import with_transcripts_as_turns
 from loaders.read.schema import Conversation
@@ -83,9 +76,8 @@ class ChatFormat:
         self._adds_space = tokenizer.decode(tokenizer.encode([letter])[0], continues=True) != letter  # SentencePiece
         self._layout = None
         backend = text_backend(tokenizer, allow_special)
-        if tokenizer.chat_template is not None:
-            render = compile_template(tokenizer.chat_template, date, **tokenizer.role_tokens)
-            self._layout = Layout(render, [tokenizer.backend.id_to_token(number) for number in tokenizer.stop_ids])
+        if (template := completed_template(tokenizer)) is not None:
+            self._layout = Layout(compile_template(template, date, **tokenizer.role_tokens), tokenizer.stop_tokens)
             backend = _template_backend(tokenizer)
         self._words = WordCache(backend, tokenizer)
 
@@ -110,7 +102,7 @@ class ChatFormat:
 
     def unread_keys(self, conversation: Conversation) -> set[str]:
         keys = set().union(*conversation.messages) - _READ_KEYS
-        template = self.tokenizer.chat_template or ""
+        template = own_template(self.tokenizer.chat_template or "")
         return {key for key in keys if not re.search(rf"""(?<!call|tool|tion)[.'"]{re.escape(key)}\b""", template)}
 
     def encode(self, conversation: Conversation, limit: int | None = None) -> list[Encoded]:
@@ -131,7 +123,7 @@ class ChatFormat:
 
     def _plain(self, messages: list[Message], tools: list[Any] | None) -> Encoded:
         """Prompt and response are encoded separately, so no token can span the two."""
-        messages = calls_in_text(thoughts_in_text(tools_in_system(messages, tools) if tools else messages))
+        messages = all_in_text(messages, tools)
         ids = self.tokenizer.start_ids
         waiting = []
         is_target = [False] * len(ids)

@@ -4,19 +4,28 @@ So a checkpoint, which carries its tokenizer, carries its format.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from json import loads
 from pathlib import Path
 
-from loaders.encode.fallbacks import PLACEHOLDER
+from loaders.encode import rewrites
+from loaders.encode.prelude import completed_template
+from loaders.encode.shields import PLACEHOLDER
 from loaders.encode.templates import CHATML, compile_template
+from loaders.read.schema import Conversation
 from loaders.read.text_files import read_text
+from loaders.read.turns import THOUGHT
 from loaders.read.values import BadRow
 from runtime.console import UserError, some_names, warn
 from runtime.tokenizer import Tokenizer
 
 _CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+_SHORT_CHATML = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
 
 
 def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
@@ -69,3 +78,25 @@ def with_format(tokenizer: Tokenizer, form: str) -> Tokenizer:
             if after.startswith(token) and number not in tokenizer.stop_ids:
                 return replace(tokenizer, extra_stop_ids=(*tokenizer.extra_stop_ids, number))
     return tokenizer
+
+
+def with_prelude_for(tokenizer: Tokenizer, conversations: Iterable[Conversation]) -> Tokenizer:
+    """Stores the prelude with the template, if a model tuned on these may need it in a chat without tools."""
+    for messages, tools, *_ in conversations:
+        if any(THOUGHT in m or (not tools and ("tool_calls" in m or m["role"] == "tool")) for m in messages):
+            return replace(tokenizer, chat_template=completed_template(tokenizer))
+    return tokenizer
+
+
+def named_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    """For GGUF. llama.cpp takes `tool_use` if there are tools, and else `default`.
+
+    Ollama runs no Jinja, and only recognises well-known templates. So `default` has no prelude unless it needs one.
+    """
+    stored = tokenizer.chat_template
+    completed = completed_template(tokenizer)
+    if not (stored and completed):
+        return {}
+    if stored == completed or rewrites.SYSTEM_IN_USER_TURN in completed:
+        return {"default": completed}
+    return {"default": stored.replace(CHATML, _SHORT_CHATML), "tool_use": completed}

@@ -30,17 +30,6 @@ CHATML = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 """.strip()
-_CHATML_WITHOUT_TOOLS = (
-    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-)
-
-
-def named_templates(template: str | None) -> dict[str, str]:
-    """Ollama runs no Jinja, and knows ChatML only by its short form. llama.cpp takes `tool_use` if there are tools."""
-    if template and template.endswith(CHATML):
-        return {"default": template.removesuffix(CHATML) + _CHATML_WITHOUT_TOOLS, "tool_use": template}
-    return {"default": template} if template else {}
 
 
 class _GenerationTag(ext.Extension):
@@ -138,7 +127,7 @@ def compile_template(source: str, date: str = "", **constants: str | None) -> Ca
     """A function from the template's variables to its text. It raises BadRow if the template refuses them."""
     environment = _BoundedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: dumps(
-        value, ensure_ascii=ensure_ascii, **options
+        value, ensure_ascii=ensure_ascii, default=str, **options
     )
     environment.filters["counted"] = _counted
     now = datetime.fromisoformat(date) if date else datetime.now()

@@ -1,10 +1,10 @@
 """Recognises what a record holds, a document, a conversation or token ids, and which of it are targets."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from loaders.read.dialogues import best_thread, chatgpt_turns, joined, transcript_in
+from loaders.read.exchanges import count_repeated, count_shared, implied_prompt, is_answer_to
 from loaders.read.nulls import has_filler_nulls, without_nulls
 from loaders.read.report import Report
 from loaders.read.turns import (
@@ -18,12 +18,11 @@ from loaders.read.turns import (
     has_known_roles,
     messages_of,
     restore_nulls,
-    role_of,
     tools_of,
+    unread_tool_keys,
 )
 from loaders.read.values import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false
 from runtime.console import UserError
-from runtime.tokenizer import shared_length
 
 _TEXT_COLUMNS = ("text", "content", "body", "document")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
@@ -167,32 +166,32 @@ def read_exchange(cells: Cells, prompt_name: str, response_name: str) -> Convers
     others = PREFERENCE_COLUMNS | {worse: better for better, worse in PREFERENCE_COLUMNS.items()}
     other_name = cells.first_filled(others.get(response_name, ""))
     last_asked = (as_turns(cells.columns.get(prompt_name)) or [{}])[-1]
-    awaits_answer = not _answers([last_asked], "") or bool(as_turns(cells.columns.get(response_name)))
+    awaits_answer = not is_answer_to([last_asked], "") or bool(as_turns(cells.columns.get(response_name)))
     prompt = messages_or_text(cells, prompt_name, awaits_answer) if prompt_name else ""
     spelled = as_turns(column(cells.columns, response_name)) or []
-    is_chat = bool(other_name) or not (prompt and isinstance(prompt, str)) or _answers(spelled, prompt)
+    is_chat = bool(other_name) or not (prompt and isinstance(prompt, str)) or is_answer_to(spelled, prompt)
     response = messages_or_text(cells, response_name, is_chat)
     other = messages_or_text(Cells(cells.columns), other_name, is_chat) if other_name else ""
     if not prompt_name and isinstance(response, str):
         texts = [name for name, value in cells.columns.items() if isinstance(value, str) and " " in value.strip()]
         if not (other and isinstance(other, str)) or set(texts) - {response_name, other_name}:
             raise BadRow(f"no known column for the prompt, only {list(cells.columns)}: give --prompt_field")
-        prompt, response = _implied_prompt(response, other)
+        prompt, response = implied_prompt(response, other)
 
     answered = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
     name = cells.first_filled(THOUGHT, "thinking")
     if isinstance(response, str) and isinstance(thought := cells.columns.get(name), str) and " " in thought:  # no flag
         answered[0][THOUGHT] = cell_text(cells.take(name), name)
     is_whole = len(answered) > 1 and answered[0]["role"] != "assistant"  # it repeats the prompt
-    if isinstance(prompt, list) and is_whole and _n_shared(prompt, answered):
-        return _conversation(answered, cells, _n_shared(prompt, answered))
+    if isinstance(prompt, list) and is_whole and count_shared(prompt, answered):
+        return _conversation(answered, cells, count_shared(prompt, answered))
     if isinstance(prompt, list):
-        n_repeated = _n_repeated(prompt, answered)
+        n_repeated = count_repeated(prompt, answered)
         rest = answered[n_repeated:]
         messages = prompt + rest if n_repeated else joined(prompt, rest)
         return _conversation(messages, cells, len(messages) - len(rest))
     if is_whole:
-        return _conversation(answered, cells, _n_shared(answered, other) if isinstance(other, list) else 0)
+        return _conversation(answered, cells, count_shared(answered, other) if isinstance(other, list) else 0)
     if not prompt.strip():
         raise EmptyRow("empty prompt")
     asked = user_turns(cells, prompt, taken=(prompt_name, response_name))
@@ -207,35 +206,6 @@ def user_turns(cells: Cells, prompt: str, taken: tuple[str, ...]) -> list[Messag
     if turns := transcript_in(asked["content"]):
         asked[TRANSCRIPT] = turns
     return [*_history(cells), asked]
-
-
-def _answers(turns: list[dict[str, Any]], prompt: list[Message] | str) -> bool:
-    """Whether these are one response, or a conversation about this prompt."""
-    if len(turns) == 1:
-        return role_of(turns[0]) == "assistant"
-    return any(prompt in turn.values() for turn in turns)
-
-
-def _n_repeated(prompt: list[Message], response: list[Message]) -> int:
-    """How many of the prompt's last turns the response begins with."""
-    counts = range(min(len(prompt), len(response) - 1), 0, -1)
-    return next((n for n in counts if _n_shared(prompt[-n:], response) == n), 0)
-
-
-def _n_shared(one: list[Message], other: list[Message]) -> int:
-    return shared_length(*([(m["role"], m["content"], m.get("tool_calls")) for m in side] for side in (one, other)))
-
-
-def _implied_prompt(chosen: str, rejected: str) -> tuple[list[Message] | str, str]:
-    """The prompt that two texts begin with, and the rest of the first."""
-    shared = chosen[: shared_length(chosen, rejected)]
-    if re.match(r"\s*Human: ", shared) and "\n\nAssistant:" in shared:  # as in Anthropic's hh-rlhf
-        asked = shared.rpartition("\n\nAssistant:")[0]
-        _, *pieces = re.split(r"(?:^\s*|\n\n)(Human|Assistant): ?", asked)
-        turns = [{"from": who, "value": text} for who, text in zip(pieces[::2], pieces[1::2], strict=True)]
-        return messages_of(turns, Report()), chosen[len(asked) :].removeprefix("\n\nAssistant:").lstrip(" ")
-    words = shared[: max(shared.rfind(" "), shared.rfind("\n") + 1, 0)] or shared.strip()
-    return words, chosen[len(words) :]
 
 
 def _history(cells: Cells) -> list[Message]:
@@ -283,6 +253,7 @@ def with_system_and_tools(messages: list[Message], cells: Cells) -> Conversation
         tools = without_nulls(tools)
         messages = without_nulls(messages)
     restore_nulls(messages, tools, cells.report)
+    cells.report.name("unread keys of a tool", sorted(unread_tool_keys(tools)))
     return Conversation(messages, tools or None)
 
 

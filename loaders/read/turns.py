@@ -180,7 +180,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no name")
     given = [function[key] for key in ("arguments", "args", "input", "parameters") if key in function]
-    spelled = next(filter(None, given), next((empty for empty in given if empty == {}), {}))
+    spelled: Any = next(filter(None, given), next((empty for empty in given if empty == {}), {}))
     arguments = decoded(spelled)
     if isinstance(spelled, str) and isinstance(arguments, dict):  # Each null in a text was meant.
         arguments = Settled(arguments)
@@ -197,6 +197,13 @@ def restore_nulls(messages: list[Message], tools: list[Any], report: Report) -> 
         called = next((f for f in functions if isinstance(f, dict) and f.get("name") == call["name"]), {})
         schema = decoded(called.get("parameters") or called.get("input_schema"))
         call["arguments"] = with_meant_nulls(call["arguments"], schema, report)
+
+
+def unread_tool_keys(tools: list[Any]) -> set[str]:
+    """Servers show a model only a function's name, description and parameters, and so does training."""
+    functions = (tool.get("function") or tool for tool in tools if isinstance(tool, dict))
+    keys = {key for f in functions if isinstance(f, dict) and "name" in f for key in f if not is_blank(f[key])}
+    return keys - {"type", "name", "description", "parameters", "input_schema"}
 
 
 def tools_of(cell: Any) -> list[Any]:
@@ -221,5 +228,14 @@ def functions_of(cell: Any) -> list[Any]:
 def _as_list(cell: Any) -> list[Any]:
     value = decoded(cell)
     if isinstance(value, list):
-        return list(map(decoded, value))
-    return [value] if value and isinstance(value, dict) else []
+        return [_with_parsed_parameters(decoded(tool)) for tool in value]
+    return [_with_parsed_parameters(value)] if value and isinstance(value, dict) else []
+
+
+def _with_parsed_parameters(tool: Any) -> Any:
+    """A table may hold them as JSON text."""
+    if not isinstance(tool, dict):
+        return tool
+    if "function" in tool:
+        return tool | {"function": _with_parsed_parameters(decoded(tool["function"]))}
+    return tool | {key: decoded(tool[key]) for key in ("parameters", "input_schema") if key in tool}

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 import cpt
 import sft
+from loaders.encode.prelude import completed_template
 from tests.helpers import edit_json, hf_folder, open_model, prose, small_tokenizer
 from tests.interop.helpers import SHORT, chats, make_base, read
 from tools import export
@@ -42,7 +43,7 @@ def test_an_export_carries_the_bases_files_and_its_tokenizers_class():
         config, theirs = read(f"{folder}/tokenizer_config.json"), transformers.AutoTokenizer.from_pretrained(folder)
         assert (config["tokenizer_class"], config["processor_class"]) == ("GemmaTokenizer", "Gemma3Processor")
         assert config["added_tokens_decoder"]["301"]["content"] == "<|im_end|>"
-        assert Path(folder, "chat_template.jinja").read_text() == ours.chat_template
+        assert Path(folder, "chat_template.jinja").read_text() == completed_template(ours)
         assert (theirs.image_token, len(theirs)) == ("<image>", 302)
         assert theirs(text).input_ids == Tokenizer.from_str(ours.definition).encode(text).ids
 

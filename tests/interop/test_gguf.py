@@ -24,9 +24,10 @@ import sft
 from interop.export.gguf import write_gguf
 from interop.tokenizer_files import load_tokenizer
 from loaders.encode.bpe import SPLIT_RULE, train_bpe
-from loaders.encode.templates import compile_template
+from loaders.encode.chat import ChatFormat
 from tests.helpers import CPU, edit_json, hf_folder, lively_model, prose, run, sampled, write_jsonl
 from tests.interop.helpers import LLAMA3, OLDER, SAMPLES
+from tests.loaders.helpers import NARROW_TEMPLATE, TOOL_CHAT, TOOLS, reply, user
 from tests.processes import free_port
 from tools import export
 
@@ -76,6 +77,10 @@ def served():
             yield post
         finally:
             server.kill()
+
+
+def prompt_ids(post, messages, **tools):
+    return post("/tokenize", content=post("/apply-template", messages=messages, **tools)["prompt"])["tokens"]
 
 
 def split_by(*steps, ignore_merges=False):
@@ -188,12 +193,24 @@ def test_a_tuned_model_gives_the_same_text_and_its_chat_stops(base, capsys):
         for prompt, response in answers.items():
             (choice,) = post("/v1/chat/completions", messages=[{"role": "user", "content": prompt}])["choices"]
             assert (choice["message"]["content"], choice["finish_reason"]) == (response, "stop")
-        render = compile_template(core.load_checkpoint("out/sft").tokenizer.chat_template)
+        chat = ChatFormat(core.load_checkpoint("out/sft").tokenizer)
         turns = [{"role": role, "content": f" {role}\n"} for role in ("system", "user", "assistant", "user")]
-        assert post("/apply-template", messages=turns)["prompt"] == render(messages=turns, add_generation_prompt=True)
-        tools = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {}}}]
-        with_tools = render(messages=turns, tools=tools, add_generation_prompt=True)
-        assert post("/apply-template", messages=turns, tools=tools)["prompt"] == with_tools
+        assert prompt_ids(post, turns) == chat.prompt_ids(turns)
+        assert prompt_ids(post, TOOL_CHAT, tools=TOOLS) == chat.prompt_ids(TOOL_CHAT, tools=TOOLS)
+    default = gguf.GGUFReader("m.gguf").get_field("tokenizer.chat_template").contents()
+    assert "tool" not in default and len(default) < 250  # Ollama recognises only what is close to a known template.
+
+
+@needs_llama_cpp
+def test_the_server_shows_the_model_all_that_its_own_template_drops(base):
+    Path("narrow.jinja").write_text(NARROW_TEMPLATE)
+    write_jsonl("a.jsonl", [{"messages": [user(f"{n}?"), reply("cat")]} for n in range(9)])
+    sft.main(base=base, data="a.jsonl", chat_template="narrow.jinja", max_steps=1, sample_every=0, **CPU)
+    export.main(ckpt="out/sft", out="m.gguf")
+    chat = ChatFormat(core.load_checkpoint("out/sft").tokenizer)
+    with served() as post:
+        assert prompt_ids(post, TOOL_CHAT, tools=TOOLS) == chat.prompt_ids(TOOL_CHAT, tools=TOOLS)
+        assert prompt_ids(post, TOOL_CHAT) == chat.prompt_ids(TOOL_CHAT)
 
 
 @pytest.mark.parametrize(

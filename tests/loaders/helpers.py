@@ -29,6 +29,18 @@ CHATML = with_format(BYTES, "chat")
 
 FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "unit": "é"}}}
+TOOL_CHAT = [
+    {"role": "system", "content": "S"},
+    {"role": "user", "content": "Q"},
+    {"role": "assistant", "content": "A", "reasoning_content": "T", "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": "R1"},
+    {"role": "tool", "content": "R2"},
+]
+NARROW_TEMPLATE = (  # It has a place only for what the user and the assistant say.
+    "{% for m in messages if m.role in ('user', 'assistant') %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
 
 TOKENIZER = core.Tokenizer(train_bpe([prose(50), SCRIPTS * 50], 420), eos_id=0)
 

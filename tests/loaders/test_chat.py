@@ -171,7 +171,7 @@ CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
                     {"role": "assistant", "content": "A", "tool_calls": None},
                 ],
             },
-            '<tools>\n[{"name": "add"}]',
+            '<tools>\n[{"type": "function", "function": {"name": "add", "parameters": {}}}]',
             [CALL, "A"],
         ),
     ],

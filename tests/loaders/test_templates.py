@@ -13,6 +13,7 @@ import transformers
 
 import core
 import sft
+from interop.tokenizer_files import tokenizer_config
 from loaders.encode.chat import TEXT_CHANGED, ChatFormat
 from loaders.encode.formats import with_format
 from loaders.read.schema import Cells, recognise
@@ -45,10 +46,13 @@ HABITS = {
         "(messages[0].content if loop.last and m.role == 'user' else '') ~ m.content", only="m.role != 'system'"
     ),
     "drops the text beside a call": template("m.tool_calls | tojson if m.tool_calls else m.content"),
+    "drops all calls but the first": template("m.content ~ (m.tool_calls[0] | tojson if m.tool_calls else '')"),
     "wants arguments as text": template("m.content + (m.tool_calls[0].function.arguments if m.tool_calls else '')"),
 }
 SYSTEM = {"role": "system", "content": "SYSTEM"}
 CALLS = [{"function": {"name": "add", "arguments": {"a": "ARGUMENT"}}}]
+TWO_CALLS = [*CALLS, {"function": {"name": "add", "arguments": {"a": "OTHER"}}}]
+RESULT = {"role": "tool", "content": "RESULT"}
 CONVERSATIONS = {
     "plain": ([SYSTEM, user("Q1"), reply("A1"), user("Q2"), reply("A2")], [["A1"], ["A2"]]),
     "thoughts by key": (
@@ -61,15 +65,24 @@ CONVERSATIONS = {
     ),
     "code": ([user("Q1"), reply("    a = 1\n    b = 2"), user("Q2"), reply("A2")], [["    a = 1\n    b"], ["A2"]]),
     "tools": (
-        [SYSTEM, user("Q1"), reply("A1", tool_calls=CALLS), {"role": "tool", "content": "RESULT"}, reply("A2")],
+        [SYSTEM, user("Q1"), reply("A1", tool_calls=CALLS), RESULT, reply("A2")],
         [["A1", "ARGUMENT"], ["A2"]],
     ),
+    "tools, called twice after a thought": (
+        [user("Q1"), reply("", tool_calls=TWO_CALLS, thinking="T1"), RESULT, RESULT, user("Q2"), reply("A2")],
+        [["T1", "ARGUMENT", "OTHER"], ["A2"]],
+    ),
 }
+THEIRS = transformers.PreTrainedTokenizerFast(tokenizer_object=replace(BYTES).backend)
 
 
 def encoded(source, messages, **columns):
     chat = ChatFormat(with_format(replace(BYTES, chat_template=source), "chat"))
     return chat, chat.encode(recognise(Cells({"messages": messages} | columns), prefer_text=False))
+
+
+def their_prompt(source, messages, tools):
+    return THEIRS.apply_chat_template(messages, tools, chat_template=source, add_generation_prompt=True, tokenize=False)
 
 
 def prompts_and_targets(rows):
@@ -85,23 +98,23 @@ def prompts_and_targets(rows):
 
 @pytest.mark.parametrize("kind", CONVERSATIONS)
 @pytest.mark.parametrize("habit", HABITS)
-def test_every_part_survives_and_each_target_follows_the_prompt_of_sampling(habit, kind):
-    messages, expected = CONVERSATIONS[kind]
-    chat, rows = encoded(HABITS[habit], messages, tools=TOOLS if kind == "tools" else None)
-    pairs = list(prompts_and_targets(rows))
+def test_every_part_survives_and_each_target_follows_the_prompt_of_sampling_and_of_an_export(habit, kind):
+    given, expected = CONVERSATIONS[kind]
+    tools = TOOLS if kind.startswith("tools") else None
+    chat, rows = encoded(HABITS[habit], given, tools=tools)
+    messages = recognise(Cells({"messages": given}), prefer_text=False).messages
     turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=replace(BYTES).backend, chat_template=HABITS[habit])
-    for (prompt, target), parts, turn in zip(pairs, expected, turns, strict=True):
+    exported = tokenizer_config(chat.tokenizer, 64)["chat_template"]
+    for (prompt, target), parts, turn in zip(prompts_and_targets(rows), expected, turns, strict=True):
         assert [target.count(part) for part in (*parts, "<|im_end|>")] == [1] * (len(parts) + 1)
         assert all(m["content"] in prompt for m in messages[:turn] if m["role"] != "assistant")
         opened = prompt.rpartition("assistant:")[2] + target
         assert opened.count("<think>") == opened.count("</think>") <= 1
-        if kind == "tools":
-            assert json.dumps(TOOLS) in prompt
-        elif kind != "thoughts by key":
-            assert prompt == BYTES.backend.decode(chat.prompt_ids(messages[:turn]), skip_special_tokens=False)
-            if (habit, kind) != ("drops the system prompt", "plain") and "has a key" not in habit:
-                assert prompt == theirs.apply_chat_template(messages[:turn], add_generation_prompt=True, tokenize=False)
+        assert not tools or json.dumps(tools) in prompt
+        assert prompt == BYTES.backend.decode(chat.prompt_ids(messages[:turn], tools=tools), skip_special_tokens=False)
+        assert prompt == their_prompt(exported, messages[:turn], tools)
+        if kind in ("code", "thoughts in the text") and "has a key" not in habit:
+            assert prompt == their_prompt(HABITS[habit], messages[:turn], None)
 
 
 @pytest.mark.parametrize(
