@@ -74,6 +74,11 @@ class _BoundedSandbox(sandbox.ImmutableSandboxedEnvironment):
             return value[name] if name in value else self.undefined(obj=value, name=name)
         return super().getattr(value, name)
 
+    def getitem(self, value: Any, key: Any) -> Any:
+        if type(value) is dict and type(key) is str and key not in _DICT_METHODS:
+            return value[key] if key in value else self.undefined(obj=value, name=key)
+        return super().getitem(value, key)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) is str:  # none of its public methods changes it
             return not attr.startswith("_")
