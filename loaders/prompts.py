@@ -15,6 +15,7 @@ from loaders.read.schema import (
     Cells,
     messages_or_text,
     turns_in,
+    turns_of_tree,
     user_turns,
     with_system_and_tools,
 )
@@ -75,6 +76,9 @@ def prompt_of(record: Record, source: Source, reading: Reading, report: Report) 
     asked: list[Message] | str
     if source.template:
         asked = fill_template(source.template, record.columns)
+    elif (thread := turns_of_tree(cells)) is not None:
+        asked = thread
+        name = ""
     elif not name:
         raise BadRow(f"no known column for the prompt, only {list(record.columns)}: give --prompt_field")
     elif name in CHAT_COLUMNS:
@@ -85,7 +89,8 @@ def prompt_of(record: Record, source: Source, reading: Reading, report: Report) 
     answer, answer_name = _answer_in(cells, reading.response_field)
     if isinstance(asked, list):
         messages = asked
-        while messages and messages[-1]["role"] == "assistant":
+        is_begun = name in PROMPT_COLUMNS and len(asked) > 1 and _can_be_continued(asked[-1])
+        while messages and messages[-1]["role"] == "assistant" and not is_begun:
             answer = answer or messages[-1]["content"]
             messages = messages[:-1]
         if len(messages) < len(asked):
@@ -99,6 +104,11 @@ def prompt_of(record: Record, source: Source, reading: Reading, report: Report) 
     messages, tools, *_ = with_system_and_tools(messages, cells)
     cells.name_unread()
     return Prompt(messages, tools, isinstance(asked, str), answer, record)
+
+
+def _can_be_continued(turn: Message) -> bool:
+    """A column of prompts may end with the first words of the response, as in TRL."""
+    return turn["role"] == "assistant" and bool(turn["content"].strip()) and "tool_calls" not in turn
 
 
 def require_answer(prompt: Prompt, has_own_reward: bool) -> None:

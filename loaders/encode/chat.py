@@ -12,9 +12,9 @@ from loaders.encode.layout import Layout, RowText
 from loaders.encode.prelude import all_in_text, completed_template, own_template
 from loaders.encode.shields import PLACEHOLDER, SHIELD, has_thought, is_indented
 from loaders.encode.templates import compile_template
-from loaders.read.dialogues import with_transcripts_as_turns
+from loaders.read.dialogues import joined, with_transcripts_as_turns
 from loaders.read.schema import Conversation
-from loaders.read.turns import GIVEN, NO_TARGET, THOUGHT, TRANSCRIPT, Message
+from loaders.read.turns import GIVEN, IN_PROMPT, NO_TARGET, THOUGHT, TRANSCRIPT, Message
 from loaders.read.values import BadRow
 from runtime.console import UserError
 from runtime.tokenizer import Tokenizer, tokenizers_library
@@ -84,18 +84,37 @@ class ChatFormat:
     def prompt_ids(
         self, messages: Sequence[Message], limit: int | None = None, tools: list[Any] | None = None
     ) -> list[int]:
-        """The ids that precede the next response, without the oldest turns if they would exceed `limit`."""
+        """The ids that precede the next response, without the oldest turns if they would exceed `limit`.
+
+        If the last turn is the assistant's, the response continues it.
+        """
 
         def ids_of(kept: list[Message]) -> list[int]:
+            turns = kept if self._layout is None else with_transcripts_as_turns(kept)
+            if turns and turns[-1]["role"] == "assistant":
+                return self._begun_ids(turns, tools)
             if self._layout is None:
-                return self._plain(kept, tools).ids
-            escaped = list(map(self._escaped_turn, with_transcripts_as_turns(kept)))
+                return self._plain(turns, tools).ids
+            escaped = list(map(self._escaped_turn, turns))
             return self._words.encode(self._layout.prompt(escaped, self._escaped(tools or None)))
 
         try:
             return ids_of(_latest_turns(messages, lambda kept: limit is None or len(ids_of(kept)) <= limit))
         except BadRow as error:
             raise UserError(f"cannot format the prompt: {error}. Change --system, or give --raw.") from None
+
+    def _begun_ids(self, turns: list[Message], tools: list[Any] | None) -> list[int]:
+        """What would precede the targets in training, whatever the rest of the response."""
+        begun = turns[-1]["content"]
+        if self._layout and "<think>" in begun and "</think>" not in begun:  # A template would close or double it.
+            prompt = self._layout.prompt(list(map(self._escaped_turn, turns[:-1])), self._escaped(tools or None))
+            if prompt.rstrip().endswith("<think>"):
+                begun = re.sub(r"<think>\n?", "", begun, count=1)
+            return self._words.encode(prompt + "<think>".join(map(self._escaped, begun.split("<think>"))))
+        context = [turn | {NO_TARGET: IN_PROMPT} if turn["role"] == "assistant" else turn for turn in turns]
+        whole = joined(context, [{"role": "assistant", "content": f" {self.tokenizer.letter}"}])
+        (row,) = self.encode(Conversation(whole, tools or None))
+        return row.ids[: row.is_target.index(True)]
 
     def question_ids(self, text: str) -> list[int]:
         return self.prompt_ids([{"role": "user", "content": text}])

@@ -119,11 +119,8 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
         return read_exchange(cells, *pair)
     if "input_ids" in columns:
         return _token_ids(cells)
-    if "current_node" in columns and isinstance(nodes := decoded(columns.get("mapping")), dict):
-        cells.take("mapping")
-        return _conversation(chatgpt_turns(nodes, cells.take("current_node"), cells.report), cells)
-    if isinstance(columns.get("prompt"), dict) and "replies" in columns["prompt"]:
-        return _conversation(best_thread(cells.take("prompt"), cells.report), cells)
+    if (messages := turns_of_tree(cells)) is not None:
+        return _conversation(messages, cells)
     lists = [name for name, value in columns.items() if (turns := as_turns(value)) and has_known_roles(turns)]
     if len(lists) == 1:
         cells.report.name("read as the conversation", lists)
@@ -146,6 +143,17 @@ def turns_in(cells: Cells, name: str) -> list[Message]:
     if (turns := as_turns(cells.take(name))) is None:
         raise BadRow("the conversation is not a list of turns, each with a 'role' or 'from'")
     return messages_of(turns, cells.report)
+
+
+def turns_of_tree(cells: Cells) -> list[Message] | None:
+    """If the record is one of ChatGPT's or OpenAssistant's trees."""
+    columns = cells.columns
+    if "current_node" in columns and isinstance(nodes := decoded(columns.get("mapping")), dict):
+        cells.take("mapping")
+        return chatgpt_turns(nodes, cells.take("current_node"), cells.report)
+    if isinstance(columns.get("prompt"), dict) and "replies" in columns["prompt"]:
+        return best_thread(cells.take("prompt"), cells.report)
+    return None
 
 
 def messages_or_text(cells: Cells, name: str, is_surely_chat: bool = False) -> list[Message] | str:

@@ -9,15 +9,18 @@ import pyarrow.parquet
 import pytest
 
 import core
-from loaders.encode.chat import LAST_TURNS_CUT, TOO_LONG
-from loaders.encode.examples import PairReading
+from loaders.encode.chat import LAST_TURNS_CUT, TOO_LONG, ChatFormat
+from loaders.encode.examples import PairReading, Reading
+from loaders.prompts import read_prompts
 from loaders.read.nulls import LOST_NULLS
+from loaders.read.report import Report
 from loaders.read.source import Source
 from loaders.tokenizing import CachedSource
 from tests.helpers import BYTES, ROOT, write_jsonl
 from tests.loaders.helpers import CHATML, cached, marked, reply, rows_in, sharegpt, turns, user
 
 CASES = ROOT / "tests/cases"
+THINKER = replace(CHATML, chat_template=CHATML.chat_template + "{{ '<think>\n' if add_generation_prompt }}")
 
 
 def read(row, *arguments, **reading):
@@ -90,6 +93,30 @@ def test_a_response_continues_the_turn_that_its_prompt_began():
     assert first_pair(path) == [f"user:Colour 0?|assistant:The sky is[ {word}." for word in ("blue", "green")]
     row = {"prompt": turns("Q", "bl"), "completion": "ue"}
     assert (read(row), read(row, BYTES)) == (["user:Q|assistant:bl[ue]|"], ["Q bl[ue<|endoftext|>]"])
+
+
+def first_prompt(path):
+    return next(read_prompts(Source(str(path)), Reading(), Path("cache"), Report()))
+
+
+@pytest.mark.parametrize(
+    ("asked", "tokenizer", "expected"),
+    [
+        (turns("Q", "It is"), CHATML, "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nIt is"),
+        (turns("Q", "<think>\nHm"), THINKER, "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\nHm"),
+        (turns("Q", "It is"), BYTES, "Q It is"),
+        ("\n\nHuman: Q\n\nAssistant: It is", CHATML, "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nIt is"),
+    ],
+)
+def test_generation_continues_the_turn_that_its_prompt_began(asked, tokenizer, expected):
+    prompt = first_prompt(write_jsonl("a.jsonl", [{"prompt": asked}]))
+    ids = ChatFormat(tokenizer).prompt_ids(prompt.messages)
+    assert (BYTES.backend.decode(ids, skip_special_tokens=False), prompt.answer) == (expected, "")
+
+
+def test_a_tree_gives_a_prompt_and_its_answer():
+    prompt = first_prompt(CASES / "chatgpt_export.json")
+    assert (prompt.messages[-1]["content"][-13:], prompt.answer) == ("How many now?", "There are 15 pears.")
 
 
 def test_a_null_is_kept_if_the_data_tells_that_it_was_meant_and_else_counted():
