@@ -145,6 +145,7 @@ def main(**overrides: Any) -> None:
 
     reading = Reading(
         train_on_prompt=settings.train_on_prompt,
+        max_tokens=settings.seq_len,  # Split over rows, a response would lose its instruction.
         min_chars=settings.min_chars,
         max_chars=settings.max_chars,
         skip_bad_rows=settings.skip_bad_rows,

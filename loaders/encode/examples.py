@@ -196,7 +196,8 @@ class Encoder:
         return [_Document(row.ids, row.is_target if is_masked else None) for row in rows]
 
     def _given_ids(self, example: TokenIds, report: Report) -> _Document:
-        row = fitted_ids(example, self._tokenizer, self._reading.max_tokens)
+        is_text = all((example.is_target or [])[1:]) and not self._reading.conversations_only  # It may span rows.
+        row = fitted_ids(example, self._tokenizer, None if is_text else self._reading.max_tokens)
         if not any(row.is_target[1:]):
             raise EmptyRow(TOO_LONG if TOO_LONG in row.cuts else "no targets")
         report.name("taken as this tokenizer's ids", ["input_ids"])

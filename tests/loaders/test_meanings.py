@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import core
+import finetune_mix
 from loaders.encode.chat import LAST_TURNS_CUT, TOO_LONG, ChatFormat
 from loaders.encode.examples import PairReading, Reading
 from loaders.prompts import read_prompts
@@ -48,6 +49,14 @@ def test_a_long_example_keeps_its_instruction_and_stop_token_or_is_dropped(token
     assert counts == {LAST_TURNS_CUT: 1, f"dropped: {TOO_LONG}": 4}
     with pytest.raises(core.UserError, match=r"nothing in a\.jsonl .*5 dropped"):
         cached("a.jsonl", tokenizer, max_tokens=9)
+
+
+def test_a_mix_splits_long_texts_and_ids_over_rows_but_no_example(base, capsys):
+    write_jsonl("pairs.jsonl", [{"prompt": f"{n} " + "cat " * 99 * (n % 2), "response": "dog"} for n in range(20)])
+    write_jsonl("ids.jsonl", [{"input_ids": [n + 1] * 99} for n in range(20)])
+    finetune_mix.main(base=base, data="pairs.jsonl,ids.jsonl", seq_len=32, max_steps=10, dry_run=True)
+    said = capsys.readouterr().out
+    assert f"10 dropped: {TOO_LONG}" in said and said.count("seq_len)") == 1
 
 
 def test_given_ids_keep_their_stop_token_or_are_dropped():
