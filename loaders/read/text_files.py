@@ -57,7 +57,8 @@ def _guessed_encoding(path: Path, _stamp: object) -> str:
         while blocks[-1] and blocks[-1].decode("utf-8", "ignore").isascii() and file.tell() < _MOST_ASCII_BYTES:
             blocks.append(file.read(_SAMPLE_BYTES))
         rest_of_character = file.read(16)
-    telling = b"".join(dropwhile(bytes.isascii, blocks))
+    not_ascii = dropwhile(bytes.isascii, blocks)
+    telling = b"".join(not_ascii)
     sample = telling + rest_of_character if telling else blocks[0]
     encoding = guess_encoding(sample)
     if "\0" in sample.decode(encoding, "ignore"):
