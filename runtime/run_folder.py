@@ -23,7 +23,7 @@ from runtime.identity import Identity, run_differences
 from runtime.overwriting import INCOMING_SAVE, INCOMING_SETTINGS, RUN_FILES, finish_overwriting, run_files
 from runtime.plan import TrainConfig
 from runtime.resume import Resume, Save, displaces_demo, foreign_file_error, named_saves, warn_not_resumed
-from runtime.step_folders import users_files
+from runtime.step_folders import is_half_deleted
 from runtime.trackers import TENSORBOARD_FILES
 
 # All that a run writes, which is never data
@@ -203,8 +203,7 @@ class RunFolder:
         if displaces_demo(self.config):
             self._move_demo_aside()
         for path in sorted(self.path.iterdir()):
-            is_half_deleted = re.fullmatch(r"\.step-\d{6}\.old", path.name) and not users_files(path)
-            if _TEMPORARY_FILES.fullmatch(path.name) or is_half_deleted:
+            if _TEMPORARY_FILES.fullmatch(path.name) or is_half_deleted(path):
                 discard(path)
         if source and not self._holds(source):
             if not source.name.startswith("step_"):  # The best.pt beside a snapshot may be of a later step.

@@ -17,7 +17,7 @@ _UNRECORDED = re.compile(
 
 def prune(folder: Path) -> None:
     """The folder itself goes too, unless it holds files of the user's."""
-    theirs = users_files(folder)
+    theirs = _users_files(folder)
     if not theirs:
         discard(folder)
         return
@@ -31,7 +31,14 @@ def prune(folder: Path) -> None:
         say(f"The model in {folder} is deleted. Your files there stay, such as {theirs[0].name}.")
 
 
-def users_files(folder: Path) -> list[Path]:
+def is_half_deleted(path: Path) -> bool:
+    """An export that was killed as it replaced a folder leaves the same name, with the record and the user's files."""
+    if not re.fullmatch(r"\.step-\d{6}\.old", path.name):
+        return False
+    return not ((path / RECORD).is_file() and _users_files(path))
+
+
+def _users_files(folder: Path) -> list[Path]:
     if not (folder / RECORD).is_file():
         return [path for path in _entries(folder) if not _UNRECORDED.fullmatch(path.name)]
     record = read_json(folder / RECORD)
