@@ -88,6 +88,7 @@ bench: setup
 	$(if $(PAIRS),$(if $(GSM8K),$(PYTHON) -m bench.alignment --recipe=grpo --data="$(GSM8K)"))
 	$(PYTHON) -m bench.data_path
 	$(PYTHON) -m bench.encoding
+	$(PYTHON) -m bench.copies
 	$(PYTHON) -m bench.scale --data="$(DATA)"
 	$(PYTHON) -m bench.memory
 	$(PYTHON) -m bench.roofline

@@ -90,13 +90,15 @@ subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
+dedup: bool = True  # train once on copies of a document, exact or near, in local sources; instruction rows all stay
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 cache_dir: str = ""  # where tokenized text and the reference's log-probabilities are kept; by default in `out`
 
 # Validation
 val_data: str = ""  # validation pairs; by default each source's own validation files, or a slice held out of it
 val_split: str = ""  # the split to validate on
-val_docs: Count = 256  # validation pairs for each source
+val_docs: Count = 256  # the most held-out pairs of each source that are scored
+allow_overlap: bool = False  # train on the validation data and the tasks too, as when overfitting on purpose
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
@@ -161,8 +163,8 @@ def main(**overrides: Any) -> None:
     firsts = first_conversations(sources[0], reading, cache_dir_of(settings))
     settings.sample_prompts = settings.sample_prompts or short_questions(firsts)
     subsample = should_subsample(settings, base.model, sources)
-    defaults = data_defaults(tokenizer, resume, settings.template_date, subsample)
-    mix = read_mix(settings, sources, tokenizer, reading, defaults)
+    defaults = data_defaults(settings, tokenizer, resume, subsample)
+    mix = read_mix(settings, sources, tokenizer, reading, defaults, tasks)
 
     # The settings that are still None follow from the model and the data.
     settings.rows_per_group = mix.rows_per_group  # A pair's two rows stay in one micro-batch.

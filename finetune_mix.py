@@ -99,13 +99,15 @@ subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
+dedup: bool = True  # train once on copies of a document, exact or near, in local sources; instruction rows all stay
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 
 # Validation
 val_data: str = ""  # validation data; by default each source's val_split, or documents held out of it
 val_split: str = ""  # the split to validate on
-val_docs: Count = 256  # validation documents for each source
+val_docs: Count = 256  # the most held-out documents of each source that are scored
+allow_overlap: bool = False  # train on the validation data and the tasks too, as when overfitting on purpose
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 eval_tokens: int | None = None  # the most tokens of each source in a validation; 0 for all
@@ -151,8 +153,8 @@ def main(**overrides: Any) -> None:
         skip_bad_rows=settings.skip_bad_rows,
         allow_special=settings.allow_special,
     )
-    defaults = data_defaults(tokenizer, resume)
-    mix = read_mix(settings, sources, tokenizer, reading, defaults)
+    defaults = data_defaults(settings, tokenizer, resume)
+    mix = read_mix(settings, sources, tokenizer, reading, defaults, tasks)
     mix.pack(settings.seq_len)
     if not resume.is_guess:  # A resumed run keeps its round length, or it would overwrite earlier rounds' files.
         fill_in(settings, steps_per_round=resume.settings.get("steps_per_round"))

@@ -95,13 +95,15 @@ subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
+dedup: bool = True  # train once on copies of a document, exact or near, in local sources; instruction rows all stay
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 cache_dir: str = ""  # where a Hub dataset's revision is kept; by default in `out`
 
 # Validation
 val_data: str = ""  # validation prompts; by default the data's own validation files, or a slice held out of it
 val_split: str = ""  # the split to validate on
-val_docs: Count = 256  # validation prompts, which are answered greedily
+val_docs: Count = 256  # the most held-out prompts that are scored, on greedy answers
+allow_overlap: bool = False  # train on the validation data and the tasks too, as when overfitting on purpose
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the held-out reward does
 eval_tokens: int | None = None  # the most tokens in a validation, which has at least 32 prompts; 0 for all
@@ -167,8 +169,8 @@ def main(**overrides: Any) -> None:
     tokenizer = in_its_own_format(base.required_tokenizer(settings.base), settings.chat_template)
 
     room = _room_for_prompts(settings, base.model.context)
-    defaults = data_defaults(tokenizer, resume, settings.template_date)
-    prompts = Prompts(sources, tokenizer, settings, room, defaults.template_date)
+    defaults = data_defaults(settings, tokenizer, resume)
+    prompts = Prompts(sources, tokenizer, settings, room, defaults, tasks)
     reward = read_reward(settings.reward, prompts)
 
     # The settings that are still None follow from the model and the data.

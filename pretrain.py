@@ -106,6 +106,7 @@ subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
+dedup: bool = True  # train once on copies of a document, exact or near, in local sources; instruction rows all stay
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 cache_dir: str = ""  # where tokenized text is kept; by default in `out`
 demo: bool = False  # train on the source of Python's standard library, into out/demo
@@ -113,6 +114,7 @@ demo: bool = False  # train on the source of Python's standard library, into out
 # Validation
 val_data: str = ""  # validation files; by default those beside the data, or else a part held out of it
 val_split: str = ""  # the split to validate on
+allow_overlap: bool = False  # train on the validation data and the tasks too, as when overfitting on purpose
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
 best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the validation loss does
 eval_tokens: int | None = None  # tokens in each validation; 0 for the whole set
@@ -160,18 +162,18 @@ def main(**overrides: Any) -> None:
     if base:
         refuse_other_shape(settings, base.model)
     teacher = load_teacher(settings)
-    corpus = load_corpus(settings, preset.vocab_size, base, teacher, resume)
+    tasks = EvalTasks(settings)
+    settings.best_on = tasks.best_on
+    corpus = load_corpus(settings, preset.vocab_size, base, teacher, resume, tasks)
     tokenizer = corpus.tokenizer
     if settings.eval_tasks and tokenizer is None:
         raise UserError("--eval_tasks are text, and these token files have no tokenizer: give it as --tokenizer.")
-    tasks = EvalTasks(settings)
-    settings.best_on = tasks.best_on
 
     # The settings that are still None follow from the budget.
     fill_in_vocab_and_context(settings, preset, base, tokenizer)
     optimizer_config = fill_in_training(settings, preset, base, corpus.n_tokens, resume)
     kept_defaults = {name: getattr(settings, name) for name in KEPT_DEFAULTS}
-    kept_defaults |= {"data_tokens": data_tokens, **corpus.kept_defaults}
+    kept_defaults |= {"data_tokens": data_tokens, **corpus.defaults._asdict()}
 
     model = _build_model(settings, base)
     settings.prime = _should_prime(settings, model)

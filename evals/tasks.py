@@ -22,7 +22,7 @@ from evals.probes import Probe, is_probe, probes_of
 from evals.rewards import OwnReward, Reward, exact_match_reward
 from evals.shots import choose_shots, shots_source
 from loaders.encode.examples import Reading
-from loaders.prompts import Prompt, prompt_of, prompt_records, require_answer
+from loaders.prompts import Prompt, content_as_row, prompt_of, prompt_records, require_answer
 from loaders.read.readers import Record
 from loaders.read.report import Report
 from loaders.read.source import Source
@@ -30,7 +30,9 @@ from loaders.read.source_flags import held_out_part, held_out_split
 from loaders.read.spans import Span
 from loaders.read.splits import files_of_split, say_splits, splits_of
 from loaders.read.values import BadRow, EmptyRow
+from loaders.select.sketches import Content
 
+_ASKED_COLUMNS = ("question", "goal", "ctx", "query", "sentence", "context")
 _SPARE_SHOTS = 8  # for the questions that are among the first examples themselves
 
 
@@ -40,6 +42,7 @@ class Task(NamedTuple):
     metrics: Callable[[Candidate], Metrics]
     scores: tuple[str, ...] = ()  # the metrics that training logs; the first is the task's score
     fingerprint: str = ""  # changes with its rows and options
+    contents: Sequence[Content] = ()  # of what it scores. Probes have none: they ask what training has taught.
 
 
 def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
@@ -50,7 +53,8 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
     reader.report.warn(source.path)
     if task.kind != "generation" and (options.reward or options.num_samples > 1):
         core.warn(f"{source.path} is scored as {task.kind}, with nothing generated: reward and num_samples are unused.")
-    return task._replace(fingerprint=reader.digest.hexdigest())
+    contents = () if task.kind == "probes" else list(reader.contents.values())
+    return task._replace(fingerprint=reader.digest.hexdigest(), contents=contents)
 
 
 class _TaskReader:
@@ -60,6 +64,7 @@ class _TaskReader:
         self._options = options
         self._cache = cache
         self.report = Report()
+        self.contents: dict[object, Content] = {}  # By their records, some of which are read twice
         self._limit = options.limit or None
         self.digest = hashlib.sha256(repr((replace(options, reward=""), source.template, source.where)).encode())
         self._reading = Reading(
@@ -74,7 +79,24 @@ class _TaskReader:
             records = source.records(self._cache, self._reading.options(source, self.report), interleaved=False)
         for record in records:
             self.digest.update(ascii(record.columns).encode())
+            if source is self.scored:
+                with suppress(BadRow, EmptyRow):
+                    self.contents[record.origin, record.place or record.columns["text"]] = self._content_of(record)
             yield record
+
+    def _content_of(self, record: Record) -> Content:
+        """In the data's own words, as a training file would have them, and not in the task's."""
+        if not self.scored.keeps(record):
+            raise EmptyRow("filtered out by `where`")
+        if content := content_as_row(record, self._reading):
+            return content
+        if not is_multiple_choice(record.columns):
+            with suppress(BadRow, UserError):
+                return Content.of(self._reading.example(record, self.scored, Report()))
+        asked = next((record.columns[name] for name in _ASKED_COLUMNS if record.columns.get(name)), None)
+        if isinstance(asked, str):
+            return Content("", asked, asked)
+        return prompt_of(record, self.scored, self._reading, Report()).content
 
     def read(self) -> Task:
         source = self.scored

@@ -1,7 +1,7 @@
 """A weighted mix of packed sources, each with documents held out of it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -9,17 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from loaders.encode.examples import PairReading, Reading
-from loaders.leaks import LeakCheck
 from loaders.packing import Chained, Packed, PackedPairs, read_from
-from loaders.read.cache import Documents
 from loaders.read.source import Source
 from loaders.read.source_flags import check_names
+from loaders.select.selector import SelectOptions, Selector, nothing_left
+from loaders.split_source import Chosen, SplitSource
 from loaders.tokenizing import CachedSource
 from runtime.batches import Row
 from runtime.console import UserError
 from runtime.files import digest
-from runtime.flags import Options
+from runtime.migrations import continued_data, hashes_held_by_tuning
 from runtime.tokenizer import Tokenizer
+
+_LEAST_TOKENS_FOR_BLOCKS = 2048  # Of fewer, the blocks would be too short to score.
 
 
 def deal(n_rows: int, shares: Sequence[Fraction]) -> list[int]:
@@ -44,15 +46,8 @@ def _deal(n_rows: int, parts: Sequence[tuple[int, int]]) -> list[int]:
     return counts
 
 
-def _to_end_of_prompt(hashes: np.ndarray, n_held: int) -> int:
-    """Of pairs' sorted hashes, whose high half is the prompt's. The last prompt of all is left for training."""
-    prompts = hashes >> 32
-    end = int(np.searchsorted(prompts, prompts[n_held - 1], side="right"))
-    return end if end < len(hashes) else n_held
-
-
 @dataclass(frozen=True, kw_only=True)
-class MixOptions(Options):
+class MixOptions(SelectOptions):
     """The recipes' settings say what most of these mean."""
 
     mix_by: str
@@ -80,36 +75,34 @@ class MixSource:
         self.cached = CachedSource(source, tokenizer, reading, cache, options.samples and source.weight != 0)
         if streams_if_large and self.cached.parts[0].is_last:
             self.cached.in_parts = False  # so its size is known, and sets the defaults
-        self.val_documents = self.cached.parts[0]
-        if source.validation:
-            self.val_documents = CachedSource(source.validation, tokenizer, reading, cache).parts[0]
-        # Holding out the lowest hashes samples the whole source, ignores the seed, and also removes exact duplicates.
-        distinct = np.unique(self.val_documents.hashes)
-        n_held = len(distinct)
-        if not source.validation and source.weight != 0:  # the same documents are needed for training
-            n_held = min(len(distinct) - 1, max(1, len(distinct) // 10))
-        n_held = min(n_held, options.val_docs)
-        if isinstance(reading, PairReading):
-            n_held = _to_end_of_prompt(distinct, n_held)
-        self.held_hashes = distinct[:n_held]
-        self.has_own_validation = bool(source.validation) or source.path == options.val_data
-        self.unseen_hashes = distinct if self.has_own_validation else self.held_hashes
-        self.packing = PackedPairs if isinstance(reading, PairReading) else Packed
+        self.sides = SplitSource(self.cached, options, cache, is_validation=source.path == options.val_data)
+        are_pairs = isinstance(reading, PairReading)
+        if options.migration:
+            is_all_held = self.sides.has_own_validation or source.weight == 0
+            self.sides.keep_held_out(
+                lambda _, val: hashes_held_by_tuning(val.hashes, options.val_docs, is_all_held, are_pairs)
+            )
+        if self.sides.has_few_documents and len(self.sides.val_documents.span) >= _LEAST_TOKENS_FOR_BLOCKS:
+            self.sides.hold_out_blocks()
+        self.validation = self.sides.validation(options.val_docs)
+        self.packing = PackedPairs if are_pairs else Packed
         self.packed: list[Packed] = []
         self.rows = Chained(self.packed)
         self.share = Fraction(0)  # of the mix's rows
 
-    def pack(self, trained: Callable[[Documents], np.ndarray], seq_len: int, n_rows: float) -> None:
+    def pack(self, selector: Selector, seq_len: int, n_rows: float) -> None:
         """Reads and packs until there are `n_rows` training rows, or the source ends."""
-        for part in self.cached.parts_from(len(self.packed), wanted=lambda: len(self.rows) < n_rows):
-            chosen = trained(part) if self.spec.weight != 0 else ~np.isin(part.hashes, self.unseen_hashes)
-            self.packed.append(
-                self.packing(part, chosen, seq_len, seed=self._options.seed, isolated=self._options.doc_mask)
-            )
+        for part in self.cached.parts_from(
+            len(self.packed), wanted=lambda: len(self.rows) < n_rows and self.spec.weight != 0
+        ):
+            if self.spec.weight == 0:
+                chosen = Chosen(part, np.zeros(len(part.lengths), bool))
+            else:
+                chosen = self.sides.training(part, selector)
+            self.packed.append(self.packing(*chosen, seq_len, seed=self._options.seed, isolated=self._options.doc_mask))
 
     def val_rows(self, seq_len: int) -> Packed:
-        held = np.isin(self.val_documents.hashes, self.held_hashes)
-        return self.packing(self.val_documents, held, seq_len, seed=0, isolated=self._options.doc_mask)
+        return self.packing(*self.validation, seq_len, seed=0, isolated=self._options.doc_mask)
 
     def per_row(self, unit: str) -> Fraction:
         """Mean "tokens" or "documents" per row. Measured on the first part, so that the budget cannot change it."""
@@ -157,37 +150,34 @@ class Mix:
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
         self.sources = [MixSource(source, tokenizer, reading, cache, options) for source in sources]
         self.rows_per_group = self.sources[0].packing.rows_per_group  # sources take turns by whole groups
-        self._unseen = np.concatenate([source.unseen_hashes for source in self.sources])
-        own = [((s.spec.validation or s.spec).path, s.val_documents) for s in self.sources if s.has_own_validation]
-        self._leaks = LeakCheck(own, tokenizer)
+        self._selector = Selector([source.sides.split for source in self.sources], options, cache)
+        self._migration = options.migration
+        self.fingerprint = ""
+        self.origin = ""
         self.val_sets: dict[str, Packed] = {}
         self._seq_len = 0
-
-    def _trained(self, part: Documents) -> np.ndarray:
-        """A mask of the documents that are neither validation data nor copies of it."""
-        return self._leaks.without_copies(part, ~np.isin(part.hashes, self._unseen))
 
     def pack(self, seq_len: int) -> None:
         """Cuts what has been read into rows, and fixes each source's share of them."""
         self._seq_len = seq_len
         for source in self.sources:
-            source.pack(self._trained, seq_len, 1)
-            if not len(source.packed[0]) and source.spec.weight != 0:
-                raise UserError(f"all of {source.spec.path} is also validation data: give other data for one.")
+            source.pack(self._selector, seq_len, 1)
+        trained = [source for source in self.sources if source.spec.weight != 0]
+        empty = [source for source in trained if not len(source.packed[0])]
+        if empty == trained or any(source.spec.weight for source in empty):
+            raise nothing_left(empty[0].sides.split)
         total = sum(source.wanted_rows(seq_len) for source in self.sources)
         for source in self.sources:
             source.share = source.wanted_rows(seq_len) / total
-        self.val_sets = {s.name: s.val_rows(seq_len) for s in self.sources if len(s.held_hashes)}
+        self.val_sets = {s.name: s.val_rows(seq_len) for s in self.sources if s.validation.mask.any()}
         if not self.val_sets or self._best_on not in ("", *self.val_sets):
-            raise UserError("one document is too few to hold any out: give more data, or --val_data.")
-
-    @property
-    def fingerprint(self) -> str:
-        return digest(repr([(s.rows.fingerprint, s.share) for s in self.sources if s.share]))
-
-    @property
-    def origin(self) -> str:
-        return "".join(source.cached.origin for source in self.sources if source.share)
+            raise UserError("one distinct document is too few to hold any out: give more data, or --val_data.")
+        self.fingerprint, self.origin = continued_data(
+            self._migration,
+            digest(repr([(s.rows.fingerprint, s.share) for s in self.sources if s.share])),
+            "".join(source.cached.origin for source in self.sources if source.share),
+            has_new_rows=any(source.sides.has_new_rows for source in trained),
+        )
 
     @property
     def heaviest(self) -> MixSource:
@@ -199,10 +189,10 @@ class Mix:
 
     def read_for(self, n_rows: float, epochs: float = math.inf) -> None:
         """Reads huge sources as far as `n_rows` of the mix need, and far enough to tell if `epochs` ends sooner."""
-        self.heaviest.pack(self._trained, self._seq_len, n_rows * self.heaviest.share / min(1, epochs) + 1)
+        self.heaviest.pack(self._selector, self._seq_len, n_rows * self.heaviest.share / min(1, epochs) + 1)
         counts = self.counts(math.ceil(min(n_rows, epochs * len(self))))
         for source, count in zip(self.sources, counts, strict=True):
-            source.pack(self._trained, self._seq_len, count + len(counts))
+            source.pack(self._selector, self._seq_len, count + len(counts))
 
     def __len__(self) -> int:
         return self.rows_per_group * round(len(self.heaviest.rows) / self.heaviest.share / self.rows_per_group)

@@ -1,6 +1,7 @@
 """Reads prompts to generate from: the lines of a text file, or the rows of any other source."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from json import loads
 from pathlib import Path
@@ -11,6 +12,7 @@ from loaders.read.readers import Record
 from loaders.read.report import Report
 from loaders.read.schema import (
     CHAT_COLUMNS,
+    PREFERENCE_COLUMNS,
     PROMPT_COLUMNS,
     Cells,
     messages_or_text,
@@ -23,9 +25,12 @@ from loaders.read.source import Source
 from loaders.read.text_files import read_text
 from loaders.read.turns import Message, as_turns, functions_of, tools_of
 from loaders.read.values import BadRow, EmptyRow, cell_text, fill_template, is_blank, template_columns
+from loaders.select.sketches import Content
 from runtime.console import UserError, first_line
 
 _PROMPT_COLUMNS = (*PROMPT_COLUMNS, "text")
+_ASKING_COLUMNS = frozenset([*PROMPT_COLUMNS, *CHAT_COLUMNS])
+_NO_TEMPLATE = Source("")
 _ANSWER_COLUMNS = ("answer", "response", "completion", "output", "solution", "target", "ground_truth")
 
 
@@ -40,6 +45,10 @@ class Prompt(NamedTuple):
     def text(self) -> str | None:
         """If it is no more than that."""
         return self.messages[0]["content"] if self.is_text and len(self.messages) == 1 and not self.tools else None
+
+    @property
+    def content(self) -> Content:
+        return Content.of_turns(self.messages, self.answer)
 
     @property
     def shown(self) -> str | list[Message]:
@@ -109,6 +118,17 @@ def prompt_of(record: Record, source: Source, reading: Reading, report: Report) 
 def _can_be_continued(turn: Message) -> bool:
     """A column of prompts may end with the first words of the response, as in TRL."""
     return turn["role"] == "assistant" and bool(turn["content"].strip()) and "tool_calls" not in turn
+
+
+def content_as_row(record: Record, reading: Reading) -> Content | None:
+    """That of a record with a prompt and an answer, even if a template or a `text` column makes a document of it."""
+    if record.columns.keys().isdisjoint(_ASKING_COLUMNS) and not reading.prompt_field:
+        return None
+    with suppress(BadRow, EmptyRow, UserError):
+        prompt = prompt_of(record, _NO_TEMPLATE, reading, Report())
+        if prompt.answer or not record.columns.keys().isdisjoint(PREFERENCE_COLUMNS):
+            return prompt.content
+    return None
 
 
 def require_answer(prompt: Prompt, has_own_reward: bool) -> None:

@@ -1,11 +1,11 @@
 """Finds and opens files of token ids: bare, llm.c's, numpy's and Megatron's."""
 
-import filecmp
 import re
 from pathlib import Path
 
 import numpy as np
 
+from loaders.read.source import OVERLAP_REMEDY
 from loaders.read.source_flags import SourceFlags
 from loaders.read.spans import Span
 from loaders.read.splits import files_of_split, list_files, say_splits, split_of, splits_of
@@ -59,24 +59,15 @@ def split_token_files(pattern: str, files: list[Path], flags: SourceFlags) -> tu
         if not flags.val_split and (flags.split or is_uniform):
             val = [path for path in val if path not in train]
     val_paths = {path.resolve() for path in val}
-    train = [path for path in train if path.resolve() not in val_paths]
+    train = [path for path in train if flags.allow_overlap or path.resolve() not in val_paths]
+    if not train and flags.val_data:
+        raise UserError(f"all of {pattern} is also validation data: {OVERLAP_REMEDY}.")
     if not train:
         raise UserError(f"{pattern} holds only validation or test files: check --data, or give --split=all.")
-    train = _without_copies(train, val)
     used = {path.resolve() for path in train + val}
     say_splits({"train": train, "validation": val}, [path for path in files if path.resolve() not in used])
     warn_of_other_files(pattern, files)
     return train, val
-
-
-def _without_copies(train: list[Path], val: list[Path]) -> list[Path]:
-    copies = [path for path in train if any(filecmp.cmp(path, held, shallow=False) for held in val)]
-    if copies == train:
-        warn("the validation tokens are also trained on, so their loss will look better.")
-        return train
-    if copies:
-        warn(f"not trained on, as a copy of the validation tokens: {some_names(copies)}")
-    return [path for path in train if path not in copies]
 
 
 def warn_of_other_files(pattern: str, token_files: list[Path]) -> None:

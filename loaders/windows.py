@@ -92,23 +92,3 @@ class Windows:
         for row in np.flatnonzero(~mask[:, -1]):  # the last window may be short, and its last token is no input
             ids[row, self.n_tokens - 1 - starts[row] :] = 0
         return list(map(Row, ids[:, :-1], targets))
-
-
-def validation_tokens(n_tokens: int) -> int:
-    """How many tokens to hold out where there is no validation file."""
-    return min(n_tokens // 20, 2**22)
-
-
-def hold_out(spans: Sequence[Span]) -> tuple[list[Span], list[Span]]:
-    """Splits spans into training and validation, which takes blocks from all over: a book ends in its licence."""
-    total = sum(map(len, spans))
-    n_blocks = min(256, max(2, validation_tokens(total) // 2048))
-    size = max(2, validation_tokens(total) // n_blocks)
-    starts = [(2 * block + 1) * total // (2 * n_blocks) for block in range(n_blocks)]
-    edges = np.array([0, *(edge for start in starts for edge in (start, start + size)), total])
-    sides: tuple[list[Span], list[Span]] = ([], [])
-    for span in spans:
-        for piece in np.flatnonzero((edges[:-1] < len(span)) & (edges[1:] > 0)):
-            sides[piece % 2].append(span.cut(edges[piece], edges[piece + 1]))
-        edges -= len(span)
-    return sides

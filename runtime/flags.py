@@ -44,7 +44,7 @@ class Options:
                 value = MISSING
             if value is not MISSING:
                 values[field.name] = value
-            elif field.default is MISSING:
+            elif field.default is MISSING and field.default_factory is MISSING:
                 missing.append(field.name)
         if missing:
             names = ", ".join(missing)

@@ -9,6 +9,7 @@ from runtime.trainable import Objective, Trainable, weights_digest
 
 Identity = dict[str, Any]  # Checkpoints store it as `run`.
 
+_SELECTION_VERSION = 1  # Of the rule for what is held out. A stored run keeps what it held out under another.
 _DIGESTS = ("model", "base", "tokenizer", "data", "data files")
 
 
@@ -32,6 +33,7 @@ def identify_run(
         "lora_alpha": config.lora_alpha if config.lora_rank else None,
         "data": rows.fingerprint,
         "data files": getattr(rows, "origin", ""),
+        "selection": _SELECTION_VERSION,
         "objective": getattr(objective, "__name__", "unnamed"),
         "rows_per_group": config.rows_per_group,
     }

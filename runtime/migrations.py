@@ -11,9 +11,10 @@ from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from runtime.console import UserError
+from runtime.console import UserError, say
 from runtime.devices import pick_device
 from runtime.env import world_size
 from runtime.files import read_json
@@ -64,6 +65,8 @@ def _upgrade_resume(saved: Mapping[str, Any], version: int, path: Path) -> dict[
     if not resume.get("optimizer_config"):
         resume["optimizer_config"] = _optimizer_config(saved, resume)
     choices = _data_defaults(path)
+    if "selection" not in saved["run"]:
+        choices["migration"] = {name: saved["run"].get(name) for name in ("data", "data files")}
     if version == 1:
         choices |= _format_1_defaults(saved, loads(resume["settings"]), log)
     if saved["architecture"] == "transformers":  # Before our own model had YaRN, such a base ran through transformers.
@@ -121,6 +124,52 @@ def _format_1_defaults(
     defaults = {"size": size, "lr": lr, "eval_tokens": eval_tokens, "global_tokens": _step_tokens(saved)}
     defaults |= {"weight_decay": 0.1, "beta1": 0.8, "beta2": 0.95}
     return {name: settings.get(name, value) for name, value in defaults.items()}
+
+
+def hashes_held_by_pretraining(hashes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Those of the documents that a stored run held out, which it did not store. If none, it held out blocks."""
+    wanted = min(int(lengths.sum()) // 20, 2**22)
+    order = np.argsort(hashes)
+    fitting = min(int(np.searchsorted(np.cumsum(lengths[order]), wanted, "right")), 8192)
+    held = hashes < hashes[order[fitting]]
+    is_enough = fitting == 8192 or lengths[held].sum() > wanted // 4
+    return hashes[held] if is_enough else hashes[:0]
+
+
+def hashes_held_by_tuning(hashes: np.ndarray, val_docs: int, is_all_held: bool, are_pairs: bool) -> np.ndarray:
+    """Those of the examples that a stored run validated on. One with a hash of 0 was dropped then too."""
+    distinct = np.unique(hashes[hashes != 0])
+    n_held = len(distinct) if is_all_held else min(len(distinct) - 1, max(1, len(distinct) // 10))
+    n_held = min(n_held, val_docs)
+    if are_pairs:  # The high half of a pair's hash is its prompt's.
+        end_of_prompt = int(np.searchsorted(distinct >> 32, distinct[n_held - 1] >> 32, side="right"))
+        n_held = end_of_prompt if end_of_prompt < len(distinct) else n_held
+    return distinct[:n_held]
+
+
+def keys_held_by_grpo(keys: Sequence[str], val_docs: int, is_all_held: bool) -> list[str]:
+    distinct = sorted(set(keys))
+    return distinct[: val_docs if is_all_held else min(val_docs, max(1, len(distinct) // 10))]
+
+
+def continued_data(migration: dict[str, Any], fingerprint: str, origin: str, has_new_rows: bool) -> tuple[str, str]:
+    """The fingerprint and origin by which a run knows its data.
+
+    A stored run keeps its own, even where this release makes other rows of its files. Those rows are then noted in
+    `migration`, which its saves keep, so that any later change is refused.
+    """
+    if not migration:
+        return fingerprint, origin
+    stored = (migration["data"], origin if migration["data files"] is None else migration["data files"])
+    if "rows" not in migration and stored == (fingerprint, origin):
+        migration["rows"] = fingerprint + origin
+    elif "rows" not in migration and has_new_rows and migration["has the same names"]:
+        migration["rows"] = fingerprint + origin
+        say(
+            "changed   the rows that follow: this release reads or selects the data otherwise (see CHANGELOG.md). The "
+            "run keeps its weights, optimizer, position and held-out set."
+        )
+    return stored if migration.get("rows") == fingerprint + origin else (fingerprint, origin)
 
 
 def upgrade_settings(stored: Mapping[str, Any], device_name: str) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ import core
 from core import Count, UserError
 from interop.tokenizer_files import load_tokenizer, standalone_definition
 from loaders.read.spans import Span, read_pieces
+from loaders.select.selector import SelectOptions
 from runtime.files import write_atomically
 from runtime.resume import Resume
 from training.pretrain_data import text_corpus
@@ -24,8 +25,10 @@ vocab_size: Count = 32000  # of the tokenizer to train; 4096 suits the 5m model
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all
 val_split: str = ""  # the split to validate on
+allow_overlap: bool = False  # put the validation text into train.bin too
 encoding: str = ""  # of text files; by default guessed for each file
 allow_special: bool = False  # text that spells a special token becomes that token
+dedup: bool = True  # keep one of the copies of a document, exact or near, in local sources
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
 overwrite: bool = False  # replace token files that are already in `out`
 
@@ -41,8 +44,8 @@ def main(**overrides: Any) -> None:
             raise UserError(f"{folder / name} exists: give another --out, or --overwrite to replace it.")
     wanted = load_tokenizer(settings.tokenizer) if settings.tokenizer else settings.vocab_size
     cache = folder / ".preparing"  # on the same disk, and kept if this is interrupted
-    date = "" if isinstance(wanted, int) else data_defaults(wanted, Resume()).template_date
-    corpus = text_corpus(settings, wanted, cache, date)
+    defaults = data_defaults(settings, None if isinstance(wanted, int) else wanted, Resume())
+    corpus = text_corpus(settings, wanted, cache, defaults.template_date, SelectOptions.from_settings(settings))
     parts, val = corpus.read()
     train = [span for spans in parts for span in spans]
     tokenizer = corpus.tokenizer

@@ -30,7 +30,7 @@ def default_seq_len(mix: Mix, least: int, most: int) -> int:
     """Rows are as short as the longest example allows, which makes attention cheap."""
     if any(source.cached.in_parts for source in mix.sources):
         return most
-    parts = [part for source in mix.sources for part in (*source.cached.parts, source.val_documents)]
+    parts = [part for source in mix.sources for part in (*source.cached.parts, source.sides.val_documents)]
     longest = max(int(part.lengths.max()) for part in parts)
     return min(most, max(least, 128 * math.ceil(longest / 128)))
 

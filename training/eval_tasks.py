@@ -28,6 +28,7 @@ class EvalTasks:
             listed = listed_tasks(settings.eval_tasks, TaskOptions(generate=True, **shared), flags)
             with tempfile.TemporaryDirectory() as cache:
                 self._tasks = [_read_for_training(source, options, Path(cache)) for source, options in listed]
+        self.contents = {task.name: task.contents for task in self._tasks}  # Training must not see these.
         for task in self._tasks:
             core.say(f"task      {task.name}: {task.kind}, logged as eval/{task.name}/{task.scores[0]}")
         self._choose_best_by(settings.best_on, source_names)

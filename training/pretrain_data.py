@@ -3,7 +3,8 @@
 import math
 import re
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,15 +21,19 @@ from loaders.read.source import Source
 from loaders.read.source_flags import SourceFlags, with_flags
 from loaders.read.spans import Span
 from loaders.read.splits import list_files
+from loaders.select.selector import SelectOptions
+from loaders.select.token_overlap import split_tokens
 from loaders.token_files import dataset_folder, find_token_files, is_token_file, open_tokens, split_token_files
-from loaders.windows import Windows, hold_out
+from loaders.windows import Windows
 from runtime.env import KAGGLE_INPUT
+from runtime.migrations import continued_data
 from runtime.plan import FolderConfig, TrainConfig
 from runtime.resume import Resume, holds_demo, named_saves
 from runtime.settings import fill_in
 from runtime.trainable import count_parameters
+from training.eval_tasks import EvalTasks
 from training.planning import cache_dir_of, planned_rows
-from training.tuning_data import data_defaults
+from training.tuning_data import DataDefaults, data_defaults
 
 DEMO_OUT = "out/demo"
 
@@ -38,8 +43,9 @@ class Corpus(NamedTuple):
     n_tokens: int
     # Given the tokens that the budget needs, it returns the training spans of each part, and the validation spans.
     read: Callable[[float], tuple[list[list[Span]], list[Span]]]
+    has_new_rows: Callable[[], bool]  # Whether an earlier release may have made other rows of what has been read
+    defaults: DataDefaults
     origin: str = ""
-    kept_defaults: Mapping[str, Any] = {}  # How it was read, for last.pt
 
     def windows(self, spans: list[Span], model: core.LanguageModel, **options: Any) -> Windows:
         return Windows.for_tokenizer(spans, self.tokenizer, model.vocab_size, origin=self.origin, **options)
@@ -81,7 +87,12 @@ def guess_tokens(data: str) -> float:
 
 
 def load_corpus(
-    settings: Settings, vocab_size: int, base: core.Pretrained | None, teacher: core.Pretrained | None, resume: Resume
+    settings: Settings,
+    vocab_size: int,
+    base: core.Pretrained | None,
+    teacher: core.Pretrained | None,
+    resume: Resume,
+    tasks: EvalTasks,
 ) -> Corpus:
     """The tokenizer is the base's, the given one, the token files' or the teacher's, or a new one of that size."""
     files = [] if settings.subset else find_token_files(settings.data)
@@ -94,28 +105,30 @@ def load_corpus(
     elif teacher and not tokenizer:
         tokenizer = teacher.tokenizer if files else teacher.required_tokenizer(settings.teacher)
         fill_in(settings, vocab_size=teacher.model.vocab_size)
+    defaults = data_defaults(settings, None if files else tokenizer, resume)
+    options = replace(SelectOptions.from_settings(settings), tasks=tasks.contents, migration=defaults.migration)
     if files:
         train = [open_tokens(path, settings.token_dtype) for path in train_files]
         val = [open_tokens(path, settings.token_dtype) for path in val_files]
-        if not val:
-            train, val = hold_out(train)
-        return Corpus(tokenizer, sum(map(len, train + val)), lambda _: ([train], val))
-
-    kept_defaults = {}
-    if tokenizer and tokenizer.chat_template:
-        kept_defaults = data_defaults(tokenizer, resume)._asdict()
-    date = kept_defaults.get("template_date", "")
-    text = text_corpus(settings, tokenizer or settings.vocab_size or vocab_size, cache_dir_of(settings), date)
-    return Corpus(text.tokenizer, text.n_tokens, text.read, text.cached.origin, kept_defaults)
+        n_tokens = sum(map(len, train + val))
+        train, val, n_cut = split_tokens(train, val, tokenizer, options, cache_dir_of(settings))
+        return Corpus(tokenizer, n_tokens, lambda _: ([train], val), lambda: n_cut > 0, defaults)
+    wanted = tokenizer or settings.vocab_size or vocab_size
+    text = text_corpus(settings, wanted, cache_dir_of(settings), defaults.template_date, options)
+    return Corpus(
+        text.tokenizer, text.n_tokens, text.read, lambda: text.sides.has_new_rows, defaults, text.cached.origin
+    )
 
 
-def text_corpus(settings: Settings, tokenizer: core.Tokenizer | int, cache: Path, template_date: str) -> TextCorpus:
+def text_corpus(
+    settings: Settings, tokenizer: core.Tokenizer | int, cache: Path, template_date: str, options: SelectOptions
+) -> TextCorpus:
     source = Source(settings.data, val_path=settings.val_data, streaming=Source(settings.data).is_on_hub)
     (source,) = with_flags([source], SourceFlags.from_settings(settings))
     reading = Reading(
         skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special, template_date=template_date
     )
-    return TextCorpus(source, reading, tokenizer, cache)
+    return TextCorpus(source, reading, tokenizer, cache, options)
 
 
 def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
@@ -130,6 +143,10 @@ def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> 
     windows = partial(corpus.windows, model=model, seq_len=seq_len)
     train = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts]
     val = windows(val_spans)
+    first = train[0]
+    first.fingerprint, first.origin = continued_data(
+        corpus.defaults.migration, first.fingerprint, first.origin, corpus.has_new_rows()
+    )
 
     n_tokens = sum(part.n_tokens for part in train)
     if n_tokens <= seq_len:

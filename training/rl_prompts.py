@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,19 @@ import core
 from core import Settings, UserError
 from loaders.encode.chat import ChatFormat
 from loaders.encode.examples import Reading
-from loaders.prompts import Prompt, prompt_of, prompt_records, require_answer
+from loaders.prompts import Prompt, content_as_row, prompt_of, prompt_records, require_answer
+from loaders.read.dialogues import count_shapes
 from loaders.read.report import Report
 from loaders.read.source import Source
 from loaders.read.values import BadRow, EmptyRow
+from loaders.select.selector import SelectOptions, Selector, Split, nothing_left
+from loaders.select.sketches import Sketches
 from runtime.batches import shuffled
 from runtime.files import digest
+from runtime.migrations import continued_data, keys_held_by_grpo
+from training.eval_tasks import EvalTasks
 from training.planning import cache_dir_of, draft_plan
+from training.tuning_data import DataDefaults
 
 _MOST_ROW_CHARS = 2**29  # of a source
 
@@ -24,14 +31,29 @@ _MOST_ROW_CHARS = 2**29  # of a source
 class EncodedPrompt(NamedTuple):
     prompt: Prompt
     ids: list[int]
-    key: str  # a digest of the ids; the lowest are held out
+    key: str  # a digest of the ids
+
+
+class _SourcePrompts(NamedTuple):
+    encoded: list[EncodedPrompt | None]  # None where one could not be encoded
+    sketches: Sketches
+    has_changes: bool  # Whether any row was dropped, changed or of an unusual shape
+
+    def chosen(self, mask: np.ndarray) -> list[EncodedPrompt]:
+        return list(filter(None, compress(self.encoded, mask)))
 
 
 class Prompts:
     """As `core.Rows`, a row is a completion: each prompt stands for `group_size` rows, which it is yet to get."""
 
     def __init__(
-        self, sources: Sequence[Source], tokenizer: core.Tokenizer, settings: Settings, room: int, template_date: str
+        self,
+        sources: Sequence[Source],
+        tokenizer: core.Tokenizer,
+        settings: Settings,
+        room: int,
+        defaults: DataDefaults,
+        tasks: EvalTasks,
     ) -> None:
         """A prompt of more than `room` tokens is dropped: a part of it would be another question."""
         if any(source.weight is not None for source in sources):
@@ -39,7 +61,7 @@ class Prompts:
         self._settings = settings
         self.room = room
         self._tokenizer = tokenizer
-        self._chat = ChatFormat(tokenizer, settings.allow_special, template_date)
+        self._chat = ChatFormat(tokenizer, settings.allow_special, defaults.template_date)
         self._reading = Reading(
             prompt_field=settings.prompt_field, response_field=settings.response_field,
             skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special,
@@ -47,29 +69,55 @@ class Prompts:
         sources = [replace(source, val_path=settings.val_data) for source in sources]
         for source in sources:
             source.say_files()
-        given = [encoded for source in sources for encoded in self._read(source)]
+        cache = cache_dir_of(settings)
+        given = [self._read(source) for source in sources]
         validating = sources[:1] if settings.val_data else sources
-        own = [encoded for source in validating if source.validation for encoded in self._read(source.validation)]
+        own = [
+            self._read(source.validation) if source in validating and source.validation else None for source in sources
+        ]
+        held = [validation or prompts for prompts, validation in zip(given, own, strict=True)]
+        splits = [
+            Split(source, prompts.sketches, cache, validation.sketches if validation else None)
+            for source, prompts, validation in zip(sources, given, own, strict=True)
+        ]
+        for split in splits:
+            if split.holds_out and any(own):
+                split.keep_held_out(split.val, np.zeros(len(split.val), bool))
+        if defaults.migration:
+            self.held_out = _stored_held_out(splits, held, settings.val_docs, any(own))
+        else:
+            scored = [e for s, p in zip(splits, held, strict=True) for e in p.chosen(s.scored(settings.val_docs))]
+            self.held_out = sorted({e.key: e for e in scored}.values(), key=lambda e: e.key)[: settings.val_docs]
 
-        distinct = {encoded.key: encoded for encoded in own or given}
-        n_held = settings.val_docs if own else min(settings.val_docs, max(1, len(distinct) // 10))
-        self.held_out = [distinct[key] for key in sorted(distinct)[:n_held]]
-        unseen = {encoded.key for encoded in own or self.held_out}
-        self.trained = [encoded for encoded in given if encoded.key not in unseen]
+        selector = Selector(splits, replace(SelectOptions.from_settings(settings), tasks=tasks.contents), cache)
+        self.trained: list[EncodedPrompt] = []
+        for split, prompts in zip(splits, given, strict=True):
+            self.trained += prompts.chosen(selector.trained(split, split.first))
+            split.report.warn(split.source.path)
         if not self.trained:
-            raise UserError("no prompt is left once those for validation are held out: give more, or other --val_data.")
-        if own and len(self.trained) < len(given):
-            core.warn(f"{len(given) - len(self.trained):,} prompts are not trained on: the validation data has them.")
-        core.say(f"prompts   {len(self.trained):,} to train on, and {len(self.held_out):,} held out")
-        self.fingerprint = fingerprint_of(self.trained)
+            raise nothing_left(splits[0])
+        if not self.held_out:
+            raise UserError("one distinct prompt is too few to hold any out: give more, or --val_data.")
+        n_held = sum(split.val.count(split.is_held) for split in splits)
+        scored_part = f", of which {len(self.held_out):,} are scored" if n_held > len(self.held_out) else ""
+        core.say(f"prompts   {len(self.trained):,} to train on, and {n_held:,} held out{scored_part}")
+        has_new_rows = any(split.n_left_out for split in splits) or any(prompts.has_changes for prompts in given)
+        self.fingerprint, _ = continued_data(defaults.migration, fingerprint_of(self.trained), "", has_new_rows)
 
-    def _read(self, source: Source) -> list[EncodedPrompt]:
-        encoded_prompts = []
+    def _read(self, source: Source) -> _SourcePrompts:
+        encoded_prompts: list[EncodedPrompt | None] = []
+        contents = []
         report = Report()
+        shapes = Report()
         n_chars = 0
         for record in prompt_records(source, self._reading, cache_dir_of(self._settings), report):
             try:
-                encoded_prompts.append(self._encode(prompt_of(record, source, self._reading, report)))
+                prompt = prompt_of(record, source, self._reading, report)
+                as_row = content_as_row(record, self._reading) if source.template else None
+                contents.append(as_row or prompt.content)
+                encoded_prompts.append(None)  # It counts toward what is held out, even if it is too long here.
+                encoded_prompts[-1] = self._encode(prompt)
+                count_shapes(prompt.messages, prompt.tools, shapes)
             except (BadRow, EmptyRow) as error:
                 self._reading.drop(record, error, report)
             if (n_chars := n_chars + len(str(record.columns))) > _MOST_ROW_CHARS:
@@ -77,9 +125,11 @@ class Prompts:
         if self._settings.reward:
             report.names.pop("unread columns", None)  # the function gets them all
         report.warn(source.path)
-        if not encoded_prompts:
+        if not any(encoded_prompts):
             raise UserError(f"no prompt in {source.path} is left: check the data.")
-        return encoded_prompts
+        sketches = Sketches.of(contents)
+        sketches.n_documents[:] = [encoded is not None for encoded in encoded_prompts]
+        return _SourcePrompts(encoded_prompts, sketches, bool(report.counts or shapes.counts))
 
     def _encode(self, prompt: Prompt) -> EncodedPrompt:
         if not self._settings.reward:
@@ -120,6 +170,23 @@ class Prompts:
             text += f"[[{first.prompt.answer}]]"
         legend = "" if settings.reward else ", with its answer between [[ and ]]"
         core.say(f"example   a prompt{legend}:\n  | " + text[:3000].replace("\n", "\n  | "))
+
+
+def _stored_held_out(
+    splits: Sequence[Split], held: Sequence[_SourcePrompts], val_docs: int, has_own_validation: bool
+) -> list[EncodedPrompt]:
+    """A run from an earlier release goes on with the prompts that it held out."""
+    by_key = {
+        encoded.key: encoded
+        for split, prompts in zip(splits, held, strict=True)
+        for encoded in prompts.chosen(split.is_held | (not has_own_validation))
+    }
+    keys = keys_held_by_grpo(list(by_key), val_docs, has_own_validation)
+    if not has_own_validation:
+        for split, prompts in zip(splits, held, strict=True):
+            own_keys = [encoded.key if encoded else "" for encoded in prompts.encoded]
+            split.keep_held_out(split.val, np.isin(own_keys, keys))
+    return [by_key[key] for key in keys]
 
 
 def fingerprint_of(encoded_prompts: Sequence[EncodedPrompt]) -> str:

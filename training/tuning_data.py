@@ -1,10 +1,11 @@
 """The data of the tuning recipes, as their settings describe it, and the plan that shows it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from runtime.distributed import read_on_rank_0
 from runtime.plan import TrainConfig
 from runtime.resume import Resume
 from runtime.trainable import count_parameters
+from training.eval_tasks import EvalTasks
 from training.planning import cache_dir_of, draft_plan, planned_rows
 
 _HEAVY_REPETITION = 5
@@ -31,23 +33,39 @@ class DataDefaults(NamedTuple):
     template_date: str  # It is empty unless the chat template writes the date.
     streams: bool
     samples: bool  # Whether only an even sample of a large source of conversations is read
+    migration: dict[str, Any]  # It is empty unless an earlier release began the run.
 
 
 def data_defaults(
-    tokenizer: core.Tokenizer, resume: Resume, given_date: str = "", subsample: bool = False
+    settings: Settings, tokenizer: core.Tokenizer | None, resume: Resume, subsample: bool = False
 ) -> DataDefaults:
     """Those of the run that is resumed, or else new ones. They are the same on all ranks."""
     day = resume.defaults.get("template_date") or read_on_rank_0(lambda: date.today().isoformat())
-    if given_date:
+    if given_date := getattr(settings, "template_date", ""):
         try:
             day = date.fromisoformat(given_date).isoformat()
         except ValueError:
             raise UserError(f"--template_date={given_date} is not a date: give one such as 2026-12-31.") from None
-    if "strftime_now" in (tokenizer.chat_template or ""):
+    if tokenizer and "strftime_now" in (tokenizer.chat_template or ""):
         core.say(f"date      {day}, for the chat template, on whatever day the run is resumed")
     else:
         day = ""
-    return DataDefaults(day, resume.defaults.get("streams", True), resume.defaults.get("samples", subsample))
+    streams = resume.defaults.get("streams", True)
+    return DataDefaults(day, streams, resume.defaults.get("samples", subsample), _migration(settings, resume))
+
+
+def _migration(settings: Settings, resume: Resume) -> dict[str, Any]:
+    """Where its rows are new, only the names of a stored run's data can tell that it is the same. It may have moved."""
+
+    def names(values: Mapping[str, Any]) -> list[str]:
+        given = (str(values.get(name) or "") for name in ("data", "sources", "mix", "subset", "split"))
+        return [Path(part).name for value in given for part in value.split(",")]
+
+    migration = dict(resume.defaults.get("migration", {}))
+    has_same_names = names(resume.settings) == names(vars(settings)) or not (resume.settings or resume.is_guess)
+    if not migration or (resume.is_guess and not has_same_names):
+        return {}
+    return {"has the same names": has_same_names} | migration
 
 
 def chat_sources(settings: Settings) -> list[Source]:
@@ -57,12 +75,18 @@ def chat_sources(settings: Settings) -> list[Source]:
 
 
 def read_mix(
-    settings: Settings, sources: Sequence[Source], tokenizer: core.Tokenizer, reading: Reading, defaults: DataDefaults
+    settings: Settings,
+    sources: Sequence[Source],
+    tokenizer: core.Tokenizer,
+    reading: Reading,
+    defaults: DataDefaults,
+    tasks: EvalTasks,
 ) -> Mix:
-    """Tokenizes the sources, or as much of a huge one as tells its nature."""
+    """Tokenizes the sources, or as much of a huge one as tells its nature. Nothing of the tasks is trained on."""
     sources = with_flags(sources, SourceFlags.from_settings(settings))
     reading = replace(reading, template_date=defaults.template_date)
     options = replace(MixOptions.from_settings(settings), streams=defaults.streams, samples=defaults.samples)
+    options = replace(options, tasks=tasks.contents, migration=defaults.migration)
     return Mix(sources, tokenizer, reading, cache_dir_of(settings), options)
 
 
@@ -82,7 +106,7 @@ def read_for_budget(settings: Settings, model: core.LanguageModel, tokenizer: co
     mix.read_for(planned_rows(settings, _epoch_rows(mix), n_parameters), settings.epochs or math.inf)
     n_rows = math.ceil(planned_rows(settings, _epoch_rows(mix), n_parameters))  # An epoch's size may be known by now.
     is_timed = bool(settings.time_limit_min)
-    fill = _print_sources(mix, n_rows, is_timed) / settings.seq_len
+    fill = _print_sources(mix, n_rows, is_timed, settings.val_docs) / settings.seq_len
     parts = [part for source in mix.sources if source.share for part in source.cached.parts]
     targets = sum(part.n_targets for part in parts) / sum(len(part.span) for part in parts)
     core.say(
@@ -95,7 +119,7 @@ def read_for_budget(settings: Settings, model: core.LanguageModel, tokenizer: co
         print_example(mix.heaviest.name + side, documents.document(index), tokenizer)
 
 
-def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
+def _print_sources(mix: Mix, n_rows: int, is_timed: bool, val_docs: int) -> float:
     """Prints the table of sources, and returns the mean number of tokens in a row."""
     names = [source.name for source in mix.sources]
     documents = np.array([sum(part.n_documents for part in s.packed) for s in mix.sources])
@@ -105,19 +129,21 @@ def _print_sources(mix: Mix, n_rows: int, is_timed: bool) -> float:
     width = max(map(len, ["source", *names]))
     core.say(f"{'source':<{width}}   documents         tokens  held out  of documents  of tokens  epochs")
     for index, source in enumerate(mix.sources):
+        split = source.sides.split
+        n_held = int(source.validation.mask.sum()) if source.sides.in_blocks else split.val.count(split.is_held)
         more = " " if source.cached.is_complete else "+"
         core.say(
             f"{names[index]:<{width}} {documents[index]:>11,} {tokens[index]:>14,}{more}"
-            f"{len(source.held_hashes):>9,} "
+            f"{n_held:>9,} "
             f"{document_shares[index]:>13.1%} {token_shares[index]:>10.1%} {epochs[index]:>7.2f}"
         )
         report = source.cached.report
-        for line in report.lines():
+        for line in [*source.cached.notes(), *split.report.lines()]:
             core.say(f"  {line}")
-        for line in source.val_documents.report.lines() if source.spec.validation else ():
+        for line in source.sides.val_documents.report.lines() if source.spec.validation else ():
             core.say(f"  in its validation data, {line}")
-        if source.cached.first_share < 1 and not source.cached.is_complete:
-            core.say("  only an even sample is read, since the budget needs no more")
+        if n_held > val_docs and not source.sides.in_blocks:
+            core.say(f"  validation scores {val_docs:,} of those held out, as --val_docs says")
         if (n_long := report.counts[f"dropped: {TOO_LONG}"]) > documents[index] / 4:
             core.warn(f"{n_long:,} examples in {names[index]} are too long, and are left out: raise --seq_len.")
         if epochs[index] > _HEAVY_REPETITION and not is_timed:

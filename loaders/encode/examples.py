@@ -11,12 +11,14 @@ import numpy as np
 from loaders.encode.chat import END_CUT, TOO_LONG, ChatFormat, Encoded, fitted, special_pattern, text_backend
 from loaders.encode.encoders import PIECE_CHARS, encode_in_pieces
 from loaders.encode.preferences import encode_pair, prompt_text, recognise_pair
+from loaders.read.dialogues import count_shapes
 from loaders.read.readers import ReadOptions, Record
 from loaders.read.report import Report
 from loaders.read.schema import Cells, Conversation, Example, TokenIds, recognise
 from loaders.read.source import Source
 from loaders.read.turns import MARKED_BAD, NO_TARGET
 from loaders.read.values import BadRow, EmptyRow, fill_template, template_columns
+from loaders.select.sketches import Content, sketch
 from runtime.console import UserError
 from runtime.tokenizer import Tokenizer
 
@@ -90,14 +92,15 @@ class Pending(NamedTuple):
     example: Example
     text: str
     is_whole: bool = True  # a document that was cut gets no EOS
+    content: Content | None = None  # if the record tells more of it than the example does
 
 
 class EncodedBatch(NamedTuple):
     ids: np.ndarray  # of its documents, end to end
     is_target: np.ndarray | None  # None if all are
     lengths: np.ndarray
-    hashes: np.ndarray
-    text_files: list[str]  # of each document that is a piece of one; else empty
+    sketches: np.ndarray  # one for each example, even if it gave no document
+    shingles: np.ndarray
     report: Report
 
 
@@ -107,7 +110,9 @@ class _Document(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, stride: int = 1) -> None:
+        """`stride` is that of the shingles."""
+        self._stride = stride
         self._tokenizer = tokenizer
         self._reading = reading
         self._chat = ChatFormat(tokenizer, reading.allow_special, reading.template_date)
@@ -123,10 +128,10 @@ class Encoder:
         report = Report()
         documents = list[_Document]()
         hashes = []
-        text_files = []
+        n_documents = []
         short = [item.text for item in batch if isinstance(item.example, str) and len(item.text) <= 4 * PIECE_CHARS]
         encodings = iter(self._backend.encode_batch_fast(short, add_special_tokens=False))
-        for record, example, text, is_whole in batch:
+        for record, example, text, is_whole, _ in batch:
             try:
                 if isinstance(example, Conversation):
                     found = self._conversation(example, report)
@@ -139,11 +144,16 @@ class Encoder:
                     found = [self._document(pieces, is_whole)]
             except (BadRow, EmptyRow) as error:
                 self._reading.drop(record, error, report)
+                hashes.append(_hash_of(example, text) if str(error) == TOO_LONG else bytes(8))
+                n_documents.append(0)
                 continue
             self._inspect(text, report)
             documents += found
-            hashes += [_hash_of(example, text)] * len(found)  # so they are held out together
-            text_files += [record.origin if record.is_plain_text else ""] * len(found)
+            hashes.append(_hash_of(example, text))
+            n_documents.append(len(found))
+        sketches, shingles = sketch([item.content or Content.of(item.example) for item in batch], self._stride)
+        sketches["hash"] = np.frombuffer(b"".join(hashes), "<u8")
+        sketches["n_documents"] = n_documents
         ids = np.concatenate([np.empty(0, self.dtype), *(np.asarray(d.ids, self.dtype) for d in documents)])
         is_target = None
         if any(document.is_target is not None for document in documents):
@@ -153,7 +163,7 @@ class Encoder:
             )
             is_target = np.concatenate(list(masks))
         lengths = np.array([len(document.ids) for document in documents], "<u4")
-        return EncodedBatch(ids, is_target, lengths, np.frombuffer(b"".join(hashes), "<u8"), text_files, report)
+        return EncodedBatch(ids, is_target, lengths, sketches, shingles, report)
 
     def _inspect(self, text: str, report: Report) -> None:
         if spelled := self._special.findall(text):
@@ -185,6 +195,7 @@ class Encoder:
         if not (rows := [row for row in rows if any(row.is_target[1:])]):
             raise EmptyRow("no targets")
         report.name("unread keys of a turn", sorted(self._chat.unread_keys(conversation)))
+        count_shapes(conversation.messages, conversation.tools, report)
         for cut in dict.fromkeys(chain.from_iterable(row.cuts for row in rows)):
             report.count(cut)
         if len(rows) > 1 and not conversation.rejected:
@@ -207,7 +218,7 @@ class Encoder:
 
 
 def _hash_of(example: Example, text: str) -> bytes:
-    """The lowest are held out. A pair's high half is its prompt's, so that all pairs of a prompt go together."""
+    """It orders the documents, so stored runs depend on it. A pair's high half is its prompt's."""
     own = hashlib.sha256(text.encode()).digest()[:8]
     if isinstance(example, Conversation) and example.rejected:
         return own[:4] + hashlib.sha256(prompt_text(example).encode()).digest()[:4]  # little-endian

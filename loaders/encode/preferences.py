@@ -2,7 +2,7 @@
 
 from loaders.encode.chat import TOO_LONG, ChatFormat, Encoded
 from loaders.read.schema import CHAT_COLUMNS, PREFERENCE_COLUMNS, PROMPT_COLUMNS, Cells, Conversation, read_exchange
-from loaders.read.turns import NO_TARGET, Message, as_turns
+from loaders.read.turns import GIVEN, NO_TARGET, Message, as_turns
 from loaders.read.values import BadRow, EmptyRow
 
 _EQUAL = "the two answers are equal"
@@ -62,4 +62,6 @@ def _is_answer(message: Message) -> bool:
 
 def prompt_text(pair: Conversation) -> str:
     n_turns = next(number for number, message in enumerate(pair.messages) if _is_answer(message))
-    return "\n".join(message["content"] for message in pair.messages[:n_turns])
+    texts = [message["content"] for message in pair.messages[:n_turns]]
+    begun = pair.messages[n_turns].get(GIVEN)
+    return "\n".join([*texts, begun] if begun else texts)

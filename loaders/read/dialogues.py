@@ -28,6 +28,16 @@ def transcript_in(prompt: str) -> list[Message]:
     return [m | {NO_TARGET: IN_PROMPT} if m["role"] == "assistant" else m for m in messages]
 
 
+def count_shapes(messages: list[Message], tools: list[Any] | None, report: Report) -> None:
+    """For the plan, which says how rows were understood."""
+    if tools:
+        report.count("have tools")
+    if any(TRANSCRIPT in message for message in messages):
+        report.count("have a transcript as their prompt, which a chat template takes as turns")
+    if any(GIVEN in message for message in messages):
+        report.count("continue a turn that their prompt began")
+
+
 def with_transcripts_as_turns(messages: list[Message]) -> list[Message]:
     """For a chat template, which has its own way to say who speaks. The plain format keeps a transcript's labels."""
     for number, message in enumerate(messages):

@@ -125,6 +125,12 @@ class OpenDataset:
 
     def records(self, shard: int, takes: Callable[[int], bool], first: int) -> Iterator[Record]:
         """From row `first` on. When `datasets` gives up on a connection its iterator is dead, so this makes another."""
+        if not self._streaming:
+            rows = self._rows.shard(self.n_shards, shard)
+            taken = [index for index in range(first, len(rows)) if takes(index + 1)]
+            for index, row in zip(taken, rows.select(taken), strict=True):
+                yield Record.of_arrow(self._name, f"shard {shard}, row {index + 1}", row)
+            return
         done = first
         waits = iter(_RETRY_WAITS_S)
         while True:
@@ -139,7 +145,7 @@ class OpenDataset:
                 _back_off(self._name, error, next(waits, None))
 
     def _rows_from(self, shard: int, first: int) -> Iterator[dict[str, Any]]:
-        if first and self._streaming and self._parquet_files:
+        if first and self._parquet_files:
             return _parquet_rows(self._parquet_files[shard], first)
         return islice(self._rows.shard(self.n_shards, shard), first, None)
 

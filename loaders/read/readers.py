@@ -2,8 +2,9 @@
 
 import csv
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from json import JSONDecodeError, loads
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from loaders.read.data_files import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES
 from loaders.read.nulls import without_nulls
 from loaders.read.report import Report
+from loaders.read.samples import Sample
 from loaders.read.schema import KNOWN_COLUMNS
 from loaders.read.tables import table_rows
 from loaders.read.text_files import content_suffix, open_text
@@ -30,7 +32,7 @@ class ReadOptions:
     encoding: str = ""  # guessed if empty
     document_size: int = _DOCUMENT_CHARS  # the mean length at which plain text is cut
     named_columns: Collection[str] = ()  # by the user, which helps to find a header
-    takes: Callable[[int], bool] = lambda number: True  # which rows are wanted; the others need not be parsed
+    sample: Sample = field(default_factory=Sample)  # which records are wanted; the others need not be parsed
     report: Report = field(default_factory=Report)
     by_lines: bool = False  # each line of plain text is a row, as in a file of prompts; so is each JSON string
 
@@ -100,6 +102,8 @@ def document_size(files: Sequence[Path], encoding: str) -> int:
 
 
 def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    if options.sample.is_empty:
+        return iter(())
     suffix = content_suffix(path)
     if suffix in JSON_SUFFIXES:
         return _json_records(path, options)
@@ -110,7 +114,8 @@ def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     if options.by_lines:
         lines = enumerate(_bounded_lines(path, options), 1)
         return (Record(str(path), f"line {number}", {"text": line.removesuffix("\n")}) for number, line in lines)
-    return (Record(str(path), "", {"text": text}) for text in _cut_text(path, options) if text.strip())
+    pieces = (text for number, text in enumerate(_cut_text(path, options), 1) if options.sample.takes(number))
+    return (Record(str(path), "", {"text": text}) for text in pieces if text.strip())
 
 
 def _cut_text(path: Path, options: ReadOptions) -> Iterator[str]:
@@ -151,7 +156,7 @@ def _json_records(path: Path, options: ReadOptions) -> Iterator[Record]:
             yield from _array_records(path, file.read(_MAX_JSON_CHARS), options)
         return
     for number, line in enumerate(_bounded_lines(path, options), 1):
-        if options.takes(number) and not line.isspace():
+        if options.sample.takes(number) and not line.isspace():
             try:
                 row = loads(line, strict=False)
             except (ValueError, RecursionError) as error:
@@ -171,7 +176,7 @@ def _array_records(path: Path, text: str, options: ReadOptions) -> Iterator[Reco
         fault = _TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON, or cut short"
         raise UserError(f"{path}{place}: {fault}: fix the file.") from None
     for number, row in enumerate(_rows_in(value, options.report), 1):
-        if options.takes(number):
+        if options.sample.takes(number):
             yield _json_record(path, f"item {number}", row, options)
 
 
@@ -196,7 +201,7 @@ def csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(_MAX_RECORD_CHARS)
     rows = table_rows(path, lambda: _bounded_lines(path, options), options.named_columns, options.report)
     for number, (line, row) in enumerate(rows, 1):
-        if options.takes(number):
+        if options.sample.takes(number):
             place = f"line {line}"
             yield Record.of(path, place, row) if row else Record(str(path), place, {}, "more cells than the header has")
 
@@ -211,18 +216,28 @@ def _arrow_records(path: Path, options: ReadOptions) -> Iterator[Record]:
             magic = file.read(4)
             file.seek(0)
             if magic == b"PAR1":
-                batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
+                groups = _row_groups(pyarrow.parquet.ParquetFile(file), options.sample)
             elif magic == b"ARRO":
                 table = pyarrow.ipc.open_file(file)
-                batches = map(table.get_batch, range(table.num_record_batches))
+                groups = [(0, options.sample, map(table.get_batch, range(table.num_record_batches)))]
             else:
-                batches = pyarrow.ipc.open_stream(file)
-            n_before = 0
-            for batch in batches:
-                taken = [index for index in range(len(batch)) if options.takes(n_before + index + 1)]
-                rows = batch if len(taken) == len(batch) else batch.take(pyarrow.array(taken, "int64"))
-                for index, row in zip(taken, rows.to_pylist(), strict=True):
-                    yield Record.of_arrow(path, f"row {n_before + index + 1}", row)
-                n_before += len(batch)
+                groups = [(0, options.sample, pyarrow.ipc.open_stream(file))]
+            for n_before, sample, batches in groups:
+                for batch in batches:
+                    taken = [index for index in range(len(batch)) if sample.takes(n_before + index + 1)]
+                    rows = batch if len(taken) == len(batch) else batch.take(pyarrow.array(taken, "int64"))
+                    for index, row in zip(taken, rows.to_pylist(), strict=True):
+                        yield Record.of_arrow(path, f"row {n_before + index + 1}", row)
+                    n_before += len(batch)
     except (pyarrow.ArrowException, OSError):
         raise UserError(f"{path} is truncated, damaged or only a git-LFS pointer: download it again.") from None
+
+
+def _row_groups(table: Any, sample: Sample) -> Iterable[tuple[int, Sample, Iterable[Any]]]:
+    """For each of a Parquet file's groups that the sample touches: the rows before it, its sample and its batches."""
+    n_rows = max(1, table.metadata.num_rows)
+    starts = [0, *accumulate(table.metadata.row_group(n).num_rows for n in range(table.num_row_groups))]
+    for group, (start, stop) in enumerate(pairwise(starts)):
+        own = sample.within(start / n_rows, stop / n_rows)
+        if not own.is_empty:
+            yield start, own, table.iter_batches(1024, [group])

@@ -8,6 +8,7 @@ from loaders.read.exchanges import count_repeated, count_shared, implied_prompt,
 from loaders.read.nulls import has_filler_nulls, without_nulls
 from loaders.read.report import Report
 from loaders.read.turns import (
+    GIVEN,
     IN_PROMPT,
     NO_TARGET,
     THOUGHT,
@@ -59,13 +60,17 @@ Example = str | Conversation | TokenIds
 
 
 def text_of(example: Example) -> str:
-    """Equal for copies. Its hash orders and holds out documents, so stored runs depend on it."""
+    """Equal for copies. Its hash orders documents, so stored runs depend on it."""
     if isinstance(example, str):
         return example
     if isinstance(example, TokenIds):
         return str(example.ids)
-    messages = example.messages + (example.rejected or [])
-    return "\n".join(message["content"] + str(message.get("tool_calls", "")) for message in messages)
+    texts = []
+    for message in example.messages + (example.rejected or []):
+        if given := message.get(GIVEN, ""):
+            texts.append(given)
+        texts.append(message["content"][len(given) :] + str(message.get("tool_calls", "")))
+    return "\n".join(texts)
 
 
 class Cells:

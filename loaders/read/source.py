@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from loaders.read.cache import build_once, files_digest
 from loaders.read.data_files import CODE_SUFFIXES, TABLE_SUFFIXES, find_data_files, warn_of_unread
 from loaders.read.hf_datasets import OpenDataset, hub_commit, is_saved_dataset
 from loaders.read.readers import ReadOptions, Record, document_size, read_records
+from loaders.read.samples import Sample
 from loaders.read.splits import files_of_split, list_files, say_splits, splits_of
 from loaders.read.text_files import COMPRESSED_SUFFIXES, content_suffix
 from loaders.read.values import column
@@ -20,6 +21,7 @@ from runtime.batches import shuffled
 from runtime.console import UserError, say
 from runtime.files import looks_like_hub_id
 
+OVERLAP_REMEDY = "give other data for one of the two, or --allow_overlap if that is meant"
 _HUGE_BYTES = 2**28
 _TURN_RECORDS = 16  # that a shard gives before the next one's turn
 
@@ -29,6 +31,11 @@ Reader = Callable[[int], Iterator[Record]]  # the records of a file or shard, fr
 def is_local(path: str) -> bool:
     is_file_name = content_suffix(Path(path)) in {*TABLE_SUFFIXES, ".txt"}
     return "/" not in path or is_file_name or not looks_like_hub_id(path)
+
+
+def _text_bytes(path: Path) -> int:
+    is_compressed = path.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet")
+    return path.stat().st_size * (3 if is_compressed else 1)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Source:
     val_path: str = ""  # validation data, whose files are not trained on even if they lie within `path`
     shares_val_path: bool = False  # `val_path` validates a whole mix, and not this source alone
     val_path_part: tuple[str, str] = ("", "")  # the subset and split of `val_path`
+    allow_overlap: bool = False  # the files of `val_path` are trained on after all
     only_loose_files: bool = False  # only the files directly in `path`, and none of its sub-folders
     encoding: str = ""  # guessed if empty
 
@@ -84,8 +92,8 @@ class Source:
             raise UserError(
                 f"{self.path} has no file named for the split {self.split or 'train'!r}: check it, or give --split=all."
             )
-        if not (files := [path for path in files if path.resolve() not in self._held_files]):
-            raise UserError(f"all of {self.path} is also validation data: give other data for one of the two.")
+        if not (files := [path for path in files if self.allow_overlap or path.resolve() not in self._held_files]):
+            raise UserError(f"all of {self.path} is also validation data: {OVERLAP_REMEDY}.")
         return files
 
     def held_out_by(self, path: str) -> "Source":
@@ -122,7 +130,9 @@ class Source:
         val = self.validation.files if self.validation else []
         used = {path.resolve() for path in (*self.files, *val)} | self._held_files
         unused = [path for path in self.splits if path.resolve() not in used]
-        say_splits({use: [path for path in self.files if path not in val], "validation": val}, unused)
+        say_splits(
+            {use: [path for path in self.files if self.allow_overlap or path not in val], "validation": val}, unused
+        )
         unread = [path for path in list_files(self.path) if path not in self.splits and path.resolve() not in used]
         warn_of_unread(list(filter(self._is_own, unread)), list(self.splits))
 
@@ -131,19 +141,16 @@ class Source:
         """Roughly how much text it holds; infinite for a stream, whose size is unknown."""
         if self.is_on_hub:
             return math.inf if self.streaming else 0
-        return sum(
-            p.stat().st_size * (3 if p.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet") else 1) for p in self.files
-        )
+        return sum(map(_text_bytes, self.files))
 
     @property
     def is_huge(self) -> bool:
         """Whether it is read only as far as the budget needs."""
         return bool(self.streaming) or self.text_bytes > _HUGE_BYTES
 
-    @cached_property
-    def content_key(self) -> str:
+    def content_key(self, cache: Path) -> str:
         """Identifies its text in cache keys. A Hub dataset is identified by name, so that the cache works offline."""
-        content = self.path if self.is_on_hub else files_digest(self.files)
+        content = self.path if self.is_on_hub else files_digest(self.files, cache)
         chosen = (self.subset, self.split, self.revision) if self.needs_datasets else ()
         return repr((content, chosen, self.template, sorted(self.where.items())))
 
@@ -155,27 +162,30 @@ class Source:
 
         if not self.needs_datasets or self.streaming:
             return self.text_bytes
-        return int((build_once(cache, ["bytes", self.content_key], measure) / "bytes").read_text())
+        return int((build_once(cache, ["bytes", self.content_key(cache)], measure) / "bytes").read_text())
 
-    def readers(
-        self, cache: Path, options: ReadOptions, takes: Callable[[int, int], bool] | None = None
-    ) -> list[Reader]:
-        """One for each file or shard. `takes` chooses rows, by the numbers of their reader and their own."""
+    def readers(self, cache: Path, options: ReadOptions) -> list[Reader]:
+        """One for each file or shard."""
 
-        def takes_of(reader: int) -> Callable[[int], bool]:
-            return partial(takes, reader) if takes else options.takes
+        def sample_of(reader: int, edges: Sequence[int]) -> Sample:
+            total = max(1, edges[-1])
+            sample = options.sample.within(edges[reader] / total, edges[reader + 1] / total)
+            return replace(sample, first_row=7919 * reader)
 
         def read(number: int, first: int) -> Iterator[Record]:
-            return islice(read_records(self.files[number], replace(options, takes=takes_of(number))), first, None)
+            own = replace(options, sample=sample_of(number, edges))
+            return islice(read_records(self.files[number], own), first, None)
 
         if self.needs_datasets:
             dataset = self._dataset(cache)
-            return [partial(dataset.records, shard, takes_of(shard)) for shard in range(dataset.n_shards)]
+            shards = range(dataset.n_shards)
+            return [partial(dataset.records, n, sample_of(n, range(len(shards) + 1)).takes) for n in shards]
+        edges = [0, *accumulate(map(_text_bytes, self.files))]
         options = replace(options, encoding=self.encoding, document_size=document_size(self.files, self.encoding))
         return [partial(read, number) for number in range(len(self.files))]
 
     def records(self, cache: Path, options: ReadOptions, *, interleaved: bool) -> Iterator[Record]:
-        """All records, in a fixed order."""
+        """Those of the options' sample, in a fixed order."""
         readers = self.readers(cache, options)
         return self.interleave(readers, 0, {}) if interleaved else chain.from_iterable(read(0) for read in readers)
 

@@ -31,12 +31,14 @@ class SourceFlags(Options):
     split: str = ""
     val_split: str = ""
     val_data: str = ""
+    allow_overlap: bool = False
 
 
 def with_flags(sources: Sequence[Source], given: SourceFlags) -> list[Source]:
     """Applies the flags that a source does not set for itself."""
     flags: dict[str, Any] = asdict(given)
     val_data = flags.pop("val_data")
+    allow_overlap = flags.pop("allow_overlap")
     hub_ids = [source.path for source in sources if source.is_on_hub]
     val_split = flags.pop("val_split") if val_data else ""
     val_subset = ""
@@ -48,7 +50,7 @@ def with_flags(sources: Sequence[Source], given: SourceFlags) -> list[Source]:
         source = replace(source, **{name: getattr(source, name) or flags[name] for name in names})
         if re.search(r"[\[+]", source.split + source.val_split):  # a stream cannot be sliced
             source = replace(source, streaming=False)
-        changed.append(replace(source, val_path_part=(val_subset, val_split)))
+        changed.append(replace(source, val_path_part=(val_subset, val_split), allow_overlap=allow_overlap))
     return changed
 
 

@@ -35,7 +35,9 @@ class Span:
         return replace(self, start=start, stop=max(start, stop))
 
     def ids(self) -> np.ndarray:
-        return read_pieces([(self, 0, len(self), 0)], len(self))[0].astype(self.dtype)
+        ids = np.empty(len(self), self.dtype)
+        _read_into(self, self.path, self.header_bytes, ids, [(self.start, len(self), 0)])
+        return ids
 
 
 def read_pieces(pieces: Sequence[tuple[Span, int, int, int]], size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -48,18 +50,23 @@ def read_pieces(pieces: Sequence[tuple[Span, int, int, int]], size: int) -> tupl
         if not span.mask_path:
             mask[place : place + count] = 1
     for span, stretches in by_file.values():
-        files: list[tuple[Path, int, Any]] = [(span.path, span.header_bytes, by_dtype[span.dtype])]
+        _read_into(span, span.path, span.header_bytes, by_dtype[span.dtype], stretches)
         if span.mask_path:
-            files.append((span.mask_path, 0, mask))
-        try:
-            for path, header_bytes, values in files:
-                with open(path, "rb", buffering=0) as file:
-                    for start, count, place in stretches:
-                        file.seek(header_bytes + start * values.itemsize)
-                        if file.readinto(values[place : place + count]) < count * values.itemsize:
-                            raise EOFError
-        except (FileNotFoundError, EOFError):
-            raise UserError(f"{path} is cut short or gone: if it is cached, delete its folder and run again.") from None
-        finally:
-            check_stamps(span.stamps)
+            _read_into(span, span.mask_path, 0, mask, stretches)
     return reduce(np.add, (ids.astype(np.int64) for ids in by_dtype.values())), mask != 0
+
+
+def _read_into(
+    span: Span, path: Path, header_bytes: int, values: Any, stretches: Sequence[tuple[int, int, int]]
+) -> None:
+    """A stretch is (start in the file, count, place in the values)."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            for start, count, place in stretches:
+                file.seek(header_bytes + start * values.itemsize)
+                if file.readinto(values[place : place + count]) < count * values.itemsize:
+                    raise EOFError
+    except (FileNotFoundError, EOFError):
+        raise UserError(f"{path} is cut short or gone: if it is cached, delete its folder and run again.") from None
+    finally:
+        check_stamps(span.stamps)

@@ -13,6 +13,7 @@ import core
 from bench import (
     ablations,
     breakdown,
+    copies,
     decoding,
     encoding,
     generation,
@@ -27,7 +28,7 @@ from bench.baseline import Baseline, Tuning
 from bench.harness import timed_python
 from runtime.optim import MuonAdamW
 from runtime.saving import Checkpointer
-from tests.helpers import CPU, ROOT, hf_folder, prose, rows_with_targets, run_settings
+from tests.helpers import CPU, ROOT, documents, hf_folder, prose, rows_with_targets, run_settings, write_jsonl
 from tests.processes import forked
 from tools import prepare
 
@@ -135,6 +136,12 @@ def test_chats_and_long_rows_are_timed(corpus, capsys):
     encoding.main(tokenizer=corpus, chats=20, row_chars=9000, rounds=1)
     names = [row[0] for row in table(capsys.readouterr().out)]
     assert names == ["", "transformers", "one_core", "stockpot", "one row of", *["English", "Chinese"] * 2]
+
+
+def test_copies_are_counted_at_both_sizes(tmp_path, capsys):
+    copies.main(data=write_jsonl(tmp_path / "a.jsonl", documents(30) * 2), rounds=1)
+    _, small, large = table(capsys.readouterr().out)
+    assert (small[1:3], large[1:3]) == (["60", "30"], ["600", "300"])
 
 
 def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import core
+import cpt
 import pretrain
 import sft
 from bench.patching import patch_everywhere
@@ -22,6 +23,7 @@ from tests.helpers import (
     assert_same_logits,
     column,
     open_model,
+    read_jsonl,
     read_log,
     sampled,
     untimed,
@@ -130,6 +132,26 @@ def test_a_stored_checkpoint_gives_the_text_and_logits_that_its_release_gave(run
         # ChatML's tokens are among the first three ids, or the last three if a run added them.
         assert logits[:3] + logits[-3:] == pytest.approx(expected["logits"], abs=1e-4)
     assert not opened
+
+
+def test_a_stored_run_whose_rows_have_changed_says_so_and_keeps_its_held_out_set(capsys):
+    _, flags = restore("fc95afd/cpt_copies")
+    before = column(read_log(), "val_loss")
+    shutil.copy("crawl.jsonl", "other.jsonl")
+    with pytest.raises(core.UserError, match="differs in data"):
+        cpt.main(**flags | {"data": "other.jsonl"})
+
+    cpt.main(**flags | {"max_steps": 6, "lr": 1e-30})
+    printed = capsys.readouterr().out
+    assert "resuming at step 4" in printed
+    assert "changed   the rows that follow" in printed
+    assert column(read_log(), "val_loss") == pytest.approx([*before, before[-1]], abs=1e-4)
+
+    cpt.main(**flags | {"max_steps": 8})
+    assert "the rows that follow" not in capsys.readouterr().out
+    write_jsonl("crawl.jsonl", read_jsonl("crawl.jsonl")[1:])
+    with pytest.raises(core.UserError, match="differs in data"):
+        cpt.main(**flags | {"max_steps": 10})
 
 
 def test_a_lora_run_in_format_1_on_a_base_with_yarn_exports_an_adapter():

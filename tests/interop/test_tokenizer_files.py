@@ -141,6 +141,6 @@ def test_sentencepiece_beside_int32_files_is_found_and_keeps_the_space_before_a_
     ids = sentencepiece.SentencePieceProcessor("tokenizer.model").encode(prose(40))
     for name in ("dataset.bin", "valid.bin"):
         np.array(ids, "<i4").tofile(name)
-    train(".", vocab_size=None, max_steps=1, sample_every=1)
+    train(".", vocab_size=None, max_steps=1, sample_every=1, allow_overlap=True)
     tokenizer = open_model("out").tokenizer
     assert tokenizer.decode(tokenizer.encode(["cat"])[0], continues=True) == " cat"

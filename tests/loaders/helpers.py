@@ -13,9 +13,11 @@ from loaders.encode.examples import Reading
 from loaders.encode.formats import with_format
 from loaders.read.source import Source
 from loaders.read.spans import read_pieces
+from loaders.select.selector import SelectOptions
 from loaders.tokenizing import CachedSource, sample_examples
 from runtime.resume import Resume
 from tests.helpers import BYTES, SCRIPTS, TINY, prepared, prose
+from training.eval_tasks import EvalTasks
 from training.pretrain_data import text_corpus
 from training.tuning_data import data_defaults, read_mix
 
@@ -62,15 +64,22 @@ def examples(source, **reading):
     return list(sample_examples(source, Reading(**reading), Path("cache")))
 
 
-def packed_mix(settings, sources, tokenizer, reading):
-    mix = read_mix(settings, sources, tokenizer, reading, data_defaults(tokenizer, Resume()))
+def packed_mix(settings, sources, tokenizer, reading, resume=None):
+    mix = read_mix(
+        settings,
+        sources,
+        tokenizer,
+        reading,
+        data_defaults(settings, tokenizer, resume or Resume()),
+        EvalTasks(settings),
+    )
     mix.pack(settings.seq_len)
     return mix
 
 
-def mix_of(*chosen, **flags):
+def mix_of(*chosen, resume=None, **flags):
     settings = core.read_settings(cpt.__name__, {"seq_len": 32, "mix_by": "tokens", "cache_dir": "cache"} | flags)
-    return packed_mix(settings, chosen, BYTES, Reading())
+    return packed_mix(settings, chosen, BYTES, Reading(), resume)
 
 
 def pieces_of(row):
@@ -122,7 +131,9 @@ def rows_in(path, *arguments, **reading):
 
 
 def spans_of(data, tokenizer=TOKENIZER):
-    parts, val = text_corpus(core.read_settings("pretrain", {"data": data}), tokenizer, Path("cache"), "").read()
+    parts, val = text_corpus(
+        core.read_settings("pretrain", {"data": data}), tokenizer, Path("cache"), "", SelectOptions()
+    ).read()
     return parts[0], val
 
 

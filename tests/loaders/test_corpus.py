@@ -32,6 +32,6 @@ def test_held_out_documents_and_their_copies_are_not_trained_on():
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     sides = spans_of("a.jsonl")
     training, held = (texts_of(side, TOKENIZER) for side in sides)
-    assert sorted(training + held) == sorted(texts)
-    assert len(held) > 10
+    assert sorted(training + held) == sorted(set(texts))
+    assert len(held) > 5
     assert not set(training) & set(held)

@@ -140,7 +140,7 @@ def test_a_null_is_kept_if_the_data_tells_that_it_was_meant_and_else_counted():
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
     required, optional, _ = rows_in("a.parquet")
     assert '"arguments": {"due": null}' in required and '"arguments": {}' in optional
-    assert not cached("a.parquet").report.counts
+    assert LOST_NULLS not in cached("a.parquet").report.counts
     assert '"arguments": {"due": null}' in read(row('{"due": null}'))[0]
 
 

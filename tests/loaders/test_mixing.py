@@ -15,6 +15,7 @@ from loaders.read import source as source_module
 from loaders.read.source import Source
 from runtime.batches import read_rows
 from runtime.files import digest
+from runtime.resume import Resume
 from tests.helpers import column, prose, train, write_jsonl
 from tests.loaders.helpers import ROWS, mix_of, texts_in
 
@@ -22,7 +23,8 @@ from tests.loaders.helpers import ROWS, mix_of, texts_in
 def test_a_mix_read_together_has_the_rows_that_stored_runs_were_given():
     for name, seed in (("a", 1), ("b", 2)):
         write_jsonl(f"{name}.jsonl", [{"text": text} for text in prose(80, seed).split("\n\n")])
-    mix = mix_of(Source("a.jsonl", "a", 2.0), Source("b.jsonl", "b", 1.0), seq_len=64)
+    stored = Resume(defaults={"migration": {"data": "", "data files": ""}})
+    mix = mix_of(Source("a.jsonl", "a", 2.0), Source("b.jsonl", "b", 1.0), seq_len=64, resume=stored)
     for rows in (read_rows(mix, range(400)), [mix[number] for number in range(400)]):
         assert digest(np.array(rows).tobytes()) == "1eb14e4d122e848c8370d233"
 
@@ -47,19 +49,15 @@ def test_measured_shares_match_for_sources_of_3_and_3000_rows(mix_by):
     assert measured["f"] / measured.total() == pytest.approx(0.3, abs=0.01)
 
 
-def test_without_weights_an_epoch_sees_each_document_once_and_no_copy_of_a_held_out_one():
+def test_without_weights_an_epoch_sees_each_document_once_and_none_that_is_held_out():
     texts = [f"doc {n}" for n in range(200)]
     write_jsonl("a.jsonl", [{"text": text} for text in texts])
     write_jsonl("b.jsonl", [{"text": text} for text in texts[:70]])
-    mix = mix_of(Source("a.jsonl", "a"), Source("b.jsonl", "b"), val_docs=5)
-    held = {name: texts_in(rows, range(len(rows))) for name, rows in mix.val_sets.items()}
-    assert (len(held["a"]), len(held["b"])) == (5, 5)
+    mix = mix_of(Source("a.jsonl", "a"), Source("b.jsonl", "b"))
+    held = {name: set(texts_in(rows, range(len(rows)))) for name, rows in mix.val_sets.items()}
+    assert held["b"] and held["b"] < held["a"]
     epochs = [texts_in(mix, range(start, start + len(mix))) for start in (0, len(mix))]
-    assert (
-        sorted(epochs[0])
-        == sorted(epochs[1])
-        == sorted(t for t in texts + texts[:70] if t not in held["a"] + held["b"])
-    )
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(set(texts) - held["a"])
     assert epochs[0] != epochs[1]
 
 
@@ -92,7 +90,9 @@ def test_a_huge_source_is_read_only_as_far_as_needed_and_a_larger_budget_only_ap
     everything = texts_in(whole, range(len(whole))) + texts_in(
         whole.val_sets["huge"], range(len(whole.val_sets["huge"]))
     )
-    assert len(everything) == len(set(everything)) == 5000
+    n_for_later_stages = whole.sources[0].sides.split.report.counts.total()
+    assert len(everything) == len(set(everything)) == 5000 - n_for_later_stages
+    assert n_for_later_stages < 5000 / 20
 
 
 def test_a_fraction_of_an_epoch_is_not_measured_on_the_part_read_so_far(huge):

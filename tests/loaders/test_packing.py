@@ -26,7 +26,7 @@ def test_best_fit_equals_its_plain_definition(lengths):
 def test_packing_keeps_every_target_once_and_splits_only_what_exceeds_a_row(texts, seq_len):
     write_jsonl("a.jsonl", [{"text": text} for text in texts])
     write_jsonl("v.jsonl", [{"text": "val"}])
-    mix, expected = mix_of(Source("a.jsonl", "a"), seq_len=seq_len, val_data="v.jsonl"), []
+    mix, expected = mix_of(Source("a.jsonl", "a"), seq_len=seq_len, val_data="v.jsonl", dedup=False), []
     for ids in BYTES.encode(texts):
         inputs, targets = [*ids, 0], [*ids[1:], 0, core.IGNORE]  # EOS does not predict the next document
         expected += [(inputs[i : i + seq_len], targets[i : i + seq_len]) for i in range(0, len(ids), seq_len)]

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import core
 from loaders.read.spans import Span
-from loaders.windows import Windows, hold_out
+from loaders.select.blocks import hold_out
+from loaders.windows import Windows
 from runtime.batches import micro_batches, read_rows, shuffled
 from runtime.plan import TrainState, plan_batches
 from tests.helpers import small_tokenizer, train_config

@@ -33,7 +33,7 @@ from loaders import tokenizing
 from loaders.encode import bpe, workers
 from loaders.read import source
 workers._count_workers = lambda: 2
-tokenizing._PartWriter.write = lambda _, batch, seen=[]: seen.append(0) or len(seen) < 2 or os.kill(os.getpid(), 9)
+tokenizing.PartWriter.write = lambda _, batch, seen=[]: seen.append(0) or len(seen) < 2 or os.kill(os.getpid(), 9)
 tokenizer = core.Tokenizer(bpe.train_bpe([], 259), eos_id=0)
 tokenizing.CachedSource(source.Source("a.jsonl"), tokenizer, tokenizing.Reading(), Path("cache"))
 """

@@ -43,9 +43,6 @@ def essence(path):
         return untimed(read_log(path.parent))
     if path.name == "settings.json":  # it lists the libraries that the process has imported
         return json.loads(path.read_text()) | {"versions": None}
-    if path.name == "about.json":  # it names text files by their paths, and data may move
-        about = json.loads(path.read_text())
-        return about | {"text files": [(Path(name).name, *span) for name, *span in about["text files"]]}
     if path.suffix != ".pt":
         return os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
     saved = load(path)

@@ -55,8 +55,8 @@ def test_a_change_deep_in_a_huge_source_is_noticed(flags_of, base, text, recipe,
 
 
 def test_text_that_changes_while_it_is_tokenized_is_not_cached(text, monkeypatch):
-    plain = tokenizing._PartWriter.write
-    monkeypatch.setattr(tokenizing._PartWriter, "write", lambda *args: text.write_text("new") and plain(*args))
+    plain = tokenizing.PartWriter.write
+    monkeypatch.setattr(tokenizing.PartWriter, "write", lambda *args: text.write_text("new") and plain(*args))
     with pytest.raises(core.UserError, match=r"story\.txt has changed"):
         train(text)
     assert not list(Path("out/cache").glob("*/ids"))

@@ -71,11 +71,9 @@ def test_the_default_mix_from_a_hub_whose_connection_drops_and_then_from_the_cac
     lines = {line.split()[0]: line.split()[1:] for line in reversed(done.stdout.splitlines())}
     assert not drops
     assert "trying again" in done.stderr
-    assert [(lines[name][0], lines[name][2]) for name in ("CodeAlpaca", "codeforces", "wikipedia")] == [
-        ("50", "10"),
-        ("36", "4"),
-        ("270", "30"),
-    ]
+    assert (lines["CodeAlpaca"][0], lines["CodeAlpaca"][2]) == ("50", "10")
+    for name, n_rows in {"codeforces": 40, "wikipedia": 300}.items():
+        assert int(lines[name][0]) + int(lines[name][2]) == n_rows
     assert "40 dropped: filtered out" in done.stdout
     assert column(read_log("out/mix"), "val_loss") == column(read_log("out/mix"), "val_loss/CodeAlpaca")
 

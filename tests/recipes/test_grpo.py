@@ -141,7 +141,7 @@ def test_each_prompt_is_asked_once_in_an_epoch_but_none_that_is_held_out_or_too_
     assert sorted(asked) == sorted(row["prompt"] for row in PROMPTS[5:])
     printed = capsys.readouterr()
     assert "1 dropped: over 120 tokens" in printed.err and "1 dropped: empty prompt" in printed.err
-    assert "5 prompts are not trained on" in printed.err and "  | a bird" in printed.out
+    assert "5 left out, as they overlap the validation data" in printed.err and "  | a bird" in printed.out
 
 
 @pytest.mark.parametrize("batch_size", [5, 100])
@@ -171,7 +171,7 @@ def test_a_column_that_few_rows_have_reaches_the_reward_as_none(base):
         ({"max_new_tokens": 128}, "leaves a prompt none of 128"),
         ({"reward": "", "rows": [{"prompt": "a"}]}, "line 1.*no answer.*--reward"),
         ({"code": "def reward(truth): pass"}, "asks for 'truth'"),
-        ({"rows": PROMPTS[:1]}, "no prompt is left"),
+        ({"rows": PROMPTS[:1]}, "too few to hold any out"),
         ({"data": '[{"path": "p.jsonl", "weight": 2}]'}, "leave out the weights"),
     ],
 )

@@ -52,7 +52,7 @@ def test_the_wheel_adds_one_name_and_every_command_runs(repository, text):
     assert {name.partition("/")[0] for name in sources - modules} <= {"bench", "examples", "package"}
     programs = installed(wheel, "env")
     Path("pairs.jsonl").write_text('{"prompt": "a", "response": "cat"}\n{"prompt": "the", "response": "dog"}\n')
-    tiny = " ".join(f"--{name}={value}" for name, value in TINY.items())
+    tiny = " ".join(f"--{name}={value}" for name, value in (TINY | {"seq_len": 32}).items())
     lines = [
         f"prepare --data={text} --vocab_size=300",
         f"pretrain {tiny} --max_steps=2",

@@ -152,5 +152,13 @@ def test_mistakes_are_found_before_training(text, tokens, base, capsys):
         with pytest.raises(core.UserError, match=message):
             train(data, max_steps=1, **flags)
         assert not Path("out/log.csv").exists()
-    sft.main(base=base, data="pairs.jsonl", eval_tasks="pairs.jsonl", best_on="pairs", dry_run=True, **CPU)
+    sft.main(
+        base=base,
+        data="pairs.jsonl",
+        eval_tasks="pairs.jsonl",
+        best_on="pairs",
+        allow_overlap=True,
+        dry_run=True,
+        **CPU,
+    )
     assert "for the task, give --best_on=eval/pairs/accuracy" in capsys.readouterr().err

@@ -1,0 +1,109 @@
+"""Cuts out of training tokens the stretches that held-out tokens have too. Token files have no documents to drop."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from loaders.read.cache import build_once, edit_marks
+from loaders.read.source import OVERLAP_REMEDY
+from loaders.read.spans import Span
+from loaders.select.blocks import hold_out
+from loaders.select.selector import OVERLAP_WARNING, SelectOptions
+from loaders.select.shingles import Index, shingles_of
+from runtime.console import UserError, say, warn
+from runtime.files import digest
+from runtime.plan import power_of_two_below
+from runtime.tokenizer import Tokenizer
+
+_WIDTH = 32  # Tokens. So long a stretch seldom recurs by chance; of characters, it takes twice as many.
+_BLOCK_TOKENS = 2**21
+_DENSE_TOKENS = 2**22  # Up to so many, every window is compared.
+_MOST_REPEATS = 8  # A window that recurs more often, and in the held-out tokens too, is boilerplate.
+
+
+def split_tokens(
+    train: list[Span], val: list[Span], tokenizer: Tokenizer | None, options: SelectOptions, cache: Path
+) -> tuple[list[Span], list[Span], int]:
+    """The training and validation spans of token files, and how many tokens were left out for an overlap."""
+    name = str(train[0].path) if len(train) == 1 else "the token files"
+    rest, val = (train, val) if val else hold_out(train)
+    if options.allow_overlap:
+        warn(OVERLAP_WARNING)
+        return train, val, 0
+    held: dict[str, Sequence[Span | np.ndarray]] = {"the validation data": val}
+    if tokenizer:
+        for task, contents in options.tasks.items():
+            texts = [text for content in contents for text in (content.prompt, content.text)]
+            encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+            held[f"the task {task}"] = [np.array(encoding.ids) for encoding in encodings]
+    n_before = sum(map(len, rest))
+    for what, tokens in held.items():
+        kept = without_overlap(rest, tokens, cache)
+        if rest and not kept:
+            raise UserError(f"all of {name} is also in {what}: {OVERLAP_REMEDY}.")
+        if n_cut := sum(map(len, rest)) - sum(map(len, kept)):
+            say(f"overlap   {n_cut:,} tokens of {name} are left out, as {what} has them too")
+        rest = kept
+    return rest, val, n_before - sum(map(len, rest))
+
+
+def without_overlap(spans: Sequence[Span], held: Sequence[Span | np.ndarray], cache: Path) -> list[Span]:
+    """`held` has spans of validation tokens, or the ids of a task's examples, which need match only half as far."""
+    n_tokens = max(sum(map(len, spans)), sum(map(len, held)))
+    stride = power_of_two_below(min(32, n_tokens / _DENSE_TOKENS))
+    if stride == 1:
+        return _cut_out(spans, _shared_stretches(spans, held, stride))
+
+    def build(folder: Path) -> None:
+        (folder / "stretches").write_bytes(_shared_stretches(spans, held, stride).tobytes())
+
+    files = sorted({span.path for span in (*spans, *held) if isinstance(span, Span)})
+    key = [repr(span) if isinstance(span, Span) else digest(span.tobytes()) for span in (*spans, *held)]
+    folder = build_once(cache, ["overlap", edit_marks(files), *key], build)
+    return _cut_out(spans, np.fromfile(folder / "stretches", np.int64).reshape(-1, 3))
+
+
+def _windows(tokens: Span | np.ndarray, stride: int, width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """In blocks: where the sampled windows start, and their hashes."""
+    for start in range(0, len(tokens), _BLOCK_TOKENS):
+        stop = start + _BLOCK_TOKENS + width - 1
+        ids = tokens.cut(start, stop).ids() if isinstance(tokens, Span) else tokens[start:stop]
+        starts, hashes = shingles_of(ids.astype("<u2").tobytes(), stride, width, unit=2)
+        yield start + starts, hashes
+
+
+def _shared_stretches(spans: Sequence[Span], held: Sequence[Span | np.ndarray], stride: int) -> np.ndarray:
+    """(n, 3): the number of a span, and a start and a stop in it. They are in order."""
+    are_characters = all(span.cut(0, 2**12).ids().max(initial=0) < 512 for span in spans[:8])
+    width = _WIDTH * (2 if are_characters else 1) // (1 if all(isinstance(own, Span) for own in held) else 2)
+    hashes = [hashes for tokens in held for _, hashes in _windows(tokens, stride, width)]
+    distinct, n_held = np.unique(np.concatenate([np.empty(0, np.uint64), *hashes]), return_counts=True)
+    index = Index(distinct)
+    found = [np.empty((3, 0), np.int64)]
+    n_trained = np.zeros(len(distinct), np.int64)
+
+    def without_boilerplate(matches: np.ndarray) -> np.ndarray:
+        own = matches[-1]
+        return matches[:, (n_trained[own] <= _MOST_REPEATS) | (n_held[own] == 1)]
+
+    for number, span in enumerate(spans):
+        for starts, theirs in _windows(span, stride, width):
+            places, own = index.find(theirs)
+            np.add.at(n_trained, own, 1)
+            found.append(without_boilerplate(np.stack([np.full(len(own), number), starts[places], own])))
+    numbers, starts, _ = without_boilerplate(np.concatenate(found, axis=1))
+
+    reach = 8 * (stride - 1)  # The match may go on between the sampled windows.
+    is_first = (np.diff(numbers, prepend=-1) != 0) | (np.diff(starts, prepend=0) > width + 2 * reach)
+    is_last = np.roll(is_first, -1)
+    return np.stack([numbers[is_first], starts[is_first] - reach, starts[is_last] + width + reach], axis=1)
+
+
+def _cut_out(spans: Sequence[Span], stretches: np.ndarray) -> list[Span]:
+    kept = []
+    firsts = np.searchsorted(stretches[:, 0], np.arange(1, len(spans)))
+    for span, own in zip(spans, np.split(stretches, firsts), strict=False):
+        edges = [0, *own[:, 1:].ravel(), len(span)]
+        kept += [span.cut(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    return [span for span in kept if len(span)]
