@@ -70,6 +70,7 @@ def shingles_of(data: bytes, stride: int, width: int = WIDTH, unit: int = 1) -> 
     marks = words[:n_windows] * _ODD
     marks >>= np.uint64(59)
     starts = np.flatnonzero(is_sampled(marks, stride))
+    starts = starts[words[starts] != words[starts + 1]]  # A run of one symbol, such as padding, says nothing.
     hashes = words[starts]
     for offset in range(8 // unit, width, 8 // unit):
         hashes = joined(hashes, words[starts + offset])

@@ -1,6 +1,7 @@
 """Cuts out of training tokens the stretches that held-out tokens have too. Token files have no documents to drop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,9 @@ from runtime.tokenizer import Tokenizer
 _WIDTH = 32  # Tokens. So long a stretch seldom recurs by chance; of characters, it takes twice as many.
 _BLOCK_TOKENS = 2**21
 _DENSE_TOKENS = 2**22  # Up to so many, every window is compared.
+_SCANNED_TOKENS = 2**27  # Up to so many, all are read. More are probed, so that a run starts in seconds.
+_N_PROBES = 4096
+_PROBE_TOKENS = 2048
 _MOST_REPEATS = 8  # A window that recurs more often, and in the held-out tokens too, is boilerplate.
 
 
@@ -87,17 +91,37 @@ def _shared_stretches(spans: Sequence[Span], held: Sequence[Span | np.ndarray], 
         own = matches[-1]
         return matches[:, (n_trained[own] <= _MOST_REPEATS) | (n_held[own] == 1)]
 
-    for number, span in enumerate(spans):
-        for starts, theirs in _windows(span, stride, width):
+    def is_copied(probe: Span) -> bool:
+        _, theirs = next(_windows(probe, stride, width))
+        n_shared = int(np.sum(n_held[index.find(theirs)[1]] <= _MOST_REPEATS))
+        return n_shared > len(theirs) / 2
+
+    for number, first, stop in _worth_reading(spans, is_copied):
+        for starts, theirs in _windows(spans[number].cut(first, stop + width - 1), stride, width):
             places, own = index.find(theirs)
             np.add.at(n_trained, own, 1)
-            found.append(without_boilerplate(np.stack([np.full(len(own), number), starts[places], own])))
+            found.append(without_boilerplate(np.stack([np.full(len(own), number), first + starts[places], own])))
     numbers, starts, _ = without_boilerplate(np.concatenate(found, axis=1))
 
     reach = 8 * (stride - 1)  # The match may go on between the sampled windows.
     is_first = (np.diff(numbers, prepend=-1) != 0) | (np.diff(starts, prepend=0) > width + 2 * reach)
     is_last = np.roll(is_first, -1)
     return np.stack([numbers[is_first], starts[is_first] - reach, starts[is_last] + width + reach], axis=1)
+
+
+def _worth_reading(spans: Sequence[Span], is_copied: Callable[[Span], bool]) -> Iterator[tuple[int, int, int]]:
+    """Stretches, as in `_shared_stretches`. Of very many tokens, only those with a copy at either end."""
+    n_tokens = sum(map(len, spans))
+    for number, span in enumerate(spans):
+        if n_tokens <= _SCANNED_TOKENS or len(span) <= _PROBE_TOKENS:
+            yield number, 0, len(span)
+            continue
+        last = len(span) - _PROBE_TOKENS
+        starts = [*range(0, last, n_tokens // _N_PROBES), last]
+        are_copied = [is_copied(span.cut(start, start + _PROBE_TOKENS)) for start in starts]
+        for (first, stop), ends in zip(pairwise([*starts[:-1], len(span)]), pairwise(are_copied), strict=True):
+            if any(ends):
+                yield number, first, stop
 
 
 def _cut_out(spans: Sequence[Span], stretches: np.ndarray) -> list[Span]:
