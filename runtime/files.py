@@ -19,6 +19,15 @@ def digest(*parts: str | bytes) -> str:
     return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:24]
 
 
+def file_sha256(path: Path, start: int = 0) -> str:
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        file.seek(start)
+        while chunk := file.read(2**22):
+            content.update(chunk)
+    return content.hexdigest()
+
+
 def file_stamps(paths: Iterable[Path | None]) -> tuple[FileStamp, ...]:
     """The result changes when one of the files is written to or replaced."""
     statuses = [(path, path.stat()) for path in paths if path]

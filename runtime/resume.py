@@ -189,7 +189,7 @@ def _cooldown_end(resume: Resume, config: FolderConfig, cooldown_steps: int) -> 
     if is_alike and (is_in_out or resume.step < earlier["max_steps"]):  # This very cooldown is under way.
         return earlier["max_steps"]
     if is_in_out:
-        remedy = "give that as --resume_from, and a new --out"
+        remedy = "give a new --out" if config.resume_from else "give that as --resume_from, and a new --out"
         raise UserError(f"a cooldown would write over the run in {config.out}: {remedy}.")
     floor = earlier.get("min_lr") or 0.0
     if earlier.get("lr") and resume.state["lr"] - floor < 0.1 * (earlier["lr"] - floor):

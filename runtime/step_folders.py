@@ -1,11 +1,10 @@
 """Deletes what a run wrote into a step folder, and nothing that was added or edited since."""
 
-import hashlib
 import re
 from pathlib import Path
 
 from runtime.console import say
-from runtime.files import discard, read_json, writing
+from runtime.files import discard, file_sha256, read_json, writing
 
 RECORD = ".stockpot.json"  # An export lists its files there, each with its SHA-256.
 # What an export wrote before it kept a record
@@ -54,8 +53,4 @@ def _is_as_written(path: Path, sha256: str | None) -> bool:
         return False
     if path.suffix == ".safetensors" and path.stat().st_mtime <= path.with_name(RECORD).stat().st_mtime:
         return True  # The weights are too large to read at each save.
-    content = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            content.update(chunk)
-    return content.hexdigest() == sha256
+    return file_sha256(path) == sha256

@@ -1,6 +1,7 @@
 """Hugging Face folders that are written during a run: step-NNNNNN/, and a link `latest` to the newest."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import core
 from core import Settings
 from interop.export.hf_folder import write_hf_folder
+from interop.export.replacing import InTheWay
 from interop.stock import is_stock
 from runtime.checkpoint import is_foreign
 from runtime.settings import fill_in
@@ -41,8 +43,21 @@ def _write_step_folder(run: core.Run) -> None:
         return
     folder = Path(settings.out, f"step-{run.step:06}")
     generation = _generation_settings(run.model, settings.rep_penalty)
-    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=run.write_later)
-    run.write_later(partial(_make_latest, folder, settings.keep_last))
+    is_last = run.is_over
+
+    def write_and_link(write: Callable[[], None]) -> None:
+        try:
+            write()
+            _make_latest(folder, settings.keep_last)
+        except InTheWay as error:
+            if is_last:  # `latest` would not be the run's result.
+                raise
+            core.warn(f"training goes on without this step folder: {error}")
+
+    def write_later(write: Callable[[], None]) -> None:
+        run.write_later(partial(write_and_link, write))
+
+    write_hf_folder(run.model, run.tokenizer, folder, generation=generation, run_write=write_later)
 
 
 def _generation_settings(model: core.LanguageModel, rep_penalty: float) -> dict[str, Any]:

@@ -12,10 +12,9 @@ import core
 from core import UserError
 from interop.export import unrecorded
 from interop.export.gguf_vocabulary import add_gguf_vocabulary
-from interop.export.replacing import content_digest
 from interop.llama_family import stock_weights, to_hf_config
 from runtime.console import needs
-from runtime.files import write_atomically
+from runtime.files import file_sha256, write_atomically
 
 _SEAL_KEY = "stockpot.digest"  # Of all that follows it, so that a file which was edited or quantised since is known
 _SEAL_SIZE = 64
@@ -69,7 +68,7 @@ def write_gguf(
             writer.close()
         start, _ = _find_seal(Path(file.name))
         file.seek(start)
-        file.write(content_digest(Path(file.name), start + _SEAL_SIZE).encode())
+        file.write(file_sha256(Path(file.name), start + _SEAL_SIZE).encode())
         if is_unsealed and not unrecorded.is_same_gguf_but_for_weights(path, Path(file.name)):
             raise _other_file_error(path)
 
@@ -90,7 +89,7 @@ def _is_as_sealed(path: Path) -> bool:
     if not path.is_file():
         return False
     start, seal = _find_seal(path)
-    return bool(seal) and seal == content_digest(path, start + _SEAL_SIZE).encode()
+    return bool(seal) and seal == file_sha256(path, start + _SEAL_SIZE).encode()
 
 
 def _other_file_error(path: Path) -> UserError:

@@ -12,7 +12,7 @@ import core
 from core import UserError
 from interop.base_files import write_base_files
 from interop.export.hf_architecture import HFExport, plan_hf_export
-from interop.export.replacing import CARD, GENERATION_CONFIG, refuse_other_folder, replace_folder
+from interop.export.replacing import CARD, GENERATION_CONFIG, replace_folder
 from interop.export.unrecorded import EXPORT_MARK
 from interop.hf_model import HFModel
 from interop.llama_family import stock_weights, to_hf_config
@@ -37,7 +37,6 @@ def write_hf_folder(
     if not isinstance(model, core.Transformer | HFModel):
         raise UserError("a model of your own has no architecture in transformers, so it cannot be exported.")
     folder = folder.resolve()
-    refuse_other_folder(folder)
     if isinstance(model, HFModel):
         hf_export = plan_hf_export(model, dtype)
         weights = hf_export.weights

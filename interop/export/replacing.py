@@ -1,6 +1,5 @@
 """Replaces an earlier export, and nothing else. A record in the folder tells our files from the user's."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 import core
 from core import UserError
 from interop.export import unrecorded
-from runtime.files import digest, read_json, sync_files
+from runtime.files import digest, file_sha256, read_json, sync_files
 from runtime.step_folders import RECORD
 
 CARD = "README.md"
@@ -33,18 +32,17 @@ READ_BY_VLLM = re.compile(r"[^/]+\.safetensors")  # It takes each as weights, wh
 _FINDER_FILE = ".DS_Store"  # macOS writes it into any folder that is looked at.
 
 
-def content_digest(path: Path, start: int = 0) -> str:
-    """Of a file's bytes from `start` on, of all that a folder holds, or of where a link points."""
+class InTheWay(UserError):
+    """An export would replace a file of the user's, or be changed by one."""
+
+
+def content_digest(path: Path) -> str:
+    """Of a file's bytes, of all that a folder holds, or of where a link points."""
     if path.is_symlink():
         return digest("link", os.fsencode(path.readlink()))
     if path.is_dir():
         return digest(*(os.fsencode(entry.name) + content_digest(entry).encode() for entry in _entries(path)))
-    content = hashlib.sha256()
-    with path.open("rb") as file:
-        file.seek(start)
-        while chunk := file.read(2**22):
-            content.update(chunk)
-    return content.hexdigest()
+    return file_sha256(path)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -62,12 +60,12 @@ def edit_still_fits(name: str, old_record: Mapping[str, str], new_record: Mappin
 
 def refuse_other_folder(folder: Path) -> None:
     if folder.is_file():
-        raise UserError(f"{folder} is a file: give a folder as --out.")
+        raise InTheWay(f"{folder} is a file: give a folder as --out.")
     if folder.name in read_json(folder.parent / RECORD):
         raise UserError(f"{folder} is the base of the adapter around it, and stays as it is: give another --out.")
     if (entries := _entries(folder)) and not (folder / RECORD).is_file() and not unrecorded.has_export_mark(folder):
         cause = f"holds other files, such as {entries[0].name}"
-        raise UserError(f"{folder} {cause}, and stays as it is: give another --out.")
+        raise InTheWay(f"{folder} {cause}, and stays as it is: give another --out.")
 
 
 def replace_folder(folder: Path, fill: Callable[[Path], None], add_base: Callable[[Path], None] | None = None) -> None:
@@ -127,8 +125,8 @@ def _inferred_record(folder: Path, new_folder: Path) -> dict[str, str]:
         elif old.name == GENERATION_CONFIG and unrecorded.only_adds_settings(old, new):
             record[old.name] = content_digest(new)  # So it counts as an edit of the new one.
         elif new.exists() or MODEL_FILES.fullmatch(old.name):
-            cause = "is not this model's, and no record tells whether it was edited. Nothing is replaced"
-            raise UserError(f"{old} {cause}: delete the folder, or give another --out.")
+            cause = "differs from the new one, and no record tells whether it was edited. Nothing is replaced"
+            raise InTheWay(f"{old} {cause}: delete the folder, or give another --out.")
     return record
 
 
@@ -141,7 +139,7 @@ def _check_users_files(folder: Path, old_record: Mapping[str, str], record: Mapp
         if is_in_the_way and not edit_still_fits(name, old_record, record):
             cause = "has been edited" if name in old_record else "was not written by an export"
             remedy = "move it away, or give another --out"
-            raise UserError(f"{folder / name} {cause}, and may not fit this model. Nothing is replaced: {remedy}.")
+            raise InTheWay(f"{folder / name} {cause}, and may not fit this model. Nothing is replaced: {remedy}.")
     for name in sorted(record.keys() & names):
         core.say(f"Kept {folder / name}, which is yours: for a new one, delete it and export again.")
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from loaders.encode.prelude import own_template
 from runtime.files import digest, read_json
 
 EXPORT_MARK = {"exported_by": "stockpot"}
@@ -39,6 +40,8 @@ def is_same_but_for_weights(old: Path, new: Path) -> bool:
         return False
     if old.suffix == ".json":
         return _settings_in(old) == _settings_in(new)
+    if old.suffix == ".jinja":
+        return old.read_text("utf-8", "replace") == own_template(new.read_text("utf-8"))
     return old.suffix == ".safetensors" or old.read_bytes() == new.read_bytes()
 
 
@@ -47,7 +50,10 @@ def only_adds_settings(old: Path, new: Path) -> bool:
 
 
 def _settings_in(path: Path) -> dict[str, Any]:
-    return {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
+    settings = {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
+    if isinstance(settings.get("chat_template"), str):  # Those exports had no prelude.
+        settings["chat_template"] = own_template(settings["chat_template"])
+    return settings
 
 
 def is_same_gguf_but_for_weights(old: Path, new: Path) -> bool:
@@ -57,7 +63,9 @@ def is_same_gguf_but_for_weights(old: Path, new: Path) -> bool:
     def read(path: Path) -> tuple[int, dict[str, Any]]:
         fields = gguf.GGUFReader(path).fields
         values = {key: field.contents() for key, field in fields.items() if not key.startswith(("GGUF.", "stockpot."))}
-        return values.pop("general.file_type"), values
+        values.pop("tokenizer.chat_templates", None)  # Their names change with the prelude.
+        templates = {own_template(values.pop(key)) for key in list(values) if ".chat_template" in key}
+        return values.pop("general.file_type"), values | {"templates": templates}
 
     try:
         old_type, old_values = read(old)

@@ -88,7 +88,7 @@ def test_an_export_with_no_record_is_replaced_as_far_as_it_agrees_with_the_new_o
     for name, edit in [("config", {"max_position_embeddings": 9}), ("generation_config", {"eos_token_id": [0, 5]})]:
         shutil.copytree("model", name)
         edit_json(f"{name}/{name}.json", **edit)
-        assert_refused(rf"{name}\.json is not this model's", out=name)
+        assert_refused(rf"{name}\.json differs from the new one", out=name)
     export.main(ckpt="hf", out="model")
     assert read("model/config.json")["torch_dtype"] == "bfloat16" and "# model" in Path("model/README.md").read_text()
     assert read("model/generation_config.json")["temperature"] == 0.5
@@ -124,3 +124,25 @@ def test_a_gguf_file_with_no_digest_is_replaced_if_its_settings_are_the_new_ones
     assert_refused("stays as it is", out="renamed.gguf")
     export.main(ckpt="hf", out="model.gguf", dtype="f32")
     assert gguf.GGUFReader("model.gguf").fields["general.file_type"].contents() == gguf.LlamaFileType.ALL_F32
+
+
+def test_an_export_from_before_the_prelude_is_replaced_unless_its_template_was_edited(monkeypatch):
+    template = "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
+    edit_json("hf/tokenizer_config.json", chat_template=template)
+    for old_template in (template + " ", template):
+        shutil.rmtree("model")
+        Path("model.gguf").unlink(missing_ok=True)
+        export.main(ckpt="hf", out="model")
+        Path("model/.stockpot.json").unlink()
+        edit_json("model/tokenizer_config.json", chat_template=old_template)
+        with monkeypatch.context() as patch:
+            patch.setattr("interop.export.gguf._SEAL_KEY", "stockpot.exported")
+            patch.setattr(export, "named_templates", lambda _, text=old_template: {"default": text})
+            export.main(ckpt="hf", out="model.gguf")
+        if old_template != template:
+            assert_refused("differs from the new one")
+            assert_refused("stays as it is", out="model.gguf")
+    for out in ("model", "model.gguf"):
+        export.main(ckpt="hf", out=out)
+    assert "prelude" in read("model/tokenizer_config.json")["chat_template"]
+    assert "tokenizer.chat_template.tool_use" in gguf.GGUFReader("model.gguf").fields

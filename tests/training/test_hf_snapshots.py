@@ -45,3 +45,20 @@ def test_pruning_and_overwriting_delete_only_what_the_run_wrote(base, text, has_
         assert len(list(Path("out").glob("step-*/*.safetensors"))) == 2
         assert [path.read_text() for path in mine] == ["{}"] * len(mine)
         assert not Path("out/step-000003").exists()
+
+
+def test_a_users_file_in_the_way_of_a_step_folder_stops_the_run_only_at_its_end(base, text, capsys):
+    flags = CPU | {"base": base, "data": text, "out": "out", "export_hf": True, "save_every": 1, "max_steps": 3}
+    flags |= {"seq_len": 16, "global_tokens": 16, "eval_tokens": 16, "sample_every": 0}
+    mine = [Path("out/step-000001/config.json"), Path("out/step-000003/config.json")]
+    for path in mine:
+        path.parent.mkdir(parents=True)
+        path.write_text("{}")
+        path.with_name(".stockpot.json").write_text('{"config.json": "before the edit"}')
+    with pytest.raises(core.UserError, match=r"step-000003/config\.json has been edited"):
+        cpt.main(**flags)
+    assert "goes on without this step folder" in capsys.readouterr().err
+    assert [path.read_text() for path in mine] == ["{}", "{}"] and os.readlink("out/latest") == "step-000002"
+    mine[1].unlink()
+    cpt.main(**flags)
+    assert os.readlink("out/latest") == "step-000003"
