@@ -17,12 +17,16 @@ _UNSEEN_KINDS = ("thoughts", "reasoning_recap", "model_editable_context")  # Cha
 
 def transcript_in(prompt: str) -> list[Message]:
     """The turns of a prompt such as "Human: ... Assistant:". One that only quotes a dialogue has none."""
-    if not _SPEAKER.match(prompt):
+    awaits_answer = prompt.rstrip().endswith(("Assistant:", "ASSISTANT:"))
+    if not (awaits_answer or prompt.startswith("\n\nHuman: ")):  # as hh-rlhf begins
         return []
-    _, *pieces = _SPEAKER.split(prompt)
-    awaits_answer = pieces[-2].lower() == "assistant" and not pieces[-1].strip()
-    if len(pieces) < 4 or not (awaits_answer or prompt.startswith("\n\nHuman: ")):  # as hh-rlhf begins
+    preamble, *pieces = _SPEAKER.split(prompt)
+    if len(pieces) < 4 or (awaits_answer and pieces[-1].strip()):
         return []
+    if preamble.strip():  # Vicuna's system prompt has no label.
+        if pieces[0].lower() not in ("user", "human"):
+            return []
+        pieces = ["system", preamble, *pieces]
     turns = [{"from": who, "value": text} for who, text in zip(pieces[::2], pieces[1::2], strict=True)]
     messages = messages_of(turns[:-1] if awaits_answer else turns, Report())
     return [m | {NO_TARGET: IN_PROMPT} if m["role"] == "assistant" else m for m in messages]

@@ -89,6 +89,7 @@ def test_a_transcript_in_a_prompt_is_read_as_hh_rlhfs_own_files_are():
         ("User: Q\nAssistant: A\nUser: R\nAssistant:", "user:Q|assistant:A|user:R|assistant:[B]|"),
         ("### Human: Q### Assistant: ", "user:Q|assistant:[B]|"),
         ("SYSTEM: S USER: Q ASSISTANT:", "system:S|user:Q|assistant:[B]|"),
+        ("A chat. USER: Q ASSISTANT:", "system:A chat.|user:Q|assistant:[B]|"),
         ("\n\nHuman: Q\n\nAssistant: A", "user:Q|assistant:A[ B]|"),
         ("User: Q\nAssistant: A\nRate it.", "user:User: Q\nAssistant: A\nRate it.|assistant:[ B]|"),
     ],
