@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
 from core import Count, Positive, Share, UpToOne
 from loaders.encode.chat import ChatFormat
 from loaders.encode.examples import PairReading
+from loaders.encode.formats import with_prelude_for
 from loaders.preview import short_questions
 from loaders.tokenizing import first_conversations
 from runtime.settings import fill_in
@@ -175,6 +176,7 @@ def main(**overrides: Any) -> None:
     fill_in(settings, eval_every=default_eval_every(budget_steps(settings, mix)))
 
     read_for_budget(settings, base.model, tokenizer, mix)
+    tokenizer = with_prelude_for(tokenizer, [source.cached.report for source in mix.sources])
     workload = pairs_workload(base.model, settings.seq_len)
     if settings.dry_run:
         print_dry_run(base.model, tokenizer, mix, settings, resume, workload)

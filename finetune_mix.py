@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:
     ) from None
 from core import Count, Positive, Settings, Share, UpToOne, UserError
 from loaders.encode.examples import Reading
+from loaders.encode.formats import with_prelude_for
 from loaders.mixing import Mix
 from loaders.read.source import Source
 from loaders.read.source_flags import described_sources, listed_sources, weighted
@@ -160,6 +161,7 @@ def main(**overrides: Any) -> None:
         fill_in(settings, steps_per_round=resume.settings.get("steps_per_round"))
     _fill_in_rounds(settings, base.model, mix)
     read_for_budget(settings, base.model, tokenizer, mix)
+    tokenizer = with_prelude_for(tokenizer, [source.cached.report for source in mix.sources])
     core.say(f"rounds    of {settings.steps_per_round:,} steps")
     if settings.dry_run:
         print_dry_run(base.model, tokenizer, mix, settings, resume)

@@ -179,6 +179,7 @@ def main(**overrides: Any) -> None:
 
     check_teacher(teacher, base.model, tokenizer, settings)
     read_for_budget(settings, base.model, tokenizer, mix)
+    tokenizer = with_prelude_for(tokenizer, [source.cached.report for source in mix.sources])
     workload = teacher_workload(teacher, settings)
     if settings.dry_run:
         print_dry_run(base.model, tokenizer, mix, settings, resume, workload)
@@ -226,7 +227,7 @@ def _choose_format(
         settings.format = "plain" if are_pairs and not (has_tools or tokenizer.chat_template) else "chat"
     settings.sample_prompts = settings.sample_prompts or short_questions(firsts)
     core.say(f"format    chat, in {template}" if settings.format == "chat" else "format    plain")
-    return with_prelude_for(with_format(tokenizer, settings.format), firsts)
+    return with_format(tokenizer, settings.format)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from loaders.encode import rewrites
 from loaders.encode.prelude import completed_template
 from loaders.encode.shields import PLACEHOLDER
 from loaders.encode.templates import CHATML, compile_template
-from loaders.read.schema import Conversation
+from loaders.read.dialogues import CALL_UNLISTED_TOOLS, HAVE_THOUGHTS
+from loaders.read.report import Report
 from loaders.read.text_files import read_text
-from loaders.read.turns import THOUGHT
 from loaders.read.values import BadRow
 from runtime.console import UserError, some_names, warn
 from runtime.tokenizer import Tokenizer
@@ -80,11 +80,10 @@ def with_format(tokenizer: Tokenizer, form: str) -> Tokenizer:
     return tokenizer
 
 
-def with_prelude_for(tokenizer: Tokenizer, conversations: Iterable[Conversation]) -> Tokenizer:
-    """Stores the prelude with the template, if a model tuned on these may need it in a chat without tools."""
-    for messages, tools, *_ in conversations:
-        if any(THOUGHT in m or (not tools and ("tool_calls" in m or m["role"] == "tool")) for m in messages):
-            return replace(tokenizer, chat_template=completed_template(tokenizer))
+def with_prelude_for(tokenizer: Tokenizer, reports: Iterable[Report]) -> Tokenizer:
+    """Stores the prelude with the template, if a model tuned on that data may need it in a chat without tools."""
+    if any(report.counts.keys() & {HAVE_THOUGHTS, CALL_UNLISTED_TOOLS} for report in reports):
+        return replace(tokenizer, chat_template=completed_template(tokenizer))
     return tokenizer
 
 

@@ -8,6 +8,8 @@ from loaders.read.report import Report
 from loaders.read.turns import GIVEN, IN_PROMPT, NO_TARGET, THOUGHT, TRANSCRIPT, Message, messages_of
 from loaders.read.values import BadRow
 
+HAVE_THOUGHTS = "have thoughts"
+CALL_UNLISTED_TOOLS = "use tools that they do not list"
 _SPEAKER = re.compile(
     r"(?:\A\s*|\n\n?| ?(?=### )| (?=USER:|ASSISTANT:))(?:### )?"
     r"(System|Human|User|Assistant|SYSTEM|HUMAN|USER|ASSISTANT):[ \n]?"
@@ -36,6 +38,10 @@ def count_shapes(messages: list[Message], tools: list[Any] | None, report: Repor
     """For the plan, which says how rows were understood."""
     if tools:
         report.count("have tools")
+    elif any("tool_calls" in message or message["role"] == "tool" for message in messages):
+        report.count(CALL_UNLISTED_TOOLS)
+    if any(THOUGHT in message for message in messages):
+        report.count(HAVE_THOUGHTS)
     if any(TRANSCRIPT in message for message in messages):
         report.count("have a transcript as their prompt, which a chat template takes as turns")
     if any(GIVEN in message for message in messages):

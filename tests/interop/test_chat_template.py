@@ -76,7 +76,8 @@ def test_every_form_of_a_schema_gives_the_same_text(template):
 
 
 def test_pairs_with_tools_get_a_template_and_thoughts_keep_its_prelude_in_gguf(base):
-    rows = [{"prompt": f"{n}?", "response": "cat", "thinking": "a dog", "tools": [{"name": "a"}]} for n in range(9)]
+    rows = [{"prompt": f"{n}?", "response": "cat", "tools": [{"name": "a"}]} for n in range(12)]
+    rows[-1]["thinking"] = "a dog"
     sft.main(base=base, data=write_jsonl("a.jsonl", rows), seq_len=256, **QUICK)
     tokenizer = core.load_checkpoint("out/sft").tokenizer
     assert named_templates(tokenizer) == {"default": tokenizer_config(tokenizer, 64)["chat_template"]}

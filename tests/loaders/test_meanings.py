@@ -130,7 +130,7 @@ def test_a_tree_gives_a_prompt_and_its_answer():
 
 
 def test_a_null_is_kept_if_the_data_tells_that_it_was_meant_and_else_counted():
-    assert cached(CASES / "meant_null.parquet").report.counts == {LOST_NULLS: 10}
+    assert cached(CASES / "meant_null.parquet").report.counts[LOST_NULLS] == 10
 
     def row(arguments, **parameters):
         call = {"function": {"name": "set", "arguments": arguments}}
