@@ -57,7 +57,7 @@ class TextCorpus:
             chosen = self.sides.training(part, self._selector)
             self._n_documents += len(part.lengths) if self.sides.in_blocks else int(chosen.mask.sum())
             parts.append(chosen.spans())
-            if not parts[0] and split.n_left_out:
+            if not parts[0] and split.n_overlaps:
                 raise nothing_left(split)
         more = "" if self.cached.is_complete else "+"
         held = "blocks of them" if self.sides.in_blocks else f"{split.val.count(split.is_held):,}"

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from loaders.encode.chat import TOO_LONG
 from loaders.encode.examples import PairReading, Reading
 from loaders.packing import Chained, Packed, PackedPairs, read_from
+from loaders.read.readers import document_size
 from loaders.read.source import Source
 from loaders.read.source_flags import check_names
 from loaders.select.selector import SelectOptions, Selector, nothing_left
@@ -21,7 +23,7 @@ from runtime.files import digest
 from runtime.migrations import continued_data, hashes_held_by_tuning
 from runtime.tokenizer import Tokenizer
 
-_LEAST_TOKENS_FOR_BLOCKS = 2048  # Of fewer, the blocks would be too short to score.
+_LEAST_TOKENS_FOR_BLOCKS = 512  # Of fewer, the blocks would be too short to score.
 
 
 def deal(n_rows: int, shares: Sequence[Fraction]) -> list[int]:
@@ -92,14 +94,13 @@ class MixSource:
 
     def pack(self, selector: Selector, seq_len: int, n_rows: float) -> None:
         """Reads and packs until there are `n_rows` training rows, or the source ends."""
-        for part in self.cached.parts_from(
-            len(self.packed), wanted=lambda: len(self.rows) < n_rows and self.spec.weight != 0
-        ):
-            if self.spec.weight == 0:
-                chosen = Chosen(part, np.zeros(len(part.lengths), bool))
-            else:
-                chosen = self.sides.training(part, selector)
-            self.packed.append(self.packing(*chosen, seq_len, seed=self._options.seed, isolated=self._options.doc_mask))
+        is_trained = self.spec.weight != 0
+        for part in self.cached.parts_from(len(self.packed), wanted=lambda: is_trained and len(self.rows) < n_rows):
+            nothing = Chosen(part, np.zeros(len(part.lengths), bool))
+            self.add(self.sides.training(part, selector) if is_trained else nothing, seq_len)
+
+    def add(self, chosen: Chosen, seq_len: int) -> None:
+        self.packed.append(self.packing(*chosen, seq_len, seed=self._options.seed, isolated=self._options.doc_mask))
 
     def val_rows(self, seq_len: int) -> Packed:
         return self.packing(*self.validation, seq_len, seed=0, isolated=self._options.doc_mask)
@@ -148,10 +149,15 @@ class Mix:
             check_names([self._best_on], sources, "--best_on")
         if len(sources) > 1 and any(s.weight is None and math.isinf(s.text_bytes) for s in sources):
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
+        if sources[0].corpus and not options.migration:  # Its text is cut as pretraining cuts the whole folder.
+            whole = Source(sources[0].corpus, split=sources[0].split)
+            size = document_size(whole.files, sources[0].encoding)
+            sources = [replace(source, document_size=size) if source.corpus else source for source in sources]
         self.sources = [MixSource(source, tokenizer, reading, cache, options) for source in sources]
         self.rows_per_group = self.sources[0].packing.rows_per_group  # sources take turns by whole groups
         self._selector = Selector([source.sides.split for source in self.sources], options, cache)
         self._migration = options.migration
+        self._epoch_scale = 1.0  # A stored run's epoch keeps its length, and so its schedule does.
         self.fingerprint = ""
         self.origin = ""
         self.val_sets: dict[str, Packed] = {}
@@ -160,24 +166,42 @@ class Mix:
     def pack(self, seq_len: int) -> None:
         """Cuts what has been read into rows, and fixes each source's share of them."""
         self._seq_len = seq_len
+        earlier = self._pack_as_before() if self._migration else None
         for source in self.sources:
             source.pack(self._selector, seq_len, 1)
         trained = [source for source in self.sources if source.spec.weight != 0]
         empty = [source for source in trained if not len(source.packed[0])]
         if empty == trained or any(source.spec.weight for source in empty):
             raise nothing_left(empty[0].sides.split)
-        total = sum(source.wanted_rows(seq_len) for source in self.sources)
-        for source in self.sources:
-            source.share = source.wanted_rows(seq_len) / total
+        self._fix_shares()
         self.val_sets = {s.name: s.val_rows(seq_len) for s in self.sources if s.validation.mask.any()}
         if not self.val_sets or self._best_on not in ("", *self.val_sets):
             raise UserError("one distinct document is too few to hold any out: give more data, or --val_data.")
-        self.fingerprint, self.origin = continued_data(
-            self._migration,
-            digest(repr([(s.rows.fingerprint, s.share) for s in self.sources if s.share])),
-            "".join(source.cached.origin for source in self.sources if source.share),
-            has_new_rows=any(source.sides.has_new_rows for source in trained),
-        )
+        if earlier:
+            fingerprint, epoch_rows = earlier
+            is_read_otherwise = any(source.sides.is_read_otherwise for source in trained)
+            known_as = continued_data(self._migration, self.fingerprint, self.origin, fingerprint, is_read_otherwise)
+            self.fingerprint, self.origin = known_as
+            self._epoch_scale = max(1.0, epoch_rows / len(self))
+
+    def _fix_shares(self) -> None:
+        total = sum(source.wanted_rows(self._seq_len) for source in self.sources) or 1
+        for source in self.sources:
+            source.share = source.wanted_rows(self._seq_len) / total
+        self.fingerprint = digest(repr([(s.rows.fingerprint, s.share) for s in self.sources if s.share]))
+        self.origin = "".join(source.cached.origin for source in self.sources if source.share)
+
+    def _pack_as_before(self) -> tuple[str, int]:
+        """The fingerprint and the epoch's rows that a stored run had. Each example that is too long now took a row."""
+        held_hashes = np.concatenate([source.sides.held_hashes for source in self.sources])
+        for source in self.sources:
+            source.add(source.sides.trained_before(held_hashes), self._seq_len)
+        self._fix_shares()
+        n_too_long = sum(source.cached.report.counts[f"dropped: {TOO_LONG}"] for source in self.sources)
+        epoch_rows = len(self) + self.rows_per_group * n_too_long if self.heaviest.share else 0
+        for source in self.sources:
+            source.packed.clear()
+        return self.fingerprint, epoch_rows
 
     @property
     def heaviest(self) -> MixSource:
@@ -195,7 +219,8 @@ class Mix:
             source.pack(self._selector, self._seq_len, count + len(counts))
 
     def __len__(self) -> int:
-        return self.rows_per_group * round(len(self.heaviest.rows) / self.heaviest.share / self.rows_per_group)
+        n_groups = len(self.heaviest.rows) / self.heaviest.share / self.rows_per_group
+        return self.rows_per_group * round(round(n_groups) * self._epoch_scale)
 
     def __getitem__(self, number: int) -> Row:
         return self.__getitems__([number])[0]

@@ -142,8 +142,10 @@ def read_from(sources: Sequence[Rows], places: Iterable[tuple[int, int]]) -> lis
 class Chained:
     """The rows of several parts, one after another. Adding a part only appends to the first epoch."""
 
-    def __init__(self, parts: Sequence[Rows]) -> None:
+    def __init__(self, parts: Sequence[Rows], epoch_scale: float = 1.0) -> None:
+        """A stored run's epoch may be more than one pass, so that it keeps its length when rows are left out."""
         self._parts = parts
+        self._epoch_scale = epoch_scale
 
     @property
     def fingerprint(self) -> str:
@@ -154,7 +156,7 @@ class Chained:
         return getattr(self._parts[0], "origin", "")
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return round(sum(map(len, self._parts)) * self._epoch_scale)
 
     def __getitem__(self, number: int) -> Row:
         return self.__getitems__([number])[0]

@@ -9,6 +9,7 @@ import numpy as np
 from loaders.read.cache import Documents
 from loaders.read.spans import Span
 from loaders.select.blocks import hold_out
+from loaders.select.lines import LINES_LEFT_OUT
 from loaders.select.selector import SelectOptions, Selector, Split
 from loaders.select.sketches import Sketches
 from loaders.select.token_overlap import without_overlap
@@ -88,11 +89,26 @@ class SplitSource:
         kept = without_overlap(spans, blocks, self._cache)
         if n_cut := sum(map(len, spans)) - sum(map(len, kept)):
             self.split.report.count("tokens are left out, as the held-out blocks have them too", n_cut)
-            self.split.n_left_out += 1
+            self.split.n_overlaps += 1
         pieces = part.cut_to(kept)
         return Chosen(pieces, chosen.mask[np.searchsorted(part.starts, pieces.starts, "right") - 1])
 
+    def trained_before(self, held_hashes: np.ndarray) -> Chosen:
+        """What an earlier release chose of the first part. It tells whether a stored run's data is still the same."""
+        first = self.cached.parts[0]
+        if self.in_blocks:
+            rest = first.cut_to(hold_out([first.span])[0])
+            return Chosen(rest, np.ones(len(rest.lengths), bool))
+        return Chosen(first, ~np.isin(first.hashes, held_hashes))
+
     @property
-    def has_new_rows(self) -> bool:
-        """Whether an earlier release may have made other rows of the same files."""
-        return bool(self.split.n_left_out or self.cached.was_read_from_start or self.cached.parts[0].report.counts)
+    def held_hashes(self) -> np.ndarray:
+        return self.split.val.hashes[self.split.is_held]
+
+    @property
+    def is_read_otherwise(self) -> bool:
+        """Whether an earlier release may have made other documents of the same files, or left some out by a rule."""
+        counts = self.cached.parts[0].report.counts
+        has_other_text = LINES_LEFT_OUT in counts or (bool(counts) and bool(self.split.first.is_row.any()))
+        has_given_validation = self.has_own_validation or bool(self.cached.source.val_path)
+        return self.cached.was_read_from_start or has_other_text or (has_given_validation and self.split.n_overlaps > 0)

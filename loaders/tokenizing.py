@@ -18,8 +18,9 @@ from loaders.read.readers import ReadOptions, Record
 from loaders.read.report import Report
 from loaders.read.samples import Sample
 from loaders.read.schema import Conversation, Example, text_of
-from loaders.read.source import Source
+from loaders.read.source import OVERLAP_REMEDY, Source
 from loaders.read.values import BadRow, EmptyRow
+from loaders.select.lines import LINES_LEFT_OUT, validation_lines, without_lines
 from loaders.select.shingles import stride_for
 from loaders.select.sketches import Content
 from runtime.console import UserError, printable
@@ -49,6 +50,7 @@ class CachedSource:
         cache: Path,
         may_sample: bool = False,
         from_start: bool = False,
+        drops_val_lines: bool = True,
     ) -> None:
         self.source = source
         self.parts = list[Documents]()
@@ -67,7 +69,9 @@ class CachedSource:
         self._stamps = file_stamps(source.files)
         self._content_key = source.content_key(cache)
         how = (_READER_VERSION, source.encoding, self._is_interleaved, self._share)
-        self._key = [self._content_key, repr(tokenizer), repr(reading), repr(how)]
+        self._val_lines = validation_lines(source) if drops_val_lines else frozenset()
+        layout = (source.document_size, list(source.folder_numbers.values()), digest(*sorted(self._val_lines)))
+        self._key = [self._content_key, repr(tokenizer), repr(reading), repr(how), repr(layout)]
         self._records: Iterator[Record] = iter(())
         self._position = -1  # In `_records`
         self._n_chars = 0  # In the part that is being written
@@ -79,11 +83,13 @@ class CachedSource:
         self.first_share = first.share
         if not len(first.lengths):
             reasons = ", ".join(self.report.lines()) or "it holds no text"
-            raise UserError(f"nothing in {source.path} can be trained on ({reasons}): check the data.")
+            remedy = OVERLAP_REMEDY if LINES_LEFT_OUT in self.report.counts else "check the data"
+            raise UserError(f"nothing in {source.path} can be trained on ({reasons}): {remedy}.")
 
     def alike(self, source: Source, from_start: bool = False) -> "CachedSource":
-        """Another source, read in the same way."""
-        return CachedSource(source, self._tokenizer, self._reading, self._cache, from_start=from_start)
+        """Validation data, read in the same way."""
+        same = (self._tokenizer, self._reading, self._cache)
+        return CachedSource(source, *same, from_start=from_start, drops_val_lines=False)
 
     @property
     def is_complete(self) -> bool:
@@ -121,7 +127,13 @@ class CachedSource:
                 yield self.parts[-1]
 
     def _pending(self, record: Record) -> Pending:
+        if self._val_lines and record.is_plain_text:
+            text, n_lines = without_lines(record.columns["text"], self._val_lines)
+            record = record._replace(columns={"text": text})
+            if n_lines:
+                self._report.count(LINES_LEFT_OUT, n_lines)
         found = self._reading.example(record, self.source, self._report)
+        folder = self.source.folder_numbers.get(record.origin, 0)
         max_chars = self._reading.max_chars
         place = record._replace(columns={})
         if isinstance(found, str):
@@ -131,12 +143,12 @@ class CachedSource:
             if not is_whole:
                 self._report.count("cut at max_chars")
                 found = found[:max_chars]
-            return Pending(place, found, found, is_whole, content)
+            return Pending(place, found, found, is_whole, content, folder)
         if isinstance(found, Conversation):
             kind = "pair" if found.is_pair else "conversation"
             if (first_kind := self._kind_of_file.setdefault(record.origin, kind)) != kind:
                 raise BadRow(f"a {kind} in a file of {first_kind}s")
-        return Pending(place, found, text_of(found))
+        return Pending(place, found, text_of(found), folder=folder)
 
     def _batches(self, wanted_chars: float, files_read: set[str], ends_blocks: deque[bool]) -> Iterator[list[Pending]]:
         """Chats come in small batches, to keep many workers busy. None spans the end of a block."""

@@ -152,22 +152,24 @@ def keys_held_by_grpo(keys: Sequence[str], val_docs: int, is_all_held: bool) -> 
     return distinct[: val_docs if is_all_held else min(val_docs, max(1, len(distinct) // 10))]
 
 
-def continued_data(migration: dict[str, Any], fingerprint: str, origin: str, has_new_rows: bool) -> tuple[str, str]:
-    """The fingerprint and origin by which a run knows its data.
+def continued_data(
+    migration: dict[str, Any], fingerprint: str, origin: str, earlier_fingerprint: str, is_read_otherwise: bool
+) -> tuple[str, str]:
+    """The fingerprint and origin by which a stored run knows its data.
 
-    A stored run keeps its own, even where this release makes other rows of its files. Those rows are then noted in
-    `migration`, which its saves keep, so that any later change is refused.
+    It keeps its own, even where this release makes other rows of its files. They are known to be the same files if the
+    earlier selection gives the stored fingerprint. If they are read otherwise, only their names can tell. The new rows
+    are noted in `migration`, which its saves keep, so that any later change is refused.
     """
-    if not migration:
-        return fingerprint, origin
     stored = (migration["data"], origin if migration["data files"] is None else migration["data files"])
+    is_same_data = stored == (earlier_fingerprint, origin) or (is_read_otherwise and migration["has the same names"])
     if "rows" not in migration and stored == (fingerprint, origin):
         migration["rows"] = fingerprint + origin
-    elif "rows" not in migration and has_new_rows and migration["has the same names"]:
+    elif "rows" not in migration and is_same_data:
         migration["rows"] = fingerprint + origin
         say(
             "changed   the rows that follow: this release reads or selects the data otherwise (see CHANGELOG.md). The "
-            "run keeps its weights, optimizer, position and held-out set."
+            "run keeps its weights, optimizer, position, length and held-out set."
         )
     return stored if migration.get("rows") == fingerprint + origin else (fingerprint, origin)
 

@@ -21,8 +21,9 @@ from loaders.read.source import Source
 from loaders.read.source_flags import SourceFlags, with_flags
 from loaders.read.spans import Span
 from loaders.read.splits import list_files
-from loaders.select.selector import SelectOptions
-from loaders.select.token_overlap import split_tokens
+from loaders.select.blocks import hold_out
+from loaders.select.selector import OVERLAP_WARNING, SelectOptions
+from loaders.select.token_overlap import without_held_tokens
 from loaders.token_files import dataset_folder, find_token_files, is_token_file, open_tokens, split_token_files
 from loaders.windows import Windows
 from runtime.env import KAGGLE_INPUT
@@ -43,7 +44,8 @@ class Corpus(NamedTuple):
     n_tokens: int
     # Given the tokens that the budget needs, it returns the training spans of each part, and the validation spans.
     read: Callable[[float], tuple[list[list[Span]], list[Span]]]
-    has_new_rows: Callable[[], bool]  # Whether an earlier release may have made other rows of what has been read
+    # The spans that an earlier release chose of the first part, and whether it may have read them otherwise
+    earlier: Callable[[], tuple[list[Span], bool]]
     defaults: DataDefaults
     origin: str = ""
 
@@ -111,13 +113,21 @@ def load_corpus(
         train = [open_tokens(path, settings.token_dtype) for path in train_files]
         val = [open_tokens(path, settings.token_dtype) for path in val_files]
         n_tokens = sum(map(len, train + val))
-        train, val, n_cut = split_tokens(train, val, tokenizer, options, cache_dir_of(settings))
-        return Corpus(tokenizer, n_tokens, lambda _: ([train], val), lambda: n_cut > 0, defaults)
+        spans, val = (train, val) if val else hold_out(train)
+        kept = train
+        if options.allow_overlap:
+            core.warn(OVERLAP_WARNING)
+        else:
+            kept = without_held_tokens(spans, val, tokenizer, options.tasks, cache_dir_of(settings))
+        lost_a_file = len({span.path for span in kept}) < len(train)
+        return Corpus(tokenizer, n_tokens, lambda _: ([kept], val), lambda: (spans, lost_a_file), defaults)
     wanted = tokenizer or settings.vocab_size or vocab_size
     text = text_corpus(settings, wanted, cache_dir_of(settings), defaults.template_date, options)
-    return Corpus(
-        text.tokenizer, text.n_tokens, text.read, lambda: text.sides.has_new_rows, defaults, text.cached.origin
-    )
+
+    def earlier() -> tuple[list[Span], bool]:
+        return text.sides.trained_before(text.sides.held_hashes).spans(), text.sides.is_read_otherwise
+
+    return Corpus(text.tokenizer, text.n_tokens, text.read, earlier, defaults, text.cached.origin)
 
 
 def text_corpus(
@@ -143,10 +153,6 @@ def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> 
     windows = partial(corpus.windows, model=model, seq_len=seq_len)
     train = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts]
     val = windows(val_spans)
-    first = train[0]
-    first.fingerprint, first.origin = continued_data(
-        corpus.defaults.migration, first.fingerprint, first.origin, corpus.has_new_rows()
-    )
 
     n_tokens = sum(part.n_tokens for part in train)
     if n_tokens <= seq_len:
@@ -156,11 +162,19 @@ def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> 
         if not rows.has_targets:
             raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
 
-    epoch_rows = sum(map(len, train))
+    train_rows: core.Rows = train[0] if len(train) == 1 else Chained(train)
+    if migration := corpus.defaults.migration:
+        first = train[0]
+        spans, is_read_otherwise = corpus.earlier()
+        before = windows(spans, stride=settings.stride)
+        known_as = continued_data(migration, first.fingerprint, first.origin, before.fingerprint, is_read_otherwise)
+        first.fingerprint, first.origin = known_as
+        train_rows = Chained(train, epoch_scale=max(1.0, len(before) / len(first)))
+    epoch_rows = len(train_rows)
     n_rows = math.ceil(planned_rows(settings, epoch_rows, n_parameters))
     at_most = "at most " if settings.time_limit_min else ""
     core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
     core.say(f"rows      {at_most}{n_rows:,} of {seq_len} tokens, from {epoch_rows:,} that were read")
     if corpus.tokenizer:
         print_example(settings.data, parts[0][0].cut(0, seq_len), corpus.tokenizer)
-    return (train[0] if len(train) == 1 else Chained(train)), val
+    return train_rows, val

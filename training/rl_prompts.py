@@ -101,8 +101,16 @@ class Prompts:
         n_held = sum(split.val.count(split.is_held) for split in splits)
         scored_part = f", of which {len(self.held_out):,} are scored" if n_held > len(self.held_out) else ""
         core.say(f"prompts   {len(self.trained):,} to train on, and {n_held:,} held out{scored_part}")
-        has_new_rows = any(split.n_left_out for split in splits) or any(prompts.has_changes for prompts in given)
-        self.fingerprint, _ = continued_data(defaults.migration, fingerprint_of(self.trained), "", has_new_rows)
+        self.fingerprint = fingerprint_of(self.trained)
+        self._epoch_prompts = len(self.trained)
+        if defaults.migration:  # A stored run's epoch keeps its length, and so its schedule does.
+            unseen = {e.key for split, prompts in zip(splits, held, strict=True) for e in prompts.chosen(split.is_held)}
+            before = [e for prompts in given for e in prompts.encoded if e and e.key not in unseen]
+            is_read_otherwise = any(prompts.has_changes for prompts in given)
+            self.fingerprint, _ = continued_data(
+                defaults.migration, self.fingerprint, "", fingerprint_of(before), is_read_otherwise
+            )
+            self._epoch_prompts = max(len(before), len(self.trained))
 
     def _read(self, source: Source) -> _SourcePrompts:
         encoded_prompts: list[EncodedPrompt | None] = []
@@ -147,7 +155,7 @@ class Prompts:
         return self.trained[shuffled(number, len(self.trained), self._settings.seed)]
 
     def __len__(self) -> int:
-        return len(self.trained) * self._settings.group_size
+        return self._epoch_prompts * self._settings.group_size
 
     def __getitem__(self, number: int) -> core.Row:
         """The prompt alone. It has positions, as the rows that are trained on will."""

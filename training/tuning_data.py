@@ -20,6 +20,7 @@ from loaders.read.source_flags import SourceFlags, listed_sources, weighted, wit
 from runtime.distributed import read_on_rank_0
 from runtime.plan import TrainConfig
 from runtime.resume import Resume
+from runtime.settings import fill_in
 from runtime.trainable import count_parameters
 from training.eval_tasks import EvalTasks
 from training.planning import cache_dir_of, draft_plan, planned_rows
@@ -51,7 +52,9 @@ def data_defaults(
     else:
         day = ""
     streams = resume.defaults.get("streams", True)
-    return DataDefaults(day, streams, resume.defaults.get("samples", subsample), _migration(settings, resume))
+    if migration := _migration(settings, resume):  # The defaults of these follow the rows, which may have changed.
+        fill_in(settings, seq_len=resume.identity["seq_len"], global_tokens=resume.settings.get("global_tokens"))
+    return DataDefaults(day, streams, resume.defaults.get("samples", subsample), migration)
 
 
 def _migration(settings: Settings, resume: Resume) -> dict[str, Any]:

@@ -93,6 +93,7 @@ class Pending(NamedTuple):
     text: str
     is_whole: bool = True  # a document that was cut gets no EOS
     content: Content | None = None  # if the record tells more of it than the example does
+    folder: int = 0  # see SKETCH
 
 
 class EncodedBatch(NamedTuple):
@@ -131,7 +132,7 @@ class Encoder:
         n_documents = []
         short = [item.text for item in batch if isinstance(item.example, str) and len(item.text) <= 4 * PIECE_CHARS]
         encodings = iter(self._backend.encode_batch_fast(short, add_special_tokens=False))
-        for record, example, text, is_whole, _ in batch:
+        for record, example, text, is_whole, *_ in batch:
             try:
                 if isinstance(example, Conversation):
                     found = self._conversation(example, report)
@@ -154,6 +155,7 @@ class Encoder:
         sketches, shingles = sketch([item.content or Content.of(item.example) for item in batch], self._stride)
         sketches["hash"] = np.frombuffer(b"".join(hashes), "<u8")
         sketches["n_documents"] = n_documents
+        sketches["folder"] = [item.folder for item in batch]
         ids = np.concatenate([np.empty(0, self.dtype), *(np.asarray(d.ids, self.dtype) for d in documents)])
         is_target = None
         if any(document.is_target is not None for document in documents):

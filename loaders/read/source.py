@@ -55,6 +55,8 @@ class Source:
     val_path_part: tuple[str, str] = ("", "")  # the subset and split of `val_path`
     allow_overlap: bool = False  # the files of `val_path` are trained on after all
     only_loose_files: bool = False  # only the files directly in `path`, and none of its sub-folders
+    corpus: str = ""  # the folder whose sub-folders are sources, if it is one of those
+    document_size: int = 0  # at which plain text is cut; by default it follows the source's own size
     encoding: str = ""  # guessed if empty
 
     @property
@@ -95,6 +97,16 @@ class Source:
         if not (files := [path for path in files if self.allow_overlap or path.resolve() not in self._held_files]):
             raise UserError(f"all of {self.path} is also validation data: {OVERLAP_REMEDY}.")
         return files
+
+    @cached_property
+    def folder_numbers(self) -> dict[str, int]:
+        """For each file's name, the number of the sub-folder of `path` that it is in."""
+        root = Path(self.path)
+        if self.needs_datasets or not root.is_dir():
+            return {}
+        folders = {str(path): path.relative_to(root).parts[:-1][:1] for path in self.files}
+        numbers = {folder: number for number, folder in enumerate(dict.fromkeys(folders.values()))}
+        return {name: numbers[folder] for name, folder in folders.items()}
 
     def held_out_by(self, path: str) -> "Source":
         """Validation data that is read as this source is: the validation split of `path` if it has one, else all."""
@@ -181,7 +193,8 @@ class Source:
             shards = range(dataset.n_shards)
             return [partial(dataset.records, n, sample_of(n, range(len(shards) + 1)).takes) for n in shards]
         edges = [0, *accumulate(map(_text_bytes, self.files))]
-        options = replace(options, encoding=self.encoding, document_size=document_size(self.files, self.encoding))
+        size = self.document_size or document_size(self.files, self.encoding)
+        options = replace(options, encoding=self.encoding, document_size=size)
         return [partial(read, number) for number in range(len(self.files))]
 
     def records(self, cache: Path, options: ReadOptions, *, interleaved: bool) -> Iterator[Record]:

@@ -96,9 +96,9 @@ def corpus_sources(data: str) -> list[Source]:
     loose = splits_of([path for path in files if path.parent == root])
     if not names or "train" in splits.values() or ("train" in loose.values() and len(splits) == len(names)):
         return listed_sources(data)
-    sources = [Source(str(root / name), name) for name in names if name not in splits]
+    sources = [Source(str(root / name), name, corpus=data) for name in names if name not in splits]
     if loose:
-        sources.append(Source(data, only_loose_files=True))
+        sources.append(Source(data, only_loose_files=True, corpus=data))
     if not sources:
         return listed_sources(data)
     for name in splits:

@@ -14,7 +14,7 @@ import numpy as np
 from runtime.plan import power_of_two_below
 
 WIDTH = 32
-_SPARSEST_STRIDE = 32
+SPARSEST_STRIDE = 32
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _SENTENCE_MARKS = ".,;:!?'\"`¡¿、。।॥،؛؟"
 
@@ -52,7 +52,7 @@ def key_of(letters: bytes) -> int:
 
 def stride_for(n_bytes: float) -> int:
     """One shingle in so many is sampled. It grows with the text: 1 below 256 KB, 8 at 4 MB, and 32 from 64 MB on."""
-    return power_of_two_below(min(math.sqrt(n_bytes / 2**16), _SPARSEST_STRIDE))
+    return power_of_two_below(min(math.sqrt(n_bytes / 2**16), SPARSEST_STRIDE))
 
 
 def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ So every recipe, tokenizer and chat template sees the same. An example is a *row
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -16,18 +17,30 @@ import numpy as np
 from loaders.read.cache import Documents, damaged
 from loaders.read.schema import Conversation, Example, TokenIds
 from loaders.read.turns import Message
-from loaders.select.shingles import WIDTH, is_sampled, joined, key_of, letters_of, shingles_of, stride_for
+from loaders.select.shingles import (
+    SPARSEST_STRIDE,
+    WIDTH,
+    is_sampled,
+    joined,
+    key_of,
+    letters_of,
+    shingles_of,
+    stride_for,
+)
+from runtime.files import digest
 
 SKETCH = np.dtype(
     [
-        ("keys", "<u8", 3),  # Of the opening, of the prompt and of everything. A document's are all equal.
+        ("keys", "<u8", 3),  # A row's opening, prompt and everything. A document's least shingle, then all of it twice.
         ("n_shingles", "<u4", 2),  # Of its two segments: the prompt, and the text
         ("is_row", "?"),
+        ("folder", "<u4"),  # The number of the source's sub-folder that it is in
         ("n_documents", "<u4"),  # That it became in the cache; none if it could not be encoded
         ("hash", "<u8"),  # That of those documents, also if they were dropped as too long
     ]
 )
 _BLOCK_SHINGLES = 2**20
+_LABELS = re.compile(r"\A\s*(Question|Q):|\s(Answer|A):\s*\Z")  # Some datasets put them around a prompt.
 
 
 class Content(NamedTuple):
@@ -59,12 +72,12 @@ def sketch(contents: Sequence[Content], stride: int) -> tuple[np.ndarray, np.nda
     keys = []
     segments = []
     for text, prompt, opening in contents:
-        prompt_letters = letters_of(prompt) if prompt else b""
+        prompt_letters = letters_of(_LABELS.sub("", prompt)) if prompt else b""
         text_letters = letters_of(text)
         segments += [prompt_letters, text_letters]
         whole_key = key_of(prompt_letters + text_letters)
         prompt_key = key_of(prompt_letters) if prompt else whole_key
-        opening_key = prompt_key if opening == prompt else key_of(letters_of(opening))
+        opening_key = prompt_key if opening == prompt else key_of(letters_of(_LABELS.sub("", opening)))
         keys.append((opening_key, prompt_key, whole_key))
 
     ends = np.cumsum([len(segment) for segment in segments], dtype=np.int64)
@@ -78,6 +91,11 @@ def sketch(contents: Sequence[Content], stride: int) -> tuple[np.ndarray, np.nda
     sketches["keys"] = np.array(keys, np.uint64).reshape(-1, 3)
     sketches["n_shingles"] = np.bincount(owners[is_kept], minlength=len(segments)).reshape(-1, 2)
     sketches["is_row"] = [bool(content.prompt) for content in contents]
+    # A document's near copies most likely have the same least shingle, and so are held out with it, in any source.
+    in_sample = is_kept & is_sampled(hashes, SPARSEST_STRIDE) & ~sketches["is_row"][owners // 2]
+    documents, firsts = np.unique(owners[in_sample] // 2, return_index=True)
+    least = np.minimum.reduceat(hashes[in_sample], firsts)
+    sketches["keys"][documents, 0] = joined(least, least)  # Hashed again, as a least hash is a low one
     return sketches, hashes[is_kept]
 
 
@@ -88,10 +106,11 @@ class Sketches:
         self.keys = sketches["keys"]  # (n, 3)
         self.n_shingles = sketches["n_shingles"]  # (n, 2)
         self.is_row = sketches["is_row"]
+        self.folders = sketches["folder"]
         self.n_documents = sketches["n_documents"]
         self.hashes = sketches["hash"]
         self.stride = stride
-        self.cache_key = shingles.parent.name if isinstance(shingles, Path) else ""
+        self.cache_key = shingles.parent.name if isinstance(shingles, Path) else digest(self.keys.tobytes())
         self._shingles = shingles
 
     @classmethod
@@ -109,10 +128,16 @@ class Sketches:
         batches = [sketch(contents[start : start + 1024], stride) for start in range(0, len(contents) + 1, 1024)]
         sketches, shingles = map(np.concatenate, zip(*batches, strict=True))
         sketches["n_documents"] = 1
+        sketches["hash"] = sketches["keys"][:, -1]
         return cls(sketches, shingles, stride)
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @property
+    def exact_keys(self) -> np.ndarray:
+        """(n, 3), without the documents' least shingles, which may be boilerplate."""
+        return np.where(self.is_row[:, None], self.keys, self.keys[:, -1:])
 
     def for_documents(self, values: np.ndarray) -> np.ndarray:
         """Given a value for each example, one for each of the cache's documents."""

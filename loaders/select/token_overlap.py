@@ -1,6 +1,6 @@
 """Cuts out of training tokens the stretches that held-out tokens have too. Token files have no documents to drop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,10 +9,9 @@ import numpy as np
 from loaders.read.cache import build_once, edit_marks
 from loaders.read.source import OVERLAP_REMEDY
 from loaders.read.spans import Span
-from loaders.select.blocks import hold_out
-from loaders.select.selector import OVERLAP_WARNING, SelectOptions
 from loaders.select.shingles import Index, shingles_of
-from runtime.console import UserError, say, warn
+from loaders.select.sketches import Content
+from runtime.console import UserError, say
 from runtime.files import digest
 from runtime.plan import power_of_two_below
 from runtime.tokenizer import Tokenizer
@@ -23,33 +22,31 @@ _DENSE_TOKENS = 2**22  # Up to so many, every window is compared.
 _SCANNED_TOKENS = 2**27  # Up to so many, all are read. More are probed, so that a run starts in seconds.
 _N_PROBES = 4096
 _PROBE_TOKENS = 2048
+_LONGEST_PATTERN = 1024  # Tokens that repeat a shorter one are a toy, of which nothing can be held out.
 _MOST_REPEATS = 8  # A window that recurs more often, and in the held-out tokens too, is boilerplate.
 
 
-def split_tokens(
-    train: list[Span], val: list[Span], tokenizer: Tokenizer | None, options: SelectOptions, cache: Path
-) -> tuple[list[Span], list[Span], int]:
-    """The training and validation spans of token files, and how many tokens were left out for an overlap."""
-    name = str(train[0].path) if len(train) == 1 else "the token files"
-    rest, val = (train, val) if val else hold_out(train)
-    if options.allow_overlap:
-        warn(OVERLAP_WARNING)
-        return train, val, 0
+def without_held_tokens(
+    spans: list[Span], val: list[Span], tokenizer: Tokenizer | None, tasks: Mapping[str, Sequence[Content]], cache: Path
+) -> list[Span]:
+    """What is left of the spans of token files. It says how much is not."""
+    paths = {str(span.path) for span in spans}
+    name = paths.pop() if len(paths) == 1 else "the training tokens"
     held: dict[str, Sequence[Span | np.ndarray]] = {"the validation data": val}
     if tokenizer:
-        for task, contents in options.tasks.items():
+        for task, contents in tasks.items():
             texts = [text for content in contents for text in (content.prompt, content.text)]
             encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
             held[f"the task {task}"] = [np.array(encoding.ids) for encoding in encodings]
-    n_before = sum(map(len, rest))
     for what, tokens in held.items():
-        kept = without_overlap(rest, tokens, cache)
-        if rest and not kept:
+        kept = without_overlap(spans, tokens, cache)
+        n_cut = sum(map(len, spans)) - sum(map(len, kept))
+        if n_cut and not kept:
             raise UserError(f"all of {name} is also in {what}: {OVERLAP_REMEDY}.")
-        if n_cut := sum(map(len, rest)) - sum(map(len, kept)):
+        if n_cut:
             say(f"overlap   {n_cut:,} tokens of {name} are left out, as {what} has them too")
-        rest = kept
-    return rest, val, n_before - sum(map(len, rest))
+        spans = kept
+    return spans
 
 
 def without_overlap(spans: Sequence[Span], held: Sequence[Span | np.ndarray], cache: Path) -> list[Span]:
@@ -84,24 +81,29 @@ def _shared_stretches(spans: Sequence[Span], held: Sequence[Span | np.ndarray], 
     hashes = [hashes for tokens in held for _, hashes in _windows(tokens, stride, width)]
     distinct, n_held = np.unique(np.concatenate([np.empty(0, np.uint64), *hashes]), return_counts=True)
     index = Index(distinct)
-    found = [np.empty((3, 0), np.int64)]
-    n_trained = np.zeros(len(distinct), np.int64)
-
-    def without_boilerplate(matches: np.ndarray) -> np.ndarray:
-        own = matches[-1]
-        return matches[:, (n_trained[own] <= _MOST_REPEATS) | (n_held[own] == 1)]
 
     def is_copied(probe: Span) -> bool:
         _, theirs = next(_windows(probe, stride, width))
         n_shared = int(np.sum(n_held[index.find(theirs)[1]] <= _MOST_REPEATS))
         return n_shared > len(theirs) / 2
 
-    for number, first, stop in _worth_reading(spans, is_copied):
-        for starts, theirs in _windows(spans[number].cut(first, stop + width - 1), stride, width):
-            places, own = index.find(theirs)
-            np.add.at(n_trained, own, 1)
-            found.append(without_boilerplate(np.stack([np.full(len(own), number), first + starts[places], own])))
-    numbers, starts, _ = without_boilerplate(np.concatenate(found, axis=1))
+    def matches() -> Iterator[np.ndarray]:
+        """In blocks of (3, n): the span, the start in it, and the held window."""
+        for number, first, stop in worth_reading:
+            for starts, theirs in _windows(spans[number].cut(first, stop + width - 1), stride, width):
+                places, own = index.find(theirs)
+                yield np.stack([np.full(len(own), number), first + starts[places], own])
+
+    worth_reading = list(_worth_reading(spans, is_copied))
+    n_trained = np.zeros(len(distinct), np.int64)
+    for block in matches():
+        np.add.at(n_trained, block[-1], 1)
+    recurs = n_trained > _MOST_REPEATS
+    is_cut = (n_trained > 0) & ~(recurs & (n_held > 1))
+    if stride * recurs.sum() > _LONGEST_PATTERN and n_held[recurs].sum() > 0.9 * n_held.sum():
+        is_cut = n_trained > 0  # That is no boilerplate, but one text many times over.
+    found = [block[:, is_cut[block[-1]]] for block in matches()] if is_cut.any() else []
+    numbers, starts, _ = np.concatenate([np.empty((3, 0), np.int64), *found], axis=1)
 
     reach = 8 * (stride - 1)  # The match may go on between the sampled windows.
     is_first = (np.diff(numbers, prepend=-1) != 0) | (np.diff(starts, prepend=0) > width + 2 * reach)

@@ -137,9 +137,11 @@ def test_a_stored_checkpoint_gives_the_text_and_logits_that_its_release_gave(run
 def test_a_stored_run_whose_rows_have_changed_says_so_and_keeps_its_held_out_set(capsys):
     _, flags = restore("fc95afd/cpt_copies")
     before = column(read_log(), "val_loss")
-    shutil.copy("crawl.jsonl", "other.jsonl")
+    write_jsonl("other/crawl.jsonl", read_jsonl("crawl.jsonl")[1:])
     with pytest.raises(core.UserError, match="differs in data"):
-        cpt.main(**flags | {"data": "other.jsonl"})
+        cpt.main(**flags | {"data": "other/crawl.jsonl"})
+    cpt.main(**flags | {"max_steps": None, "epochs": 1, "dry_run": True})
+    assert "an epoch is 339 rows" in capsys.readouterr().out  # As fc95afd printed, with the copies
 
     cpt.main(**flags | {"max_steps": 6, "lr": 1e-30})
     printed = capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import random
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ def page(seed, script="Latin", n_words=300):
 
 def copies_among(texts, tmp_path):
     cache = tmp_path / str(random.getrandbits(64))
-    return copies.find_copies(Sketches.of([Content(text) for text in texts]), [], cache).tolist()
+    return copies.find_copies([Sketches.of([Content(text) for text in texts])], [], cache)[0].tolist()
 
 
 @pytest.mark.parametrize("script", ALPHABETS)
@@ -51,18 +52,32 @@ def test_pages_that_share_only_a_menu_or_a_rule_are_all_kept(tmp_path):
     assert not any(copies_among([menu + "".join(page(seed)) for seed in range(20)], tmp_path))
 
 
-def test_the_result_is_that_of_plain_sets_however_small_the_buckets(tmp_path, monkeypatch):
+def test_forms_that_are_filled_in_with_other_facts_are_kept_and_a_page_crawled_20_times_is_not(tmp_path):
+    form = "".join(page(0, n_words=12)) + "{} " + "".join(page(1, n_words=40)) + "{}"
+    forms = [form.format(*("".join(page(seed + n, n_words=3)) for n in (0, 500))) for seed in range(2, 100)]
+    assert not any(copies_among(forms, tmp_path))
+    crawls = [f"{day} May\n" + "".join(page(0)) for day in range(20)]
+    assert copies_among(crawls, tmp_path) == [False] + [True] * 19
+
+
+def test_the_counts_are_those_of_plain_sets_however_small_the_buckets(tmp_path, monkeypatch):
     monkeypatch.setattr(copies, "_BUCKET_SHINGLES", 3000)
     monkeypatch.setattr(sketches, "_BLOCK_SHINGLES", 2000)
     texts = ["".join(page(0)[: 10 * n] + page(n + 1, n_words=30)) for n in range(30)]
-    seen = set()
+    windows = [{own[start : start + 32] for start in range(len(own) - 31)} for own in map(letters_of, texts)]
+    n_owners = Counter(window for own in windows for window in own)
     expected = []
-    for letters in map(letters_of, texts):
-        windows = {letters[start : start + 32] for start in range(len(letters) - 31)}
-        expected.append(len(windows & seen) >= 0.75 * len(windows))
-        seen |= windows
-    assert 5 < sum(expected) < 25
-    assert copies_among(texts, tmp_path) == expected
+    for number, own in enumerate(windows):
+        seen = own & set().union(*windows[:number])
+        rare = {window for window in own if n_owners[window] <= 8}
+        expected.append([len(own), len(seen), len(rare), len(rare & seen)])
+    earlier, *parts = (Sketches.of([Content(text) for text in texts[n : n + 10]]) for n in (0, 10, 20))
+    assert np.transpose(copies._count(parts, [earlier], 1, 0, tmp_path)).tolist() == expected[10:]
+
+
+def test_short_documents_that_differ_only_in_punctuation_are_kept():
+    write_jsonl("a.jsonl", [{"text": text} for text in ("1.5+2", "15+2", "a != b", "a = b", "15+2")])
+    assert mix_of(Source("a.jsonl", "a"), allow_overlap=True).sources[0].packed[0].n_documents == 4
 
 
 @given(st.binary(min_size=40, max_size=300), st.binary(max_size=20), st.sampled_from([1, 2, 8, 32]))

@@ -23,7 +23,7 @@ from tests.loaders.helpers import ROWS, mix_of, texts_in
 def test_a_mix_read_together_has_the_rows_that_stored_runs_were_given():
     for name, seed in (("a", 1), ("b", 2)):
         write_jsonl(f"{name}.jsonl", [{"text": text} for text in prose(80, seed).split("\n\n")])
-    stored = Resume(defaults={"migration": {"data": "", "data files": ""}})
+    stored = Resume(identity={"seq_len": 64}, defaults={"migration": {"data": "", "data files": ""}})
     mix = mix_of(Source("a.jsonl", "a", 2.0), Source("b.jsonl", "b", 1.0), seq_len=64, resume=stored)
     for rows in (read_rows(mix, range(400)), [mix[number] for number in range(400)]):
         assert digest(np.array(rows).tobytes()) == "1eb14e4d122e848c8370d233"

@@ -40,3 +40,8 @@ def test_padding_and_a_prompt_that_recurs_on_both_sides_stay():
 
     train = rows(range(1, 40))
     assert np.array_equal(kept_of(train, rows(range(40, 45))), train)
+
+
+def test_a_text_that_both_sides_repeat_is_no_boilerplate():
+    train = np.concatenate([np.tile(IDS[:2000], 10), IDS[5000:6000]])
+    assert np.array_equal(kept_of(train, np.tile(IDS[:2000], 2)), IDS[5000:6000])

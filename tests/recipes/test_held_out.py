@@ -95,7 +95,7 @@ def test_all_answers_to_a_prompt_stay_on_one_side(sides, recipe):
 
 @pytest.mark.parametrize("recipe", ["pretrain", "sft", "grpo"])
 def test_validation_rows_are_known_however_they_are_spelled(sides, recipe):
-    spellings = [" {}".format, "{}\n".format, str.upper, lambda text: unicodedata.normalize("NFD", text)]
+    spellings = [" Question: {}".format, "{}\n".format, str.upper, lambda text: unicodedata.normalize("NFD", text)]
     val = [row | {"question": spellings[n % 4](row["question"])} for n, row in enumerate(questions(range(8)))]
     trained, _ = sides(recipe, write_jsonl("a.jsonl", questions(range(40))), val_data=write_jsonl("v.jsonl", val))
     assert len(trained & {*map(fact, range(8))}) == 0
@@ -162,12 +162,42 @@ def test_continued_pretraining_replays_what_pretraining_held_out(sides, shape):
         assert_apart(trained, val, least_trained=250)
 
 
+@pytest.mark.parametrize("shape", ["books", "crawls"])
+def test_a_folders_sources_hold_out_what_pretraining_on_the_folder_did(sides, shape):
+    for number, name in enumerate("abcd"):
+        own = lines(range(200 * number, 200 * number + 200))
+        Path("d", name).mkdir(parents=True)
+        if shape == "books":
+            Path("d", name, "x.txt").write_text("".join(own), "utf-8")
+        else:
+            write_jsonl(f"d/{name}/x.jsonl", [{"text": f"{name}. {prose(6, n)}{fact(n)}"} for n in range(100)])
+    trained, _ = sides("pretrain", "d")
+    assert_apart(trained, sides("cpt", "d" if shape == "books" else "d/c")[1], least_trained=80)
+
+
+def test_a_short_page_that_was_crawled_many_times_stays_on_one_side(sides):
+    def page(n, day):
+        return f"{prose(1, n)[:40]} {fact(n)} {fact(-n).upper()} {fact(day).upper()} {prose(4, 99 + n)[:250]}"
+
+    rows = [{"text": page(n, day)} for day in range(12) for n in range(1, 40)]
+    assert_apart(*sides("cpt", write_jsonl("a.jsonl", rows)), least_trained=10)
+
+
+@pytest.mark.parametrize("recipe", ["pretrain", "cpt"])
+def test_the_lines_of_a_validation_list_and_no_others_leave_the_training_text(sides, recipe):
+    Path("a.txt").write_text("".join(f"It is {fact(n)}\n" for n in range(500)), "utf-8")
+    Path("v.txt").write_text("".join(f"it is {fact(n)}.\n" for n in range(0, 500, 10)), "utf-8")
+    trained, _ = sides(recipe, "a.txt", val_data="v.txt")
+    assert trained.isdisjoint(map(fact, range(0, 500, 10)))
+    assert len(trained & {*map(fact, range(500))}) > 400  # A few are cut by the end of a row.
+
+
 @pytest.mark.parametrize("kind", ["a.txt", "a.jsonl"])
 @pytest.mark.parametrize("recipe", ["pretrain", "cpt"])
 def test_the_part_of_validation_text_that_is_a_copy_leaves_the_training_data(sides, recipe, kind):
     Path("a.txt").write_text("".join(lines(range(400))), "utf-8")
     write_jsonl("a.jsonl", [{"text": "".join(lines(range(n, n + 4)))} for n in range(0, 400, 4)])
-    Path("v.txt").write_text("".join(lines([*range(201, 245), *range(1000, 1056)])), "utf-16", newline="\r\n")
+    Path("v.txt").write_text("\n".join(lines([*range(201, 245), *range(1000, 1056)])), "utf-16", newline="\r\n")
     assert_apart(*sides(recipe, kind, val_data="v.txt"), least_trained=320)
 
 
