@@ -13,7 +13,7 @@ _MOST_CHARS = 2**24  # Of a list
 
 
 def validation_lines(source: Source) -> frozenset[bytes]:
-    """The letters of each line in its validation lists: text with no blank or indented line, so no prose or code."""
+    """The letters of the lines of its validation lists: text with few blank or indented lines, unlike prose or code."""
     if source.allow_overlap or source.weight == 0:
         return frozenset()
     validations = [source.validation] if source.validation else []
@@ -24,7 +24,8 @@ def validation_lines(source: Source) -> frozenset[bytes]:
         if content_suffix(path) not in TABLE_SUFFIXES:
             with open_text(path, source.encoding) as file:
                 lines = file.read(_MOST_CHARS).strip().split("\n")
-            if all(line[:1].strip() for line in lines):
+            n_blank_or_indented = sum(not line[:1].strip() for line in lines)
+            if n_blank_or_indented <= len(lines) / 50:
                 found.update(map(letters_of, lines))
     return frozenset(found - {b""})
 
