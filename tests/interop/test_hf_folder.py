@@ -44,7 +44,8 @@ def test_older_formats_give_their_reference_outputs_in_transformers(name):
 
 @pytest.mark.parametrize("shape", [{}, {"qk_norm": False, "tie_embeddings": True, "rope_theta": 99}])
 def test_a_pretrained_model_gives_the_same_ids_and_text_in_transformers(text, shape, capsys):
-    train(text, max_steps=30, vocab_size=1000, **shape)  # more rows than the text has tokens for
+    # The prompt must fit the context, which only sample.py would cut it to.
+    train(text, max_steps=30, seq_len=32, vocab_size=1000, **shape)  # more rows than the text has tokens for
     model, tokenizer = exported("out")
     (ours,) = sampled(capsys, prompt=f"the 123 {SCRIPTS}"[:14], temperature=0, max_new_tokens=3)
     ids = model.generate(**tokenizer(ours["prompt"], return_tensors="pt"), max_new_tokens=3)[0].tolist()
