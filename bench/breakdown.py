@@ -51,7 +51,7 @@ def _between_steps(flags: dict[str, Any]) -> None:
         "optimizer": stopwatch(MuonAdamW, "step"),
         "evaluating": stopwatch(core.Run, "evaluate"),
         "sampling": stopwatch(core.Run, "show_samples"),
-        "saving": stopwatch(Checkpointer, "save"),
+        "saving": stopwatch(Checkpointer, "_save"),
     }
     started = time.perf_counter()
     with redirect_stdout(sys.stderr):

@@ -50,7 +50,7 @@ _CONTESTANTS: dict[str, dict[str, object]] = {
 def _stockpot(settings: Settings, shape: dict[str, Any], data: Path, step_rows: int) -> tuple[list[float], list[float]]:
     ends, updates = list[float](), stopwatch(MuonAdamW, "step")
     after_each_step(lambda _: ends.append(now()))
-    Checkpointer.save = lambda *_, **__: None  # type: ignore[method-assign]  # the baseline saves nothing either
+    Checkpointer._save = lambda *_, **__: None  # type: ignore[method-assign]  # the baseline saves nothing either
     flags = {name: getattr(settings, name) for name in ("device", "dtype", "compile", "batch_size")}
     flags |= {"global_tokens": step_rows * shape["seq_len"], "max_steps": 1 + settings.steps, "eval_tokens": 1}
     pretrain.main(data=data, out=data.with_name("out"), **shape | flags)

@@ -172,7 +172,7 @@ def _without_values() -> Iterator[None]:
         (HFModel, "for_training", lambda model, *_, **__: model),
         (core.Transformer, "_initialise", lambda _: None),
         (Preflight, "_check_fast_path", lambda *_: ""),
-        (Checkpointer, "save", lambda *_, **__: None),
+        (Checkpointer, "_save", lambda *_, **__: None),
         (RunFolder, "check_room", lambda *_: None),
         (devices, "_keep_freed_memory", lambda: None),
     ]

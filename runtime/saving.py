@@ -161,7 +161,17 @@ class Checkpointer:
     def save(self, path: Path, *, wait: bool = True, whole: bool = False, **extras: Any) -> None:
         """A model with a `lora_base` stores only its adapters, unless the file must be `whole`."""
         self.take_over()
-        self._write_content(self._content(path, whole, **extras), partial(write_checkpoint, path=path), wait=wait)
+        self._save(path, partial(write_checkpoint, path=path), wait=wait, whole=whole, **extras)
+
+    def _save(self, path: Path, write: Callable[[Any], None], *, wait: bool, **extras: Any) -> None:
+        """Every checkpoint is made here, on all ranks, and written by rank 0."""
+        saved = self._content(path, **extras)
+        if rank() > 0:
+            return
+        if self._in_background and not wait:  # The next step changes the tensors, so they are copied.
+            on_host = partial(Tensor.to, device="cpu", copy=self._parallel.device.type == "cpu")
+            saved = tree_map_only(Tensor, lru_cache(None)(on_host), saved)  # The cache keeps tied weights one.
+        self.write(partial(write, saved), wait=wait)
 
     def _content(self, path: Path, whole: bool = False, **extras: Any) -> dict[str, Any]:
         model = self._model
@@ -188,14 +198,6 @@ class Checkpointer:
             saved["lora"] = {"weights": adapters, **(model.lora_base or {})}
         return saved
 
-    def _write_content(self, saved: dict[str, Any], write: Callable[[Any], None], *, wait: bool) -> None:
-        if rank() > 0:
-            return
-        if self._in_background and not wait:  # The next step changes the tensors, so they are copied.
-            on_host = partial(Tensor.to, device="cpu", copy=self._parallel.device.type == "cpu")
-            saved = tree_map_only(Tensor, lru_cache(None)(on_host), saved)  # The cache keeps tied weights one.
-        self.write(partial(write, saved), wait=wait)
-
     def write(self, write: Callable[[], object], *, wait: bool = False) -> None:
         """Calls it in turn with the run's other writes: in the background, if the host has memory to spare."""
         self._writer.write(self.state.step, write, wait=wait or not self._in_background)
@@ -216,14 +218,14 @@ class Checkpointer:
         """Until the run is finished, the save before this one stays, as previous.pt, in case last.pt is damaged."""
         path = self.folder.path / "last.pt"
         with self.lock:
-            saved = self._content(path, resume=self._resume_state(state or self.state))
+            resume = self._resume_state(state or self.state)
             if self.folder.holds_old_run:
-                self._write_content(saved, self.folder.replace_old_run, wait=True)
+                self._save(path, self.folder.replace_old_run, wait=True, resume=resume)
                 self.folder.holds_old_run = self._metrics.is_held_back = False
                 self._metrics.flush()
             else:
                 write = partial(write_checkpoint, path=path, keep_old_as=path.with_name("previous.pt"))
-                self._write_content(saved, write, wait=wait)
+                self._save(path, write, wait=wait, resume=resume)
             self.unsaved = None
             self._saved_at = self._timer.clock()
             self._save_s = self._saved_at - self._timer.step_ended_at

@@ -41,7 +41,7 @@ PLACES = {
     "tokenizing": [(tokenizing.CachedSource, "_write_part"), (corpus, "train_bpe")],
     "stepping": [(core.Run, "train_step")],
     "evaluating": [(core.Run, "evaluate"), (dpo_reference.Reference, "validate"), (rollouts.Rollouts, "validate")],
-    "saving": [(Checkpointer, "save")],
+    "saving": [(Checkpointer, "_save")],
     "exporting": [(hf_snapshots, "_write_step_folder")],
     "passing": [(core.LanguageModel, "loss")],
 }

@@ -51,7 +51,7 @@ def clock(monkeypatch):
     for owner, name, seconds in (
         (core.GradientStep, "forward_backward", 1),
         (core.Run, "evaluate", 5),
-        (Checkpointer, "save", 2),
+        (Checkpointer, "_save", 2),
     ):
 
         def slow(*args, plain=getattr(owner, name), seconds=seconds, **kwargs):  # noqa: B008
