@@ -52,8 +52,9 @@ def uneven_run(**flags):
 )
 def test_a_recurrent_model_trains_alike_on_two_ranks_sharded_and_compiled(family, ranks, lora_rank, way):
     make_base(family)
-    cpt.main(**uneven_run(lora_rank=lora_rank))
-    flags = uneven_run(lora_rank=lora_rank, out="other", activation_checkpointing=True, **way)
+    flags = uneven_run(lora_rank=lora_rank, lr=1e-4)  # At 1e-3, rounding alone moves the last gradient's norm by 0.1%.
+    cpt.main(**flags)
+    flags |= {"out": "other", "activation_checkpointing": True, **way}
     assert "compile failed" not in Job("cpt", ranks, scalar_kernels, **flags).wait()
     for name in ("train_loss", "grad_norm", "val_loss"):
         assert column(read_log("other"), name) == pytest.approx(column(read_log(), name), rel=1e-4)
