@@ -176,7 +176,7 @@ def main(**overrides: Any) -> None:
     fill_in(settings, eval_every=default_eval_every(budget_steps(settings, mix)))
 
     read_for_budget(settings, base.model, tokenizer, mix)
-    tokenizer = with_prelude_for(tokenizer, [source.cached.report for source in mix.sources])
+    tokenizer = with_prelude_for(tokenizer, mix.reports)
     workload = pairs_workload(base.model, settings.seq_len)
     if settings.dry_run:
         print_dry_run(base.model, tokenizer, mix, settings, resume, workload)

@@ -161,7 +161,7 @@ def main(**overrides: Any) -> None:
         fill_in(settings, steps_per_round=resume.settings.get("steps_per_round"))
     _fill_in_rounds(settings, base.model, mix)
     read_for_budget(settings, base.model, tokenizer, mix)
-    tokenizer = with_prelude_for(tokenizer, [source.cached.report for source in mix.sources])
+    tokenizer = with_prelude_for(tokenizer, mix.reports)
     core.say(f"rounds    of {settings.steps_per_round:,} steps")
     if settings.dry_run:
         print_dry_run(base.model, tokenizer, mix, settings, resume)

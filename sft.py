@@ -179,7 +179,7 @@ def main(**overrides: Any) -> None:
 
     check_teacher(teacher, base.model, tokenizer, settings)
     read_for_budget(settings, base.model, tokenizer, mix)
-    tokenizer = with_prelude_for(tokenizer, [source.cached.report for source in mix.sources])
+    tokenizer = with_prelude_for(tokenizer, mix.reports)
     workload = teacher_workload(teacher, settings)
     if settings.dry_run:
         print_dry_run(base.model, tokenizer, mix, settings, resume, workload)

@@ -12,6 +12,7 @@ from loaders.encode.chat import TOO_LONG
 from loaders.encode.examples import PairReading, Reading
 from loaders.packing import Chained, Packed, PackedPairs, read_from
 from loaders.read.readers import document_size
+from loaders.read.report import Report
 from loaders.read.source import Source
 from loaders.read.source_flags import check_names
 from loaders.select.selector import SelectOptions, Selector, nothing_left
@@ -210,6 +211,11 @@ class Mix:
     def counts(self, n_rows: int) -> list[int]:
         n_groups = math.ceil(n_rows / self.rows_per_group)
         return [self.rows_per_group * count for count in deal(n_groups, [source.share for source in self.sources])]
+
+    @property
+    def reports(self) -> list[Report]:
+        """What reading has found so far in each source."""
+        return [source.cached.report for source in self.sources]
 
     def read_for(self, n_rows: float, epochs: float = math.inf) -> None:
         """Reads huge sources as far as `n_rows` of the mix need, and far enough to tell if `epochs` ends sooner."""

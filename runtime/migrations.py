@@ -163,14 +163,14 @@ def continued_data(
     """
     stored = (migration["data"], origin if migration["data files"] is None else migration["data files"])
     is_same_data = stored == (earlier_fingerprint, origin) or (is_read_otherwise and migration["has the same names"])
-    if "rows" not in migration and stored == (fingerprint, origin):
+    has_same_rows = stored == (fingerprint, origin)
+    if "rows" not in migration and (has_same_rows or is_same_data):
         migration["rows"] = fingerprint + origin
-    elif "rows" not in migration and is_same_data:
-        migration["rows"] = fingerprint + origin
-        say(
-            "changed   the rows that follow: this release reads or selects the data otherwise (see CHANGELOG.md). The "
-            "run keeps its weights, optimizer, position, length and held-out set."
-        )
+        if not has_same_rows:
+            say(
+                "changed   the rows that follow: this release reads or selects the data otherwise (see CHANGELOG.md). "
+                "The run keeps its weights, optimizer, position, length and held-out set."
+            )
     return stored if migration.get("rows") == fingerprint + origin else (fingerprint, origin)
 
 
