@@ -40,6 +40,7 @@ class Prompt(NamedTuple):
     is_text: bool  # the data gave it as text, and not as turns
     answer: str  # the data's own, which the model is not shown; empty if there is none
     record: Record
+    template_kwargs: dict[str, Any] | None = None  # the row's own variables for the chat template
 
     @property
     def text(self) -> str | None:
@@ -110,9 +111,10 @@ def prompt_of(record: Record, source: Source, reading: Reading, report: Report) 
         messages = user_turns(cells, asked, taken=(name, answer_name)) if asked.strip() else []
     if not messages:
         raise EmptyRow("empty prompt")
-    messages, tools, *_ = with_system_and_tools(messages, cells)
+    conversation = with_system_and_tools(messages, cells)
     cells.name_unread()
-    return Prompt(messages, tools, isinstance(asked, str), answer, record)
+    is_text = isinstance(asked, str)
+    return Prompt(conversation.messages, conversation.tools, is_text, answer, record, conversation.template_kwargs)
 
 
 def _can_be_continued(turn: Message) -> bool:

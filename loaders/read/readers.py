@@ -2,7 +2,7 @@
 
 import csv
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from json import JSONDecodeError, loads
@@ -44,6 +44,7 @@ class Record(NamedTuple):
     place: str  # within it, for messages
     columns: dict[str, Any]  # by lower-case name
     fault: str = ""  # why it could not be read, if so
+    given: Mapping[Any, Any] | None = None  # the row as the file has it
 
     @classmethod
     def of(cls, origin: object, place: str, row: Any) -> "Record":
@@ -56,7 +57,7 @@ class Record(NamedTuple):
         columns = _unwrapped(_by_lower_case(row))
         if any(isinstance(value, str) and len(value) > _MAX_RECORD_CHARS for value in columns.values()):
             return cls(str(origin), place, {}, f"a text of over {_MAX_RECORD_CHARS:,} characters")
-        return cls(str(origin), place, columns)
+        return cls(str(origin), place, columns, given=row)
 
     @classmethod
     def of_arrow(cls, origin: object, place: str, row: dict[str, Any]) -> "Record":
@@ -66,14 +67,24 @@ class Record(NamedTuple):
     def is_plain_text(self) -> bool:
         return not self.place
 
+    @property
+    def by_own_names(self) -> dict[str, Any]:
+        """The columns under the names that the file gives them, and in lower case too."""
+        given = self.given or {}
+        return self.columns | {str(name): _without_nan(value) for name, value in given.items()}
+
     def refusal(self, error: Exception) -> UserError:
         remedy = "Fix it, or give --skip_bad_rows if such rows are few"
         return UserError(f"{self.origin}, {self.place or 'as text'}: {error}. {remedy}.")
 
 
 def _by_lower_case(row: dict[Any, Any]) -> dict[str, Any]:
-    # pandas writes a missing value as NaN, the only value that differs from itself.
-    return {str(name).strip().lower(): value if value == value else None for name, value in row.items()}
+    return {str(name).strip().lower(): _without_nan(value) for name, value in row.items()}
+
+
+def _without_nan(value: Any) -> Any:
+    """pandas writes a missing value as NaN, the only value that differs from itself."""
+    return value if value == value else None
 
 
 def _unwrapped(columns: dict[str, Any]) -> dict[str, Any]:

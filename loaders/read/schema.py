@@ -49,6 +49,7 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
     is_pair: bool = False  # from a prompt and a response that are both text
     rejected: list[Message] | None = None  # in preference data, the worse conversation
+    template_kwargs: dict[str, Any] | None = None  # the row's own variables for the chat template
 
 
 class TokenIds(NamedTuple):
@@ -267,7 +268,10 @@ def with_system_and_tools(messages: list[Message], cells: Cells) -> Conversation
         messages = without_nulls(messages)
     restore_nulls(messages, tools, cells.report)
     cells.report.name("unread keys of a tool", sorted(unread_tool_keys(tools)))
-    return Conversation(messages, tools or None)
+    template_kwargs = decoded(cells.take_any("chat_template_kwargs"))
+    if not isinstance(template_kwargs, dict | None):
+        raise BadRow("""'chat_template_kwargs' is not an object, such as {"enable_thinking": false}""")
+    return Conversation(messages, tools or None, template_kwargs=without_nulls(template_kwargs) or None)
 
 
 def _heed_label(cells: Cells, response: str) -> None:
