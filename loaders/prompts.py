@@ -41,6 +41,11 @@ class Prompt(NamedTuple):
     answer: str  # the data's own, which the model is not shown; empty if there is none
     record: Record
     template_kwargs: dict[str, Any] | None = None  # the row's own variables for the chat template
+    other_answers: tuple[str, ...] = ()  # that are as right as `answer`
+
+    @property
+    def accepted(self) -> tuple[str, ...]:
+        return (self.answer, *self.other_answers) if self.answer else ()
 
     @property
     def text(self) -> str | None:
