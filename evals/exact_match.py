@@ -1,6 +1,7 @@
 """Finds the final answer in a text, and tells whether it is the reference's."""
 
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
 Answer = Fraction | str
@@ -13,12 +14,27 @@ _UNITS = r"(?:\s*[%°$€£¥₹]|\s+(?![ap]m\b)(?:[a-z]{2,}(?:/[a-z]+)?|[A-Z]{3
 _LEAST_WORDS_OF_PROSE = 3
 
 
-def is_exact_match(text: str, reference: str) -> bool:
-    expected = reference_answer(reference)
-    return final_answer(text, like=expected) == expected
+def is_exact_match(text: str, reference: str | Sequence[str], *, is_cut: bool = False) -> bool:
+    if is_cut and not _marked_answers(text):
+        return False
+    return any(_given(text, like=expected) == expected for expected in _accepted(reference))
 
 
-def reference_answer(reference: str) -> Answer:
+def reference_answer(reference: str) -> str:
+    return _shown(_expected(reference)) or ""
+
+
+def final_answer(text: str, reference: str | Sequence[str], *, is_cut: bool = False) -> str | None:
+    if is_cut and not _marked_answers(text):
+        return None
+    return _shown(_given(text, like=_accepted(reference)[0]))
+
+
+def _accepted(reference: str | Sequence[str]) -> list[Answer]:
+    return [_expected(each) for each in ([reference] if isinstance(reference, str) else reference)]
+
+
+def _expected(reference: str) -> Answer:
     """What is marked, else the last number of a worked answer, else all of it: x^2+1 is not the number 1."""
     marked = _marked_answers(reference)
     if marked:
@@ -28,7 +44,7 @@ def reference_answer(reference: str) -> Answer:
     return _value(reference) if last is None else last
 
 
-def final_answer(text: str, like: Answer) -> Answer | None:
+def _given(text: str, like: Answer) -> Answer | None:
     """After `####`, else in `\\boxed{}`, else the last number; or all of the text, if the reference is no number."""
     marked = _marked_answers(text, wants_number=isinstance(like, Fraction))
     if marked:
@@ -86,7 +102,7 @@ def _fraction(match: re.Match[str]) -> Answer:
     return Fraction(match["top"].replace(",", "")) / bottom * (-1 if match["sign"] else 1)
 
 
-def answer_text(answer: Answer | None) -> str | None:
+def _shown(answer: Answer | None) -> str | None:
     """For a person to read."""
     if isinstance(answer, Fraction) and answer.denominator > 1:
         return str(float(answer))

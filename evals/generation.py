@@ -8,7 +8,7 @@ import numpy as np
 
 import core
 from evals.candidate import Advance, Candidate, Metrics, mean_with_error
-from evals.exact_match import answer_text, final_answer, reference_answer
+from evals.exact_match import final_answer, reference_answer
 from evals.options import TaskOptions
 from evals.rewards import Reward, exact_match_reward
 from inference.engine import complete
@@ -64,9 +64,8 @@ class GenerationTask:
         described: dict[str, object] = {"question": number, "prompt": prompt.shown}
         described |= {"text": completion.text, "stop": completion.stop}
         if self.reward is exact_match_reward:
-            expected = reference_answer(prompt.answer)
-            given = final_answer(completion.text, like=expected)
-            described |= {"answer": answer_text(given), "expected": answer_text(expected)}
+            given = final_answer(completion.text, prompt.answer, is_cut=completion.stop == "length")
+            described |= {"answer": given, "expected": reference_answer(prompt.answer)}
         return described | {"score": reward}
 
 
