@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 from core import Count, Positive, Settings, Share, Signed, UpToOne
 from evals.probes import read_probes
 from loaders.encode.examples import Reading
+from loaders.encode.formats import with_template_kwargs
 from loaders.read.source import Source
 from loaders.read.source_flags import check_names, corpus_sources, weighted
 from runtime.settings import fill_in
@@ -71,6 +72,7 @@ grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
 mix: str = ""  # weights, as in news=0.7,web=0.3; a source at 0 is only evaluated; by default shares follow size
 mix_by: Literal["tokens", "documents"] | None = None  # what the weights count: tokens (the default) or documents
 replay_sources: str = ""  # sources of old text, with commas: validation is also grouped into new and replay
+template_kwargs: str = ""  # variables for the chat template, as in '{"enable_thinking": false}'; the model keeps them
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
@@ -137,7 +139,7 @@ def main(**overrides: Any) -> None:
     settings.best_on = tasks.best_on
 
     base = load_base(settings, resume)
-    tokenizer = base.required_tokenizer(settings.base)
+    tokenizer = with_template_kwargs(base.required_tokenizer(settings.base), settings.template_kwargs)
     check_size(base.model, settings.max_params)
     fill_in_for_model(settings, base, lr=1e-4)
     teacher = load_teacher(settings)

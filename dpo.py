@@ -86,6 +86,7 @@ mix: str = ""  # weights by name, as in a=2,b=1; by default shares follow size
 mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: documents (pairs) or tokens
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
 chat_template: str = ""  # a file with a Jinja template, or chatml, in place of the model's own
+template_kwargs: str = ""  # variables for the chat template, as in '{"enable_thinking": false}'; the model keeps them
 template_date: str = ""  # for a chat template that writes the date; by default the day on which the run began
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
@@ -150,7 +151,9 @@ def main(**overrides: Any) -> None:
     tasks = EvalTasks(settings, [source.name for source in sources])
     settings.best_on = tasks.best_on
     base = load_base(settings, resume)
-    tokenizer = in_its_own_format(base.required_tokenizer(settings.base), settings.chat_template)
+    tokenizer = in_its_own_format(
+        base.required_tokenizer(settings.base), settings.chat_template, settings.template_kwargs
+    )
 
     max_tokens = settings.seq_len or min(base.model.context, 2048)
     reading = PairReading(

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     ) from None
 from core import Count, Positive, Settings, Share, UpToOne, UserError
 from loaders.encode.examples import Reading
-from loaders.encode.formats import with_prelude_for
+from loaders.encode.formats import with_prelude_for, with_template_kwargs
 from loaders.mixing import Mix
 from loaders.read.source import Source
 from loaders.read.source_flags import described_sources, listed_sources, weighted
@@ -96,6 +96,7 @@ mix_by: Literal["tokens", "documents"] = "documents"  # what the weights count: 
 train_on_prompt: bool = True  # for pairs and chats that have no template; false trains on their responses alone
 min_chars: int = 20  # drop a row whose text is shorter
 max_chars: int = 6000  # cut a row's text at this length; 0 for no limit
+template_kwargs: str = ""  # variables for the chat template, as in '{"enable_thinking": false}'; the model keeps them
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
@@ -143,7 +144,7 @@ def main(**overrides: Any) -> None:
     tasks = EvalTasks(settings, [source.name for source in sources])
     settings.best_on = tasks.best_on
     base = load_base(settings, resume)
-    tokenizer = base.required_tokenizer(settings.base)
+    tokenizer = with_template_kwargs(base.required_tokenizer(settings.base), settings.template_kwargs)
     fill_in_for_model(settings, base, lr=5e-5, gpu_seq_len=1024)
 
     reading = Reading(

@@ -90,6 +90,7 @@ system: str = ""  # a system prompt, for the prompts that have none
 prompt_field: str = ""  # the column of the prompt, if it has an unusual name
 response_field: str = ""  # the column of the answer, if it has an unusual name
 chat_template: str = ""  # a file with a Jinja template, or chatml, in place of the model's own
+template_kwargs: str = ""  # variables for the chat template, as in '{"enable_thinking": false}'; the model keeps them
 template_date: str = ""  # for a chat template that writes the date; by default the day on which the run began
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
@@ -166,7 +167,9 @@ def main(**overrides: Any) -> None:
     settings.best_on = tasks.best_on
     best_by = tasks.best_by if settings.best_on else "val_reward"
     base = load_base(settings, resume)
-    tokenizer = in_its_own_format(base.required_tokenizer(settings.base), settings.chat_template)
+    tokenizer = in_its_own_format(
+        base.required_tokenizer(settings.base), settings.chat_template, settings.template_kwargs
+    )
 
     room = _room_for_prompts(settings, base.model.context)
     defaults = data_defaults(settings, tokenizer, resume)

@@ -17,7 +17,7 @@ from core import Count, Positive, Settings, Share, Signed, UpToOne
 from evals.probes import read_probes
 from loaders.encode.chat import ChatFormat
 from loaders.encode.examples import Reading
-from loaders.encode.formats import with_format, with_prelude_for, with_template
+from loaders.encode.formats import with_format, with_prelude_for, with_template, with_template_kwargs
 from loaders.preview import short_questions
 from loaders.read.source import Source
 from loaders.tokenizing import first_conversations
@@ -86,6 +86,7 @@ prompt_field: str = ""  # the column of the prompt, if it has an unusual name
 response_field: str = ""  # the column of the response, if it has an unusual name
 format: Literal["auto", "plain", "chat"] = "auto"  # plain or chat; auto is plain for pairs on a model with no template
 chat_template: str = ""  # a file with a Jinja template, or chatml, in place of the model's own
+template_kwargs: str = ""  # variables for the chat template, as in '{"enable_thinking": false}'; the model keeps them
 template_date: str = ""  # for a chat template that writes the date; by default the day on which the run began
 train_on_prompt: bool = False  # put the loss on every token
 subset: str = ""  # of a Hub dataset, as in sample-10BT
@@ -227,7 +228,7 @@ def _choose_format(
         settings.format = "plain" if are_pairs and not (has_tools or tokenizer.chat_template) else "chat"
     settings.sample_prompts = settings.sample_prompts or short_questions(firsts)
     core.say(f"format    chat, in {template}" if settings.format == "chat" else "format    plain")
-    return with_format(tokenizer, settings.format)
+    return with_template_kwargs(with_format(tokenizer, settings.format), settings.template_kwargs)
 
 
 if __name__ == "__main__":

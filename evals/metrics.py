@@ -94,6 +94,7 @@ def response_metrics(examples: Sequence[Conversation | TokenIds], reading: Readi
             else:
                 encoded += chat.encode(example, candidate.seq_len)
                 report.name("unread keys of a turn", sorted(chat.unread_keys(example)))
+                chat.count_unread_kwargs(example.template_kwargs, report)
     except BadRow as error:
         raise UserError(f"{candidate.name} cannot take the data ({error}): give other data.") from None
     report.warn(candidate.name)

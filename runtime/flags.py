@@ -88,8 +88,8 @@ def convert_setting(name: str, value: Any, hint: Any) -> Any:
     elif value is True:
         raise UserError(f"--{name} needs a value, as in --{name}=VALUE.")
     elif hint is str:
-        if isinstance(value, list | None):  # from Python: a list of sources, or nothing
-            return dumps(value) if value else ""
+        if isinstance(value, list | dict | None):  # from Python or a config file: what the flag takes as JSON
+            return dumps(value, default=str) if value else ""
         is_prose = name in ("prompt", "system")
         return os.path.expanduser(text) if text.startswith("~") and not is_prose else text  # bash does not, after a =
     elif hint == list[str]:

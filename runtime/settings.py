@@ -182,10 +182,10 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid {kind} ({first_line(error)}): fix it.") from None
     if not isinstance(values, dict) or not values:
         raise UserError(f'{path} holds no settings: write them as lr = 0.001, or in JSON as {{"lr": 0.001}}.')
-    for name, value in values.items():
-        if (isinstance(value, dict) and name not in ("versions", "left_open")) or name == "help":
-            raise UserError(f"in {path}, {name} is no plain setting: give each at the top level, as its flag has it.")
     values = {name.replace("-", "_"): value for name, value in values.items()}
+    for name, value in values.items():
+        if (isinstance(value, dict) and name not in ("versions", "left_open", "template_kwargs")) or name == "help":
+            raise UserError(f"in {path}, {name} is no plain setting: give each at the top level, as its flag has it.")
     for name in ("data", "val_data", "replay_sources", "eval_tasks"):  # their flags take names with commas
         if isinstance(values.get(name), list) and all(isinstance(item, str) for item in values[name]):
             values[name] = ",".join(values[name])

@@ -13,7 +13,7 @@ from interop.load import is_under_its_own_code, load_model
 from interop.long_context import stretch_rope
 from interop.lora_saves import note_base
 from interop.vocabulary import resize_embeddings_for_chatml
-from loaders.encode.formats import adds_chatml_tokens, with_format, with_template
+from loaders.encode.formats import adds_chatml_tokens, with_format, with_template, with_template_kwargs
 from runtime.devices import pick_device, pick_dtype
 from runtime.files import digest
 from runtime.resume import Resume
@@ -60,10 +60,11 @@ def _add_new_tokens(base: core.Pretrained, tokenizer: core.Tokenizer) -> list[in
     return []
 
 
-def in_its_own_format(tokenizer: core.Tokenizer, chat_template: str) -> core.Tokenizer:
+def in_its_own_format(tokenizer: core.Tokenizer, chat_template: str, template_kwargs: str) -> core.Tokenizer:
     """In DPO and GRPO, a model keeps the format that it was tuned in, unless `chat_template` names another."""
     if chat_template:
         tokenizer = with_template(tokenizer, chat_template)
+    tokenizer = with_template_kwargs(tokenizer, template_kwargs)
     if tokenizer.chat_template:
         core.say("format    chat, in " + (chat_template or "the model's own template"))
         return with_format(tokenizer, "chat")

@@ -13,6 +13,7 @@ import core
 from core import Settings, UserError
 from loaders.encode.chat import TOO_LONG
 from loaders.encode.examples import Reading
+from loaders.encode.formats import stored_template_kwargs
 from loaders.mixing import Mix, MixOptions
 from loaders.preview import print_example
 from loaders.read.source import Source
@@ -35,6 +36,8 @@ class DataDefaults(NamedTuple):
     streams: bool
     samples: bool  # Whether only an even sample of a large source of conversations is read
     migration: dict[str, Any]  # It is empty unless an earlier release began the run.
+    template_kwargs: str  # The defaults in the chat template, as JSON
+    reads_template_kwargs: bool  # Whether a row's own reach the template
 
 
 def data_defaults(
@@ -54,7 +57,21 @@ def data_defaults(
     streams = resume.defaults.get("streams", True)
     if migration := _migration(settings, resume):  # The defaults of these follow the rows, which may have changed.
         fill_in(settings, seq_len=resume.identity["seq_len"], global_tokens=resume.settings.get("global_tokens"))
-    return DataDefaults(day, streams, resume.defaults.get("samples", subsample), migration)
+    samples = resume.defaults.get("samples", subsample)
+    reads_template_kwargs = resume.defaults.get("reads_template_kwargs", not resume.step)
+    return DataDefaults(day, streams, samples, migration, _template_kwargs(tokenizer, resume), reads_template_kwargs)
+
+
+def _template_kwargs(tokenizer: core.Tokenizer | None, resume: Resume) -> str:
+    """Those in force, from the setting or the base. Other ones would give a resumed run other prompts."""
+    now = stored_template_kwargs(tokenizer) if tokenizer else ""
+    was = resume.defaults.get("template_kwargs", "")
+    if resume.step and not resume.is_guess and now != was:
+        cause = f"{resume.path} belongs to a run with template_kwargs {was or '{}'}, not {now or '{}'}"
+        raise UserError(f"{cause}: give the same to resume it, or start afresh in another --out.")
+    if now:
+        core.say(f"template  given {now}")
+    return now
 
 
 def _migration(settings: Settings, resume: Resume) -> dict[str, Any]:
@@ -87,7 +104,9 @@ def read_mix(
 ) -> Mix:
     """Tokenizes the sources, or as much of a huge one as tells its nature. Nothing of the tasks is trained on."""
     sources = with_flags(sources, SourceFlags.from_settings(settings))
-    reading = replace(reading, template_date=defaults.template_date)
+    reading = replace(
+        reading, template_date=defaults.template_date, reads_template_kwargs=defaults.reads_template_kwargs
+    )
     options = replace(MixOptions.from_settings(settings), streams=defaults.streams, samples=defaults.samples)
     options = replace(options, tasks=tasks.contents, migration=defaults.migration)
     return Mix(sources, tokenizer, reading, cache_dir_of(settings), options)

@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from json import dumps, loads
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from loaders.encode.encoders import SEAM, WordCache
 from loaders.encode.layout import Layout, RowText
 from loaders.encode.prelude import all_in_text, completed_template, own_template
 from loaders.encode.shields import PLACEHOLDER, SHIELD, has_thought, is_indented
+from loaders.encode.template_kwargs import settable_variables, split_defaults
 from loaders.encode.templates import compile_template
 from loaders.read.dialogues import joined, with_transcripts_as_turns
+from loaders.read.report import Report
 from loaders.read.schema import Conversation
 from loaders.read.turns import GIVEN, IN_PROMPT, NO_TARGET, THOUGHT, TRANSCRIPT, Message
 from loaders.read.values import BadRow
@@ -74,46 +77,69 @@ class ChatFormat:
         self._special = re.compile("(?!)") if allow_special else special_pattern(tokenizer)
         letter = tokenizer.letter
         self._adds_space = tokenizer.decode(tokenizer.encode([letter])[0], continues=True) != letter  # SentencePiece
-        self._layout = None
+        self._render = None
+        self._settable = frozenset[str]()
+        self._layout_under = lru_cache(64)(self._new_layout)
         backend = text_backend(tokenizer, allow_special)
         if (template := completed_template(tokenizer)) is not None:
-            self._layout = Layout(compile_template(template, date, **tokenizer.role_tokens), tokenizer.stop_tokens)
+            template, self._defaults = split_defaults(template)
+            self._render = compile_template(template, date, **tokenizer.role_tokens)
+            self._settable = settable_variables(own_template(template))
             backend = _template_backend(tokenizer)
         self._words = WordCache(backend, tokenizer)
 
     def prompt_ids(
-        self, messages: Sequence[Message], limit: int | None = None, tools: list[Any] | None = None
+        self,
+        messages: Sequence[Message],
+        limit: int | None = None,
+        tools: list[Any] | None = None,
+        template_kwargs: dict[str, Any] | None = None,
     ) -> list[int]:
         """The ids that precede the next response, without the oldest turns if they would exceed `limit`.
 
-        If the last turn is the assistant's, the response continues it.
+        If the last turn is the assistant's, the response continues it. `template_kwargs` are a row's own.
         """
+        layout = self._layout(template_kwargs)
 
         def ids_of(kept: list[Message]) -> list[int]:
-            turns = kept if self._layout is None else with_transcripts_as_turns(kept)
+            turns = kept if layout is None else with_transcripts_as_turns(kept)
             if turns and turns[-1]["role"] == "assistant":
-                return self._begun_ids(turns, tools)
-            if self._layout is None:
+                return self._begun_ids(turns, tools, template_kwargs)
+            if layout is None:
                 return self._plain(turns, tools).ids
             escaped = list(map(self._escaped_turn, turns))
-            return self._words.encode(self._layout.prompt(escaped, self._escaped(tools or None)))
+            return self._words.encode(layout.prompt(escaped, self._escaped(tools or None)))
 
         try:
             return ids_of(_latest_turns(messages, lambda kept: limit is None or len(ids_of(kept)) <= limit))
         except BadRow as error:
             raise UserError(f"cannot format the prompt: {error}. Change --system, or give --raw.") from None
 
-    def _begun_ids(self, turns: list[Message], tools: list[Any] | None) -> list[int]:
+    def _layout(self, template_kwargs: dict[str, Any] | None) -> Layout | None:
+        """Variables can change what a template drops or rewrites, so each set of them has its own layout."""
+        read = {name: value for name, value in (template_kwargs or {}).items() if name in self._settable}
+        return self._layout_under(dumps(read, default=str))
+
+    def _new_layout(self, row_kwargs: str) -> Layout | None:
+        if self._render is None:
+            return None
+        variables = self._escaped(self._defaults | loads(row_kwargs))
+        return Layout(partial(self._render, **variables), self.tokenizer.stop_tokens)
+
+    def _begun_ids(
+        self, turns: list[Message], tools: list[Any] | None, template_kwargs: dict[str, Any] | None
+    ) -> list[int]:
         """What would precede the targets in training, whatever the rest of the response."""
         begun = turns[-1]["content"]
-        if self._layout and "<think>" in begun and "</think>" not in begun:  # A template would close or double it.
-            prompt = self._layout.prompt(list(map(self._escaped_turn, turns[:-1])), self._escaped(tools or None))
+        layout = self._layout(template_kwargs)
+        if layout and "<think>" in begun and "</think>" not in begun:  # A template would close or double it.
+            prompt = layout.prompt(list(map(self._escaped_turn, turns[:-1])), self._escaped(tools or None))
             if prompt.rstrip().endswith("<think>"):
                 begun = re.sub(r"<think>\n?", "", begun, count=1)
             return self._words.encode(prompt + "<think>".join(map(self._escaped, begun.split("<think>"))))
         context = [turn | {NO_TARGET: IN_PROMPT} if turn["role"] == "assistant" else turn for turn in turns]
         whole = joined(context, [{"role": "assistant", "content": f" {self.tokenizer.letter}"}])
-        (row,) = self.encode(Conversation(whole, tools or None))
+        (row,) = self.encode(Conversation(whole, tools or None, template_kwargs=template_kwargs))
         return row.ids[: row.is_target.index(True)]
 
     def question_ids(self, text: str) -> list[int]:
@@ -124,15 +150,22 @@ class ChatFormat:
         template = own_template(self.tokenizer.chat_template or "")
         return {key for key in keys if not re.search(rf"""(?<!call|tool|tion)[.'"]{re.escape(key)}\b""", template)}
 
+    def count_unread_kwargs(self, template_kwargs: dict[str, Any] | None, report: Report) -> None:
+        """Those of a row that the template never reads, or that only stockpot may set."""
+        for name in template_kwargs or {}:
+            if name not in self._settable:
+                report.count(f"have `{name}` in chat_template_kwargs, which has no effect in this model's format")
+
     def encode(self, conversation: Conversation, limit: int | None = None) -> list[Encoded]:
         """One row, or several if the template rewrites earlier responses. The targets are each response and its stop
         token."""
-        if self._layout is None:
+        layout = self._layout(conversation.template_kwargs)
+        if layout is None:
             rows = [self._plain(conversation.messages, conversation.tools)]
         else:
             messages = list(map(self._escaped_turn, with_transcripts_as_turns(conversation.messages)))
             rows = []
-            for row in self._layout.rows(messages, self._escaped(conversation.tools)):
+            for row in layout.rows(messages, self._escaped(conversation.tools)):
                 cuts = () if _has_all_text(row.text, messages[: row.turns[-1] + 1]) else (TEXT_CHANGED,)
                 rows.append(self._templated(_past_given_text(row, messages))._replace(cuts=cuts))
         rows = [fitted(row, self.tokenizer.stop_ids, limit) for row in rows]

@@ -37,6 +37,7 @@ class Reading:
     skip_bad_rows: bool = False
     allow_special: bool = False
     template_date: str = ""  # for a chat template that writes one
+    reads_template_kwargs: bool = True  # a row's own; a run that began without them goes on without
 
     def options(self, source: Source, report: Report) -> ReadOptions:
         named = [self.prompt_field, self.response_field, *source.where, *template_columns(source.template)]
@@ -57,6 +58,9 @@ class Reading:
         else:
             found = self.recognise(cells)
         cells.name_unread()
+        if isinstance(found, Conversation) and found.template_kwargs and not self.reads_template_kwargs:
+            report.count("have chat_template_kwargs, which stay unread as they were when the run began")
+            found = found._replace(template_kwargs=None)
         if isinstance(found, str) and not found.strip():
             raise EmptyRow("empty text")
         if isinstance(found, str) and len(found) < self.min_chars and not record.is_plain_text:
@@ -197,6 +201,7 @@ class Encoder:
         if not (rows := [row for row in rows if any(row.is_target[1:])]):
             raise EmptyRow("no targets")
         report.name("unread keys of a turn", sorted(self._chat.unread_keys(conversation)))
+        self._chat.count_unread_kwargs(conversation.template_kwargs, report)
         count_shapes(conversation.messages, conversation.tools, report)
         for cut in dict.fromkeys(chain.from_iterable(row.cuts for row in rows)):
             report.count(cut)

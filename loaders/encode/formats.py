@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from json import loads
+from difflib import get_close_matches
+from json import dumps, loads
 from pathlib import Path
 
 from loaders.encode import rewrites
-from loaders.encode.prelude import completed_template
+from loaders.encode.prelude import completed_template, own_template
 from loaders.encode.shields import PLACEHOLDER
+from loaders.encode.template_kwargs import parse_template_kwargs, settable_variables, split_defaults, with_defaults
 from loaders.encode.templates import CHATML, compile_template
 from loaders.read.dialogues import CALL_UNLISTED_TOOLS, HAVE_THOUGHTS
 from loaders.read.report import Report
@@ -45,8 +47,41 @@ def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
     return replace(tokenizer, chat_template=template)
 
 
+def with_template_kwargs(tokenizer: Tokenizer, given: str) -> Tokenizer:
+    """Stores the setting's variables in the chat template. Each replaces an earlier value, and null removes one."""
+    if not given:
+        return tokenizer
+    values = parse_template_kwargs(given)
+    if not tokenizer.chat_template:
+        raise UserError(
+            "--template_kwargs are for a chat template, and this model is in the plain format: leave them out."
+        )
+    own = own_template(tokenizer.chat_template)
+    prelude = tokenizer.chat_template.removesuffix(own)
+    bare, defaults = split_defaults(own)
+    settable = settable_variables(bare)
+    for name, value in values.items():
+        if name not in settable:
+            guess = "".join(f" Did you mean `{close}`?" for close in get_close_matches(str(name), settable, 1))
+            warn(f"the chat template never reads `{name}`, so it has no effect in --template_kwargs.{guess}")
+        elif value is None:
+            defaults.pop(name, None)
+        else:
+            defaults[name] = value
+        if value in ("true", "false", "True", "False"):
+            warn(f"`{name}` in --template_kwargs is a text, not a truth value: write {value.lower()} without quotes.")
+    return replace(tokenizer, chat_template=prelude + with_defaults(bare, defaults))
+
+
+def stored_template_kwargs(tokenizer: Tokenizer) -> str:
+    """As the setting would give them. It is empty if there are none."""
+    _, defaults = split_defaults(tokenizer.chat_template or "")
+    return dumps(defaults, ensure_ascii=False) if defaults else ""
+
+
 def _is_chatml(template: str | None) -> bool:
-    return all(token in (template or "") for token in _CHATML_TOKENS)
+    bare, _ = split_defaults(template or "")
+    return all(token in bare for token in _CHATML_TOKENS)
 
 
 def _with_chatml_tokens(tokenizer: Tokenizer) -> Tokenizer:
@@ -70,7 +105,8 @@ def with_format(tokenizer: Tokenizer, form: str) -> Tokenizer:
         tokenizer = replace(_with_chatml_tokens(tokenizer), chat_template=template)
     # Whatever special token the template puts after a response is the one that ends a turn.
     with suppress(BadRow):
-        render = compile_template(tokenizer.chat_template or "", "", **tokenizer.role_tokens)
+        bare, _ = split_defaults(tokenizer.chat_template or "")
+        render = compile_template(bare, "", **tokenizer.role_tokens)
         exchange = [{"role": role, "content": PLACEHOLDER} for role in ("user", "assistant")]
         text = render(messages=exchange, tools=None, add_generation_prompt=False)
         after = text.rpartition(PLACEHOLDER)[2].lstrip()

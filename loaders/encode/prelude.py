@@ -14,6 +14,7 @@ from typing import Any
 from loaders.encode import rewrites
 from loaders.encode.layout import MARKED_TOOLS, MARKER, Layout
 from loaders.encode.shields import shielded, thought_in_text
+from loaders.encode.template_kwargs import split_defaults
 from loaders.encode.templates import compile_template
 from loaders.read.turns import THOUGHT, THOUGHT_KEYS, Message
 from runtime.console import UserError
@@ -55,8 +56,9 @@ def completed_template(tokenizer: Tokenizer) -> str | None:
     """The tokenizer's template after its prelude. One that cannot lay out a plain question is left as it is."""
     template = tokenizer.chat_template
     if template and not template.startswith(rewrites.START):
+        bare, _ = split_defaults(template)  # One prelude serves whatever variables a row or a caller gives.
         with suppress(UserError):  # Whoever renders a broken template is told.
-            return _completed(template, tuple(tokenizer.role_tokens.items()), tuple(tokenizer.stop_tokens))
+            return _prelude(bare, tuple(tokenizer.role_tokens.items()), tuple(tokenizer.stop_tokens)) + template
     return template
 
 
@@ -74,7 +76,7 @@ def without_added_prelude(tokenizer: Tokenizer) -> Tokenizer:
 
 
 @lru_cache(64)
-def _completed(template: str, role_tokens: tuple[tuple[str, str | None], ...], stop_tokens: tuple[str, ...]) -> str:
+def _prelude(template: str, role_tokens: tuple[tuple[str, str | None], ...], stop_tokens: tuple[str, ...]) -> str:
     @cache
     def layout_after(steps: str) -> Layout:
         source = rewrites.START + steps + rewrites.END + template
@@ -83,7 +85,7 @@ def _completed(template: str, role_tokens: tuple[tuple[str, str | None], ...], s
     own = layout_after("")
     takes_tools = own.shows([_USER], MARKED_TOOLS)
     if not (takes_tools or own.shows([_USER | {"content": MARKER}])):
-        return template
+        return ""
     undescribed = [{"type": "function", "function": {"name": MARKER, "parameters": {}}}]
     first = rewrites.tools_in_one_form(needs_description=takes_tools and not own.shows([_USER], undescribed))
     last = ""
@@ -96,7 +98,7 @@ def _completed(template: str, role_tokens: tuple[tuple[str, str | None], ...], s
     if not own.shows([_SYSTEM, _USER]):
         last += rewrites.SYSTEM_IN_USER_TURN
     tool_steps = _tool_steps(lambda steps: layout_after(first + steps + last))
-    return rewrites.START + first + tool_steps + last + rewrites.END + template
+    return rewrites.START + first + tool_steps + last + rewrites.END
 
 
 def _thoughts_under_key(layout_after: Callable[[str], Layout]) -> str | None:

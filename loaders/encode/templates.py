@@ -1,11 +1,12 @@
 """Renders a model's chat template in a sandbox, as transformers does."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from json import dumps
 from typing import Any
 
-from jinja2 import TemplateError, ext, nodes, pass_context, runtime, sandbox, utils
+from jinja2 import TemplateError, ext, meta, nodes, pass_context, runtime, sandbox, utils
 
 from loaders.read.values import BadRow
 from runtime.console import UserError
@@ -128,8 +129,7 @@ def _size_of(value: Any) -> float:
     return len(value) if isinstance(value, str | list | tuple) else 0
 
 
-def compile_template(source: str, date: str = "", **constants: str | None) -> Callable[..., str]:
-    """A function from the template's variables to its text. It raises BadRow if the template refuses them."""
+def _environment(date: str = "") -> _BoundedSandbox:
     environment = _BoundedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: dumps(
         value, ensure_ascii=ensure_ascii, default=str, **options
@@ -137,10 +137,28 @@ def compile_template(source: str, date: str = "", **constants: str | None) -> Ca
     environment.filters["counted"] = _counted
     now = datetime.fromisoformat(date) if date else datetime.now()
     environment.globals |= {"raise_exception": _raise, "strftime_now": now.strftime}
+    return environment
+
+
+@contextmanager
+def _refusing_broken() -> Iterator[None]:
     try:
-        template = environment.from_string(environment.parse_counted(source), {k: v for k, v in constants.items() if v})
+        yield
     except (TemplateError, SyntaxError, ValueError, RecursionError) as error:
         raise UserError(f"the chat template is broken ({error}): fix it, or {OTHER_TEMPLATE}.") from None
+
+
+def variables_read(source: str) -> frozenset[str]:
+    """Those that the template may take from its caller."""
+    with _refusing_broken():
+        return frozenset(meta.find_undeclared_variables(_environment().parse_counted(source)))
+
+
+def compile_template(source: str, date: str = "", **constants: str | None) -> Callable[..., str]:
+    """A function from the template's variables to its text. It raises BadRow if the template refuses them."""
+    environment = _environment(date)
+    with _refusing_broken():
+        template = environment.from_string(environment.parse_counted(source), {k: v for k, v in constants.items() if v})
     template.globals = dict(template.globals)  # each rendering copies them, and from a ChainMap that is slow
 
     def render(**variables: Any) -> str:
