@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from loaders.encode.encoders import SEAM, WordCache
 from loaders.encode.layout import Layout, RowText
 from loaders.encode.prelude import all_in_text, completed_template, own_template
-from loaders.encode.shields import PLACEHOLDER, SHIELD, has_thought, is_indented
+from loaders.encode.shields import PLACEHOLDER, SHIELD, has_thought, is_indented, without_empty_thought
 from loaders.encode.template_kwargs import settable_variables, split_defaults
 from loaders.encode.templates import compile_template
 from loaders.read.dialogues import joined, with_transcripts_as_turns
@@ -78,6 +78,7 @@ class ChatFormat:
         letter = tokenizer.letter
         self._adds_space = tokenizer.decode(tokenizer.encode([letter])[0], continues=True) != letter  # SentencePiece
         self._render = None
+        self._defaults = dict[str, Any]()
         self._settable = frozenset[str]()
         self._layout_under = lru_cache(64)(self._new_layout)
         backend = text_backend(tokenizer, allow_special)
@@ -164,6 +165,8 @@ class ChatFormat:
             rows = [self._plain(conversation.messages, conversation.tools)]
         else:
             messages = list(map(self._escaped_turn, with_transcripts_as_turns(conversation.messages)))
+            if layout.closes_thought and (self._defaults or conversation.template_kwargs):
+                messages = list(map(without_empty_thought, messages))  # Data for this mode may repeat the prompt's.
             rows = []
             for row in layout.rows(messages, self._escaped(conversation.tools)):
                 cuts = () if _has_all_text(row.text, messages[: row.turns[-1] + 1]) else (TEXT_CHANGED,)

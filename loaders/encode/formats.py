@@ -4,12 +4,14 @@ So a checkpoint, which carries its tokenizer, carries its format.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import partial
 from json import dumps, loads
 from pathlib import Path
+from typing import Any
 
 from loaders.encode import rewrites
 from loaders.encode.prelude import completed_template, own_template
@@ -70,7 +72,19 @@ def with_template_kwargs(tokenizer: Tokenizer, given: str) -> Tokenizer:
             defaults[name] = value
         if value in ("true", "false", "True", "False"):
             warn(f"`{name}` in --template_kwargs is a text, not a truth value: write {value.lower()} without quotes.")
+    _check_accepted(compile_template(prelude + bare, "", **tokenizer.role_tokens), defaults)
     return replace(tokenizer, chat_template=prelude + with_defaults(bare, defaults))
+
+
+def _check_accepted(render: Callable[..., str], values: dict[str, Any]) -> None:
+    """Some templates take only a few values. Otherwise the first row would get the blame."""
+    ask = partial(render, messages=[{"role": "user", "content": "a"}], tools=None, add_generation_prompt=True)
+    with suppress(BadRow):  # A template that refuses any such question tells nothing of the values.
+        ask()
+        try:
+            ask(**values)
+        except BadRow as error:
+            raise UserError(f"--template_kwargs is wrong, as {error}: give another value.") from None
 
 
 def stored_template_kwargs(tokenizer: Tokenizer) -> str:
@@ -132,6 +146,9 @@ def named_templates(tokenizer: Tokenizer) -> dict[str, str]:
     completed = completed_template(tokenizer)
     if not (stored and completed):
         return {}
+    if split_defaults(stored)[1].get("enable_thinking") is False:
+        # llama.cpp passes true even when nobody asks for it, and that would override the default.
+        return {"default": "{% set enable_thinking = false %}" + completed}
     if stored == completed or rewrites.SYSTEM_IN_USER_TURN in completed:
         return {"default": completed}
     return {"default": stored.replace(CHATML, _SHORT_CHATML), "tool_use": completed}

@@ -120,6 +120,7 @@ class Layout:
         self._keeps_keyed_thought = self.shows([user, reply | {THOUGHT: MARKER}])
         after_reply = self.tried([user, reply | {"content": MARKER}]).rpartition(MARKER)[2]
         self._has_stop = bool(self._stop.search(after_reply))
+        self.closes_thought = self.tried([user]).rstrip().endswith("</think>")  # in its prompt
 
     def prompt(self, messages: list[Message], tools: _Tools = None) -> str:
         """The text before the next response."""
@@ -265,5 +266,6 @@ def _after_thought_tags(prompt: str, response: str) -> str:
     if ending.endswith("</think>"):
         response = re.sub(r"\A\s*(<think>)?\s*</think>\n*", "", response)
         if has_thought(response):
-            raise BadRow("the chat template prompts for an answer with no thought, but the response has one")
+            cause = "the chat template prompts for an answer with no thought, but the response has one"
+            raise BadRow(f"{cause} (--template_kwargs, or the row's chat_template_kwargs, may turn thinking on)")
     return response

@@ -7,6 +7,7 @@ from loaders.read.turns import THOUGHT, Message
 SHIELD = "\ufdd3"  # a noncharacter that keeps a template from matching or trimming text, and is then taken out
 PLACEHOLDER = "\ufdd2"  # another, which stands in for a turn, to see where a template puts it
 _INDENTATION = re.compile(r"(\n*)(?=\t| {4}|  .*\n)")
+_EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>\n*")
 
 
 def is_indented(text: str) -> bool:
@@ -32,6 +33,13 @@ def shielded(message: Message, strips_thought: bool) -> Message:
     if strips_thought or not has_thought(content):
         content = content.replace("think>", f"{SHIELD}think>")
     return message | {"content": content}
+
+
+def without_empty_thought(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    kept = {key: value for key, value in message.items() if key != THOUGHT or str(value).strip()}
+    return kept | {"content": _EMPTY_THOUGHT.sub("", message["content"])}
 
 
 def thought_in_text(message: Message) -> Message:

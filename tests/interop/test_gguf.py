@@ -27,7 +27,7 @@ from loaders.encode.bpe import SPLIT_RULE, train_bpe
 from loaders.encode.chat import ChatFormat
 from tests.helpers import CPU, edit_json, hf_folder, lively_model, prose, run, sampled, write_jsonl
 from tests.interop.helpers import LLAMA3, OLDER, SAMPLES
-from tests.loaders.helpers import NARROW_TEMPLATE, TOOL_CHAT, TOOLS, reply, user
+from tests.loaders.helpers import NARROW_TEMPLATE, THINKING_TEMPLATE, TOOL_CHAT, TOOLS, reply, user
 from tests.processes import free_port
 from tools import export
 
@@ -199,6 +199,20 @@ def test_a_tuned_model_gives_the_same_text_and_its_chat_stops(base, capsys):
         assert prompt_ids(post, TOOL_CHAT, tools=TOOLS) == chat.prompt_ids(TOOL_CHAT, tools=TOOLS)
     default = gguf.GGUFReader("m.gguf").get_field("tokenizer.chat_template").contents()
     assert "tool" not in default and len(default) < 250  # Ollama recognises only what is close to a known template.
+
+
+@needs_llama_cpp
+def test_the_server_prompts_under_the_template_kwargs_of_training(base):
+    Path("thinking.jinja").write_text(THINKING_TEMPLATE)
+    write_jsonl("a.jsonl", [{"messages": [user(f"{n}?"), reply("cat")]} for n in range(9)])
+    given = {"enable_thinking": False, "persona": 'a "café"\n%} {{ cat }}'}
+    flags = CPU | {"max_steps": 1, "sample_every": 0, "seq_len": 128}
+    sft.main(base=base, data="a.jsonl", chat_template="thinking.jinja", template_kwargs=given, **flags)
+    export.main(ckpt="out/sft", out="m.gguf")
+    with served() as post:
+        prompt = post("/apply-template", messages=[user("Q")])["prompt"]
+    system = f"<|im_start|>system:{given['persona']}<|im_end|>"
+    assert prompt == system + "<|im_start|>user:Q<|im_end|><|im_start|>assistant:<think></think>\n"
 
 
 @needs_llama_cpp

@@ -43,6 +43,15 @@ NARROW_TEMPLATE = (  # It has a place only for what the user and the assistant s
     "{% for m in messages if m.role in ('user', 'assistant') %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
 )
+# It thinks unless told otherwise, and keeps only the last turn's thought. A `persona` becomes its system prompt.
+THINKING_TEMPLATE = (
+    "{% if persona is defined %}<|im_start|>system:{{ persona }}<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}:{% set parts = m.content.split('</think>\\n') %}"
+    "{% if m.role != 'assistant' %}{{ m.content }}{% elif not loop.last %}{{ parts[-1] }}"
+    "{% else %}{{ (parts[0] if parts[1:] else '<think>') + '</think>\\n' + parts[-1] }}{% endif %}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:"
+    "{% if enable_thinking is defined and enable_thinking is false %}{{ '<think></think>\\n' }}{% endif %}{% endif %}"
+)
 
 TOKENIZER = core.Tokenizer(train_bpe([prose(50), SCRIPTS * 50], 420), eos_id=0)
 
