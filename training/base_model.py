@@ -60,7 +60,7 @@ def _add_new_tokens(base: core.Pretrained, tokenizer: core.Tokenizer) -> list[in
     return []
 
 
-def in_its_own_format(tokenizer: core.Tokenizer, chat_template: str, template_kwargs: str) -> core.Tokenizer:
+def in_its_own_format(tokenizer: core.Tokenizer, chat_template: str, template_kwargs: str = "") -> core.Tokenizer:
     """In DPO and GRPO, a model keeps the format that it was tuned in, unless `chat_template` names another."""
     if chat_template:
         tokenizer = with_template(tokenizer, chat_template)
