@@ -210,7 +210,8 @@ def test_the_server_prompts_under_the_template_kwargs_of_training(base):
     sft.main(base=base, data="a.jsonl", chat_template="thinking.jinja", template_kwargs=given, **flags)
     export.main(ckpt="out/sft", out="m.gguf")
     with served() as post:
-        prompt = post("/apply-template", messages=[user("Q")])["prompt"]
+        unasked = {"enable_thinking": True}  # What it passes by itself to a template that it knows to think
+        prompt = post("/apply-template", messages=[user("Q")], chat_template_kwargs=unasked)["prompt"]
     system = f"<|im_start|>system:{given['persona']}<|im_end|>"
     assert prompt == system + "<|im_start|>user:Q<|im_end|><|im_start|>assistant:<think></think>\n"
 
