@@ -3,10 +3,10 @@
 The model answers each prompt several times, and moves toward the answers that score above the others.
 
 python grpo.py --base=out/sft/best.pt --data=questions.jsonl
-python grpo.py --base=HuggingFaceTB/SmolLM2-135M-Instruct --data=prompts.jsonl --reward=reward.py
+python grpo.py --base=HuggingFaceTB/SmolLM2-135M-Instruct --data=prompts.jsonl --reward=reward.py --tools=tools.py
+python grpo.py --base=out/small --data=prompts.jsonl --teacher=out/large
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -20,31 +20,27 @@ except ModuleNotFoundError as error:
         f"error: {error}. This recipe needs the stockpot repository around it, and its requirements.\n"
         "To copy just one file, make it in the repository: python -m tools.bundle grpo.py --out=train.py"
     ) from None
-from core import Count, Positive, Settings, Share, UpToOne, UserError
+from core import Count, Positive, Share, UpToOne
 from interop.logits import target_log_probs
 from runtime.settings import fill_in
 from training.base_model import Policy, in_its_own_format, load_base
-from training.defaults import (
-    default_alignment_lr,
-    default_eval_every,
-    fill_in_budget,
-    fill_in_for_model,
-    fill_in_rl_step,
-)
+from training.defaults import default_alignment_lr, default_eval_every, fill_in_for_model
+from training.distillation import check_teacher, load_teacher, teacher_of_samples
 from training.eval_tasks import EvalTasks
 from training.hf_snapshots import plan_hf_snapshots
 from training.lora import link_base, make_best_whole
 from training.planning import draft_plan, print_dry_run
 from training.rl_prompts import Prompts
-from training.rollouts import Rollouts, read_reward, sampling_workload
+from training.rl_sizes import fill_in_sizes, room_for_prompts, sampling_workload
+from training.rollouts import Rollouts, read_reward
 from training.tuning_data import chat_sources, data_defaults
 from training.validation import print_validation_changes
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 
 # Common
-data: str = ""  # prompts, with answers unless there is a `reward`: files, folders and Hub ids, with commas; or JSON
-reward: str = ""  # a Python file with reward(prompts, completions, **columns); by default exact match with the answer
+data: str = ""  # prompts, with answers unless a `reward` or `teacher` is given: files, folders and Hub ids; or JSON
+reward: str = ""  # FILE.py with reward(completions, **columns), FILE.py:NAME or the default, exact_match; with commas
 base: str = "out/sft/best.pt"  # a checkpoint, a run's folder, a Hugging Face folder or a Hub id
 out: str = "out/grpo"  # the folder for best.pt, last.pt, log.csv and settings.json
 lora_rank: int = 0  # freeze the base and train LoRA adapters of this rank, in far less memory; 0 tunes all weights
@@ -65,6 +61,11 @@ group_size: Count = 8  # completions of each prompt
 max_new_tokens: Count | None = None  # in a completion; 256, or half of a short context
 temperature: Positive = 1.0  # of sampling, and of the log-probabilities in the loss
 beta: float = 0.0  # the weight of a KL term toward the base, which is then held as a second model
+reward_weights: str = ""  # one for each reward function, with commas; by default their plain sum is taken
+tools: str = ""  # a Python file whose functions the model may call; their results count toward max_new_tokens
+max_turns: Count = 4  # the most turns of a completion whose calls are run
+teacher: str = ""  # a larger model with the same vocabulary, whose log-probabilities of the samples are learned
+teacher_weight: UpToOne | None = None  # its share of the loss; a half beside a `reward`, and else all
 
 # Batch. In `global_tokens`, `tokens` and `eval_tokens`, each completion counts as a row of seq_len tokens.
 prompts_per_step: Count | None = None  # over all devices; 32 on a GPU, else 8
@@ -132,20 +133,25 @@ rep_penalty: Positive = 1.1  # the repetition penalty in a step folder's generat
 
 
 def group_advantages(rewards: Sequence[float]) -> Tensor:
-    """How far each reward lies above its group's mean, in standard deviations."""
-    if min(rewards) == max(rewards):  # Rounding would leave noise, and the noise would be trained on.
-        return torch.zeros(len(rewards))
+    """How far each reward lies above its group's mean, in standard deviations. One that is NaN is left out."""
     values = torch.tensor(rewards, dtype=torch.float64)
-    return (values - values.mean()) / (values.std() + 1e-4)
+    scored = values[~values.isnan()]
+    if len(scored.unique()) < 2:  # Rounding would leave noise, and the noise would be trained on.
+        return torch.zeros(len(rewards))
+    return ((values - scored.mean()) / (scored.std() + 1e-4)).nan_to_num(0)
 
 
-def make_objective(temperature: float, beta: float) -> core.Objective:
+def make_objective(temperature: float, beta: float, teacher_weight: float) -> core.Objective:
     def grpo_loss(model: core.LanguageModel, batch: core.Batch) -> core.Loss:
         log_probs = target_log_probs(model, batch, temperature)  # (N,)
         # These weights have sampled, so the ratio is 1 and needs no clipping. Its gradient is that of log_probs.
         ratio = (log_probs - log_probs.detach()).exp()
         losses = -ratio * batch.extras["advantages"]
         metrics = {}
+        if "teacher" in batch.extras:  # A token is rewarded for being likelier to the teacher than to the model.
+            reverse_kl = log_probs.detach() - batch.extras["teacher"]
+            losses = (1 - teacher_weight) * losses + teacher_weight * ratio * reverse_kl
+            metrics["teacher_kl"] = reverse_kl.sum()
         if beta:
             log_ratio = batch.extras["reference"] - log_probs
             kl = log_ratio.exp() - log_ratio - 1  # This estimate is never negative.
@@ -159,48 +165,47 @@ def make_objective(temperature: float, beta: float) -> core.Objective:
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, overrides)
-    if settings.group_size < 2:
-        raise UserError("--group_size=1 leaves a completion nothing to be compared with: give 2 or more.")
     resume = core.find_resume(settings)
     sources = chat_sources(settings)
     tasks = EvalTasks(settings)
     settings.best_on = tasks.best_on
-    best_by = tasks.best_by if settings.best_on else "val_reward"
     base = load_base(settings, resume)
-    tokenizer = in_its_own_format(
-        base.required_tokenizer(settings.base), settings.chat_template, settings.template_kwargs
-    )
+    teacher = load_teacher(settings)
+    tokenizer = base.required_tokenizer(settings.base)
+    tokenizer = in_its_own_format(tokenizer, settings.chat_template, settings.template_kwargs)
 
-    room = _room_for_prompts(settings, base.model.context)
+    room = room_for_prompts(settings, base.model.context)
     defaults = data_defaults(settings, tokenizer, resume)
     prompts = Prompts(sources, tokenizer, settings, room, defaults, tasks)
-    reward = read_reward(settings.reward, prompts)
+    reward = read_reward(settings, prompts)
+    val_metric = "val_reward" if reward else "val_loss"
+    best_by = tasks.best_by if settings.best_on else val_metric
 
     # The settings that are still None follow from the model and the data.
-    needed = 64 * math.ceil((prompts.longest + settings.max_new_tokens) / 64)
-    fill_in(settings, seq_len=min(needed, room + settings.max_new_tokens))
-    fill_in(settings, compile=False)  # Each step has new shapes.
+    fill_in(settings, teacher_weight=0.5 if reward else 1.0)
+    fill_in_sizes(settings, base.model, prompts)
     fill_in_for_model(settings, base, default_alignment_lr(base.model))
-    fill_in_rl_step(settings)
-    fill_in_budget(settings, base.model, epoch_tokens=len(prompts) * settings.seq_len)
     n_steps = draft_plan(settings, len(prompts)).steps
     fill_in(settings, eval_every=default_eval_every(n_steps))
 
+    check_teacher(teacher, base.model, tokenizer, settings)
     prompts.print_plan()
     if settings.dry_run:
-        print_dry_run(base.model, tokenizer, prompts, settings, resume, sampling_workload(base.model, settings))
+        workload = sampling_workload(base.model, teacher, settings)
+        print_dry_run(base.model, tokenizer, prompts, settings, resume, workload)
         return
 
     policy = Policy(base, tokenizer, settings, resume)
-    workload = sampling_workload(policy.model, settings)
+    workload = sampling_workload(policy.model, teacher, settings)
+    frozen_teacher, teacher_digest = teacher_of_samples(teacher, settings)
     with core.Run(
         policy.model, tokenizer, prompts, settings,
-        objective=make_objective(settings.temperature, settings.beta), workload=workload,
-        identity={"group_size": settings.group_size},  # The position in the data counts completions.
+        objective=make_objective(settings.temperature, settings.beta, settings.teacher_weight), workload=workload,
+        identity={"group_size": settings.group_size, "teacher": teacher_digest},  # A row is a completion.
         resume=resume, kept_defaults=defaults._asdict(), **plan_hf_snapshots(settings, base, n_steps),
     ) as run:  # fmt: skip
         link_base(run)  # Under LoRA, saves hold only the adapter until `make_best_whole`.
-        rollouts = Rollouts(run, policy, prompts, reward, workload)
+        rollouts = Rollouts(run, policy, prompts, reward, frozen_teacher, workload)
         if run.step == 0:
             run.record(rollouts.validate() | tasks.score(run), best_by)
         for _step in run:
@@ -212,18 +217,7 @@ def main(**overrides: Any) -> None:
             if settings.sample_every and run.due(settings.sample_every):
                 rollouts.show_group(groups)
         make_best_whole(run)
-        print_validation_changes(run, "val_reward")
-
-
-def _room_for_prompts(settings: Settings, context: int) -> int:
-    most = settings.seq_len or context
-    if most > context:
-        raise UserError(f"--seq_len={most} is above this model's context of {context}: lower it.")
-    fill_in(settings, max_new_tokens=min(256, most // 2))
-    if settings.max_new_tokens >= most:
-        raise UserError(f"--max_new_tokens={settings.max_new_tokens} leaves a prompt none of {most} tokens: lower it.")
-    room = most - settings.max_new_tokens
-    return room if settings.seq_len else min(room, 1024)
+        print_validation_changes(run, val_metric)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import chain, tee
 from json import dumps
 from pathlib import Path
@@ -29,12 +30,15 @@ except ModuleNotFoundError as error:
         "python -m tools.bundle sample.py --out=generate.py"
     ) from None
 from core import Count, Positive, Settings, Share, UpToOne, UserError
+from inference.completion import Completion
 from inference.engine import Streamer, complete
 from inference.prompts import PromptEncoder, chat_prompt, open_prompts, read_prompt_file, text_prompt
-from inference.scheduler import Completion, Decoding
+from inference.scheduler import Decoding
 from inference.stops import stop_strings
+from inference.tools import Toolbox, names_python
 from interop.load import load_to_run
 from loaders.encode.examples import Reading
+from loaders.encode.formats import with_template_kwargs
 from loaders.prompts import Prompt, read_tools
 from loaders.read.source_flags import listed_sources, with_flags
 
@@ -58,7 +62,9 @@ batch_size: Count | None = None  # the most samples that are generated at once; 
 
 # Chat format
 system: str = ""  # the system prompt, for a model that was tuned on chats
-tools: str = ""  # the functions that the model may call: JSON, or a file of it. In a chat, /tool TEXT gives a result
+template_kwargs: str = ""  # variables for the chat template, as in '{"enable_thinking": false}'
+tools: str = ""  # a Python file, whose functions are run; or JSON that describes some, answered in a chat by /tool TEXT
+max_turns: Count = 4  # the most turns of a response whose calls are run
 raw: bool = False  # give the prompt as it is, without the model's chat template
 allow_special: bool = False  # text that spells a special token becomes that token
 
@@ -84,7 +90,8 @@ def main(**overrides: Any) -> None:
     """Samples with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, overrides, machine=("device", "dtype", "compile", "seed"))
     _refuse_conflicts(settings)
-    tools = read_tools(settings.tools)
+    toolbox = Toolbox(settings.tools, settings.max_turns) if names_python(settings.tools) else None
+    tools = toolbox.schemas if toolbox else read_tools(settings.tools)
     given = _given_text(settings, is_flagged="prompt" in overrides)
     batch = _batch_of_prompts(given, settings)  # A bad row is found before the model loads.
 
@@ -95,6 +102,7 @@ def main(**overrides: Any) -> None:
         max_new_tokens=settings.max_new_tokens,
         system=settings.system,
         tools=tools,
+        toolbox=toolbox,
         raw=settings.raw,
         allow_special=settings.allow_special,
     )
@@ -135,8 +143,8 @@ def _refuse_conflicts(settings: Settings) -> None:
         raise UserError("--chat gives one formatted response to each turn: leave out --raw and --num_samples.")
     if settings.chat and (settings.prompts or settings.batch_size or settings.log_probs):
         raise UserError("--chat holds one conversation: leave out --prompts, --batch_size and --log_probs.")
-    if settings.raw and settings.tools:
-        raise UserError("--tools are written into the chat format: leave out --raw.")
+    if settings.raw and (settings.tools or settings.template_kwargs):
+        raise UserError("--tools and --template_kwargs are for the chat format: leave out --raw.")
     if settings.log_probs and not settings.json:
         raise UserError("--log_probs are printed only as JSON: add --json.")
 
@@ -176,7 +184,7 @@ def _load(settings: Settings) -> tuple[core.LanguageModel, core.Tokenizer]:
     if settings.dtype == "auto" and (device.type == "cpu" or dtype == torch.float16):
         dtype = torch.float32  # It is exact on a CPU, and float16 can overflow on weights trained otherwise.
     loaded = load_to_run(settings.ckpt, LoadOptions.from_settings(settings), dtype=dtype)
-    tokenizer = loaded.required_tokenizer(settings.ckpt)
+    tokenizer = with_template_kwargs(loaded.required_tokenizer(settings.ckpt), settings.template_kwargs)
     tokenizer.backend.encode_special_tokens = not settings.allow_special
     return loaded.model.cast(dtype).to(device), tokenizer
 
@@ -185,7 +193,7 @@ def _chat(first_line: str | None, streamer: Streamer, encoder: PromptEncoder, se
     if not encoder.tokenizer.chat_template:
         core.warn("this model has no chat template, so turns are joined as plain prompts and responses.")
     lines = chain([first_line or ""], _lines("/reset starts over, and Ctrl-D ends."))
-    turns: list[dict[str, str]] = []
+    turns: list[dict[str, Any]] = []
     for line in filter(str.strip, lines):
         if line.strip() == "/reset":
             turns.clear()
@@ -195,7 +203,7 @@ def _chat(first_line: str | None, streamer: Streamer, encoder: PromptEncoder, se
         else:
             turns.append({"role": "user", "content": line})
         response = _answer(line, chat_prompt(turns), streamer, encoder, settings)
-        turns.append({"role": "assistant", "content": response})
+        turns += response.history
 
 
 def _lines(greeting: str) -> Iterator[str]:
@@ -208,25 +216,26 @@ def _lines(greeting: str) -> Iterator[str]:
             print("> ", end="", file=sys.stderr, flush=True)
 
 
-def _answer(typed: str, prompt: Prompt, streamer: Streamer, encoder: PromptEncoder, settings: Settings) -> str:
-    """Prints the samples of one prompt, the first as it is written, and returns the first one's text."""
+def _answer(typed: str, prompt: Prompt, streamer: Streamer, encoder: PromptEncoder, settings: Settings) -> Completion:
+    """Prints the samples of one prompt, the first as it is written, and returns the first."""
     prompt_ids = encoder.encode(prompt)
     if len(prompt_ids) > encoder.context:
         core.warn(f"the prompt has {len(prompt_ids)} tokens, and the model reads only the last {encoder.context}.")
+    complete_it = partial(streamer.complete, prompt_ids, is_empty=not typed, tool_use=encoder.tool_use(prompt))
     started = time.monotonic()
     if settings.json:
-        samples = streamer.complete(prompt_ids, is_empty=not typed)
+        samples = complete_it()
         for sample in samples:
             _print_json(typed, prompt_ids, sample, settings)
     else:
         lead = encoder.text_to_continue(prompt) or ""
         _show(lead)
-        samples = streamer.complete(prompt_ids, _show, is_empty=not typed)
+        samples = complete_it(_show)
         _show("\n")
         for sample in samples[1:]:
-            _show(f"---\n{lead}{sample.text}\n")
+            _show(f"---\n{lead}{sample.before}{sample.text}\n")
     _print_speed(sum(len(sample.ids) for sample in samples), started)
-    return samples[0].text
+    return samples[0]
 
 
 def _answer_batch(
@@ -235,8 +244,9 @@ def _answer_batch(
     """Prints the samples of each prompt, in order. Prompts are read only a few batches ahead."""
     started = time.monotonic()
     n_tokens = 0
-    to_print, to_complete = tee((prompt, encoder.encode(prompt)) for prompt in prompts)
-    results = complete(model, encoder.tokenizer, (ids for _, ids in to_complete), decoding)
+    to_print, to_complete, to_serve = tee(((prompt, encoder.encode(prompt)) for prompt in prompts), 3)
+    tool_uses = (encoder.tool_use(prompt) for prompt, _ in to_serve)
+    results = complete(model, encoder.tokenizer, (ids for _, ids in to_complete), decoding, tool_uses=tool_uses)
     for (prompt, prompt_ids), samples in zip(to_print, results, strict=True):
         lead = encoder.text_to_continue(prompt)
         for sample in samples:
@@ -244,7 +254,7 @@ def _answer_batch(
             if settings.json:
                 _print_json(prompt.shown, prompt_ids, sample, settings)
             elif lead is None:
-                _show(f"{separator}{prompt.messages[-1]['content']}\n-> {sample.text.lstrip()}\n")
+                _show(f"{separator}{prompt.messages[-1]['content']}\n-> {(sample.before + sample.text).lstrip()}\n")
             else:
                 _show(f"{separator}{lead}{sample.text}\n")
             n_tokens += len(sample.ids)
@@ -254,6 +264,8 @@ def _answer_batch(
 
 def _print_json(prompt: object, prompt_ids: list[int], sample: Completion, settings: Settings) -> None:
     line = {"prompt": prompt, "prompt_ids": prompt_ids, "ids": sample.ids, "text": sample.text, "stop": sample.stop}
+    if sample.turns:
+        line["turns"] = sample.turns
     if settings.log_probs:
         line["log_probs"] = sample.log_probs
     print(dumps(line, default=str), flush=True)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 import core
 from evals.scoring import Score, Scored, score_rows
+from loaders.encode.formats import with_template_kwargs
 from runtime.console import printable
 
 Metrics = dict[str, float]
@@ -28,6 +29,16 @@ class Candidate:
     @property
     def tokenizer(self) -> core.Tokenizer:
         return self.loaded.required_tokenizer(self.name)
+
+    def under(self, template_kwargs: str) -> "Candidate":
+        """With those variables in its chat template. It may be compared with models that have none."""
+        if not template_kwargs:
+            return self
+        if not self.tokenizer.chat_template:
+            core.warn(f"{self.name} has no chat template, so template_kwargs are unused.")
+            return self
+        tokenizer = with_template_kwargs(self.tokenizer, template_kwargs)
+        return replace(self, loaded=self.loaded._replace(tokenizer=tokenizer))
 
     def progress(self, n_rows: int) -> Any:
         from tqdm.auto import tqdm

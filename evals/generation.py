@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,12 +11,15 @@ import core
 from evals.candidate import Advance, Candidate, Metrics, mean_with_error
 from evals.exact_match import final_answer, reference_answer
 from evals.options import TaskOptions
-from evals.rewards import Reward, exact_match_reward
+from evals.rewards import Reward, Scores, answer_text, means, trainer_state
+from inference.completion import Completion
 from inference.engine import complete
-from inference.scheduler import Completion, Decoding
+from inference.scheduler import Decoding
+from inference.tools import Toolbox, ToolUse
 from loaders.encode.chat import ChatFormat, text_backend
 from loaders.encode.formats import with_format
 from loaders.prompts import Prompt
+from loaders.read.report import Report
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class GenerationTask:
     prompts: Sequence[Prompt]
     shots: Sequence[Sequence[Prompt]]  # for each prompt
     reward: Reward
+    toolbox: Toolbox | None
     options: TaskOptions
     is_templated: bool  # the source's own template has worded the prompts
 
@@ -39,34 +44,55 @@ class GenerationTask:
             num_samples=options.num_samples, stop=wording.stop, batch_size=candidate.batch_size,
         )  # fmt: skip
 
-        def answer(share: range, advance: Advance) -> list[tuple[Completion, float]]:
+        def answer(share: range, advance: Advance) -> list[tuple[Completion, Scores]]:
             completions: list[Completion] = []
             model = candidate.loaded.model
             own_ids = (prompt_ids[number] for number in share)
-            for samples in complete(model, wording.tokenizer, own_ids, decoding, share.start, lambda: advance(0)):
+            uses = (wording.tool_use(self.prompts[number]) for number in share)
+            between_steps = partial(advance, 0)
+            groups = complete(model, wording.tokenizer, own_ids, decoding, share.start, between_steps, None, uses)
+            for samples in groups:
                 completions += samples
                 advance(1)
             asked = [self.prompts[number] for number in share for _ in range(options.num_samples)]
-            return list(zip(completions, self.reward(asked, completions), strict=True)) if asked else []
+            scores = self.reward(asked, completions, trainer_state(), between_steps) if asked else []
+            return list(zip(completions, scores, strict=True))
 
         results = candidate.for_each(len(self.prompts), answer)
-        for index, (completion, reward) in enumerate(results):
-            candidate.keep_answer(self._described(index // options.num_samples, completion, reward))
-        rewards = np.array([reward for _, reward in results]).reshape(-1, options.num_samples)
-        metrics = mean_with_error("accuracy", rewards.mean(1))
-        for k in values_of_k(options.num_samples):
-            metrics |= mean_with_error(f"pass@{k}", [pass_at_k(len(row), int((row >= 1).sum()), k) for row in rewards])
-        n_cut = sum(completion.stop == "length" for completion, _ in results)
-        return metrics | {"questions": len(self.prompts), "cut_short": n_cut}
+        for index, (completion, scores) in enumerate(results):
+            candidate.keep_answer(self._described(index // options.num_samples, completion, scores))
+        return self._metrics([completion for completion, _ in results], [scores for _, scores in results])
 
-    def _described(self, number: int, completion: Completion, reward: float) -> dict[str, object]:
+    def _metrics(self, completions: Sequence[Completion], scores: Sequence[Scores]) -> Metrics:
+        """An unscored sample is left out of the mean, and does not pass."""
+        rewards = np.array([each.reward for each in scores]).reshape(-1, self.options.num_samples)
+        is_unscored = np.isnan(rewards)
+        if is_unscored.all():
+            raise core.UserError("the reward gave None for every answer: let it score some, or give other data.")
+        rewards = rewards[~is_unscored.all(1)]
+        metrics = mean_with_error("accuracy", np.nanmean(rewards, 1))
+        for k in values_of_k(self.options.num_samples):
+            metrics |= mean_with_error(f"pass@{k}", [pass_at_k(len(row), int((row >= 1).sum()), k) for row in rewards])
+        metrics |= {f"reward/{name}": value for name, value in means(each.parts for each in scores).items()}
+        metrics |= {f"logged/{name}": value for name, value in means(each.logged for each in scores).items()}
+        metrics |= {"questions": len(self.prompts), "cut_short": sum(each.is_cut for each in completions)}
+        if is_unscored.any():
+            metrics["unscored"] = int(is_unscored.sum())
+        if self.toolbox:
+            metrics["tool_calls"] = sum(each.n_calls for each in completions)
+            metrics["tool_errors"] = sum(each.n_failures for each in completions)
+        return metrics
+
+    def _described(self, number: int, completion: Completion, scores: Scores) -> dict[str, object]:
         prompt = self.prompts[number]
         described: dict[str, object] = {"question": number, "prompt": prompt.shown}
+        if completion.turns:
+            described["turns"] = completion.turns
         described |= {"text": completion.text, "stop": completion.stop}
-        if self.reward is exact_match_reward:
-            given = final_answer(completion.text, prompt.answer, is_cut=completion.stop == "length")
+        if self.reward.has_exact_match:
+            given = final_answer(answer_text(completion), prompt.accepted, is_cut=completion.is_cut)
             described |= {"answer": given, "expected": reference_answer(prompt.answer)}
-        return described | {"score": reward}
+        return described | {"score": None if math.isnan(scores.reward) else scores.reward}
 
 
 def pass_at_k(n_samples: int, n_passed: int, k: int) -> float:
@@ -98,18 +124,25 @@ class _Wording:
         elif not self._is_chat and options.shots and not options.stop:
             self.stop.append("\n\n")
 
+    def tool_use(self, prompt: Prompt) -> ToolUse | None:
+        toolbox = self._task.toolbox
+        return toolbox.use_after(prompt, self._chat, self._task.options.system) if toolbox else None
+
     def encode_all(self) -> list[list[int]]:
         """Shots that leave no room for the answer are dropped, the first ones first."""
         context = self._candidate.loaded.model.context
         room = context - min(self._task.options.max_new_tokens, context // 2)
         encoded = []
         n_with_fewer = 0
+        report = Report()
         for prompt, shots in zip(self._task.prompts, self._task.shots, strict=True):
             n_dropped = 0
             while len(ids := self._encode(prompt, shots[n_dropped:])) > room and n_dropped < len(shots):
                 n_dropped += 1
             encoded.append(ids)
             n_with_fewer += n_dropped > 0
+            self._chat.count_unread_kwargs(prompt.template_kwargs, report)
+        report.warn("prompts")
         if n_with_fewer:
             core.warn(f"{n_with_fewer:,} of {len(encoded):,} prompts get fewer shots, to fit in {room} tokens.")
         if n_cut := sum(len(ids) > context for ids in encoded):
@@ -130,4 +163,4 @@ class _Wording:
         for shot in shots:
             messages += [turn for turn in shot.messages if turn["role"] != "system"]
             messages.append({"role": "assistant", "content": shot.answer})
-        return self._chat.prompt_ids(messages + own_turns, tools=prompt.tools)
+        return self._chat.prompt_ids(messages + own_turns, tools=prompt.tools, template_kwargs=prompt.template_kwargs)

@@ -22,6 +22,10 @@ class TaskOptions:
     shots: int = 0
     generate: bool = False
     reward: str = ""
+    reward_weights: str = ""
+    tools: str = ""
+    max_turns: Count = 4
+    template_kwargs: str = ""
     num_samples: Count = 1
     max_new_tokens: Count = 256
     temperature: float | None = None

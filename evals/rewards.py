@@ -1,106 +1,180 @@
-"""Scores completions: by exact match, or by the user's own function, which is called as TRL calls a reward function."""
+"""Scores completions: by exact match, by users' functions as TRL calls them, or by a weighted sum of several."""
 
-import ast
-import asyncio
-import importlib.util
-import inspect
 import math
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from json import loads
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import core
 from core import UserError
 from evals.exact_match import is_exact_match
-from inference.scheduler import Completion
+from evals.reward_calls import Function, Returned, call, find_functions
+from inference.completion import Completion
 from loaders.prompts import Prompt
-from runtime.console import first_line, some_names
-from runtime.files import digest
+from runtime.user_code import Reference
+from runtime.worker import Worker
 
-Reward = Callable[[Sequence[Prompt], Sequence[Completion]], list[float]]  # given one prompt for each completion
-
-
-def exact_match_reward(prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[float]:
-    return [float(is_exact_match(c.text, prompt.answer)) for prompt, c in zip(prompts, completions, strict=True)]
+EXACT_MATCH = "exact_match"
+_EXACT_MATCH_VERSION = "2"  # A resumed run scores best.pt again if the rule has changed.
 
 
-class OwnReward:
-    """Runs the user's Python file. `name` is its path, and after a colon the function, if that is not `reward`."""
+class Scores(NamedTuple):
+    """Of one completion."""
 
-    def __init__(self, name: str) -> None:
-        path, _, function = name.rpartition(":") if ".py:" in name else (name, "", "reward")
-        if not (path.endswith(".py") and Path(path).is_file()):
-            raise UserError(f"--reward={name} is not a Python file: give one that defines reward(completions, ...).")
-        self._name = f"{function} in {path}"
-        self._path = Path(path).resolve()
-        sys.path.append(str(self._path.parent))  # it may import its neighbours
-        try:
-            self.code = ast.unparse(ast.parse(Path(path).read_bytes(), path))  # without comments and layout
-            spec: Any = importlib.util.spec_from_file_location(f"user_reward_{digest(self.code)}", path)
-            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # where multiprocessing looks
-            with redirect_stdout(sys.stderr):
-                spec.loader.exec_module(module)
-            self._function = getattr(module, function, None)
-        except (Exception, SystemExit) as error:
-            raise self._failure(path, error) from None
-        if not callable(self._function):
-            raise UserError(f"{path} has no function {function!r}: add one, or name yours as {path}:NAME.")
-        self._parameters = inspect.signature(self._function).parameters.values()
-        self._columns: dict[str, None] = {}  # all that were seen: a few rows may lack one
+    reward: float  # NaN if every function returned None
+    parts: dict[str, float]  # each function's own reward, if there are several
+    logged: dict[str, float]  # what the functions gave `log_metric`, in the call that scored it
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
-        """That the data has what the function asks for."""
-        self._arguments(prompts, [])
 
-    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[float]:
-        function: Any = self._function
-        arguments = self._arguments(prompts, completions)
-        try:
-            with redirect_stdout(sys.stderr):  # stdout may be JSON
-                returned = function(**arguments)
-                returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
-                returned = list(returned) if isinstance(returned, Iterator) else returned  # a generator runs only now
-        except (Exception, SystemExit) as error:  # code that the model wrote may call exit()
-            raise self._failure(self._name, error) from None
-        try:
-            rewards = [float(reward) for reward in returned]
-        except (TypeError, ValueError, OverflowError):
-            rewards = [math.nan]
-        if not all(map(math.isfinite, rewards)):
-            raise UserError(f"{self._name} returned {returned!r:.80}: return a finite number for each completion.")
-        if len(rewards) != len(completions):
-            cause = f"{self._name} returned {len(rewards)} rewards for {len(completions)} completions"
-            raise UserError(f"{cause}: return one for each.")
-        return rewards
+UNSCORED = Scores(math.nan, {}, {})
 
-    def _arguments(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> dict[str, Any]:
-        """Prompts and completions are text if the data's prompts are, and else lists of turns."""
-        self._columns |= dict.fromkeys(name for prompt in prompts for name in prompt.record.columns)
-        offered: dict[str, Any] = {name: [p.record.columns.get(name) for p in prompts] for name in self._columns}
-        offered |= {
-            "prompts": [p.messages[-1]["content"] if p.is_text else p.shown for p in prompts],
-            "completions": [
-                c.text if p.is_text else [{"role": "assistant", "content": c.text}]
-                for p, c in zip(prompts, completions, strict=False)
-            ],
-            "completion_ids": [c.ids for c in completions],
-        }
-        columns = some_names(offered, 20)
-        offered |= {"trainer_state": None, "log_extra": lambda *_: None, "log_metric": lambda *_: None}
-        arguments: dict[str, Any] = {}
-        for parameter in self._parameters:
-            if parameter.kind is parameter.VAR_KEYWORD:
-                arguments |= offered
-            elif parameter.name.lower() in offered:  # columns are read in lower case
-                arguments[parameter.name] = offered.pop(parameter.name.lower())
-            elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
-                raise UserError(f"{self._name} asks for {parameter.name!r}, but there are only {columns}: rename it.")
-        return arguments
 
-    def _failure(self, what: str, error: BaseException) -> UserError:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == self._path]
-        place = f" at line {lines[-1]}" if lines else ""
-        return UserError(f"{what} raised {type(error).__name__}{place} ({first_line(error)}): fix it.")
+def trainer_state(step: int = 1, max_steps: int = 1, epoch: float = 1.0) -> SimpleNamespace:
+    """What reward functions read of transformers' TrainerState. By default, training is over."""
+    is_first = core.rank() == 0
+    return SimpleNamespace(global_step=step, max_steps=max_steps, epoch=epoch, is_world_process_zero=is_first)
+
+
+class Reward:
+    def __init__(self, names: str, weights: str, prompts: Sequence[Prompt]) -> None:
+        """Takes the settings `reward` and `reward_weights`, and checks the functions against the prompts' columns."""
+        self._columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.record.by_own_names))
+        listed = listed_rewards(names)
+        self._worker = Worker(f"--reward={names}") if set(listed) - {EXACT_MATCH} else None
+        self._functions: list[Function | None] = []  # None is exact match.
+        codes = []
+        for text in listed:
+            if self._worker is None or text == EXACT_MATCH:
+                self._functions.append(None)
+                codes.append(_EXACT_MATCH_VERSION)
+                continue
+            reference = Reference.of(text)
+            if not reference.is_python_file:
+                raise UserError(f"--reward={text} is not a Python file: give one with reward(completions, ...).")
+            self._functions += self._worker.result(self._worker.submit(find_functions, reference, self._columns))
+            codes.append(reference.code())
+        columns = _numbered([function.name if function else EXACT_MATCH for function in self._functions])
+        self._weights = dict(zip(columns, _read_weights(weights, columns), strict=True))
+        self.fingerprint = "".join(codes) + (repr(self._weights) if weights else "")
+        self._warned = set[str]()
+
+    @property
+    def has_exact_match(self) -> bool:
+        return None in self._functions
+
+    @property
+    def has_own_functions(self) -> bool:
+        return self._worker is not None
+
+    def __str__(self) -> str:
+        names = [str(function or "exact match with the answer") for function in self._functions]
+        terms = zip(self._weights.values(), names, strict=True)
+        return " + ".join(name if weight == 1 else f"{weight:g} x {name}" for weight, name in terms)
+
+    def __call__(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
+        state: SimpleNamespace,
+        while_waiting: Callable[[], object] = lambda: None,
+    ) -> list[Scores]:
+        """Takes one prompt for each completion."""
+        results = self._results(prompts, completions, state, while_waiting)
+        logged = {name: value for result in results for name, value in result.logged.items()}
+        scores = []
+        for rewards in zip(*(result.rewards for result in results), strict=True):
+            parts = {name: reward for name, reward in zip(self._weights, rewards, strict=True) if reward is not None}
+            total = sum(self._weights[name] * reward for name, reward in parts.items()) if parts else math.nan
+            scores.append(Scores(total, parts if len(results) > 1 else {}, logged))
+        if any(math.isnan(each.reward) for each in scores):
+            self._warn_once("some completions got only None as a reward: they are left out, and counted as unscored.")
+        if any(result.has_extras for result in results):
+            self._warn_once("what the reward gives log_extra is not kept: for numbers, call log_metric.")
+        return scores
+
+    def _results(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
+        state: SimpleNamespace,
+        while_waiting: Callable[[], object],
+    ) -> list[Returned]:
+        """All functions are called before any is waited for, so that asynchronous ones run together."""
+        worker = self._worker
+        if worker is None:
+            return [_exact_matches(prompts, completions) for _ in self._functions]
+        columns = self._columns_of(prompts, completions)
+        futures = [function and worker.submit(call, function, columns, state) for function in self._functions]
+        return [worker.result(f, while_waiting) if f else _exact_matches(prompts, completions) for f in futures]
+
+    def _columns_of(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> dict[str, Any]:
+        """Prompts and completions are text if the data's prompts are and no tools are run. Else they are turns."""
+        rows = [prompt.record.by_own_names for prompt in prompts]
+        columns = {name: [row.get(name) for row in rows] for name in self._columns}
+        columns |= {"prompts": [], "completions": [], "completion_ids": [each.ids for each in completions]}
+        for prompt, completion in zip(prompts, completions, strict=True):
+            if prompt.is_text and not completion.turns:
+                columns["prompts"].append(prompt.messages[-1]["content"])
+                columns["completions"].append(completion.text)
+            else:
+                columns["prompts"].append(prompt.shown)
+                columns["completions"].append(completion.history)
+        return columns
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            core.warn(text)
+            self._warned.add(text)
+
+
+def listed_rewards(names: str) -> list[str]:
+    """They have commas between them, or are a JSON list."""
+    if Reference.of(names).is_python_file:  # Any comma is part of its path.
+        return [names]
+    try:
+        return [str(name) for name in loads(names)] if re.match(r'\s*\[\s*"', names) else _split(names)
+    except ValueError:
+        raise UserError(f"--reward={names} is not valid JSON: write the names with commas between them.") from None
+
+
+def _split(text: str) -> list[str]:
+    return [piece.strip() for piece in text.split(",") if piece.strip()] or [EXACT_MATCH]
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """Each becomes the name of a column."""
+    return [name if names.count(name) == 1 else f"{name}_{n}" for n, name in enumerate(names, 1)]
+
+
+def _read_weights(given: str, names: list[str]) -> list[float]:
+    if not given:
+        return [1.0] * len(names)
+    try:
+        weights = [float(piece) for piece in given.strip(" []()").split(",") if piece.strip()]
+    except ValueError:
+        weights = []
+    if len(weights) != len(names) or not all(map(math.isfinite, weights)):
+        raise UserError(f"--reward_weights={given} must give a number for each of {', '.join(names)}, with commas.")
+    return weights
+
+
+def answer_text(completion: Completion) -> str:
+    """The text in which the answer is looked for. A thought that the prompt has opened is still a thought."""
+    return "<think>" + completion.text if completion.begins_in_thought else completion.text
+
+
+def _exact_matches(prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Returned:
+    pairs = zip(prompts, completions, strict=True)
+    return Returned([float(is_exact_match(answer_text(c), p.accepted, is_cut=c.is_cut)) for p, c in pairs], {})
+
+
+def means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Under each name, of the rows that have it."""
+    values: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            values.setdefault(name, []).append(value)
+    return {name: fmean(each) for name, each in values.items()}

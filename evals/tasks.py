@@ -19,8 +19,9 @@ from evals.loss_tasks import MAX_TASK_CHARS, loss_task
 from evals.metrics import probe_metrics, token_metrics
 from evals.options import TaskOptions
 from evals.probes import Probe, is_probe, probes_of
-from evals.rewards import OwnReward, Reward, exact_match_reward
+from evals.rewards import EXACT_MATCH, Reward, listed_rewards
 from evals.shots import choose_shots, shots_source
+from inference.tools import Toolbox
 from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, content_as_row, prompt_of, prompt_records, require_answer
 from loaders.read.readers import Record
@@ -51,10 +52,14 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
     reader.scored.say_files("scored")
     task = reader.read()
     reader.report.warn(source.path)
-    if task.kind != "generation" and (options.reward or options.num_samples > 1):
-        core.warn(f"{source.path} is scored as {task.kind}, with nothing generated: reward and num_samples are unused.")
+    if task.kind != "generation" and (options.reward or options.tools or options.num_samples > 1):
+        core.warn(f"{source.path} is scored as {task.kind}, so reward, tools and num_samples are unused.")
     contents = () if task.kind == "probes" else list(reader.contents.values())
-    return task._replace(fingerprint=reader.digest.hexdigest(), contents=contents)
+
+    def metrics(candidate: Candidate) -> Metrics:
+        return task.metrics(candidate.under(options.template_kwargs))
+
+    return task._replace(metrics=metrics, fingerprint=reader.digest.hexdigest(), contents=contents)
 
 
 class _TaskReader:
@@ -66,7 +71,8 @@ class _TaskReader:
         self.report = Report()
         self.contents: dict[object, Content] = {}  # By their records, some of which are read twice
         self._limit = options.limit or None
-        self.digest = hashlib.sha256(repr((replace(options, reward=""), source.template, source.where)).encode())
+        without_paths = replace(options, reward="", tools="")
+        self.digest = hashlib.sha256(repr((without_paths, source.template, source.where)).encode())
         self._reading = Reading(
             prompt_field=options.prompt_field, response_field=options.response_field,
             skip_bad_rows=options.skip_bad_rows, allow_special=options.allow_special,
@@ -117,7 +123,7 @@ class _TaskReader:
             if source.where:
                 raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
             return probe_task(name, probes_of(islice(records, self._limit), source.path), options)
-        if options.reward or (options.generate and not _is_document(first, self._reading, source)):
+        if options.reward or options.tools or (options.generate and not _is_document(first, self._reading, source)):
             passes = (f"pass@{k}" for k in values_of_k(options.num_samples))
             return Task(name, "generation", self._generation_task(), ("accuracy", *passes))
 
@@ -181,7 +187,7 @@ class _TaskReader:
     def _prompts(self, source: Source, limit: int | None) -> list[Prompt]:
         def parse(record: Record) -> Prompt:
             prompt = prompt_of(record, source, self._reading, self.report)
-            if self._options.shots or not self._options.reward:
+            if self._options.shots or EXACT_MATCH in listed_rewards(self._options.reward):
                 require_answer(prompt, has_own_reward=bool(self._options.reward))
             return prompt
 
@@ -194,13 +200,18 @@ class _TaskReader:
         prompts, shots = self._with_shots(self._prompts, key=lambda prompt: prompt.messages)
         if options.raw and any(prompt.text is None for prompt in prompts):
             raise UserError(f"{self.scored.path} holds conversations, which need a chat format: leave out --raw.")
-        reward: Reward = exact_match_reward
-        if options.reward:
-            reward = own = OwnReward(options.reward)
-            own.check(prompts)
-            self.digest.update(own.code.encode())
+        reward = Reward(options.reward, options.reward_weights, prompts)
+        self.digest.update(reward.fingerprint.encode())
+        if reward.has_own_functions:
             self.report.names.pop("unread columns", None)  # the function gets them all
-        return GenerationTask(prompts, shots, reward, options, is_templated=bool(self.scored.template))
+        toolbox = None
+        if options.tools:
+            if options.raw:
+                raise UserError("--tools are written into the chat format: leave out --raw.")
+            toolbox = Toolbox(options.tools, options.max_turns)
+            self.digest.update(toolbox.fingerprint.encode())
+            prompts = list(map(toolbox.offered_in, prompts))
+        return GenerationTask(prompts, shots, reward, toolbox, options, is_templated=bool(self.scored.template))
 
 
 def _is_document(record: Record, reading: Reading, source: Source) -> bool:

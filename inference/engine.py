@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, count, islice, repeat
 from weakref import WeakSet
 
 import torch
 
 import core
 from inference.backbone import Backbone
+from inference.completion import Completion
 from inference.decoders import BatchDecoder, RowDecoder, batched_backbone, streaming_decoder
 from inference.frozen import CastCopy
-from inference.scheduler import Completion, Decoding, Sample, Scheduler
+from inference.scheduler import Decoding, Sample, Scheduler
 from inference.slots import Slots, StreamingSlots
 from inference.stops import Stops
+from inference.tools import Episode, ToolUse
 from interop.hf_model import HFModel
 from runtime.devices import bytes_available, bytes_free
 from runtime.kernels import matmul_dtype, without_cudnn
@@ -33,12 +35,14 @@ def complete(
     first_number: int = 0,
     between_steps: Callable[[], object] = lambda: None,
     workspace: "Workspace | None" = None,
+    tool_uses: Iterable[ToolUse | None] = (),
 ) -> Iterator[list[Completion]]:
     """Yields the samples of each prompt, in the order given. The model must be in evaluation mode.
 
     A sample depends on the seed, its own number and its prompt's, and on its neighbours only through rounding. The
     prompts count from `first_number`, for a caller with a share of them. Past the context, the model reads as
-    in `core.generate`: a prompt's last tokens, and then the last three quarters anew.
+    in `core.generate`: a prompt's last tokens, and then the last three quarters anew. With `tool_uses`, one for
+    each prompt, the samples' calls are run.
     """
     stops = Stops(tokenizer, decoding.stop, decoding.continues)
     if not decoding.max_new_tokens:
@@ -46,14 +50,22 @@ def complete(
         return
     workspace = workspace or Workspace(model)
     workspace.refresh()
-    numbered = enumerate(prompts, first_number)
+    numbered = zip(count(first_number), prompts, chain(tool_uses, repeat(None)))
     wave_size = max(1, _WAVE_BATCHES * max(_most_rows(model, decoding), 16) // decoding.num_samples)
     while wave := list(islice(numbered, wave_size)):
-        longest = max(len(ids) for _, ids in wave) + decoding.max_new_tokens
+        longest = max(len(ids) for _, ids, _ in wave) + decoding.max_new_tokens
         slots = workspace.slots_for(stops.tokenizer, decoding, len(wave) * decoding.num_samples, longest)
-        groups = [[Sample(ids, number, n) for n in range(decoding.num_samples)] for number, ids in wave]
+        groups = [_samples(ids, number, use, decoding) for number, ids, use in wave]
         yield from Scheduler(slots, stops, decoding, model.context).run(groups, between_steps)
         del slots  # The next wave may need its memory for larger ones.
+
+
+def _samples(prompt: Sequence[int], number: int, tool_use: ToolUse | None, decoding: Decoding) -> list[Sample]:
+    samples = [Sample(prompt, number, n) for n in range(decoding.num_samples)]
+    if tool_use:
+        for sample in samples:
+            sample.episode = Episode(tool_use, decoding.max_new_tokens)
+    return samples
 
 
 def _most_rows(model: core.LanguageModel, decoding: Decoding) -> int:
@@ -89,7 +101,12 @@ class Streamer:
             )
 
     def complete(
-        self, prompt: Sequence[int], show: Callable[[str], object] | None = None, *, is_empty: bool = False
+        self,
+        prompt: Sequence[int],
+        show: Callable[[str], object] | None = None,
+        *,
+        is_empty: bool = False,
+        tool_use: ToolUse | None = None,
     ) -> list[Completion]:
         """Returns the prompt's samples, and gives `show` the first one's text, piece by piece as it is written.
 
@@ -98,7 +115,7 @@ class Streamer:
         decoding = self._decoding
         if not decoding.max_new_tokens:
             return [Completion([], [], "", "length")] * decoding.num_samples
-        group = [Sample(prompt, self._n_prompts, n) for n in range(decoding.num_samples)]
+        group = _samples(prompt, self._n_prompts, tool_use, decoding)
         self._n_prompts += 1
         stops = Stops(self._tokenizer, decoding.stop, decoding.continues and not is_empty)
         scheduler = Scheduler(self._slots, stops, decoding, self._context)

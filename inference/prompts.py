@@ -10,6 +10,7 @@ from typing import Any
 
 import core
 from core import UserError
+from inference.tools import Toolbox, ToolUse
 from loaders.encode.chat import ChatFormat
 from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, read_prompts
@@ -73,6 +74,7 @@ class PromptEncoder:
     max_new_tokens: int
     system: str  # for a prompt that has none of its own, as are `tools`
     tools: list[Any]
+    toolbox: Toolbox | None = None  # runs those tools, which then replace a prompt's own
     raw: bool  # no prompt is put into the chat format
     allow_special: bool
     report: Report = field(default_factory=Report)  # counts the prompts that were cut
@@ -97,6 +99,9 @@ class PromptEncoder:
     def _chat(self) -> ChatFormat:
         return ChatFormat(self.tokenizer, self.allow_special)
 
+    def tool_use(self, prompt: Prompt) -> ToolUse | None:
+        return self.toolbox.use_after(prompt, self._chat, self.system) if self.toolbox else None
+
     def _formatted(self, prompt: Prompt) -> list[int]:
         """Encodes the turns, and drops the oldest if they leave no room for the response."""
         if self.raw:
@@ -104,12 +109,13 @@ class PromptEncoder:
         messages = prompt.messages
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
-        tools = prompt.tools or self.tools
+        tools = self.toolbox.offered_in(prompt).tools if self.toolbox else prompt.tools or self.tools
+        self._chat.count_unread_kwargs(prompt.template_kwargs, self.report)
         room = self.context - min(self.max_new_tokens, self.context // 2)
-        whole = self._chat.prompt_ids(messages, tools=tools)
+        whole = self._chat.prompt_ids(messages, None, tools, prompt.template_kwargs)
         if len(whole) <= room:
             return whole
-        ids = self._chat.prompt_ids(messages, room, tools)
+        ids = self._chat.prompt_ids(messages, room, tools, prompt.template_kwargs)
         if ids != whole:
             self.report.count("lost their oldest turns, to leave room for the response")
         return ids

@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import core
+from inference.completion import Completion
 from inference.sampling import noise_keys
 from inference.slots import Admission, Slots
 from inference.stops import Stops
+from inference.tools import Episode
 from runtime.kernels import without_cudnn
+from runtime.worker import POLL_S
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,27 +27,26 @@ class Decoding:
     compiled: bool = False
 
 
-class Completion(NamedTuple):
-    ids: list[int]  # up to and with the stop token, or the token that completes a stop string
-    log_probs: list[float]  # of each id, by the model itself: before the temperature, the penalty and any filter
-    text: str  # without the stop token or string
-    stop: str  # "eos", "string" or "length"
-
-
 @dataclass(eq=False)
 class Sample:
     prompt: Sequence[int]
     prompt_number: int
     number: int
-    ids: list[int] = field(default_factory=list)  # those that have been read back from the device
+    episode: Episode | None = None  # if its calls are run
+    ids: list[int] = field(default_factory=list)  # those of this turn that have been read back from the device
     log_probs: list[float] = field(default_factory=list)
     start: int = 0  # the position in its slot of the first token that has not
     position: int = 0  # that of its latest token
     result: Completion | None = None
 
+    @property
+    def earlier_ids(self) -> list[int]:
+        """Those between the prompt and this turn."""
+        return self.episode.ids if self.episode else []
+
 
 class Scheduler:
-    """Keeps the host's side of one wave: which samples wait, and which are in the slots."""
+    """Keeps the host's side of one wave: which samples wait, which are in the slots, and which call a tool."""
 
     def __init__(self, slots: Slots, stops: Stops, decoding: Decoding, context: int) -> None:
         self._slots = slots
@@ -53,6 +55,7 @@ class Scheduler:
         self._context = context
         self._waiting = deque[list[Sample]]()  # One prompt's samples go in together, to share its prefill.
         self._running: list[Sample] = []  # by slot
+        self._calling: dict[Sample, Episode] = {}  # They hold no slot, and are read anew once they have results.
 
     def run(self, groups: Sequence[list[Sample]], between_steps: Callable[[], object]) -> Iterator[list[Completion]]:
         """Yields the completions of each group, in order."""
@@ -72,24 +75,41 @@ class Scheduler:
         self._running = list(group)
         self._collect_finished()
         yield
-        while self._running or self._waiting:
+        while not all(sample.result for sample in group):
             self.advance()
             yield
 
     def text_so_far(self, sample: Sample) -> str:
         """Returns as much of a sample's text as no later token can change."""
         if sample.result:
-            return sample.result.text
+            return sample.result.before + sample.result.text
         ids = sample.ids
         if sample in self._running:
             ids = ids + self._unread_ids(self._running.index(sample))
-        return self._stops.settled(ids)
+        before = sample.episode.transcript if sample.episode else ""
+        return before + self._stops.settled(ids)
 
     def advance(self) -> None:
         """Fills free slots, takes a few steps, and collects what has finished."""
+        self._take_results()
         self._admit()
-        self._slots.run(self._furthest())
-        self._collect_finished()
+        if self._running:
+            self._slots.run(self._furthest())
+            self._collect_finished()
+        else:
+            calls = (call for episode in self._calling.values() for call in episode.running if not call.done())
+            wait(calls, POLL_S, FIRST_COMPLETED)
+
+    def _take_results(self) -> None:
+        for sample, episode in list(self._calling.items()):
+            if episode.is_waiting:
+                continue
+            del self._calling[sample]
+            sample.result = episode.add_results()
+            if not sample.result:
+                sample.ids = []
+                sample.log_probs = []
+                self._waiting.appendleft([sample])
 
     def _furthest(self) -> int:
         return max(sample.position for sample in self._running)
@@ -106,9 +126,10 @@ class Scheduler:
             self._running += admitted
 
     def _admission(self, sample: Sample) -> Admission:
-        history = [*sample.prompt, *sample.ids]
-        n_done = len(sample.ids)
-        width = max(1, self._context * 3 // 4) if n_done else self._context
+        history = [*sample.prompt, *sample.earlier_ids, *sample.ids]
+        n_done = len(history) - len(sample.prompt)
+        has_overflowed = n_done and len(history) > self._context
+        width = max(1, self._context * 3 // 4) if has_overflowed else self._context
         window = history[-width:]
         sample.start = len(window)
         sample.position = len(window) - 1
@@ -149,10 +170,16 @@ class Scheduler:
         ids = sample.ids
         if cut := self._stops.cut(ids):
             n_tokens, text = cut
-            sample.result = Completion(ids[:n_tokens], sample.log_probs[:n_tokens], text, "string")
+            self._end_turn(sample, Completion(ids[:n_tokens], sample.log_probs[:n_tokens], text, "string"))
         elif ids[-1] in self._stops.tokenizer.stop_ids:
-            sample.result = Completion(ids, sample.log_probs, self._stops.text_of(ids), "eos")
-        elif len(ids) == self._decoding.max_new_tokens:
-            sample.result = Completion(ids, sample.log_probs, self._stops.text_of(ids), "length")
+            self._end_turn(sample, Completion(ids, sample.log_probs, self._stops.text_of(ids), "eos"))
+        elif len(sample.earlier_ids) + len(ids) == self._decoding.max_new_tokens:
+            self._end_turn(sample, Completion(ids, sample.log_probs, self._stops.text_of(ids), "length"))
         else:  # It has filled the context.
             self._waiting.appendleft([sample])
+
+    def _end_turn(self, sample: Sample, turn: Completion) -> None:
+        turn = turn._replace(begins_in_thought=self._stops.opens_thought(sample.earlier_ids or sample.prompt))
+        sample.result = sample.episode.end_turn(turn) if sample.episode else turn
+        if sample.episode and not sample.result:
+            self._calling[sample] = sample.episode

@@ -229,6 +229,10 @@ class StreamingSlots(Slots):
         self._place(rows)
         self._append(logits.expand(len(rows), -1))
 
+    def admit(self, rows: Sequence[Admission]) -> None:
+        self._reserve(max(len(row.window) for row in rows))  # A tool's result may have made one longer.
+        super().admit(rows)
+
     def _shape(self, width: int) -> tuple[int, int]:
         self._reserve(width)
         if isinstance(self._decoder, BatchDecoder) and (self._uses_graphs or self._is_compiled):

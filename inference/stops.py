@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import core
 
@@ -30,13 +31,23 @@ class Stops:
         self.tokenizer = tokenizer
         self.strings = strings
         self._continues = continues
+        # Decoding drops special tokens, and without these a thought would pass for an answer.
+        self._thought_tags = {i: tag for i, tag in tokenizer.special_tokens.items() if tag in ("<think>", "</think>")}
         self._pattern = re.compile("|".join(map(re.escape, strings)) or "(?!)")  # (?!) never matches.
         # A stop string has no more tokens than bytes.
         self.most_tokens = max((len(text.encode(errors="replace")) for text in strings), default=0)
 
     def text_of(self, ids: Sequence[int]) -> str:
         stop_ids = self.tokenizer.stop_ids
-        return self.tokenizer.decode([i for i in ids if i not in stop_ids], continues=self._continues)
+        text = ""
+        for tag, run in groupby((i for i in ids if i not in stop_ids), self._thought_tags.get):
+            text += tag or self.tokenizer.decode(list(run), continues=self._continues or bool(text))
+        return text
+
+    def opens_thought(self, prompt: Sequence[int]) -> bool:
+        """Some chat templates end a prompt with the tag, so that a response has only the closing one."""
+        ending = self.tokenizer.backend.decode(list(prompt[-12:]), skip_special_tokens=False)
+        return ending.rstrip().endswith("<think>")
 
     def may_be_in(self, tail: Sequence[int]) -> bool:
         """Takes a quick look at the last tokens alone."""

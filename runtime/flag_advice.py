@@ -28,6 +28,7 @@ _NAMES_ELSEWHERE = {
     "lr": "learning_rate",
     "max_new_tokens": "max_completion_length max_length max_tokens",
     "max_steps": "max_iters",
+    "max_turns": "max_tool_calling_iterations",
     "num_samples": "num_return_sequences",
     "optimizer": "optim",
     "out": "output_dir out_dir",

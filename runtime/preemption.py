@@ -19,7 +19,19 @@ from runtime.saving import Checkpointer
 
 GRACE_S = 3.0  # how long a signal waits for the end of a step. Docker kills after 10 s, and torchrun after 30.
 # SIGHUP is a dropped ssh session, and SIGUSR1 is SLURM's warning. Windows has neither.
-_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+
+
+def _release_signals() -> None:
+    """A forked child would swallow its own stop signals, and the run would take them for its own."""
+    if any(isinstance(getattr(signal.getsignal(number), "__self__", None), Preemption) for number in STOP_SIGNALS):
+        signal.set_wakeup_fd(-1)
+        for number in STOP_SIGNALS:  # Ctrl-C and a hang-up reach the run too, which answers them.
+            signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_release_signals)
 
 
 class _Unwinding(BaseException):
@@ -46,10 +58,10 @@ class Preemption:
         self._error: BaseException | None = None  # for the main thread to raise
 
     def control_flags(self) -> dict[str, float]:
-        return {number.name: self.signal == number for number in _STOP_SIGNALS}
+        return {number.name: self.signal == number for number in STOP_SIGNALS}
 
     def update_state(self, stats: Mapping[str, float]) -> None:
-        self.agreed_signal = next((number for number in _STOP_SIGNALS if stats[number.name]), self.agreed_signal)
+        self.agreed_signal = next((number for number in STOP_SIGNALS if stats[number.name]), self.agreed_signal)
 
     def check_signals(self, is_slow: bool = False) -> None:
         """Saves and exits if a stop signal has waited longer than GRACE_S. Under `shard`, every rank must call it."""
@@ -111,7 +123,7 @@ class Preemption:
                 undo.callback(watcher.join, 1)  # if it freed the model as Python exits, the process would abort
                 undo.callback(self._left.set)
                 undo.enter_context(writer)
-                for number in _STOP_SIGNALS:
+                for number in STOP_SIGNALS:
                     if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                         undo.callback(signal.signal, number, signal.signal(number, self._handle))
                 undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
@@ -130,7 +142,7 @@ class Preemption:
         """Python writes each signal's number to this socket at once, whatever the main thread is doing."""
         with reader:
             numbers = (byte[0] for byte in iter(partial(reader.recv, 1), b""))
-            heard = (number for number in numbers if number in _STOP_SIGNALS)
+            heard = (number for number in numbers if number in STOP_SIGNALS)
             if not (first := next(heard, 0)):
                 return
             self.signal = first

@@ -30,7 +30,7 @@ _CHANGE_NO_RESULT = (
     "config", "out", "cache_dir", "overwrite", "dry_run", "plan_for", "device", "compile", "shard", "tracker",
 )  # fmt: skip
 # These run code, or write outside the folder.
-_NEVER_IMPLIED = ("model", "import_module", "trust_remote_code", "checkpoint_path", "reward")
+_NEVER_IMPLIED = ("model", "import_module", "trust_remote_code", "checkpoint_path", "reward", "tools")
 
 _Owners = Mapping[str, ModuleType]  # For each setting, the module that declares it
 
@@ -126,18 +126,18 @@ def _with_stored(owners: _Owners, flags: Mapping[str, Any], settings: Settings) 
 
 def _refuse_implied_code(values: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> None:
     risky = list(_NEVER_IMPLIED)
-    if _names_a_reward(values.get("eval_tasks")):
+    if _names_code(values.get("eval_tasks")):
         risky.append("eval_tasks")
     unsaid = [f"--{name}={values[name]}" for name in risky if values.get(name) and name not in flags]
     if unsaid:
         raise UserError(f"the run in {folder} was given {' '.join(unsaid)}: if you trust it, give it again.")
 
 
-def _names_a_reward(eval_tasks: object) -> bool:
-    """A reward is a Python file, which would be run."""
+def _names_code(eval_tasks: object) -> bool:
+    """Rewards and tools are Python files, which would be run."""
     try:
         entries: Any = loads(eval_tasks) if isinstance(eval_tasks, str) else eval_tasks
-        return any(key.strip().lower() == "reward" for entry in entries for key in entry)
+        return any(key.strip().lower() in ("reward", "tools") for entry in entries for key in entry)
     except (ValueError, TypeError, AttributeError, RecursionError):  # They are paths, and not JSON.
         return False
 

@@ -18,6 +18,7 @@ class _Library(importlib.abc.MetaPathFinder, importlib.abc.ExecutionLoader):
 
     def __init__(self, bundle: Path, text: str) -> None:
         self.bundle = bundle
+        self.bootstrap = ""  # Code that makes the library importable in another process
         self.texts: dict[str, str] = {}
         self.files: dict[str, str] = {}
         self.lines_above: dict[str, int] = {}
@@ -84,6 +85,8 @@ def install(recipe: dict[str, Any], recipe_name: str) -> None:
     library = _Library(bundle, text)
     library.forget_namesakes()
     sys.meta_path.insert(0, library)
+    path = f"Path({str(bundle)!r})"
+    library.bootstrap = f"{recipe['_importer']}sys.meta_path.insert(0, _Library({path}, {path}.read_text('utf-8-sig')))"
 
     source = text.partition("\n\n# THE LIBRARY #")[0]
     source = re.sub(r"(?ms)^# The library is at the end of this file.*?^exec\(.*?\n\n", "", source, count=1)

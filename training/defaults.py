@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 import core
-from core import Settings, UserError
+from core import Settings
 from loaders.mixing import Mix
 from loaders.read.source import Source
 from runtime.plan import power_of_two_below
 from runtime.settings import fill_in
 from runtime.trainable import count_parameters
-from training.planning import cache_dir_of, draft_plan, has_budget, planned_device, planned_ranks, planned_rows
+from training.planning import cache_dir_of, has_budget, planned_device, planned_rows
 
 # Without a CUDA GPU, a default budget is capped at about half an hour of compute on several cores.
 _AFFORDABLE_FLOPS = {"cpu": 2e14, "mps": 2e15}
@@ -92,18 +92,3 @@ def should_subsample(settings: Settings, model: core.LanguageModel, sources: Seq
     if tokens == math.inf:
         return False
     return 16 * tokens < sum(source.stored_bytes(cache_dir_of(settings)) for source in sources)
-
-
-def fill_in_rl_step(settings: Settings) -> None:
-    """Turns `prompts_per_step` into the settings by which `core.Run` sizes a step."""
-    group_tokens = settings.group_size * settings.seq_len
-    if settings.global_tokens:
-        fill_in(settings, prompts_per_step=max(1, settings.global_tokens // group_tokens))
-    fill_in(settings, prompts_per_step=32 if planned_device(settings).type == "cuda" else 8)
-    settings.global_tokens = settings.prompts_per_step * group_tokens
-    if settings.batch_size and not settings.grad_accum_steps:  # One that left a remainder would change the step.
-        own_rows = math.ceil(settings.prompts_per_step * settings.group_size / planned_ranks(settings))
-        settings.batch_size = max(n for n in range(1, min(settings.batch_size, own_rows) + 1) if own_rows % n == 0)
-    step_rows = draft_plan(settings, None).step_rows
-    if step_rows < settings.group_size and settings.grad_accum_steps:
-        raise UserError(f"a step of {step_rows} completions holds no whole group: leave out --grad_accum_steps.")

@@ -20,6 +20,7 @@ from runtime.run_folder import is_run_file
 from runtime.trainable import Workload, count_parameters, cross_entropy, weights_digest
 from training.packed_attention import for_another_model, for_rows
 from training.planning import planned_device
+from training.shared_prefixes import SharingTransformer
 
 
 def load_teacher(settings: Settings) -> core.Pretrained | None:
@@ -42,7 +43,7 @@ def check_teacher(
     if tokenizer and theirs:
         if not (theirs.fits(tokenizer) or tokenizer.fits(theirs)) or tokenizer.size > teacher.model.vocab_size:
             raise UserError(f"the teacher has another vocabulary than the student: {remedy}.")
-        if getattr(settings, "format", "") and completed_template(tokenizer) != completed_template(theirs):
+        if "chat_template" in vars(settings) and completed_template(tokenizer) != completed_template(theirs):
             core.warn("the teacher was not tuned in the student's format, and may predict its responses poorly.")
     elif teacher.model.vocab_size != student.vocab_size:
         raise UserError(
@@ -53,10 +54,22 @@ def check_teacher(
     if settings.seq_len > teacher.model.context:
         context = teacher.model.context
         raise UserError(f"rows of {settings.seq_len} tokens exceed the teacher's context: give --seq_len={context}.")
-    core.say(
-        f"teacher   {settings.teacher}: {count_parameters(teacher.model):,} parameters; "
-        f"weight {settings.teacher_weight:g}, temperature {settings.teacher_temperature:g}"
-    )
+    weighing = f"weight {settings.teacher_weight:g}"
+    if "teacher_temperature" in vars(settings):
+        weighing += f", temperature {settings.teacher_temperature:g}"
+    core.say(f"teacher   {settings.teacher}: {count_parameters(teacher.model):,} parameters; {weighing}")
+
+
+def teacher_of_samples(teacher: core.Pretrained | None, settings: Settings) -> tuple[core.LanguageModel | None, str]:
+    """For GRPO: frozen on the device, and the digest of its weights, since a run resumes only with the same."""
+    if teacher is None:
+        return None, "none"
+    model = teacher.model.for_training(settings.seq_len, packed=True)
+    if isinstance(model, core.Transformer):
+        model = SharingTransformer(model.config, model.state_dict())
+    name = weights_digest(model)[:8]
+    device = pick_device(settings.device)
+    return freeze(model, device, pick_dtype(settings.dtype, device)), name
 
 
 def objective_for(teacher: core.Pretrained | None, settings: Settings) -> core.Objective:

@@ -9,6 +9,9 @@ import numpy as np
 
 import core
 from core import Settings, UserError
+from evals.exact_match import reference_answer
+from evals.rewards import EXACT_MATCH, listed_rewards
+from inference.tools import Toolbox, ToolUse
 from loaders.encode.chat import ChatFormat
 from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, content_as_row, prompt_of, prompt_records, require_answer
@@ -32,6 +35,7 @@ class EncodedPrompt(NamedTuple):
     prompt: Prompt
     ids: list[int]
     key: str  # a digest of the ids
+    tool_use: ToolUse | None = None
 
 
 class _SourcePrompts(NamedTuple):
@@ -41,6 +45,11 @@ class _SourcePrompts(NamedTuple):
 
     def chosen(self, mask: np.ndarray) -> list[EncodedPrompt]:
         return list(filter(None, compress(self.encoded, mask)))
+
+
+def reward_names(settings: Settings) -> str:
+    """The data's answers are the default reward, unless there is a teacher: they may be any prose."""
+    return settings.reward or ("" if settings.teacher else EXACT_MATCH)
 
 
 class Prompts:
@@ -60,8 +69,13 @@ class Prompts:
             raise UserError("all prompts are asked equally often, whatever their source: leave out the weights.")
         self._settings = settings
         self.room = room
+        self.are_of_an_earlier_release = bool(defaults.migration)
         self._tokenizer = tokenizer
         self._chat = ChatFormat(tokenizer, settings.allow_special, defaults.template_date)
+        rewards = listed_rewards(reward_names(settings)) if reward_names(settings) else []
+        self._needs_answers = EXACT_MATCH in rewards
+        self._passes_columns = rewards not in ([], [EXACT_MATCH])
+        self.toolbox = Toolbox(settings.tools, settings.max_turns) if settings.tools else None
         self._reading = Reading(
             prompt_field=settings.prompt_field, response_field=settings.response_field,
             skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special,
@@ -126,29 +140,34 @@ class Prompts:
                 encoded_prompts.append(None)  # It counts toward what is held out, even if it is too long here.
                 encoded_prompts[-1] = self._encode(prompt)
                 count_shapes(prompt.messages, prompt.tools, shapes)
+                self._chat.count_unread_kwargs(prompt.template_kwargs, report)
             except (BadRow, EmptyRow) as error:
                 self._reading.drop(record, error, report)
             if (n_chars := n_chars + len(str(record.columns))) > _MOST_ROW_CHARS:
                 raise UserError(f"{source.path} has over {_MOST_ROW_CHARS:,} characters: give a part of it.")
-        if self._settings.reward:
+        if self._passes_columns:
             report.names.pop("unread columns", None)  # the function gets them all
         report.warn(source.path)
         if not any(encoded_prompts):
             raise UserError(f"no prompt in {source.path} is left: check the data.")
         sketches = Sketches.of(contents)
         sketches.n_documents[:] = [encoded is not None for encoded in encoded_prompts]
-        return _SourcePrompts(encoded_prompts, sketches, bool(report.counts or shapes.counts))
+        has_kwargs = any(encoded and encoded.prompt.template_kwargs for encoded in encoded_prompts)
+        return _SourcePrompts(encoded_prompts, sketches, bool(report.counts or shapes.counts or has_kwargs))
 
     def _encode(self, prompt: Prompt) -> EncodedPrompt:
-        if not self._settings.reward:
+        if self._needs_answers:
             require_answer(prompt, has_own_reward=False)
+        if self.toolbox:
+            prompt = self.toolbox.offered_in(prompt)
         messages = prompt.messages
         if self._settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._settings.system}, *messages]
-        ids = self._chat.prompt_ids(messages, tools=prompt.tools)
+        ids = self._chat.prompt_ids(messages, tools=prompt.tools, template_kwargs=prompt.template_kwargs)
         if len(ids) > self.room:
             raise EmptyRow(f"over {self.room:,} tokens, which is --seq_len less --max_new_tokens")
-        return EncodedPrompt(prompt, ids, digest(repr(ids)))
+        tool_use = self.toolbox.use_after(prompt, self._chat, self._settings.system) if self.toolbox else None
+        return EncodedPrompt(prompt, ids, digest(repr(ids)), tool_use)
 
     def at(self, number: int) -> EncodedPrompt:
         """Each epoch asks them in a new order."""
@@ -172,12 +191,16 @@ class Prompts:
         plan = draft_plan(settings, len(self))
         n_prompts = f"{plan.step_rows / settings.group_size:g} prompts x {settings.group_size} completions"
         core.say(f"sampling  {n_prompts} a step, each of at most {settings.max_new_tokens} tokens")
-        core.say(f"reward    {settings.reward or 'exact match with the answer'}")
+        if self.toolbox:
+            core.say(f"tools     {self.toolbox}")
         text = self._tokenizer.backend.decode(first.ids, skip_special_tokens=False)
-        if not settings.reward:
-            text += f"[[{first.prompt.answer}]]"
-        legend = "" if settings.reward else ", with its answer between [[ and ]]"
-        core.say(f"example   a prompt{legend}:\n  | " + text[:3000].replace("\n", "\n  | "))
+        if len(text) > 3000:
+            text = f"{text[:2000]} ... {text[-1000:]}"
+        legend = ""
+        if self._needs_answers:
+            text += " or ".join(f"[[{reference_answer(answer)[:200]}]]" for answer in first.prompt.accepted[:8])
+            legend = ", with the value that its answer must have between [[ and ]]"
+        core.say(f"example   a prompt{legend}:\n  | " + text.replace("\n", "\n  | "))
 
 
 def _stored_held_out(

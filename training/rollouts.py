@@ -8,80 +8,67 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import core
 from core import Settings
 from evals.candidate import Advance
-from evals.rewards import OwnReward, Reward, exact_match_reward
-from inference.decoders import cache_values_per_token
-from inference.engine import MOST_ROWS_ON_A_GPU, SAMPLING_BYTES_PER_ID, Workspace, complete
-from inference.frozen import frozen_bytes
-from inference.scheduler import Completion, Decoding
-from interop.logits import LOG_PROBS_WORKLOAD, target_log_probs
-from runtime.devices import pick_dtype
-from runtime.trainable import Workload, count_parameters
+from evals.rewards import UNSCORED, Reward, Scores, means, trainer_state
+from inference.completion import Completion
+from inference.engine import Workspace, complete
+from inference.scheduler import Decoding
+from interop.logits import target_log_probs
+from runtime.distributed import all_reduce
+from runtime.trainable import Workload
 from training.base_model import Policy
-from training.groups import Group, advice_on_groups, group_statistics, pack_completions
-from training.planning import planned_device, planned_estimate, planned_ranks
-from training.rl_prompts import EncodedPrompt, Prompts, fingerprint_of
+from training.groups import Group, advice_on_groups, best_and_worst, group_statistics, pack_completions
+from training.rl_prompts import EncodedPrompt, Prompts, fingerprint_of, reward_names
+from training.rl_sizes import LEAST_VAL_PROMPTS, most_samples
 from training.shared_work import share_among_ranks
 
-_LEAST_VAL_PROMPTS = 32
-_SAMPLING_COST = 2.5  # A token takes as long to sample as this many take to train on, as decoding waits for memory.
 _WATCHED_GROUPS = 64  # By so many of the latest groups, a run is judged to be learning nothing.
 
 
-def read_reward(name: str, questions: Prompts) -> Reward:
-    if not name:
-        return exact_match_reward
-    reward = OwnReward(name)
-    reward.check([question.prompt for question in (*questions.trained, *questions.held_out)])
+def read_reward(settings: Settings, prompts: Prompts) -> Reward | None:
+    """There is none if the teacher alone teaches."""
+    if not (names := reward_names(settings)):
+        if settings.reward_weights:
+            raise core.UserError("--reward_weights has no reward to weigh: give --reward, or leave it out.")
+        core.say("reward    none: the teacher alone teaches. --reward=exact_match would add the data's answers")
+        return None
+    if settings.group_size < 2:
+        raise core.UserError("--group_size=1 leaves a completion nothing to be compared with: give 2 or more.")
+    reward = Reward(names, settings.reward_weights, [each.prompt for each in (*prompts.trained, *prompts.held_out)])
+    core.say(f"reward    {reward}")
     return reward
-
-
-def sampling_workload(model: core.LanguageModel, settings: Settings) -> Workload:
-    """A GPU with room to spare holds the sampler's memory throughout. Otherwise it is freed for each update."""
-    device = planned_device(settings)
-    dtype = pick_dtype(settings.dtype, device)
-    passes = _SAMPLING_COST * settings.max_new_tokens / settings.seq_len + (1 / 3 if settings.beta else 0)
-    workload = LOG_PROBS_WORKLOAD._replace(
-        held_bytes=frozen_bytes(model, device, dtype) if settings.beta else 0,
-        flops_per_token=passes * model.flops_per_token(settings.seq_len),
-    )
-    is_copied = dtype != torch.float32 and not settings.lora_rank
-    copy_bytes = dtype.itemsize * count_parameters(model) if is_copied else 0
-    cache_bytes = dtype.itemsize * cache_values_per_token(model) * settings.seq_len
-    sampler_bytes = copy_bytes + _most_samples(settings) * (cache_bytes + SAMPLING_BYTES_PER_ID * model.vocab_size)
-    estimate = planned_estimate(model, settings, workload)
-    has_room = sampler_bytes < (estimate.free() - estimate.peak_at(settings.batch_size or 1)) / 2
-    if device.type == "cuda" and has_room and not estimate.config.shard:  # Graphs cannot follow gathered weights.
-        return workload._replace(held_bytes=workload.held_bytes + sampler_bytes)
-    return workload._replace(sampling_bytes=sampler_bytes)
-
-
-def _most_samples(settings: Settings) -> int:
-    """The samples that a rank decodes at once. Validation takes the same slots, so there are never very few."""
-    n_prompts = math.ceil(settings.prompts_per_step / planned_ranks(settings))
-    return min(max(n_prompts * settings.group_size, _LEAST_VAL_PROMPTS), MOST_ROWS_ON_A_GPU)
 
 
 class Rollouts:
     """Samples for a run that has started. All ranks make the same calls."""
 
-    def __init__(self, run: core.Run, policy: Policy, prompts: Prompts, reward: Reward, workload: Workload) -> None:
+    def __init__(
+        self,
+        run: core.Run,
+        policy: Policy,
+        prompts: Prompts,
+        reward: Reward | None,
+        teacher: core.LanguageModel | None,
+        workload: Workload,
+    ) -> None:
         settings = run.settings
         self._run = run
         self._tokenizer = policy.tokenizer
         self._prompts = prompts
         self._reward = reward
-        self._reference = policy.load_reference() if settings.beta else None
+        self._frozen = {"teacher": teacher} if teacher else {}  # The models that score each sampled token
+        if settings.beta:
+            self._frozen["reference"] = policy.load_reference()
         self._workspace = None
         if not workload.sampling_bytes:  # The sampler's memory is held throughout.
-            self._workspace = Workspace(run.model, _most_samples(settings), settings.seq_len)
+            self._workspace = Workspace(run.model, most_samples(settings), settings.seq_len)
         self._decoding = Decoding(
             sampler=core.Sampler(settings.temperature, top_k=0),
             max_new_tokens=settings.max_new_tokens,
@@ -99,73 +86,127 @@ class Rollouts:
         rows = run.plan.rows_from(run.state.rows)
         size = self._decoding.num_samples
         numbers = range(math.ceil(rows.start / size), math.ceil(rows.stop / size))
-        groups = self._sample([self._prompts.at(number) for number in numbers], self._decoding, numbers.start)
-        n_tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
-        run.describe_step(n_tokens, group_statistics(groups) if groups else {})
+        groups, scores = self._sample([self._prompts.at(number) for number in numbers], self._decoding, numbers.start)
+        n_tokens = sum(sum(completion.is_sampled) for group in groups for completion in group.completions)
+        stats = self._statistics(groups, scores) if groups else {}
+        logged = means(each.logged for each in scores)
+        stats |= {f"logged/{name}" if name in {*stats, "kl"} else name: value for name, value in logged.items()}
+        run.describe_step(n_tokens, stats)
         self._warn_if_stuck(groups)
         return groups
+
+    def _statistics(self, groups: Sequence[Group], scores: Sequence[Scores]) -> dict[str, float]:
+        stats = group_statistics(groups)
+        stats |= {f"reward/{name}": value for name, value in means(each.parts for each in scores).items()}
+        if self._run.settings.reward:
+            stats["unscored"] = sum(math.isnan(each.reward) for each in scores) / len(scores)
+        return stats
 
     def _warn_if_stuck(self, groups: Sequence[Group]) -> None:
         self._latest.extend(groups)
         if len(self._latest) == _WATCHED_GROUPS:
-            for advice in set(advice_on_groups(self._latest)) - self._warned:
+            for advice in set(advice_on_groups(self._latest, "teacher" in self._frozen)) - self._warned:
                 core.warn(advice)
                 self._warned.add(advice)
 
     def validate(self) -> dict[str, float]:
-        """Scores greedy answers to the held-out prompts."""
+        """Scores greedy answers to the held-out prompts. With no reward, the loss is that of one sample for each."""
         run = self._run
         prompts = self._prompts.held_out
         if run.config.eval_tokens:
-            prompts = prompts[: max(_LEAST_VAL_PROMPTS, run.config.eval_tokens // run.plan.seq_len)]
-        code = self._reward.code if isinstance(self._reward, OwnReward) else ""
-        run.validated_on(f"{fingerprint_of(prompts)} {self._decoding.max_new_tokens} {code}")
-        greedy = replace(self._decoding, sampler=core.Sampler(0), num_samples=1)
-        stats = group_statistics(self._sample(prompts, greedy, 0))
-        return {f"val_{name}": stats[name] for name in ("reward", "length", "cut")}
+            prompts = prompts[: max(LEAST_VAL_PROMPTS, run.config.eval_tokens // run.plan.seq_len)]
+        judge = self._reward.fingerprint if self._reward else f"temperature {run.settings.temperature}"
+        tools = self._prompts.toolbox.fingerprint if self._prompts.toolbox else ""
+        run.validated_on(f"{fingerprint_of(prompts)} {self._decoding.max_new_tokens} {judge}{tools}")
+        sampler = core.Sampler(0) if self._reward else self._decoding.sampler
+        groups, scores = self._sample(prompts, replace(self._decoding, sampler=sampler, num_samples=1), 0)
+        stats = self._statistics(groups, scores)
+        if not self._reward:
+            stats = {"loss": self._reverse_kl(groups)} | stats
+        elif "reward" not in stats:
+            run.fail("the reward gave None for every held-out prompt: let it score some, or give other --val_data.")
+        only_in_training = ("reward_std", "entropy", "equal_groups", *([] if stats.get("unscored") else ["unscored"]))
+        metrics = {f"val_{name}": value for name, value in stats.items() if name not in only_in_training}
+        return metrics | {f"val/{name}": value for name, value in means(each.logged for each in scores).items()}
 
-    def _sample(self, prompts: Sequence[EncodedPrompt], decoding: Decoding, first_number: int) -> list[Group]:
+    def _reverse_kl(self, groups: Sequence[Group]) -> float:
+        """From the teacher, for each sampled token."""
+        run = self._run
+        sums = {"kl": 0.0, "tokens": 0.0}
+        batches = self.micro_batches(groups, [torch.zeros(1)] * len(groups))
+        with run.evaluating():
+            for batch in batches:
+                own = target_log_probs(run.model, run.model.to_device(batch, run.device), run.settings.temperature)
+                sums["kl"] += float((own - batch.extras["teacher"]).sum())
+                sums["tokens"] += len(own)
+        totals = all_reduce(sums, run.device)
+        return float(totals["kl"] / totals["tokens"])
+
+    def _sample(
+        self, prompts: Sequence[EncodedPrompt], decoding: Decoding, first_number: int
+    ) -> tuple[list[Group], list[Scores]]:
         size = decoding.num_samples
 
-        def answer(share: range, advance: Advance) -> list[tuple[list[Completion], list[float]]]:
+        def answer(share: range, advance: Advance) -> list[tuple[Completion, Scores]]:
             own = prompts[share.start : share.stop]
             if not own:
                 return []
-            ids = [encoded.ids for encoded in own]
-            first = first_number + share.start
-            model = self._run.model
-            samples = list(complete(model, self._tokenizer, ids, decoding, first, partial(advance, 0), self._workspace))
+            between_steps = partial(advance, 0)
+            samples = complete(
+                self._run.model,
+                self._tokenizer,
+                [encoded.ids for encoded in own],
+                decoding,
+                first_number + share.start,
+                between_steps,
+                self._workspace,
+                [encoded.tool_use for encoded in own],
+            )
+            completions = [completion for group in samples for completion in group]
+            if not self._reward:
+                return [(completion, UNSCORED) for completion in completions]
             asked = [encoded.prompt for encoded in own for _ in range(size)]
-            rewards = self._reward(asked, [completion for group in samples for completion in group])
-            return [(group, rewards[n * size : (n + 1) * size]) for n, group in enumerate(samples)]
+            scores = self._reward(asked, self._as_scored(completions), self._trainer_state(), between_steps)
+            return list(zip(completions, scores, strict=True))
 
         with self._run.evaluating():
             answers = share_among_ranks(self._run, len(prompts), answer)
-        return [Group(prompt, *scored) for prompt, scored in zip(prompts, answers, strict=True)]
+        groups = []
+        for number, prompt in enumerate(prompts):
+            own = answers[number * size : (number + 1) * size]
+            groups.append(Group(prompt, [completion for completion, _ in own], [scores.reward for _, scores in own]))
+        return groups, [scores for _, scores in answers]
+
+    def _as_scored(self, completions: list[Completion]) -> list[Completion]:
+        """A stored run that asks for one token would lose all its reward if each answer counted as cut."""
+        if self._prompts.are_of_an_earlier_release and self._decoding.max_new_tokens == 1:
+            return [completion._replace(stop="eos") for completion in completions]
+        return completions
+
+    def _trainer_state(self) -> SimpleNamespace:
+        """Under a time limit, the number of steps is an estimate from the pace so far."""
+        run = self._run
+        max_steps = run.plan.steps
+        if minutes := run.config.time_limit_min:
+            max_steps = min(max_steps, (run.step + 1) * 60 * minutes / max(run.elapsed_s, 1e-3))
+        return trainer_state(run.step, max(1, run.step, round(max_steps)), run.state.rows / run.plan.epoch_rows)
 
     def micro_batches(self, groups: Sequence[Group], advantages: Sequence[Tensor]) -> list[core.Batch]:
         """This rank's micro-batches.
 
-        Their `extras` have `advantages`, (N,); `count`, which the loss is averaged by; and under a KL term the
-        `reference`'s log-probabilities, (N,).
+        Their `extras` have `advantages`, (N,); `count`, which the loss is averaged by; and the log-probabilities, (N,),
+        of any `teacher`, and of the `reference` under a KL term.
         """
         run = self._run
-        reference = self._reference
-        batches = pack_completions(groups, advantages, run.plan, keep_all=reference is not None)
+        batches = pack_completions(groups, advantages, run.plan, keep_all=bool(self._frozen))
         batches = [batch.pinned_for(run.device) for batch in batches]
-        if reference is not None:
+        for name, model in self._frozen.items():
             with run.evaluating():
                 for batch in batches:
-                    on_device = reference.to_device(batch, run.device)
-                    batch.extras["reference"] = target_log_probs(reference, on_device, run.settings.temperature)
+                    on_device = model.to_device(batch, run.device)
+                    batch.extras[name] = target_log_probs(model, on_device, run.settings.temperature)
         return batches
 
     def show_group(self, groups: Sequence[Group]) -> None:
-        """Prints the best and the worst completion of the group in which they are the furthest apart."""
-        if not groups:
-            return
-        group = max(groups, key=lambda group: np.ptp(group.rewards))
-        ranked = sorted(zip(group.rewards, (completion.text for completion in group.completions), strict=True))
-        answers = [f"-> reward {reward:g}: {text.strip()}" for reward, text in dict.fromkeys([ranked[-1], ranked[0]])]
-        text = "\n".join([group.question.prompt.messages[-1]["content"], *answers])
-        self._run.say(f"sample at step {self._run.step}:\n  | " + text.replace("\n", "\n  | "))
+        if groups:
+            self._run.say(f"sample at step {self._run.step}:\n  | " + best_and_worst(groups).replace("\n", "\n  | "))

@@ -12,7 +12,7 @@ import torch
 import core
 from evals import generation
 from evals.options import TaskOptions
-from inference.scheduler import Completion
+from inference.completion import Completion
 from loaders.encode.formats import with_format
 from tests.helpers import evaluated, hf_folder, open_model, read_jsonl, write_jsonl
 from tools import evaluate
@@ -34,7 +34,8 @@ def test_answers_are_those_of_transformers_generate(capsys):
         texts.append(tokenizer.decode(theirs.generate(torch.tensor([ids]), max_new_tokens=5)[0, len(ids) :].tolist()))
         rows.append({"prompt": tokenizer.decode(ids), "response": texts[-1] if number % 3 else "no such thing"})
     write_jsonl("q.jsonl", rows)
-    (got,) = evaluated(capsys, data="q.jsonl", generate=True, max_new_tokens=5, answers="a/b.jsonl", batch_size=4)
+    Path("r.py").write_text("def reward(completions, response): return list(map(str.__eq__, completions, response))")
+    (got,) = evaluated(capsys, data="q.jsonl", reward="r.py", max_new_tokens=5, answers="a/b.jsonl", batch_size=4)
     assert [line["text"] for line in read_jsonl("a/b.jsonl")] == texts
     assert (got["kind"], got["questions"], got["accuracy"]) == ("generation", 6, pytest.approx(4 / 6))
     assert got["accuracy_stderr"] == pytest.approx(statistics.stdev([0, 1, 1] * 2) / 6**0.5)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import core
 from inference import engine
 from inference.backbone import Backbone
+from inference.completion import Completion
 from inference.decoders import BatchDecoder, batched_backbone
 from inference.engine import complete
 from inference.prefix_trees import pack_trees
@@ -54,7 +55,7 @@ def test_log_probs_are_the_models_own_and_no_id_lacks_a_text():
     model = lively_model(vocab_size=3000)
     got = samples(PROMPTS, model, sampler=core.Sampler(3.0, 0, repetition_penalty=2), batch_size=3)
     assert {sample.stop for sample in got} == {"eos", "length"}
-    for prompt, (ids, log_probs, _, stop) in zip(PROMPTS, got, strict=True):
+    for prompt, (ids, log_probs, _, stop, *_) in zip(PROMPTS, got, strict=True):
         expected = model(torch.tensor([prompt + ids[:-1]]))[0][0, len(prompt) - 1 :].log_softmax(-1)
         assert log_probs == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=1e-4)
         assert max(ids) < 259
@@ -178,7 +179,7 @@ def test_prompts_are_read_only_a_wave_ahead_and_may_grow_longer():
 
 
 def test_no_prompts_and_no_tokens():
-    assert (samples([]), samples([[1]], max_new_tokens=0)) == ([], [([], [], "", "length")])
+    assert (samples([]), samples([[1]], max_new_tokens=0)) == ([], [Completion([], [], "", "length")])
 
 
 def test_lora_is_heard_and_autocast_stays_close():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import core
 from inference import slots
 from inference.backbone import Backbone
+from inference.completion import Completion
 from inference.engine import Streamer, complete
 from inference.scheduler import Decoding
 from tests.helpers import BYTES, hf_folder, lively_model, open_model
@@ -98,8 +99,8 @@ def test_prompts_get_the_samples_that_they_would_get_in_a_batch(num_samples, sto
         pieces = []
         got = streamer.complete(prompt, pieces.append)
         assert "".join(pieces) == got[0].text
-        for sample, (ids, log_probs, text, ending) in zip(got, expected, strict=True):
-            assert sample == (ids, pytest.approx(log_probs, abs=1e-4), text, ending)
+        for sample, batched in zip(got, expected, strict=True):
+            assert sample == batched._replace(log_probs=pytest.approx(batched.log_probs, abs=1e-4))
 
 
 def test_text_is_shown_after_each_token_unless_it_may_be_a_stop_string(widths, monkeypatch):
@@ -113,7 +114,7 @@ def test_text_is_shown_after_each_token_unless_it_may_be_a_stop_string(widths, m
 
 
 def test_no_tokens():
-    assert streamer_for(max_new_tokens=0).complete([5]) == [([], [], "", "length")]
+    assert streamer_for(max_new_tokens=0).complete([5]) == [Completion([], [], "", "length")]
 
 
 def test_the_cache_has_one_row_and_grows_with_the_text():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import grpo
-from inference.scheduler import Completion
+from inference.completion import Completion
 from runtime.plan import Plan
 from training.groups import Group, pack_completions
 from training.rl_prompts import EncodedPrompt
