@@ -1,6 +1,7 @@
 """`template_kwargs` and a row's own reach the chat template in each recipe, and the model keeps them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 
 import core
 import sft
-from tests.helpers import CPU, assert_same_weights, hf_folder, load, write_jsonl
+from tests.helpers import CPU, assert_same_weights, evaluated, hf_folder, load, sampled, write_jsonl
 from tests.loaders.helpers import THINKING_TEMPLATE, turns
 from tests.recipes.helpers import here
 from tools import export
@@ -47,6 +48,46 @@ def test_the_setting_and_the_column_shape_the_plans_example(recipe, thinker, cap
     said = plan({"persona": "bird"}, chat_template_kwargs={"persona": "tree", "persina": 1})
     assert "system:tree" in said and "system:bird" not in said
     assert "20 have `persina` in chat_template_kwargs, which has no effect" in said
+
+
+# Each gives thinking off, in place of the other's value.
+WAYS = [(OFF, {}), ({"enable_thinking": True}, {"chat_template_kwargs": OFF})]
+
+
+@pytest.mark.parametrize(("setting", "columns"), WAYS)
+def test_sampling_prompts_as_transformers_does(thinker, capsys, setting, columns):
+    data = write_jsonl("q.jsonl", [{"prompt": "cat?"} | columns])
+    (line,) = sampled(capsys, ckpt=thinker, prompts=data, template_kwargs=setting, max_new_tokens=1)
+    theirs = transformers.AutoTokenizer.from_pretrained(thinker)
+    options = {"add_generation_prompt": True, "return_dict": False}
+    assert line["prompt_ids"] == theirs.apply_chat_template(turns("cat?"), **options, **OFF)
+
+
+@pytest.mark.parametrize(("setting", "columns"), WAYS)
+def test_evaluation_scores_as_under_a_template_that_never_thinks(thinker, capsys, setting, columns):
+    shutil.copytree(thinker, "never")
+    Path("never/chat_template.jinja").write_text("{% set enable_thinking = false %}" + THINKING_TEMPLATE)
+
+    def results(ckpt, setting="", **columns):
+        data = write_jsonl("q.jsonl", [{"question": f"cat {n}?", "answer": "7"} | columns for n in range(3)])
+        flags = {"ckpt": ckpt, "data": data, "template_kwargs": setting}
+        (scores,) = evaluated(capsys, **flags)
+        evaluated(capsys, **flags, generate=True, max_new_tokens=8, answers="answers.jsonl")
+        answers = Path("answers.jsonl").read_text().replace(str(ckpt), "")
+        Path("answers.jsonl").unlink()
+        return scores["response_loss"], answers
+
+    loss, answers = results(thinker, setting, **columns)
+    assert (loss, answers) == results("never")
+    thinking_loss, thinking_answers = results(thinker)
+    assert loss != thinking_loss and answers != thinking_answers
+
+
+@pytest.mark.parametrize(("setting", "columns"), WAYS)
+def test_grpo_prompts_with_the_thought_closed(thinker, capsys, setting, columns):
+    data = write_jsonl("q.jsonl", [{"question": f"cat {n}?", "answer": "7"} | columns for n in range(20)])
+    here("grpo", CPU | {"base": thinker, "data": data, "template_kwargs": setting, "dry_run": True})
+    assert CLOSED in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
