@@ -76,7 +76,7 @@ def _bundled(path: Path, target: Path) -> str:
         raise UserError(f"{path} does not import core: name a recipe, such as sft.py.")
     if _own_file(target.stem) in library:
         core.warn(f"the bundle holds a module named {target.stem}: to import the bundle, give another --out.")
-    requirements = _REQUIREMENTS.get(path.stem, [*_BASE_REQUIREMENTS, "datasets", "safetensors"])
+    requirements = _REQUIREMENTS.get(path.stem, [*_BASE_REQUIREMENTS, "datasets", "safetensors", "math-verify>=0.9"])
     _warn_of_unlisted(tree, library.values(), requirements)
 
     has_header = re.search(r"(?m)^# /// script$", recipe)  # A script may have only one.
