@@ -37,8 +37,9 @@ _BETWEEN_LISTED = r"(?:\W|\b(?:or|and|the|final|maybe|[a-z] ?=)|[或和])*"
 _LETTER_IN_PROSE = r"(?<![\w'])(?!I [a-z]|A (?!is |or |and )[a-z])[A-Z](?![\w'])"
 _REJECTION = r"(?i)\b(?:not|cannot|never|wrong|incorrect|except|out)\b|n't|\?"
 _LIST_ITEM = r"\(?(?:\d|[A-Z])[.)] [^\n]*"
-# The first number is no operand, as the 160 of "30 + 160 or 190" is.
-_FIRST_OF_TWO = r"(?<![-+*/] )(?<![-+*/\d.,$])\$?\d[\d.,]*( [a-z]+)?,? ?\(?(?:or (?:[a-z]+ )?|或者?)$"
+# The 160 of "30 + 160 or 190" is an operand, and no alternative to 190.
+_NO_OPERAND = r"(?<![-+*/] )(?<![-+*/\d.,$])"
+_FIRST_OF_TWO = _NO_OPERAND + r"\$?\d[\d.,]*( [a-z]+)?,? ?\(?(?:or (?:[a-z]+ )?|或者?)$"
 
 Span = tuple[int, str, int]  # a start, the content, and an end
 
@@ -245,12 +246,13 @@ def _last_expression(text: str) -> str | None:
 def _opening_truth(text: str) -> str | None:
     """Returns the Yes of "Yes, it is", unless the opposite stands alone later."""
     words = [word.strip() for word in re.split(r"[,.;:!。]| - ", text[:_MAX_LINE])]
-    truths = {as_truth(re.sub(r"(?i)^(?:or|and|but) (?:maybe )?", "", word)) for word in words} - {None}
+    alternatives = [re.sub(r"(?i)^(?:or|and|but) (?:maybe )?", "", word) for word in words]
+    truths = set(map(as_truth, alternatives)) - {None}
     return words[0] if as_truth(words[0]) is not None and len(truths) == 1 else None
 
 
 def _unmarked_letter(lines: list[str]) -> str | None:
-    """Returns a letter alone at the end, else the only one at a line's start or in the last sentence."""
+    """A letter alone at the end, else the only one to begin a line or be in the last sentence."""
     listed = [trimmed(line) for line in lines if as_letter(trimmed(line))]
     alone = {as_letter(line) for line in listed if is_letter(line)}
     if len(alone) == 1 and is_letter(trimmed(lines[-1])):

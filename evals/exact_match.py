@@ -1,6 +1,6 @@
 """The default reward: whether a completion's final answer is the reference's.
 
-`is_exact_match` is for your own rewards too. Any thread or process may call it, and it needs no torch.
+`is_exact_match` is for your own rewards too. Any thread or process may call it.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ References = Reference | Iterable[Reference]
 
 
 def is_exact_match(text: str, reference: References, *, is_cut: bool = False) -> bool:
-    """Of a list of references, any is accepted. `is_cut` says that the token limit ended the text."""
+    """Any of a list of references is right. `is_cut` says that the token limit ended the text."""
     _, is_right = _judge(text, reference, is_cut)
     return is_right
 

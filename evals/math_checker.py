@@ -75,7 +75,7 @@ class _Checker:
 
             with needs("comparing mathematical answers", "pip install math-verify"):
                 import math_verify  # noqa: F401
-            raise UserError("math-verify does not start in a new process: pip install -U math-verify.")
+            raise UserError("math-verify does not start: pip install -U math-verify.")
 
 
 _checkers: dict[int, _Checker] = {}  # by process id, since a forked child must not use its parent's
