@@ -45,7 +45,7 @@ def main(**overrides: Any) -> None:
     wanted = load_tokenizer(settings.tokenizer) if settings.tokenizer else settings.vocab_size
     cache = folder / ".preparing"  # on the same disk, and kept if this is interrupted
     defaults = data_defaults(settings, None if isinstance(wanted, int) else wanted, Resume())
-    corpus = text_corpus(settings, wanted, cache, defaults.template_date, SelectOptions.from_settings(settings))
+    corpus = text_corpus(settings, wanted, cache, defaults, SelectOptions.from_settings(settings))
     parts, val = corpus.read()
     train = [span for spans in parts for span in spans]
     tokenizer = corpus.tokenizer

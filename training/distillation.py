@@ -14,6 +14,7 @@ from interop.hf_loading import LoadOptions
 from interop.load import load_to_run
 from interop.logits import capped, own_logits
 from loaders.encode.prelude import completed_template
+from loaders.encode.template_kwargs import split_defaults
 from runtime.devices import pick_device, pick_dtype
 from runtime.kernels import aligned, matmul_dtype, without_cudnn
 from runtime.run_folder import is_run_file
@@ -43,7 +44,8 @@ def check_teacher(
     if tokenizer and theirs:
         if not (theirs.fits(tokenizer) or tokenizer.fits(theirs)) or tokenizer.size > teacher.model.vocab_size:
             raise UserError(f"the teacher has another vocabulary than the student: {remedy}.")
-        if "chat_template" in vars(settings) and completed_template(tokenizer) != completed_template(theirs):
+        templates = {split_defaults(completed_template(each) or "")[0] for each in (tokenizer, theirs)}
+        if "chat_template" in vars(settings) and len(templates) > 1:
             core.warn("the teacher was not tuned in the student's format, and may predict its responses poorly.")
     elif teacher.model.vocab_size != student.vocab_size:
         raise UserError(

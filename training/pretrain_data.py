@@ -15,6 +15,7 @@ from interop.tokenizer_files import with_tokenizer
 from interop.tokenizer_search import tokenizer_for
 from loaders.corpus import TextCorpus
 from loaders.encode.examples import Reading
+from loaders.encode.formats import with_template_kwargs
 from loaders.packing import Chained
 from loaders.preview import print_example
 from loaders.read.source import Source
@@ -107,6 +108,11 @@ def load_corpus(
     elif teacher and not tokenizer:
         tokenizer = teacher.tokenizer if files else teacher.required_tokenizer(settings.teacher)
         fill_in(settings, vocab_size=teacher.model.vocab_size)
+    template_kwargs = getattr(settings, "template_kwargs", "")
+    if tokenizer:
+        tokenizer = with_template_kwargs(tokenizer, template_kwargs)
+    elif template_kwargs:
+        raise UserError("--template_kwargs are for a chat template: give a --tokenizer with one, or leave them out.")
     defaults = data_defaults(settings, None if files else tokenizer, resume)
     options = replace(SelectOptions.from_settings(settings), tasks=tasks.contents, migration=defaults.migration)
     if files:
@@ -122,7 +128,7 @@ def load_corpus(
         lost_a_file = len({span.path for span in kept}) < len(train)
         return Corpus(tokenizer, n_tokens, lambda _: ([kept], val), lambda: (spans, lost_a_file), defaults)
     wanted = tokenizer or settings.vocab_size or vocab_size
-    text = text_corpus(settings, wanted, cache_dir_of(settings), defaults.template_date, options)
+    text = text_corpus(settings, wanted, cache_dir_of(settings), defaults, options)
 
     def earlier() -> tuple[list[Span], bool]:
         return text.sides.trained_before(text.sides.held_hashes).spans(), text.sides.is_read_otherwise
@@ -131,12 +137,15 @@ def load_corpus(
 
 
 def text_corpus(
-    settings: Settings, tokenizer: core.Tokenizer | int, cache: Path, template_date: str, options: SelectOptions
+    settings: Settings, tokenizer: core.Tokenizer | int, cache: Path, defaults: DataDefaults, options: SelectOptions
 ) -> TextCorpus:
     source = Source(settings.data, val_path=settings.val_data, streaming=Source(settings.data).is_on_hub)
     (source,) = with_flags([source], SourceFlags.from_settings(settings))
     reading = Reading(
-        skip_bad_rows=settings.skip_bad_rows, allow_special=settings.allow_special, template_date=template_date
+        skip_bad_rows=settings.skip_bad_rows,
+        allow_special=settings.allow_special,
+        template_date=defaults.template_date,
+        reads_template_kwargs=defaults.reads_template_kwargs,
     )
     return TextCorpus(source, reading, tokenizer, cache, options)
 

@@ -140,9 +140,9 @@ def rows_in(path, *arguments, **reading):
 
 
 def spans_of(data, tokenizer=TOKENIZER):
-    parts, val = text_corpus(
-        core.read_settings("pretrain", {"data": data}), tokenizer, Path("cache"), "", SelectOptions()
-    ).read()
+    settings = core.read_settings("pretrain", {"data": data})
+    defaults = data_defaults(settings, tokenizer, Resume())
+    parts, val = text_corpus(settings, tokenizer, Path("cache"), defaults, SelectOptions()).read()
     return parts[0], val
 
 

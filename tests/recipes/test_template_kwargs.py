@@ -36,7 +36,7 @@ def data_for(recipe, **columns):
     return write_jsonl("a.jsonl", [row | columns for row in rows])
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "finetune_mix", "cpt"])
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "finetune_mix", "cpt", "pretrain"])
 def test_the_setting_and_the_column_shape_the_plans_example(recipe, thinker, capsys):
     def plan(setting="", **columns):
         data = data_for(recipe, **columns)
@@ -110,6 +110,11 @@ def test_later_recipes_and_exports_prompt_as_training_did(thinker, capsys):
         capsys.readouterr()
         here("dpo", CPU | {"base": base, "data": data_for("dpo"), "dry_run": True})
         assert f"{CLOSED}  | [[a mat" in capsys.readouterr().out
+
+
+def test_a_teacher_with_the_same_template_is_not_warned_of(thinker, capsys):
+    sft.main(base=thinker, teacher=thinker, data=data_for("sft"), template_kwargs=OFF, dry_run=True, **CPU)
+    assert "student's format" not in capsys.readouterr().err
 
 
 def test_a_run_resumes_only_under_the_same(thinker):
