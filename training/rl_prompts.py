@@ -13,7 +13,7 @@ from evals.exact_match import reference_answer
 from evals.rewards import EXACT_MATCH, listed_rewards
 from inference.tools import Toolbox, ToolUse
 from loaders.encode.chat import ChatFormat
-from loaders.encode.examples import Reading
+from loaders.encode.examples import KWARGS_STAY_UNREAD, Reading
 from loaders.prompts import Prompt, content_as_row, prompt_of, prompt_records, require_answer
 from loaders.read.dialogues import count_shapes
 from loaders.read.report import Report
@@ -70,6 +70,7 @@ class Prompts:
         self._settings = settings
         self.room = room
         self.are_of_an_earlier_release = bool(defaults.migration)
+        self._reads_template_kwargs = defaults.reads_template_kwargs
         self._tokenizer = tokenizer
         self._chat = ChatFormat(tokenizer, settings.allow_special, defaults.template_date)
         rewards = listed_rewards(reward_names(settings)) if reward_names(settings) else []
@@ -135,6 +136,9 @@ class Prompts:
         for record in prompt_records(source, self._reading, cache_dir_of(self._settings), report):
             try:
                 prompt = prompt_of(record, source, self._reading, report)
+                if prompt.template_kwargs and not self._reads_template_kwargs:  # Its held-out set goes by the ids.
+                    report.count(KWARGS_STAY_UNREAD)
+                    prompt = prompt._replace(template_kwargs=None)
                 as_row = content_as_row(record, self._reading) if source.template else None
                 contents.append(as_row or prompt.content)
                 encoded_prompts.append(None)  # It counts toward what is held out, even if it is too long here.
@@ -152,8 +156,7 @@ class Prompts:
             raise UserError(f"no prompt in {source.path} is left: check the data.")
         sketches = Sketches.of(contents)
         sketches.n_documents[:] = [encoded is not None for encoded in encoded_prompts]
-        has_kwargs = any(encoded and encoded.prompt.template_kwargs for encoded in encoded_prompts)
-        return _SourcePrompts(encoded_prompts, sketches, bool(report.counts or shapes.counts or has_kwargs))
+        return _SourcePrompts(encoded_prompts, sketches, bool(report.counts or shapes.counts))
 
     def _encode(self, prompt: Prompt) -> EncodedPrompt:
         if self._needs_answers:

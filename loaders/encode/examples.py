@@ -22,6 +22,8 @@ from loaders.select.sketches import Content, sketch
 from runtime.console import UserError
 from runtime.tokenizer import Tokenizer
 
+KWARGS_STAY_UNREAD = "have chat_template_kwargs, which stay unread as they were when the run began"
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -59,7 +61,7 @@ class Reading:
             found = self.recognise(cells)
         cells.name_unread()
         if isinstance(found, Conversation) and found.template_kwargs and not self.reads_template_kwargs:
-            report.count("have chat_template_kwargs, which stay unread as they were when the run began")
+            report.count(KWARGS_STAY_UNREAD)
             found = found._replace(template_kwargs=None)
         if isinstance(found, str) and not found.strip():
             raise EmptyRow("empty text")
