@@ -10,15 +10,21 @@ import tempfile
 from collections.abc import Iterator
 from json import dumps, loads
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import core
 from bench.harness import as_flags, print_row, spread, timed_python, write_jsonl
 from runtime.console import needs
 from runtime.devices import pick_device
 
-task: Literal["piqa", "arc_easy", "lambada_openai", "gsm8k"] = "piqa"  # piqa, arc_easy, lambada_openai or gsm8k
-data: str = ""  # its JSONL file: PIQA's and GSM8K's own, or llm-foundry's of ARC and LAMBADA
+_DEFINITIONS = {
+    "piqa": "piqa/piqa", "arc_easy": "arc/arc_easy", "lambada_openai": "lambada/lambada_openai", "gsm8k": "gsm8k/gsm8k",
+    "hellaswag": "hellaswag/hellaswag", "boolq": "super_glue/boolq/default",
+    "truthfulqa_mc1": "truthfulqa/truthfulqa_mc1", "mmlu": "mmlu/default/mmlu_{subject}",
+}  # fmt: skip
+
+task: str = "piqa"  # piqa, arc_easy, lambada_openai, gsm8k, hellaswag, boolq, truthfulqa_mc1, or mmlu (one subject)
+data: str = ""  # its JSONL file: PIQA's and GSM8K's own, llm-foundry's of ARC and LAMBADA, or else the Hub's rows
 ckpt: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Hugging Face folder or Hub id
 limit: int = 0  # only the first questions; 0 for all
 shots: int = 0  # the first ones of the same file
@@ -39,15 +45,20 @@ def _rows_as_on_the_hub(name: str, path: Path) -> Iterator[dict[str, Any]]:
             row = {"question": question, "choices": choices, "answerKey": "ABCDE"[row["gold"]]}
         elif name == "lambada_openai":
             row = {"text": f"{row['context']} {row['continuation']}"}
+        elif name == "boolq" and "answer" in row:  # lm-eval reads SuperGLUE's copy.
+            row["label"] = int(row.pop("answer"))
         yield row
 
 
 def _write_task(settings: core.Settings, folder: Path) -> None:
     import lm_eval
 
-    name = {"gsm8k": "gsm8k/gsm8k", "arc_easy": "arc/arc_easy", "piqa": "piqa/piqa"}.get(settings.task)
-    original = Path(lm_eval.__path__[0], "tasks", f"{name or 'lambada/lambada_openai'}.yaml")
-    rows = write_jsonl(folder / "rows.jsonl", _rows_as_on_the_hub(settings.task, Path(settings.data)))
+    if settings.task not in _DEFINITIONS:
+        raise core.UserError(f"--task must be one of {', '.join(_DEFINITIONS)}.")
+    hub_rows = list(_rows_as_on_the_hub(settings.task, Path(settings.data)))
+    name = _DEFINITIONS[settings.task].format(subject=hub_rows[0].get("subject"))
+    original = Path(lm_eval.__path__[0], "tasks", f"{name}.yaml")
+    rows = write_jsonl(folder / "rows.jsonl", hub_rows)
     config: dict[str, Any] = {"include": str(original), "task": "local", "tag": []}
     config |= {"dataset_path": "json", "dataset_name": None}
     config |= {"dataset_kwargs": {"data_files": {"test": str(rows)}}, "test_split": "test", "fewshot_split": "test"}

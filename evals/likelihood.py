@@ -8,8 +8,8 @@ import numpy as np
 
 import core
 from evals.candidate import Candidate, Metrics, mean_with_error
-from evals.choices import Question
 from evals.scoring import Score, Scored
+from evals.wordings import Question
 from loaders.read.schema import KNOWN_COLUMNS
 from loaders.read.values import EmptyRow, cell_text, column
 from runtime.tokenizer import shared_length
@@ -37,7 +37,7 @@ def passage_of(columns: Mapping[str, Any]) -> Passage:
 
 def _joined(context: str, rest: str) -> str:
     """With a space between them, unless either has one there."""
-    needs_space = context and not context[-1].isspace() and not rest[0].isspace()
+    needs_space = context and not context[-1].isspace() and not rest[:1].isspace()
     return f"{context} {rest}" if needs_space else context + rest
 
 
@@ -47,7 +47,7 @@ def _score_continuations(pairs: Sequence[tuple[str, str]], candidate: Candidate,
     rows = []
     max_len = candidate.seq_len + 1
     for context, rest in pairs:
-        before, whole = tokenizer.encode([context.rstrip(), _joined(context, rest)])
+        before, whole = tokenizer.encode([context.rstrip(), context + rest])
         n_given = shared_length(before, whole)
         start = tokenizer.start_ids if n_given else tokenizer.encode_prompt("")
         rows.append(Scored(start + whole, len(whole) - n_given))
@@ -73,18 +73,18 @@ def accuracy_metrics(
     """`accuracy` picks the choice with the highest log-probability, and `accuracy_norm` the highest per character."""
     pairs = []
     for question, own_shots in zip(questions, shots, strict=True):
-        lead = _shots_text([_alternatives(shot)[shot.answer] for shot in own_shots])
-        pairs += [(lead + context, rest) for context, rest in _alternatives(question)]
+        lead = question.preamble + _shots_text([_alternatives(shot)[shot.answer] for shot in own_shots])
+        # As in lm-eval, the space comes even before a choice that begins with one.
+        pairs += [(lead + context, f" {rest}") for context, rest in _alternatives(question)]
     scores = iter(_score_continuations(pairs, candidate, "choices"))
     right = []
     right_by_length = []
     for number, question in enumerate(questions):
         totals = np.array([next(scores).log_probs.sum() for _ in question.choices])
         right.append(totals.argmax() == question.answer)
-        right_by_length.append(
-            (totals / [len(rest) for _, rest in _alternatives(question)]).argmax() == question.answer
-        )
-        asked = {"question": number, "prompt": question.context, "choices": question.choices}
+        lengths = [max(1, len(rest)) for _, rest in _alternatives(question)]
+        right_by_length.append((totals / lengths).argmax() == question.answer)
+        asked = {"question": number, "prompt": question.preamble + question.context, "choices": question.choices}
         given = {"log_probs": totals.tolist(), "answer": int(totals.argmax()), "expected": question.answer}
         candidate.keep_answer(asked | given | {"score": float(right[-1])})
     metrics = mean_with_error("accuracy", right) | mean_with_error("accuracy_norm", right_by_length)
@@ -94,6 +94,7 @@ def accuracy_metrics(
 def last_word_metrics(passages: Sequence[Passage], shots: Sequence[Sequence[Passage]], candidate: Candidate) -> Metrics:
     """A word is right if greedy decoding would write it: if each of its tokens is the likeliest."""
     pairs = [(_shots_text(own) + context, word) for (context, word), own in zip(passages, shots, strict=True)]
+    pairs = [(context, _joined(context, word).removeprefix(context)) for context, word in pairs]
     scores = _score_continuations(pairs, candidate, "words")
     totals = [float(score.log_probs.sum()) for score in scores]
     for number, (passage, score, total) in enumerate(zip(passages, scores, totals, strict=True)):

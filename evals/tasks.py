@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import core
 from core import UserError
 from evals.candidate import Candidate, Metrics
-from evals.choices import is_multiple_choice, read_questions
+from evals.choices import read_questions
 from evals.generation import GenerationTask, values_of_k
 from evals.likelihood import Passage, accuracy_metrics, is_passage, last_word_metrics, passage_of
 from evals.loss_tasks import MAX_TASK_CHARS, loss_task
@@ -20,20 +20,22 @@ from evals.metrics import probe_metrics, token_metrics
 from evals.options import TaskOptions
 from evals.probes import Probe, is_probe, probes_of
 from evals.rewards import EXACT_MATCH, Reward, listed_rewards
-from evals.shots import choose_shots, shots_source
+from evals.shots import choose_shots
+from evals.task_contents import TaskContents
+from evals.task_splits import is_lambada, scored_source, shots_source
+from evals.wordings import is_cloze, is_multiple_choice
 from inference.tools import Toolbox
 from loaders.encode.examples import Reading
-from loaders.prompts import Prompt, content_as_row, prompt_of, prompt_records, require_answer
+from loaders.prompts import Prompt, prompt_of, prompt_records, require_answer
 from loaders.read.readers import Record
 from loaders.read.report import Report
 from loaders.read.source import Source
-from loaders.read.source_flags import held_out_part, held_out_split
+from loaders.read.source_flags import held_out_split
 from loaders.read.spans import Span
 from loaders.read.splits import files_of_split, say_splits, splits_of
 from loaders.read.values import BadRow, EmptyRow
 from loaders.select.sketches import Content
 
-_ASKED_COLUMNS = ("question", "goal", "ctx", "query", "sentence", "context")
 _SPARE_SHOTS = 8  # for the questions that are among the first examples themselves
 
 
@@ -54,7 +56,7 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
     reader.report.warn(source.path)
     if task.kind != "generation" and (options.reward or options.tools or options.num_samples > 1):
         core.warn(f"{source.path} is scored as {task.kind}, so reward, tools and num_samples are unused.")
-    contents = () if task.kind == "probes" else list(reader.contents.values())
+    contents = () if task.kind == "probes" else reader.contents.listed()
 
     def metrics(candidate: Candidate) -> Metrics:
         return task.metrics(candidate.under(options.template_kwargs))
@@ -64,12 +66,10 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
 
 class _TaskReader:
     def __init__(self, source: Source, options: TaskOptions, cache: Path) -> None:
-        self.scored = held_out_part(source)
         self._whole = source
         self._options = options
         self._cache = cache
         self.report = Report()
-        self.contents: dict[object, Content] = {}  # By their records, some of which are read twice
         self._limit = options.limit or None
         without_paths = replace(options, reward="", tools="")
         self.digest = hashlib.sha256(repr((without_paths, source.template, source.where)).encode())
@@ -77,6 +77,11 @@ class _TaskReader:
             prompt_field=options.prompt_field, response_field=options.response_field,
             skip_bad_rows=options.skip_bad_rows, allow_special=options.allow_special,
         )  # fmt: skip
+        self.scored = scored_source(source, self._first_record)
+        self.contents = TaskContents(self.scored, self._reading)
+
+    def _first_record(self, source: Source) -> Record | None:
+        return next(source.records(self._cache, self._reading.options(source, Report()), interleaved=False), None)
 
     def _records(self, source: Source, *, as_prompts: bool = False) -> Iterator[Record]:
         if as_prompts:
@@ -86,23 +91,8 @@ class _TaskReader:
         for record in records:
             self.digest.update(ascii(record.columns).encode())
             if source is self.scored:
-                with suppress(BadRow, EmptyRow):
-                    self.contents[record.origin, record.place or record.columns["text"]] = self._content_of(record)
+                self.contents.add(record)
             yield record
-
-    def _content_of(self, record: Record) -> Content:
-        """In the data's own words, as a training file would have them, and not in the task's."""
-        if not self.scored.keeps(record):
-            raise EmptyRow("filtered out by `where`")
-        if content := content_as_row(record, self._reading):
-            return content
-        if not is_multiple_choice(record.columns):
-            with suppress(BadRow, UserError):
-                return Content.of(self._reading.example(record, self.scored, Report()))
-        asked = next((record.columns[name] for name in _ASKED_COLUMNS if record.columns.get(name)), None)
-        if isinstance(asked, str):
-            return Content("", asked, asked)
-        return prompt_of(record, self.scored, self._reading, Report()).content
 
     def read(self) -> Task:
         source = self.scored
@@ -114,7 +104,8 @@ class _TaskReader:
             raise UserError(f"{source.path} is empty: check the data.")
         records = chain([first], records)
         has_own_wording = bool(source.template or options.response_field)
-        if is_multiple_choice(first.columns) and not has_own_wording:
+        is_written = bool(options.generate or options.reward) and not is_cloze(first.columns)
+        if is_multiple_choice(first.columns) and not has_own_wording and not is_written:
             asked = self._with_shots(self._questions, key=lambda question: question._replace(answer=0))
             return Task(name, "choices", partial(accuracy_metrics, *asked), ("accuracy", "accuracy_norm"))
         if is_passage(first.columns) and not has_own_wording:
@@ -129,7 +120,7 @@ class _TaskReader:
 
         kind, of_loss = loss_task(source, records, first, self._limit, self._reading, self.report)
         has_texts = kind == "text" and "text" in first.columns and not (first.is_plain_text or has_own_wording)
-        if has_texts and "lambada" in Path(source.path).name.lower():  # on the Hub, nothing else tells it from text
+        if has_texts and is_lambada(source):
             core.say(f"{source.path} is taken as LAMBADA, by its name: each text's last word is scored too.")
             of_word = partial(last_word_metrics, *self._with_shots(self._passages))
             return Task(name, kind, lambda candidate: of_loss(candidate) | of_word(candidate), ("accuracy", "loss"))
@@ -148,12 +139,16 @@ class _TaskReader:
             raise UserError(f"no question in {self.scored.path} {cause}.")
         if not n_shots:
             return questions, [[] for _ in questions]
-        source = shots_source(self._whole, self.scored)
+        first = self._first_record(self.scored)
+        source = shots_source(self._whole, self.scored, first.columns if first else {})
         origin = "scored questions, but never the one that is asked" if source is self.scored else "training examples"
+        if source is not self.scored and source.split != "train":
+            origin = f"examples of the split {source.split}"
         core.say(f"shots     {source.name}: the first {n_shots} {origin}")
         report = self.report
         self.report = Report()  # or its rows would be counted twice
-        pool = read(source, n_shots + _SPARE_SHOTS)
+        has_subjects = any(getattr(question, "preamble", "") for question in questions)
+        pool = read(source, None if has_subjects else n_shots + _SPARE_SHOTS)
         self.report = report
         return questions, choose_shots(source.path, questions, pool, n_shots, key)
 

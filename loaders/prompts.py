@@ -8,30 +8,32 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaders.encode.examples import Reading
+from loaders.read.answers import ANSWER_COLUMNS, accepted_answers, answer_column
+from loaders.read.cells import Cells
+from loaders.read.data_files import CSV_SUFFIXES
+from loaders.read.questions import name_left_out, own_options, user_turns
 from loaders.read.readers import Record
 from loaders.read.report import Report
 from loaders.read.schema import (
     CHAT_COLUMNS,
     PREFERENCE_COLUMNS,
     PROMPT_COLUMNS,
-    Cells,
+    asked_text,
     messages_or_text,
     turns_in,
     turns_of_tree,
-    user_turns,
     with_system_and_tools,
 )
 from loaders.read.source import Source
-from loaders.read.text_files import read_text
+from loaders.read.text_files import content_suffix, read_text
 from loaders.read.turns import Message, as_turns, functions_of, tools_of
-from loaders.read.values import BadRow, EmptyRow, cell_text, fill_template, is_blank, template_columns
+from loaders.read.values import BadRow, EmptyRow, decoded, fill_template, nested_names, template_columns
 from loaders.select.sketches import Content
 from runtime.console import UserError, first_line
 
 _PROMPT_COLUMNS = (*PROMPT_COLUMNS, "text")
 _ASKING_COLUMNS = frozenset([*PROMPT_COLUMNS, *CHAT_COLUMNS])
 _NO_TEMPLATE = Source("")
-_ANSWER_COLUMNS = ("answer", "response", "completion", "output", "solution", "target", "ground_truth")
 
 
 class Prompt(NamedTuple):
@@ -42,6 +44,7 @@ class Prompt(NamedTuple):
     record: Record
     template_kwargs: dict[str, Any] | None = None  # the row's own variables for the chat template
     other_answers: tuple[str, ...] = ()  # that are as right as `answer`
+    answer_fault: str = ""  # why the answer could not be read, which matters only where one is needed
 
     @property
     def accepted(self) -> tuple[str, ...]:
@@ -95,31 +98,45 @@ def prompt_of(record: Record, source: Source, reading: Reading, report: Report) 
         asked = thread
         name = ""
     elif not name:
-        raise BadRow(f"no known column for the prompt, only {list(record.columns)}: give --prompt_field")
+        names = [*record.columns, *nested_names(record.columns)]
+        raise BadRow(f"no known column for the prompt, only {names}: give --prompt_field")
     elif name in CHAT_COLUMNS:
         asked = turns_in(cells, name)
     else:
         asked = messages_or_text(cells, name, is_surely_chat=name != "text")
 
-    answer, answer_name = _answer_in(cells, reading.response_field)
+    answer_name = reading.response_field.strip().lower() or answer_column(cells)
+    if answer_name:
+        cells.take(answer_name)
+    last_turn = ""
     if isinstance(asked, list):
         messages = asked
         is_begun = name in PROMPT_COLUMNS and len(asked) > 1 and _can_be_continued(asked[-1])
         while messages and messages[-1]["role"] == "assistant" and not is_begun:
-            answer = answer or messages[-1]["content"]
+            last_turn = last_turn or messages[-1]["content"]
             messages = messages[:-1]
         if len(messages) < len(asked):
             report.count("end with the assistant's turn, which the model writes anew")
     elif source.template:
         messages = [{"role": "user", "content": asked}]
+    elif not asked.strip():
+        messages = []
     else:
-        messages = user_turns(cells, asked, taken=(name, answer_name)) if asked.strip() else []
+        messages = user_turns(cells, asked, name, answer_name or cells.first_filled(*PREFERENCE_COLUMNS))
     if not messages:
         raise EmptyRow("empty prompt")
+    if isinstance(asked, list) or source.template:
+        name_left_out(cells, asked_text(messages), answer_name)
     conversation = with_system_and_tools(messages, cells)
     cells.name_unread()
     is_text = isinstance(asked, str)
-    return Prompt(conversation.messages, conversation.tools, is_text, answer, record, conversation.template_kwargs)
+    prompt = Prompt(conversation.messages, conversation.tools, is_text, "", record, conversation.template_kwargs)
+    try:
+        answers = _answers_in(cells, answer_name, name, prompt) or (last_turn,)
+    except BadRow as error:  # A reward function may know what to make of it.
+        report.count(f"have no answer that can be read in {answer_name!r}")
+        return prompt._replace(answer=last_turn, answer_fault=str(error))
+    return prompt._replace(answer=answers[0], other_answers=answers[1:])
 
 
 def _can_be_continued(turn: Message) -> bool:
@@ -139,20 +156,35 @@ def content_as_row(record: Record, reading: Reading) -> Content | None:
 
 
 def require_answer(prompt: Prompt, has_own_reward: bool) -> None:
-    if not prompt.answer.strip():
-        remedy = "give --response_field" + ("" if has_own_reward else ", or a --reward of your own")
-        raise BadRow(f"no answer as text in {list(prompt.record.columns)}: {remedy}")
+    if prompt.answer.strip():
+        return
+    columns = prompt.record.columns
+    names = [*columns, *nested_names(columns)]
+    fault = prompt.answer_fault or f"no answer as text in {names}: give --response_field"
+    if not prompt.answer_fault and not columns.keys().isdisjoint(ANSWER_COLUMNS):
+        fault = f"no answer as text in {names}: fill it in, or give --response_field"
+    own_reward = ", or give a --reward of your own" if prompt.answer_fault else ", or a --reward of your own"
+    raise BadRow(fault if has_own_reward else fault + own_reward)
 
 
-def _answer_in(cells: Cells, response_field: str) -> tuple[str, str]:
-    """The answer, and its column. One that is no text is left for a reward function to read."""
-    untaken = (name for name in _ANSWER_COLUMNS if name not in cells.taken)
-    name = response_field.strip().lower() or cells.first_filled(*untaken)
-    if not name or is_blank(value := cells.take(name)):
-        return "", name
-    if isinstance(value, str | int | float):
-        return cell_text(value, name), name
-    return (turns_in(cells, name)[-1]["content"] if as_turns(value) else ""), name
+def _answers_in(cells: Cells, name: str, prompt_name: str, prompt: Prompt) -> tuple[str, ...]:
+    if not name:
+        return ()
+    value = cells.peek(name)
+    if not isinstance(value, str) and as_turns(value):
+        return (turns_in(cells, name)[-1]["content"],)
+    if name == "answer" and _is_nested_in_csv(value, prompt.record):
+        cells = Cells({**cells.columns, name: decoded(value)}, cells.report)
+    return accepted_answers(cells, name, asked_text(prompt.messages), own_options(cells, prompt_name, name))
+
+
+def _is_nested_in_csv(value: Any, record: Record) -> bool:
+    """A CSV has no other way to hold a list of texts. Elsewhere, a text that spells one is the answer itself."""
+    nested = decoded(value)
+    if isinstance(nested, dict):
+        nested = nested.get("aliases", nested.get("text"))
+    is_texts = isinstance(nested, list) and bool(nested) and all(isinstance(item, str) for item in nested)
+    return is_texts and content_suffix(Path(record.origin)) in CSV_SUFFIXES
 
 
 def read_tools(given: str) -> list[Any]:

@@ -85,37 +85,46 @@ def hub_commit(name: str, revision: str) -> str:
     raise UserError(f"{name!r} {cause}.")
 
 
+def _load(path: str, subset: str, split: str | None, revision: str, streaming: bool) -> Any:
+    """One split, or with None a dict of them all."""
+    with needs(f"the dataset {path}", "pip install datasets"):
+        import datasets
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even reading a local folder would contact the Hub
+    pause_at_exit()  # Arrow's threads free a Parquet file that was left half read
+    try:
+        if not is_saved_dataset(Path(path)):
+            which = {"name": subset or None, "split": split, "revision": revision or None}
+            return _with_retries(path, partial(datasets.load_dataset, path, **which, streaming=streaming))
+        saved = datasets.load_from_disk(path)
+        splits = saved if isinstance(saved, dict) else {"train": saved}
+        if split and split not in splits:
+            raise ValueError(f"it has no split {split!r}, only {list(splits)}")
+        return splits[split] if split else splits
+    except UserError:
+        raise
+    except Exception as error:  # it has no common class for its failures
+        cause = " ".join(str(error.__cause__ or error).splitlines()[:2])[:400]  # the second lists the subsets
+        raise UserError(
+            f"cannot open the dataset {path} ({cause}): check --subset, --split, --val_split and the network."
+        ) from None
+
+
+def dataset_splits(path: str, subset: str, revision: str, streaming: bool) -> set[str]:
+    return set(map(str, _load(path, subset, None, revision, streaming)))
+
+
 class OpenDataset:
     """One split. Its shards are the files of a stream, or a few slices of a dataset on disk."""
 
     def __init__(self, path: str, subset: str, split: str, revision: str, streaming: bool) -> None:
         with needs(f"the dataset {path}", "pip install datasets"):
             import datasets
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even reading a local folder would contact the Hub
-        pause_at_exit()  # Arrow's threads free a Parquet file that was left half read
         self._name = path
         self._split = split
         self._streaming = streaming
         which = {"path": path, "name": subset or None, "revision": revision or None}
         self._load_builder = partial(datasets.load_dataset_builder, **which)
-        try:
-            if is_saved_dataset(Path(path)):
-                saved = datasets.load_from_disk(path)
-                splits = saved if isinstance(saved, dict) else {"train": saved}
-                if split not in splits:
-                    raise ValueError(f"it has no split {split!r}, only {list(splits)}")
-                self._rows = splits[split]
-            else:
-                self._rows = _with_retries(
-                    path, partial(datasets.load_dataset, **which, split=split, streaming=streaming)
-                )
-        except UserError:
-            raise
-        except Exception as error:  # it has no common class for its failures
-            cause = " ".join(str(error.__cause__ or error).splitlines()[:2])[:400]  # the second lists the subsets
-            raise UserError(
-                f"cannot open the dataset {path} ({cause}): check --subset, --split, --val_split and the network."
-            ) from None
+        self._rows = _load(path, subset, split, revision, streaming)
         self.n_shards: int = getattr(self._rows, "num_shards", None) or max(1, min(64, len(self._rows) // 10_000))
 
     @property

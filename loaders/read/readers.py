@@ -17,7 +17,7 @@ from loaders.read.schema import KNOWN_COLUMNS
 from loaders.read.tables import table_rows
 from loaders.read.text_files import content_suffix, open_text
 from loaders.read.turns import as_turns
-from loaders.read.values import MAX_DEPTH, decoded, nests_too_deep
+from loaders.read.values import MAX_DEPTH, Columns, decoded, nests_too_deep
 from runtime.console import UserError, needs
 
 _MAX_RECORD_CHARS = 2**26
@@ -55,6 +55,8 @@ class Record(NamedTuple):
         if not isinstance(row, dict):
             return cls(str(origin), place, {}, "not an object with columns")
         columns = _unwrapped(_by_lower_case(row))
+        if isinstance(question := columns.get("question"), dict) and "stem" in question:  # ARC's own files
+            columns.update(question=question["stem"], choices=question.get("choices"))
         if any(isinstance(value, str) and len(value) > _MAX_RECORD_CHARS for value in columns.values()):
             return cls(str(origin), place, {}, f"a text of over {_MAX_RECORD_CHARS:,} characters")
         return cls(str(origin), place, columns, given=row)
@@ -87,19 +89,20 @@ def _without_nan(value: Any) -> Any:
     return value if value == value else None
 
 
-def _unwrapped(columns: dict[str, Any]) -> dict[str, Any]:
+def _unwrapped(columns: dict[str, Any]) -> Columns:
     """Lifts a row that is wrapped in one key, as in {"id": 1, "request": {"contents": ...}}."""
     if any(name in KNOWN_COLUMNS and not isinstance(value, dict) for name, value in columns.items()):
-        return columns
+        return Columns(columns)
     inner = {name: _by_lower_case(row) for name, cell in columns.items() if isinstance(row := decoded(cell), dict)}
     holders = (name for name, row in inner.items() if name in _WRAPPERS or "messages" in row)
     wrappers = list(inner) if len(columns) == 1 else [name for name in holders if KNOWN_COLUMNS & inner[name].keys()]
     if len(wrappers) != 1 or as_turns(columns[wrappers[0]]) or "preferred_output" in columns:
-        return columns
-    is_text = isinstance(columns[wrappers[0]], str) and KNOWN_COLUMNS.isdisjoint(inner[wrappers[0]])
-    if is_text:  # a template may want it as it is
-        return inner[wrappers[0]] | columns
-    return inner[wrappers[0]] | {name: value for name, value in columns.items() if name not in wrappers}
+        return Columns(columns)
+    (wrapper,) = wrappers
+    is_text = isinstance(columns[wrapper], str) and KNOWN_COLUMNS.isdisjoint(inner[wrapper])  # A template may want it.
+    lifted = Columns(inner[wrapper] | {name: value for name, value in columns.items() if is_text or name != wrapper})
+    lifted.wrapper = wrapper
+    return lifted
 
 
 def document_size(files: Sequence[Path], encoding: str) -> int:
@@ -210,7 +213,8 @@ def _rows_in(value: Any, report: Report) -> list[Any]:
 
 def csv_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(_MAX_RECORD_CHARS)
-    rows = table_rows(path, lambda: _bounded_lines(path, options), options.named_columns, options.report)
+    named = {*options.named_columns, *(name.partition(".")[0] for name in options.named_columns)}
+    rows = table_rows(path, lambda: _bounded_lines(path, options), named, options.report)
     for number, (line, row) in enumerate(rows, 1):
         if options.sample.takes(number):
             place = f"line {line}"

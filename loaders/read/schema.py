@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from loaders.read.dialogues import best_thread, chatgpt_turns, joined, transcript_in
+from loaders.read.answers import VERL_ANSWER, accepted_answers, label_column
+from loaders.read.cells import Cells
+from loaders.read.dialogues import best_thread, chatgpt_turns, joined
 from loaders.read.exchanges import count_repeated, count_shared, implied_prompt, is_answer_to
 from loaders.read.nulls import has_filler_nulls, without_nulls
-from loaders.read.report import Report
+from loaders.read.questions import name_left_out, own_options, user_turns
+from loaders.read.token_ids import TokenIds, read_token_ids
 from loaders.read.turns import (
     GIVEN,
     IN_PROMPT,
     NO_TARGET,
     THOUGHT,
-    TRANSCRIPT,
     Message,
     as_turns,
     functions_of,
@@ -22,22 +24,23 @@ from loaders.read.turns import (
     tools_of,
     unread_tool_keys,
 )
-from loaders.read.values import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false
+from loaders.read.values import BadRow, EmptyRow, cell_text, column, decoded, is_blank, is_false, nested_names
 from runtime.console import UserError
 
 _TEXT_COLUMNS = ("text", "content", "body", "document")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
 _PAIR_COLUMNS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "response"), ("prompt", "completion"),
-    ("question", "answer"), ("question", "response"), ("input", "output"),
+    ("question", "answer"), ("question", "response"), ("input", "output"), ("question", "answers"),
+    ("question", "golden_answers"),
 )  # fmt: skip
-PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input")
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input", "question_stem")
+_WRITTEN_COLUMNS = ("response", "completion", "output")  # A list in these is no choice of answers.
 PREFERENCE_COLUMNS = {
     "chosen": "rejected", "chosen_response": "rejected_response", "response_chosen": "response_rejected",
     "preferred_output": "non_preferred_output",
 }  # fmt: skip
 _SYSTEM_COLUMNS = ("system", "system_prompt", "systeminstruction", "system_instruction")
-_MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 KNOWN_COLUMNS = frozenset(
     [*_TEXT_COLUMNS, *CHAT_COLUMNS, *(name for pair in _PAIR_COLUMNS for name in pair), "chosen", "input_ids"]
 )
@@ -50,11 +53,6 @@ class Conversation(NamedTuple):
     is_pair: bool = False  # from a prompt and a response that are both text
     rejected: list[Message] | None = None  # in preference data, the worse conversation
     template_kwargs: dict[str, Any] | None = None  # the row's own variables for the chat template
-
-
-class TokenIds(NamedTuple):
-    ids: list[int]
-    is_target: list[bool] | None  # None if the data does not say
 
 
 Example = str | Conversation | TokenIds
@@ -74,41 +72,19 @@ def text_of(example: Example) -> str:
     return "\n".join(texts)
 
 
-class Cells:
-    """A record's columns, and which of them have been read."""
-
-    def __init__(self, columns: Mapping[str, Any], report: Report | None = None) -> None:
-        self.columns = columns
-        self.report = report or Report()
-        self.taken = set[str]()
-
-    def take(self, name: str) -> Any:
-        value = column(self.columns, name)
-        self.taken.add(name.strip().lower())
-        return value
-
-    def first_filled(self, *names: str) -> str:
-        return next((name for name in names if not is_blank(self.columns.get(name))), "")
-
-    def take_any(self, *names: str) -> Any:
-        """The first of these that has a value, if any."""
-        return self.take(name) if (name := self.first_filled(*names)) else None
-
-    def name_unread(self) -> None:
-        unread = [name for name, value in self.columns.items() if name not in self.taken and not is_blank(value)]
-        self.report.name("unread columns", (name or "(unnamed)" for name in unread))
-
-
 def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *, prefer_text: bool) -> Example:
     columns = cells.columns
     text = next((name for name in _TEXT_COLUMNS if name in columns), None)
-    if text and prefer_text and not (prompt_field or response_field):
+    is_passage = text == "body" and {"question", "answer"} <= columns.keys()  # as in SVAMP
+    if text and prefer_text and not (prompt_field or response_field or is_passage):
         if columns[text] is None:
             raise BadRow(f"{text!r} holds null and not text; the columns are {list(columns)}")
         return cell_text(cells.take(text), text)
     better = next((name for name, worse in PREFERENCE_COLUMNS.items() if {name, worse} <= columns.keys()), "")
     chat = next((name for name in CHAT_COLUMNS if columns.get(name) is not None), None)
     pair = next((pair for pair in _PAIR_COLUMNS if all(name in columns for name in pair)), None)
+    if not pair and (label := label_column(cells)) and (asked := cells.first_filled(*PROMPT_COLUMNS)):
+        pair = (asked, label)
     if better and not response_field and (cells.first_filled(better) or not (chat or pair)):
         remedy = f"run dpo.py on it, or to tune on its better answers, give sft.py --response_field={better}"
         raise UserError(f"this is a preference dataset: {remedy}.")
@@ -116,28 +92,33 @@ def recognise(cells: Cells, prompt_field: str = "", response_field: str = "", *,
         chat = None
     if prompt_field or response_field:
         prompt, response = pair or [next((p[i] for p in _PAIR_COLUMNS if p[i] in columns), "") for i in (0, 1)]
+        response = response or label_column(cells)
         if not (response_field or response):
-            raise BadRow(f"no known column for the response, only {list(columns)}: give --response_field")
+            names = [*columns, *nested_names(columns)]
+            raise BadRow(f"no known column for the response, only {names}: give --response_field")
         return read_exchange(cells, prompt_field or prompt or chat or "", response_field or response)
     if chat:
         return _conversation(turns_in(cells, chat), cells)
     if pair:
         return read_exchange(cells, *pair)
     if "input_ids" in columns:
-        return _token_ids(cells)
+        return read_token_ids(cells)
     if (messages := turns_of_tree(cells)) is not None:
         return _conversation(messages, cells)
+    if cells.first_filled(VERL_ANSWER):
+        raise UserError(f"these rows have no responses: run grpo.py on them, or give --response_field={VERL_ANSWER}.")
     lists = [name for name, value in columns.items() if (turns := as_turns(value)) and has_known_roles(turns)]
     if len(lists) == 1:
         cells.report.name("read as the conversation", lists)
         return _conversation(turns_in(cells, lists[0]), cells)
-    raise BadRow(f"no known columns, only {list(columns)}: {_remedy(columns, text, prefer_text)}")
+    raise BadRow(f"no known columns, only {[*columns, *nested_names(columns)]}: {_remedy(columns, text, prefer_text)}")
 
 
 def _remedy(columns: Mapping[str, Any], text: str | None, prefer_text: bool) -> str:
     n_usable = sum(isinstance(value, str | int | float) or bool(as_turns(value)) for value in columns.values())
     if prefer_text:
         return "name the text column 'text'" if n_usable else "give each row a 'text' at its top level"
+    n_usable += len(nested_names(columns))
     if text and "role" in columns:
         return "each row is one turn, so gather each conversation's into a list 'messages'"
     if n_usable < 2:
@@ -179,12 +160,20 @@ def read_exchange(cells: Cells, prompt_name: str, response_name: str) -> Convers
     response_name = response_name.strip().lower()
     others = PREFERENCE_COLUMNS | {worse: better for better, worse in PREFERENCE_COLUMNS.items()}
     other_name = cells.first_filled(others.get(response_name, ""))
-    last_asked = (as_turns(cells.columns.get(prompt_name)) or [{}])[-1]
-    awaits_answer = not is_answer_to([last_asked], "") or bool(as_turns(cells.columns.get(response_name)))
+    last_asked = (as_turns(cells.peek(prompt_name)) or [{}])[-1]
+    awaits_answer = not is_answer_to([last_asked], "") or bool(as_turns(cells.peek(response_name)))
     prompt = messages_or_text(cells, prompt_name, awaits_answer) if prompt_name else ""
     spelled = as_turns(column(cells.columns, response_name)) or []
     is_chat = bool(other_name) or not (prompt and isinstance(prompt, str)) or is_answer_to(spelled, prompt)
-    response = messages_or_text(cells, response_name, is_chat)
+    asked = None
+    response: list[Message] | str
+    if other_name or not _is_answer(cells, prompt_name, response_name):
+        response = messages_or_text(cells, response_name, is_chat)
+    else:
+        asked = _asked(cells, prompt, prompt_name, response_name)
+        options = own_options(cells, prompt_name, response_name)
+        answers = accepted_answers(cells, response_name, asked_text(asked), options)
+        response = answers[0] if answers else ""
     other = messages_or_text(Cells(cells.columns), other_name, is_chat) if other_name else ""
     if not prompt_name and isinstance(response, str):
         texts = [name for name, value in cells.columns.items() if isinstance(value, str) and " " in value.strip()]
@@ -208,29 +197,29 @@ def read_exchange(cells: Cells, prompt_name: str, response_name: str) -> Convers
         return _conversation(answered, cells, count_shared(answered, other) if isinstance(other, list) else 0)
     if not prompt.strip():
         raise EmptyRow("empty prompt")
-    asked = user_turns(cells, prompt, taken=(prompt_name, response_name))
+    asked = asked or _asked(cells, prompt, prompt_name, response_name)
     return _conversation(asked + answered, cells, len(asked) if other_name else 0)._replace(is_pair=True)
 
 
-def user_turns(cells: Cells, prompt: str, taken: tuple[str, ...]) -> list[Message]:
-    """The prompt with Alpaca's `input` or a `context` after it, and any `history` before."""
-    parts = [cells.take_any(name) for name in ("input", "context") if name not in taken]
-    texts = [cell_text(part, "input or context") for part in (prompt, *parts) if part is not None]
-    asked: Message = {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}
-    if turns := transcript_in(asked["content"]):
-        asked[TRANSCRIPT] = turns
-    return [*_history(cells), asked]
+def _asked(cells: Cells, prompt: list[Message] | str, prompt_name: str, response_name: str) -> list[Message]:
+    if isinstance(prompt, list):
+        name_left_out(cells, asked_text(prompt), response_name)
+        return prompt
+    return user_turns(cells, prompt, prompt_name, response_name) if prompt.strip() else []
 
 
-def _history(cells: Cells) -> list[Message]:
-    """Alpaca's earlier exchanges. A column of that name that holds other things is left unread."""
-    history = decoded(cells.columns.get("history"))
-    if isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history):
-        history = [{"role": r, "content": c} for item in history for r, c in zip(("user", "gpt"), item, strict=True)]
-    if (turns := as_turns(history)) is None:
-        return []
-    cells.take("history")
-    return messages_of(turns, cells.report)
+def asked_text(messages: list[Message]) -> str:
+    return "\n".join(message["content"] for message in messages)
+
+
+def _is_answer(cells: Cells, prompt_name: str, name: str) -> bool:
+    """Whether the response may be a label or a list of accepted answers, and is no turn or list of a text's parts."""
+    value = cells.peek(name)
+    if not prompt_name or as_turns(value) or (isinstance(value, dict) and "messages" in value):
+        return False
+    if isinstance(value, list):
+        return name not in _WRITTEN_COLUMNS and not any(isinstance(part, dict) and "type" in part for part in value)
+    return True
 
 
 def _conversation(messages: list[Message], cells: Cells, n_prompt_turns: int = 0) -> Conversation:
@@ -284,25 +273,3 @@ def _heed_label(cells: Cells, response: str) -> None:
         is_verdict |= is_kto and text in ("true", "false", "0", "1", "0.0", "1.0")
         if is_verdict and is_false(cells.take(name)):
             raise EmptyRow(f"`{name}` is false")
-
-
-def _token_ids(cells: Cells) -> TokenIds:
-    def numbers(name: str) -> list[int]:
-        values = decoded(cells.take(name))
-        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
-            raise BadRow(f"{name!r} is not a list of whole numbers")
-        if name != "input_ids" and len(values) != len(ids):
-            raise BadRow(f"{name!r} and 'input_ids' differ in length")
-        return values
-
-    ids = numbers("input_ids")
-    masks = [numbers(name) for name in _MASK_COLUMNS if cells.first_filled(name)]
-    if cells.first_filled("labels") and isinstance(decoded(cells.columns["labels"]), list):  # else it is a class
-        labels = numbers("labels")
-        if any(label not in (number, -100) for number, label in zip(ids, labels, strict=True)):
-            raise BadRow("each of 'labels' must be -100 or the id at the same place in 'input_ids', not shifted")
-        masks.append([label != -100 for label in labels])
-    attended = numbers("attention_mask") if cells.first_filled("attention_mask") else [1] * len(ids)
-    places = [place for place, is_real in enumerate(attended) if is_real]  # the others are padding
-    is_target = [all(mask[place] for mask in masks) for place in places] if masks else None
-    return TokenIds([ids[place] for place in places], is_target)

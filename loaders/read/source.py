@@ -11,10 +11,12 @@ from typing import Any
 
 from loaders.read.cache import build_once, files_digest
 from loaders.read.data_files import CODE_SUFFIXES, TABLE_SUFFIXES, find_data_files, warn_of_unread
-from loaders.read.hf_datasets import OpenDataset, hub_commit, is_saved_dataset
+from loaders.read.hf_datasets import OpenDataset, dataset_splits, hub_commit, is_saved_dataset
+from loaders.read.labels import with_label_ways
 from loaders.read.readers import ReadOptions, Record, document_size, read_records
+from loaders.read.report import Report
 from loaders.read.samples import Sample
-from loaders.read.splits import files_of_split, list_files, say_splits, splits_of
+from loaders.read.splits import files_of_split, is_dev, list_files, say_splits, splits_of
 from loaders.read.text_files import COMPRESSED_SUFFIXES, content_suffix
 from loaders.read.values import column
 from runtime.batches import shuffled
@@ -76,6 +78,14 @@ class Source:
         files = sorted(filter(self._is_own, find_data_files(self.path)))
         named = splits_of([path for path in files if content_suffix(path) not in CODE_SUFFIXES])
         return {path: named.get(path) for path in files}
+
+    @cached_property
+    def split_names(self) -> set[str]:
+        """Those of the splits that it has."""
+        if self.needs_datasets:
+            revision = hub_commit(self.path, self.revision) if self.is_on_hub else ""
+            return dataset_splits(self.path, self.subset, revision, bool(self.streaming))
+        return {"dev" if split == "val" and is_dev(path) else split for path, split in self.splits.items() if split}
 
     @cached_property
     def _held_files(self) -> set[Path]:
@@ -184,18 +194,28 @@ class Source:
             sample = options.sample.within(edges[reader] / total, edges[reader + 1] / total)
             return replace(sample, first_row=7919 * reader)
 
-        def read(number: int, first: int) -> Iterator[Record]:
-            own = replace(options, sample=sample_of(number, edges))
+        def read_file(number: int, sample: Sample, first: int, report: Report) -> Iterator[Record]:
+            own = replace(options, sample=sample, report=report)
             return islice(read_records(self.files[number], own), first, None)
+
+        def read_shard(number: int, sample: Sample, first: int, report: Report) -> Iterator[Record]:
+            return dataset.records(number, sample.takes, first)
+
+        def read(number: int, first: int) -> Iterator[Record]:
+            records = read_one(number, sample_of(number, edges), first, options.report)
+            from_start = partial(read_one, number, Sample(), 0, Report())
+            return with_label_ways(records, from_start, options.named_columns)
 
         if self.needs_datasets:
             dataset = self._dataset(cache)
-            shards = range(dataset.n_shards)
-            return [partial(dataset.records, n, sample_of(n, range(len(shards) + 1)).takes) for n in shards]
-        edges = [0, *accumulate(map(_text_bytes, self.files))]
-        size = self.document_size or document_size(self.files, self.encoding)
-        options = replace(options, encoding=self.encoding, document_size=size)
-        return [partial(read, number) for number in range(len(self.files))]
+            edges = list(range(dataset.n_shards + 1))
+            read_one = read_shard
+        else:
+            edges = [0, *accumulate(map(_text_bytes, self.files))]
+            size = self.document_size or document_size(self.files, self.encoding)
+            options = replace(options, encoding=self.encoding, document_size=size)
+            read_one = read_file
+        return [partial(read, number) for number in range(len(edges) - 1)]
 
     def records(self, cache: Path, options: ReadOptions, *, interleaved: bool) -> Iterator[Record]:
         """Those of the options' sample, in a fixed order."""

@@ -151,7 +151,8 @@ def held_out_part(source: Source) -> Source:
     if split := source.val_split or source.split:
         return replace(source, split=split, val_split="")
     if source.is_on_hub:
-        return replace(source, split="validation")
+        has_only_test = source.split_names & {"validation", "test"} == {"test"}
+        return replace(source, split="test" if has_only_test else "validation")
     if not source.needs_datasets:
         return replace(source, split=held_out_split(source.splits))
     splits = splits_of(list_files(source.path))

@@ -82,10 +82,16 @@ def _common_folder(files: Iterable[Path]) -> Path:
 
 def files_of_split(splits: Mapping[Path, str | None], name: str) -> list[Path]:
     """A file that is named for no split is for training. Any other `name` is looked for in the paths below the root."""
+    if name == "dev" and (own := [path for path, split in splits.items() if split == "val" and is_dev(path)]):
+        return own  # MMLU has both `dev` and `val`.
     if name.lower() in _SPLIT_NAMES:
         return [path for path, split in splits.items() if (split or "train") == _SPLIT_NAMES[name.lower()]]
     root = _common_folder(splits)
     return [path for path in splits if name == "all" or name in Path(os.path.relpath(path, root)).as_posix()]
+
+
+def is_dev(path: Path) -> bool:
+    return "dev" in [*re.findall("[a-z]+", path.name.lower()), path.parent.name.lower()]
 
 
 def say_splits(used: Mapping[str, Sequence[Path]], unused: Sequence[Path]) -> None:

@@ -1,6 +1,7 @@
 """Reads CSV and TSV as people write them. Every cell stays text: "007" is no number, nor "NA" missing."""
 
 import csv
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
@@ -13,6 +14,7 @@ from loaders.read.text_files import content_suffix
 from runtime.console import UserError
 
 _USUAL_COLUMNS = KNOWN_COLUMNS | set("year sentence phrase goal sol1 sol2 choices endings label".split())
+_MMLU_HEADER = ["question", "A", "B", "C", "D", "answer"]
 
 
 class _Header(NamedTuple):
@@ -29,9 +31,15 @@ def table_rows(
     top = list(islice(lines, 200))
     usual = "\t" if content_suffix(path) == ".tsv" else ","
     skipped, delimiter, _ = _find_header(top, usual, _USUAL_COLUMNS.union(named))
+    if mmlu_delimiter := _delimiter_of_mmlu(top):
+        report.name(f"read as {', '.join(_MMLU_HEADER)}, for lack of a header", [path])
+        skipped = 0
+        delimiter = mmlu_delimiter
     if any(line.strip() for line in top[:skipped]):
         report.name("unread above the header", [f"{path} to line {skipped}"])
     spaced = any(f"{delimiter} " in header for header in top[skipped : skipped + 1])  # typed as "a, b, c"
+    if mmlu_delimiter:
+        spaced = bool(re.search(r" [A-D]\s*$", top[0]))
     is_quoted = delimiter != "\t" or _is_quoted_tsv(islice(read_lines(), skipped, None))
     if not is_quoted:
         report.name("read with quotation marks as text, since they do not pair up around cells", [path])
@@ -40,7 +48,7 @@ def table_rows(
         quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
     )  # fmt: skip
     try:
-        header = next(reader, [])
+        header = _MMLU_HEADER if mmlu_delimiter else next(reader, [])
         for cells in reader:
             number = skipped + reader.line_num
             if _has_swallowed_rows(cells, delimiter):
@@ -52,6 +60,18 @@ def table_rows(
     except csv.Error as error:
         fault = f"a cell of over {csv.field_size_limit():,} characters" if "limit" in str(error) else error
         raise UserError(f"{path}, line {skipped + reader.line_num}: {fault}: check its quotation marks.") from None
+
+
+def _delimiter_of_mmlu(top: list[str]) -> str:
+    """MMLU's own files have no header. Each row has six cells, of which the last is a letter."""
+    for delimiter in ",;\t|":
+        with suppress(csv.Error):
+            rows = islice(csv.reader(top, delimiter=delimiter, skipinitialspace=True), 10)
+            ends = ["".join(cells[5:]).strip() for cells in rows if "".join(cells).strip()]
+            is_letter = [end in ("A", "B", "C", "D") for end in ends]
+            if ends and is_letter[0] and sum(is_letter) > len(ends) / 2:
+                return delimiter
+    return ""
 
 
 def _distinct(header: list[str]) -> list[str]:

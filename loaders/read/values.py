@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from json import loads
 from typing import Any
@@ -11,6 +11,8 @@ from runtime.console import UserError
 
 MAX_DEPTH = 100
 _MAX_REPR_CHARS = 2**22  # Python's parser takes some hundred times that in memory
+_MISSING = object()
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 class BadRow(Exception):
@@ -19,6 +21,13 @@ class BadRow(Exception):
 
 class EmptyRow(Exception):
     """A record with nothing to learn from. It is skipped and counted."""
+
+
+class Columns(dict[str, Any]):
+    """A row by lower-case names, with what its reader knows about it."""
+
+    wrapper = ""  # the key that they were lifted out of
+    label_ways: Mapping[str, Sequence[str]] = {}  # by column, how the file's labels name an option
 
 
 def nests_too_deep(value: Any) -> bool:
@@ -50,9 +59,54 @@ def cell_text(value: Any, name: str) -> str:
 
 
 def column(columns: Mapping[str, Any], name: str) -> Any:
-    if name.strip().lower() not in columns:
-        raise BadRow(f"no column {name!r}, only {list(columns)}")
-    return columns[name.strip().lower()]
+    """A name with dots leads into a nested value, even one that is stored as text."""
+    if (value := find_column(columns, name, _MISSING)) is _MISSING:
+        raise BadRow(f"no column {name!r}, only {[*columns, *nested_names(columns)]}")
+    return value
+
+
+def find_column(columns: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    name = name.strip().lower()
+    if name in columns or "." not in name:
+        return columns.get(name, default)
+    if isinstance(columns, Columns) and columns.wrapper and name.startswith(f"{columns.wrapper}."):
+        return find_column(dict(columns), name.removeprefix(f"{columns.wrapper}."), default)
+    top = top_column(columns, name)
+    value = columns.get(top, _MISSING)
+    for key in name.removeprefix(f"{top}.").split("."):
+        value = _inside(decoded(value), key)
+    return default if value is _MISSING else value
+
+
+def top_column(columns: Mapping[str, Any], name: str) -> str:
+    """The column that holds what a dotted name leads to."""
+    if name in columns or "." not in name:
+        return name
+    if isinstance(columns, Columns) and columns.wrapper:
+        name = name.removeprefix(f"{columns.wrapper}.")
+    return next((top for top in columns if name.startswith(f"{top}.")), name)
+
+
+def _inside(value: Any, key: str) -> Any:
+    """Of a list, a number takes one item, and any other key that of each item."""
+    if isinstance(value, dict):
+        return next((item for name, item in value.items() if str(name).strip().lower() == key), _MISSING)
+    if isinstance(value, list) and re.fullmatch("[0-9]{1,9}", key):
+        return value[int(key)] if int(key) < len(value) else _MISSING
+    if isinstance(value, list):
+        items = [_inside(item, key) for item in value]
+        return _MISSING if _MISSING in items else items
+    return None if value is None else _MISSING
+
+
+def nested_names(columns: Mapping[str, Any]) -> list[str]:
+    """The dotted names of what is in the columns' objects, for a message."""
+    names = []
+    for name, cell in columns.items():
+        if isinstance(value := decoded(cell), dict):
+            for key, item in list(value.items())[:12]:
+                names += nested_names({f"{name}.{key}": item}) or [f"{name}.{key}"]
+    return names[:24]
 
 
 def decoded(value: Any) -> Any:
@@ -86,6 +140,8 @@ def _from_repr(text: str) -> Any:
 
     if len(text) > _MAX_REPR_CHARS:
         raise ValueError
+    if re.fullmatch(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+\]", text.strip()):  # Python would join these texts.
+        return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
     with_commas = re.sub(r"(?<=[})])\n +(?=\{|array\()", ", ", text.strip())
     return plain(ast.parse(with_commas, mode="eval").body)
 

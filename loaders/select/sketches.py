@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from loaders.read.cache import Documents, damaged
-from loaders.read.schema import Conversation, Example, TokenIds
+from loaders.read.schema import Conversation, Example
+from loaders.read.token_ids import TokenIds
 from loaders.read.turns import Message
 from loaders.select.shingles import (
     SPARSEST_STRIDE,
@@ -41,6 +42,7 @@ SKETCH = np.dtype(
 )
 _BLOCK_SHINGLES = 2**20
 _LABELS = re.compile(r"\A\s*(Question|Q):|\s(Answer|A):\s*\Z")  # Some datasets put them around a prompt.
+_OPTION = re.compile(r"(?<=\n[A-Z]\. ).*")
 
 
 class Content(NamedTuple):
@@ -64,7 +66,15 @@ class Content(NamedTuple):
         answers = [turn["content"] + str(turn.get("tool_calls", "")) for turn in turns if turn["role"] == "assistant"]
         prompt = "\n".join(turn["content"] for turn in turns if turn["role"] != "assistant")
         opening = next((turn["content"] for turn in turns if turn["role"] == "user"), prompt)
-        return cls("\n".join([*answers, answer]), prompt, opening)
+        return cls("\n".join([*answers, answer]), prompt, _with_sorted_options(opening))
+
+
+def _with_sorted_options(question: str) -> str:
+    """A question gives itself away in whatever order its options come."""
+    if "\nB. " not in question:
+        return question
+    texts = iter(sorted(_OPTION.findall(question)))
+    return _OPTION.sub(lambda _: next(texts), question)
 
 
 def sketch(contents: Sequence[Content], stride: int) -> tuple[np.ndarray, np.ndarray]:
