@@ -54,7 +54,7 @@ def _refusing(place: str) -> Iterator[None]:
     try:
         yield
     except BadRow as error:
-        raise UserError(f"{place}: {error}. Fix the file.") from None
+        raise UserError(f"{place}: {error}. Fix the file, or if it is no quiz, give --response_field.") from None
 
 
 def _labels_beside(origin: str) -> list[str]:

@@ -169,7 +169,8 @@ def continued_data(
         if not has_same_rows:
             say(
                 "changed   the rows that follow: this release reads or selects the data otherwise (see CHANGELOG.md). "
-                "The run keeps its weights, optimizer, position, length and held-out set."
+                "The run keeps its weights, optimizer, position, length and held-out set, "
+                "unless the held-out rows are read otherwise too."
             )
     return stored if migration.get("rows") == fingerprint + origin else (fingerprint, origin)
 

@@ -56,7 +56,8 @@ def options_in(columns: Mapping[str, Any]) -> Options | None:
     if len(names) < 2 or not _are_plain(values):
         return None
     label = next((columns[name] for name in LABEL_COLUMNS if name in columns), None)
-    if names[0] == "a" and len(names) < 4 and not re.fullmatch("[A-Ca-c]", str(label).strip()):
+    is_letter = re.fullmatch(r"\(?[A-Za-z]\)?", str(label).strip())
+    if names[0] == "a" and not is_letter and (len(names) < 4 or _are_numbers(values)):
         return None  # They may be the terms of a sum.
     if names[0].startswith("answer") and len(names) < 3:
         return None  # They may be two models' answers.

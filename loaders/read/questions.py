@@ -18,6 +18,7 @@ PASSAGE_COLUMNS = (
 _LOOSE_COLUMNS = ("text", "document")  # These may also be the whole row, written out with its answer.
 _FINISHED_COLUMNS = ("prompt", "instruction", "input", "text")  # As a rule, these need nothing more.
 _PASSAGE_KEYS = ("text", "contexts", "sentences", "passage_text", "paragraph_text", "content")
+_BULLET = re.compile(r"^(\(?\w[).:]|[-*•]) *")
 _QUOTED_CHARS = 200  # A prompt may have cut a long passage short.
 _SHORTEST_INPUT = 32  # A shorter one may be in its instruction by chance, or as one of several to choose from.
 
@@ -128,9 +129,11 @@ def _lists_options(prompt: str, options: Options, is_finished: bool) -> bool:
     marked = zip(options.letters, options.texts, strict=False)
     if all(is_marked(prompt, letter, text) for letter, text in marked):
         return True
-    words = set(re.findall(r"\w+", prompt))
-    are_whole_words = all(words.issuperset(re.findall(r"\w+", text)) for text in options.texts)  # 1 is not in 15.
-    return are_whole_words and (is_finished or prompt.strip().count("\n") >= len(options.texts))
+    if is_finished:
+        words = set(re.findall(r"\w+", prompt))
+        return all(words.issuperset(re.findall(r"\w+", text)) for text in options.texts)  # 1 is not in 15.
+    lines = {_BULLET.sub("", line.strip()) for line in prompt.splitlines()}
+    return lines.issuperset(text.strip() for text in options.texts)
 
 
 def _has_text(whole: str, part: str) -> bool:
