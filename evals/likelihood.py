@@ -57,14 +57,14 @@ def _score_continuations(pairs: Sequence[tuple[str, str]], candidate: Candidate,
 
 
 def _alternatives(question: Question) -> list[tuple[str, str]]:
-    """For each choice, what is given and what is scored."""
+    """For each choice, what is given and what is scored. As in lm-eval, a space comes even before another."""
     if question.ending:
-        return [(_joined(question.context, choice), question.ending) for choice in question.choices]
-    return [(question.context, choice) for choice in question.choices]
+        return [(_joined(question.context, choice), f" {question.ending}") for choice in question.choices]
+    return [(question.context, f" {choice}") for choice in question.choices]
 
 
 def _shots_text(solved: Sequence[tuple[str, str]]) -> str:
-    return "".join(f"{_joined(context, rest)}\n\n" for context, rest in solved)
+    return "".join(f"{context}{rest}\n\n" for context, rest in solved)
 
 
 def accuracy_metrics(
@@ -74,15 +74,14 @@ def accuracy_metrics(
     pairs = []
     for question, own_shots in zip(questions, shots, strict=True):
         lead = question.preamble + _shots_text([_alternatives(shot)[shot.answer] for shot in own_shots])
-        # As in lm-eval, the space comes even before a choice that begins with one.
-        pairs += [(lead + context, f" {rest}") for context, rest in _alternatives(question)]
+        pairs += [(lead + context, rest) for context, rest in _alternatives(question)]
     scores = iter(_score_continuations(pairs, candidate, "choices"))
     right = []
     right_by_length = []
     for number, question in enumerate(questions):
         totals = np.array([next(scores).log_probs.sum() for _ in question.choices])
         right.append(totals.argmax() == question.answer)
-        lengths = [max(1, len(rest)) for _, rest in _alternatives(question)]
+        lengths = [max(1, len(rest) - 1) for _, rest in _alternatives(question)]  # without that space
         right_by_length.append((totals / lengths).argmax() == question.answer)
         asked = {"question": number, "prompt": question.preamble + question.context, "choices": question.choices}
         given = {"log_probs": totals.tolist(), "answer": int(totals.argmax()), "expected": question.answer}
@@ -91,10 +90,17 @@ def accuracy_metrics(
     return metrics | {"questions": len(questions)}
 
 
+def _with_space(passage: Passage) -> tuple[str, str]:
+    return passage.context, _joined(*passage).removeprefix(passage.context)
+
+
 def last_word_metrics(passages: Sequence[Passage], shots: Sequence[Sequence[Passage]], candidate: Candidate) -> Metrics:
     """A word is right if greedy decoding would write it: if each of its tokens is the likeliest."""
-    pairs = [(_shots_text(own) + context, word) for (context, word), own in zip(passages, shots, strict=True)]
-    pairs = [(context, _joined(context, word).removeprefix(context)) for context, word in pairs]
+    pairs = []
+    for passage, own_shots in zip(passages, shots, strict=True):
+        lead = _shots_text([_with_space(shot) for shot in own_shots])
+        context, word = _with_space(passage)
+        pairs.append((lead + context, word))
     scores = _score_continuations(pairs, candidate, "words")
     totals = [float(score.log_probs.sum()) for score in scores]
     for number, (passage, score, total) in enumerate(zip(passages, scores, totals, strict=True)):

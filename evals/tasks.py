@@ -104,7 +104,7 @@ class _TaskReader:
             raise UserError(f"{source.path} is empty: check the data.")
         records = chain([first], records)
         has_own_wording = bool(source.template or options.response_field)
-        is_written = bool(options.generate or options.reward) and not is_cloze(first.columns)
+        is_written = bool(options.generate or options.reward or options.tools) and not is_cloze(first.columns)
         if is_multiple_choice(first.columns) and not has_own_wording and not is_written:
             asked = self._with_shots(self._questions, key=lambda question: question._replace(answer=0))
             return Task(name, "choices", partial(accuracy_metrics, *asked), ("accuracy", "accuracy_norm"))

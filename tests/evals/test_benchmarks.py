@@ -110,3 +110,12 @@ def test_on_the_hub_arc_takes_its_test_split_and_lambada_needs_no_other_for_its_
         flags = [f"--ckpt={base}", f"--data={','.join(repositories)}", "--shots=1", "--json"]
         done = forked([sys.executable, "-m", "tools.evaluate", *flags], env=env, cwd=ROOT)
     assert [json.loads(line)["questions"] for line in done.stdout.splitlines()] == [2, 3]
+
+
+def test_a_shots_choice_gets_its_space_even_before_another(reference, capsys):
+    log_probability, encode = reference
+    rows = [{"ctx": context, "endings": ["[step] Mix.", "ran"], "label": 0} for context in ("It", "He")]
+    line, _ = answers(capsys, ckpt="hf", data=str(write_jsonl("a.jsonl", rows)), shots=1)
+    context = "He  Mix.\n\nIt"
+    expected = log_probability(encode(f"{context} ran"), len(encode(context)))
+    assert line["log_probs"][1] == pytest.approx(expected, abs=1e-3)
