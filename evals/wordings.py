@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from loaders.read.answers import yes_or_no
 from loaders.read.cells import Cells
 from loaders.read.options import LABEL_COLUMNS, Options, options_in
-from loaders.read.questions import PASSAGE_COLUMNS, passage_text
+from loaders.read.questions import passage_text, passages_of
 from loaders.read.readers import Record
+from loaders.read.schema import PROMPT_COLUMNS
 from loaders.read.values import BadRow, cell_text, column, decoded
 
 # Part of the task's definition (Lin et al., 2022; Apache-2.0). Without it, no score compares with a published one.
@@ -44,7 +45,10 @@ class Worded(NamedTuple):
 def is_cloze(columns: Mapping[str, Any]) -> bool:
     """Whether the choices are scored as continuations, and are not listed in the question."""
     if "choices" in columns:
-        return "question" not in columns or not columns.keys().isdisjoint(_CLOZE_LABELS)
+        if "question" in columns:
+            return not columns.keys().isdisjoint(_CLOZE_LABELS)
+        has_context = not columns.keys().isdisjoint(["context", "query", "question_stem"])
+        return has_context or columns.keys().isdisjoint(PROMPT_COLUMNS)  # Else it is a prompt and its answer.
     has_blank = {"sentence", "option1", "option2"} <= columns.keys()
     return has_blank or bool(columns.keys() & {"sol1", "endings", "context_options", "mc1_targets"})
 
@@ -101,8 +105,10 @@ def _options(columns: Mapping[str, Any], name: str) -> Options:
 def _passage(columns: Mapping[str, Any]) -> str:
     """With a line break after it, if there is one."""
     cells = Cells(columns)
-    names = [name for name in (*PASSAGE_COLUMNS, "context") if cells.first_filled(name)]
-    return "".join(f"{passage_text(columns[name], name)}\n" for name in names)
+    passages = passages_of(cells, _text(columns, "question"), taken=(), is_finished=False, answer=None)
+    if context := cells.take_any("context"):
+        passages.append(passage_text(context, "context"))
+    return "".join(f"{passage}\n" for passage in passages)
 
 
 def _mmlu(record: Record) -> Worded:

@@ -116,7 +116,7 @@ def _as_option(cells: Cells, name: str, label: Any, prompt: str, options: Option
     accepted = [letter, text] if is_telling else [letter]
     if not has_letter:
         accepted = [text]
-    elif way == LETTER or (way == TEXT and is_telling):
+    elif (way == LETTER and len(given.strip()) > 1) or (way == TEXT and is_telling):
         accepted.insert(0, given)
     if accepted[0] != given:
         read_as = f", {way}," if way in (FROM_0, FROM_1) else ""

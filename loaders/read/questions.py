@@ -8,14 +8,14 @@ from loaders.read.answers import is_marked
 from loaders.read.cells import Cells
 from loaders.read.dialogues import transcript_in
 from loaders.read.options import LIST_COLUMNS, Options, options_in
-from loaders.read.turns import TRANSCRIPT, Message, as_turns, messages_of
+from loaders.read.turns import THOUGHT, TRANSCRIPT, Message, as_turns, messages_of
 from loaders.read.values import BadRow, cell_text, decoded, is_blank
 
 PASSAGE_COLUMNS = (
     "passage", "passages", "flores_passage", "paragraph", "paragraphs", "article", "story", "body", "background",
     "situation", "premise", "contexts",
 )  # fmt: skip
-_LOOSE_COLUMNS = ("text", "document")  # These may also be the whole row, written out with its answer.
+_LOOSE_COLUMNS = ("text", "document", "content")  # These may also be the whole row, written out with its answer.
 _FINISHED_COLUMNS = ("prompt", "instruction", "input", "text")  # As a rule, these need nothing more.
 _PASSAGE_KEYS = ("text", "contexts", "sentences", "passage_text", "paragraph_text", "content")
 _BULLET = re.compile(r"^(\(?\w[).:]|[-*•]) *")
@@ -42,7 +42,7 @@ def user_turns(cells: Cells, prompt: str, prompt_name: str, answer_name: str) ->
     if is_finished and not answer_name:
         name_left_out(cells, content, answer_name)
     else:
-        passages = _passages(cells, content, taken, is_finished, cells.peek(answer_name))
+        passages = passages_of(cells, content, taken, is_finished, cells.peek(answer_name))
         content = "\n\n".join([*passages, _with_options(cells, content, taken, is_finished)])
     asked: Message = {"role": "user", "content": content}
     if turns := transcript_in(content):
@@ -83,7 +83,8 @@ def passage_text(value: Any, name: str) -> str:
     return cell_text(value, name)
 
 
-def _passages(cells: Cells, prompt: str, taken: Collection[str], is_finished: bool, answer: Any) -> list[str]:
+def passages_of(cells: Cells, prompt: str, taken: Collection[str], is_finished: bool, answer: Any) -> list[str]:
+    """Those that the prompt lacks, and that do not give the answer away."""
     passages: list[str] = []
     for name in PASSAGE_COLUMNS if is_finished else PASSAGE_COLUMNS + _LOOSE_COLUMNS:
         value = cells.columns.get(name)
@@ -96,7 +97,8 @@ def _passages(cells: Cells, prompt: str, taken: Collection[str], is_finished: bo
                 continue
             raise
         is_whole_row = name in _LOOSE_COLUMNS and _has_text(text, prompt.partition("\n\n")[0])
-        if is_whole_row or text == str(answer).strip():
+        is_response = text == str(answer).strip() or (name == "content" and THOUGHT in cells.columns)
+        if is_whole_row or is_response:
             continue
         cells.take(name)
         is_quoted = _has_text(prompt, text[:_QUOTED_CHARS])

@@ -58,7 +58,7 @@ def columns_of(names):
         {"question": {"stem": "Q?", "choices": LABELLED}, "answerKey": "B"},
         {"options": columns_of("ABCD"), "answer_idx": "B"},
         {"options": [f"{a}){b}" for a, b in columns_of("ABCD").items()], "correct": "B"},
-        {"options": "a ) cat , b ) dog , c ) eel , d ) fox", "correct": "B"},
+        {"options": "a ) cat , b ) dog , c ) eel , d ) fox", "correct": "b"},
         columns_of("ABCD") | {"E": "", "Answer": "B"},
         columns_of(["option1", "option2", "option3", "option4"]) | {"answer": "2"},
         columns_of(["opa", "opb", "opc", "opd"]) | {"cop": "B"},
@@ -107,13 +107,14 @@ def test_the_question_and_its_accepted_answers(row, asked, accepted):
         {"prompt": "Q?", "story": "What is asked for"},
         {"prompt": [user("Q?")], "passage": "To be found with a tool", "answer": "A"},
         {"question": "Q?", "answer": "A", "text": "Question: Q? Answer: A"},
+        {"question": "Q?", "answer": "A", "content": "It is A.", "reasoning_content": "Hm"},
         {"question": "Q?", "answer": "The story", "story": "The story"},
     ],
 )
 def test_what_may_give_the_answer_away_is_left_out_and_named(row):
     (prompt,) = prompts_in(write_jsonl("a.jsonl", [row]), report := Report())
     assert prompt.messages[0]["content"] == "Q?"
-    assert re.search("(NOT put into the prompt.*|unread columns): (story|passage|text)", report.lines()[0])
+    assert re.search("(NOT put into the prompt.*|unread columns): (story|passage|text|content)", report.lines()[0])
 
 
 @pytest.mark.parametrize("as_text", [False, True])
@@ -224,8 +225,9 @@ def test_verls_rows_have_their_answer_and_sft_says_how_to_take_it():
     assert rows_in(path, response_field="reward_model.ground_truth")[0].endswith("number.|assistant:[15]|")
 
 
-def test_sampling_and_written_answers_get_the_whole_question(base, capsys):
-    data = str(write_jsonl("a.jsonl", [{"passage": "P.", "question": "Q?", "choices": ANIMALS, "answer": 1}]))
+@pytest.mark.parametrize(("passage", "question"), [("content", "question"), ("passage", "prompt")])
+def test_sampling_and_written_answers_get_the_whole_question(base, capsys, passage, question):
+    data = str(write_jsonl("a.jsonl", [{passage: "P.", question: "Q?", "choices": ANIMALS, "answer": 1}]))
     assert sampled(capsys, ckpt=base, prompts=data, max_new_tokens=1)[0]["prompt"] == f"P.\n\n{LISTED}"
     evaluated(capsys, ckpt=base, data=data, generate=True, max_new_tokens=1, answers="got")
     (line,) = read_jsonl("got")
