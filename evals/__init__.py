@@ -1,1 +1,1 @@
-"""Tasks, rewards and their scores. Private to the recipes and tools: nothing here is a stable interface."""
+"""Tasks, rewards and their scores. Only `exact_match.is_exact_match` is a stable interface."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import core
 from core import UserError
-from evals.exact_match import is_exact_match
+from evals.exact_match import is_exact_match, reference_answer
 from evals.reward_calls import Function, Returned, call, find_functions
 from inference.completion import Completion
 from loaders.prompts import Prompt
@@ -18,6 +18,7 @@ from runtime.user_code import Reference
 from runtime.worker import Worker
 
 EXACT_MATCH = "exact_match"
+_MOST_WORDS = 8  # in an answer that a model could be expected to match
 _EXACT_MATCH_VERSION = "2"  # A resumed run scores best.pt again if the rule has changed.
 
 
@@ -60,6 +61,8 @@ class Reward:
         self._weights = dict(zip(columns, _read_weights(weights, columns), strict=True))
         self.fingerprint = "".join(codes) + (repr(self._weights) if weights else "")
         self._warned = set[str]()
+        if self.has_exact_match:
+            _warn_of_prose(prompts)
 
     @property
     def has_exact_match(self) -> bool:
@@ -159,6 +162,17 @@ def _read_weights(given: str, names: list[str]) -> list[float]:
     if len(weights) != len(names) or not all(map(math.isfinite, weights)):
         raise UserError(f"--reward_weights={given} must give a number for each of {', '.join(names)}, with commas.")
     return weights
+
+
+def _warn_of_prose(prompts: Sequence[Prompt]) -> None:
+    """No model will repeat a worked answer word for word."""
+    looked_at = prompts[:: len(prompts) // 200 + 1]
+    n_long = sum(len(re.findall(r"[^\W\d]{2,}", reference_answer(each.answer))) > _MOST_WORDS for each in looked_at)
+    if n_long > len(looked_at) / 2:
+        core.warn(
+            "most of the data's answers are long and mark no final answer, so only their whole text is right: "
+            "end each with `#### ANSWER`, or give another --response_field or a --reward."
+        )
 
 
 def answer_text(completion: Completion) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,20 @@ import torch
 
 import core
 import grpo
+from evals.rewards import Reward, trainer_state
+from inference import slots
+from inference.engine import complete
+from inference.prompts import text_prompt
+from inference.scheduler import Decoding
 from runtime import preemption
 from tests.helpers import (
+    BYTES,
     CPU,
     ROOT,
     assert_same_weights,
     column,
     evaluated,
+    lively_model,
     load,
     read_jsonl,
     read_log,
@@ -142,6 +150,42 @@ def test_columns_keep_their_names_and_exact_match_can_be_one_of_several(base, ca
 def test_mistakes_are_explained(base, reward, flags, message):
     with pytest.raises(core.UserError, match=message):
         train(base, reward if reward.isidentifier() else written(reward), **flags)
+
+
+@pytest.mark.parametrize(("ending", "shown"), [("\n#### 1,250", "[[1,250]]"), ("", "[[She has three hundred")])
+def test_the_plan_shows_the_value_that_is_compared(base, capsys, ending, shown):
+    worked = "She has three hundred of one kind, and with all the others that makes 1,250." + ending
+    data = write_jsonl("q.jsonl", [{"prompt": f"cat {n}", "answer": worked} for n in range(30)])
+    grpo.main(base=base, **SMALL | {"data": data, "dry_run": True})
+    printed = capsys.readouterr()
+    assert shown in printed.out and ("mark no final answer" in printed.err) == (not ending)
+
+
+@pytest.mark.parametrize(
+    ("opening", "response", "stop", "reward"),
+    [
+        ("", "It is 7", [0], 1),
+        ("", "It is 7", [], 0),
+        ("", "#### 7", [], 1),
+        ("", "<think>#### 7</think>8", [0], 0),
+        ("<think>", "It is 7", [0], 0),
+        ("<think>", "8</think>7", [0], 1),
+    ],
+)
+def test_a_cut_or_a_thought_is_told_to_exact_match_even_if_its_tags_are_special(
+    monkeypatch, opening, response, stop, reward
+):
+    backend = replace(BYTES).backend
+    backend.add_special_tokens(["<think>", "</think>"])
+    tokenizer = core.Tokenizer(backend.to_str(), eos_id=0)
+    backend.encode_special_tokens = False
+    ids = backend.encode(response).ids + stop
+    script = iter([*ids, 0, 0])
+    monkeypatch.setattr(slots, "choose_tokens", lambda *_: torch.tensor([[next(script)]]))
+    decoding = Decoding(sampler=core.Sampler(0), max_new_tokens=len(ids))
+    (completions,) = complete(lively_model(vocab_size=261), tokenizer, [backend.encode(f"Q{opening}").ids], decoding)
+    prompts = [text_prompt("Q")._replace(answer="7")]
+    assert Reward("", "", prompts)(prompts, completions, trainer_state())[0].reward == reward
 
 
 def is_alive(pid):
