@@ -20,18 +20,18 @@ except ModuleNotFoundError as error:
         f"error: {error}. This recipe needs the stockpot repository around it, and its requirements.\n"
         "To copy just one file, make it in the repository: python -m tools.bundle grpo.py --out=train.py"
     ) from None
-from core import Count, Positive, Share, UpToOne
+from core import Count, Positive, Settings, Share, UpToOne
 from interop.logits import target_log_probs
 from runtime.settings import fill_in
 from training.base_model import Policy, in_its_own_format, load_base
-from training.defaults import default_alignment_lr, default_eval_every, fill_in_for_model
-from training.distillation import check_teacher, load_teacher, teacher_of_samples
+from training.defaults import default_eval_every, fill_in_for_model
+from training.distillation import check_teacher, load_teacher, log_probs_and_reverse_kl, teacher_of_samples
 from training.eval_tasks import EvalTasks
 from training.hf_snapshots import plan_hf_snapshots
 from training.lora import link_base, make_best_whole
 from training.planning import draft_plan, print_dry_run
 from training.rl_prompts import Prompts
-from training.rl_sizes import fill_in_sizes, room_for_prompts, sampling_workload
+from training.rl_sizes import default_rl_lr, fill_in_sizes, room_for_prompts, sampling_workload
 from training.rollouts import Rollouts, read_reward
 from training.tuning_data import chat_sources, data_defaults
 from training.validation import print_validation_changes
@@ -57,18 +57,18 @@ time_limit_min: Positive | None = None  # minutes from the first forward pass to
 cooldown_steps: Count | None = None  # continue `resume_from` for this many steps, while the rate falls to min_lr
 
 # Sampling and loss
-group_size: Count = 8  # completions of each prompt
+group_size: Count | None = None  # completions of each prompt; 8, or 1 with only a teacher
 max_new_tokens: Count | None = None  # in a completion; 256, or half of a short context
 temperature: Positive = 1.0  # of sampling, and of the log-probabilities in the loss
 beta: float = 0.0  # the weight of a KL term toward the base, which is then held as a second model
 reward_weights: str = ""  # one for each reward function, with commas; by default their plain sum is taken
 tools: str = ""  # a Python file whose functions the model may call; their results count toward max_new_tokens
 max_turns: Count = 4  # the most turns of a completion whose calls are run
-teacher: str = ""  # a larger model with the same vocabulary, whose log-probabilities of the samples are learned
+teacher: str = ""  # a larger model with the same vocabulary, whose predictions on the samples are learned
 teacher_weight: UpToOne | None = None  # its share of the loss; a half beside a `reward`, and else all
 
 # Batch. In `global_tokens`, `tokens` and `eval_tokens`, each completion counts as a row of seq_len tokens.
-prompts_per_step: Count | None = None  # over all devices; 32 on a GPU, else 8
+prompts_per_step: Count | None = None  # over all devices; 32 on a GPU, else 8; eight times that with only a teacher
 seq_len: Count | None = None  # tokens in a row; the longest prompt, up to 1024, and max_new_tokens
 global_tokens: Count | None = None  # tokens per step, if prompts_per_step is not given
 batch_size: Count | None = None  # the most rows in a micro-batch on each device; by default what fits
@@ -76,7 +76,7 @@ grad_accum_steps: Count | None = None  # micro-batches per step; when given, it 
 
 # Optimizer
 optimizer: Literal["muon", "adamw"] | None = None  # muon or adamw; by default the base's own, or else adamw
-lr: Positive | None = None  # peak learning rate; 1e-3 up to width 256, then falls as 1/width^4 to 1e-6; more under LoRA
+lr: Positive | None = None  # peak learning rate; from 1e-3 (AdamW: 2.5e-4) down to 1e-6 with the width; more under LoRA
 min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under cosine
 schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (warmup-stable-decay), cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
@@ -141,16 +141,22 @@ def group_advantages(rewards: Sequence[float]) -> Tensor:
     return ((values - scored.mean()) / (scored.std() + 1e-4)).nan_to_num(0)
 
 
-def make_objective(temperature: float, beta: float, teacher_weight: float) -> core.Objective:
+def make_objective(settings: Settings, teacher: core.LanguageModel | None) -> core.Objective:
+    temperature = settings.temperature
+    beta = settings.beta
+    teacher_weight = settings.teacher_weight
+
     def grpo_loss(model: core.LanguageModel, batch: core.Batch) -> core.Loss:
-        log_probs = target_log_probs(model, batch, temperature)  # (N,)
+        if teacher is None:
+            log_probs = target_log_probs(model, batch, temperature)  # (N,)
+        else:
+            log_probs, reverse_kl = log_probs_and_reverse_kl(model, teacher, batch, temperature)
         # These weights have sampled, so the ratio is 1 and needs no clipping. Its gradient is that of log_probs.
         ratio = (log_probs - log_probs.detach()).exp()
         losses = -ratio * batch.extras["advantages"]
         metrics = {}
-        if "teacher" in batch.extras:  # A token is rewarded for being likelier to the teacher than to the model.
-            reverse_kl = log_probs.detach() - batch.extras["teacher"]
-            losses = (1 - teacher_weight) * losses + teacher_weight * ratio * reverse_kl
+        if teacher is not None:
+            losses = (1 - teacher_weight) * losses + teacher_weight * reverse_kl
             metrics["teacher_kl"] = reverse_kl.sum()
         if beta:
             log_ratio = batch.extras["reference"] - log_probs
@@ -182,9 +188,9 @@ def main(**overrides: Any) -> None:
     best_by = tasks.best_by if settings.best_on else val_metric
 
     # The settings that are still None follow from the model and the data.
-    fill_in(settings, teacher_weight=0.5 if reward else 1.0)
+    fill_in(settings, group_size=8 if reward else 1, teacher_weight=0.5 if reward else 1.0)
     fill_in_sizes(settings, base.model, prompts)
-    fill_in_for_model(settings, base, default_alignment_lr(base.model))
+    fill_in_for_model(settings, base, default_rl_lr(settings, base, defaults))
     n_steps = draft_plan(settings, len(prompts)).steps
     fill_in(settings, eval_every=default_eval_every(n_steps))
 
@@ -200,12 +206,12 @@ def main(**overrides: Any) -> None:
     frozen_teacher, teacher_digest = teacher_of_samples(teacher, settings)
     with core.Run(
         policy.model, tokenizer, prompts, settings,
-        objective=make_objective(settings.temperature, settings.beta, settings.teacher_weight), workload=workload,
+        objective=make_objective(settings, frozen_teacher), workload=workload,
         identity={"group_size": settings.group_size, "teacher": teacher_digest},  # A row is a completion.
         resume=resume, kept_defaults=defaults._asdict(), **plan_hf_snapshots(settings, base, n_steps),
     ) as run:  # fmt: skip
         link_base(run)  # Under LoRA, saves hold only the adapter until `make_best_whole`.
-        rollouts = Rollouts(run, policy, prompts, reward, frozen_teacher, workload)
+        rollouts = Rollouts(run, policy, prompts, reward, workload)
         if run.step == 0:
             run.record(rollouts.validate() | tasks.score(run), best_by)
         for _step in run:

@@ -20,10 +20,10 @@ from runtime.devices import pick_device
 _DEFINITIONS = {
     "piqa": "piqa/piqa", "arc_easy": "arc/arc_easy", "lambada_openai": "lambada/lambada_openai", "gsm8k": "gsm8k/gsm8k",
     "hellaswag": "hellaswag/hellaswag", "boolq": "super_glue/boolq/default",
-    "truthfulqa_mc1": "truthfulqa/truthfulqa_mc1", "mmlu": "mmlu/default/mmlu_{subject}",
+    "mmlu": "mmlu/default/mmlu_{subject}",
 }  # fmt: skip
 
-task: str = "piqa"  # piqa, arc_easy, lambada_openai, gsm8k, hellaswag, boolq, truthfulqa_mc1, or mmlu (one subject)
+task: str = "piqa"  # piqa, arc_easy, lambada_openai, gsm8k, hellaswag, boolq, or mmlu (one subject)
 data: str = ""  # its JSONL file: PIQA's and GSM8K's own, llm-foundry's of ARC and LAMBADA, or else the Hub's rows
 ckpt: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Hugging Face folder or Hub id
 limit: int = 0  # only the first questions; 0 for all

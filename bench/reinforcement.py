@@ -30,7 +30,7 @@ from tools import evaluate
 task: Literal["calculator", "distillation"] = "calculator"  # calculator or distillation
 gsm8k: str = ""  # for the calculator; its questions are the calculations in GSM8K's solutions
 seeds: core.Count = 3  # runs of each contestant
-rates: list[str] = ["1e-4", "3e-4", "1e-3", "3e-3"]  # learning rates to choose from
+rates: list[str] = ["1e-4", "3e-4", "1e-3", "3e-3", "1e-2"]  # learning rates to choose from
 minutes: core.Positive = 1.0  # of each contestant's training
 steps: core.Count = 2000  # of the models that they start from; the student gets a share
 out: str = ""  # a folder to keep the runs in
@@ -124,7 +124,8 @@ def _calculator(folder: Path, settings: Settings) -> dict[str, Any]:
     direct = [{"messages": _demonstration(row, False)} for row in rows[:5000]]
     write_jsonl(folder / "text.jsonl", ({"text": str(row).replace("'", '"')} for row in mixed))
 
-    results, trains = {}, {}
+    results = {}
+    trains: dict[str, tuple[Train, Row]] = {}
     for name, chats, flags in (("with the calculator", mixed, tool), ("without", direct, {})):
         base = _tuned(folder, f"start_{len(trains)}", chats, 2, 96, max_steps=settings.steps)
         results[f"the start, {name}"] = (None, [_score(base, folder / "test.jsonl", **flags)])
@@ -145,7 +146,7 @@ def _sums(n_rows: int) -> list[Row]:
 
 
 def _distillation(folder: Path, settings: Settings) -> dict[str, Any]:
-    """The student starts from 1,000 solved sums. It goes on with all prompts, or with solutions too."""
+    """The student starts from 4,000 solved sums. It goes on with all prompts, or with solutions too."""
     rows = _sums(42_000)
     write_jsonl(folder / "test.jsonl", rows[:1000])
     write_jsonl(folder / "val.jsonl", rows[1000:2000])
@@ -153,14 +154,14 @@ def _distillation(folder: Path, settings: Settings) -> dict[str, Any]:
     write_jsonl(folder / "text.jsonl", ({"text": row["prompt"] + row["answer"]} for row in rows[2000:4000]))
     prompts = write_jsonl(folder / "prompts.jsonl", ({"prompt": row["prompt"]} for row in rows[2000:]))
     teacher = _tuned(folder, "teacher", chats, 4, 128, max_steps=settings.steps)
-    student = _tuned(folder, "student", chats[:1000], 2, 64, max_steps=max(1, settings.steps // 4))
+    student = _tuned(folder, "student", chats[:4000], 2, 64, max_steps=max(1, settings.steps * 3 // 5))
     results = {f"the {path.parent.name}": (None, [_score(path, folder / "test.jsonl")]) for path in (teacher, student)}
 
     shared = {"base": student, "teacher": teacher, "val_docs": 32}
     tune = partial(sft.main, patience=0, global_tokens=2048, schedule="wsd", **shared)
     trains: dict[str, tuple[Train, Row]] = {
         "grpo.py --teacher, on 40,000 prompts": (partial(grpo.main, data=prompts, max_new_tokens=96, **shared), {}),
-        "sft.py --teacher, on its 1,000 solutions": (partial(tune, data=folder / "student.jsonl"), {}),
+        "sft.py --teacher, on its 4,000 solutions": (partial(tune, data=folder / "student.jsonl"), {}),
         "sft.py --teacher, on 40,000 solutions": (partial(tune, data=folder / "teacher.jsonl"), {}),
     }
     return results | _race(folder, trains, settings)

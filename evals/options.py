@@ -20,7 +20,7 @@ class TaskOptions:
 
     limit: int = 0
     shots: int = 0
-    generate: bool = False
+    generate: bool | None = False  # None: unless the task is multiple choice
     reward: str = ""
     reward_weights: str = ""
     tools: str = ""

@@ -106,6 +106,8 @@ class _TaskReader:
         has_own_wording = bool(source.template or options.response_field)
         is_written = bool(options.generate or options.reward or options.tools) and not is_cloze(first.columns)
         if is_multiple_choice(first.columns) and not has_own_wording and not is_written:
+            if "mc1_targets" in first.columns:
+                core.warn("TruthfulQA is asked without lm-eval's six fixed examples, so its published scores differ.")
             asked = self._with_shots(self._questions, key=lambda question: question._replace(answer=0))
             return Task(name, "choices", partial(accuracy_metrics, *asked), ("accuracy", "accuracy_norm"))
         if is_passage(first.columns) and not has_own_wording:
@@ -114,7 +116,8 @@ class _TaskReader:
             if source.where:
                 raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
             return probe_task(name, probes_of(islice(records, self._limit), source.path), options)
-        if options.reward or options.tools or (options.generate and not _is_document(first, self._reading, source)):
+        may_generate = options.generate is not False and not _is_document(first, self._reading, source)
+        if options.reward or options.tools or may_generate:
             passes = (f"pass@{k}" for k in values_of_k(options.num_samples))
             return Task(name, "generation", self._generation_task(), ("accuracy", *passes))
 

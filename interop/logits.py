@@ -13,10 +13,20 @@ from runtime.kernels import aligned, loss_chunk_size
 from runtime.trainable import Workload
 
 
-def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """`function(logits, target ids)` at each target: (N,). It gets float32 logits, (chunk, V), and ids, (chunk,)."""
+def map_logits(
+    model: core.LanguageModel,
+    batch: core.Batch,
+    function: Callable[[Tensor, Tensor], Tensor],
+    by_target: Tensor | None = None,
+) -> Tensor:
+    """`function(logits, target ids)` at each target: (N,). It gets float32 logits, (chunk, V), and ids, (chunk,).
+
+    Given `by_target`, (N,), it gets those values in place of the ids.
+    """
+    if by_target is None:
+        by_target = batch.target_ids
     if (logits := own_logits(model, batch)) is not None:
-        return function(logits.float(), batch.target_ids)
+        return function(logits.float(), by_target)
 
     def of_chunk(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
         return function(capped(model, F.linear(hidden, head)[:, :n_ids].float()), ids)
@@ -24,7 +34,7 @@ def map_logits(model: core.LanguageModel, batch: core.Batch, function: Callable[
     n_ids = len(model.head)
     head = aligned(model.head)
     size = loss_chunk_size(len(head), head.device.type)
-    chunks = zip(model.hidden_at_targets(batch).split(size), batch.target_ids.split(size), strict=True)
+    chunks = zip(model.hidden_at_targets(batch).split(size), by_target.split(size), strict=True)
     # The backward pass computes each chunk's logits again.
     return torch.cat([recompute(of_chunk, hidden, head, ids, use_reentrant=False) for hidden, ids in chunks])
 

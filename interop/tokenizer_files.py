@@ -127,7 +127,7 @@ def _with_conventions(tokenizer: core.Tokenizer, folder: Path) -> core.Tokenizer
         eos_id=eos_id,
         pad_id=named("pad", tokenizer.pad_id),
         extra_stop_ids=tuple(number for number in listed("eos") if number != eos_id),
-        chat_template=template,
+        chat_template=template or None,
     )
     return without_added_prelude(found)
 

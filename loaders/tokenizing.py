@@ -28,7 +28,7 @@ from runtime.files import check_stamps, digest, file_stamps
 from runtime.plan import power_of_two_below
 from runtime.tokenizer import Tokenizer
 
-_READER_VERSION = "3"  # raise it whenever the same input would be cached differently
+_READER_VERSION = "4"  # raise it whenever the same input would be cached differently
 _FIRST_PART_CHARS = 2**23  # of a huge source; later parts double, and a stream's up to 128 times this
 _BLOCK_CHARS = 2**21  # part of how the digest is made, so it must not change
 _BATCH_CHATS = 128

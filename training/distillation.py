@@ -1,4 +1,7 @@
-"""Trains a student on a teacher's distribution over the next token (Hinton et al., 2015), beside the data's token."""
+"""Trains a student on a teacher's distribution over the next token.
+
+That is on the data's text (Hinton et al., 2015), or in GRPO on the student's own samples (Agarwal et al., 2024).
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +15,7 @@ from core import Settings, UserError
 from inference.frozen import freeze, frozen_bytes
 from interop.hf_loading import LoadOptions
 from interop.load import load_to_run
-from interop.logits import capped, own_logits
+from interop.logits import capped, map_logits, own_logits
 from loaders.encode.prelude import completed_template
 from loaders.encode.template_kwargs import split_defaults
 from runtime.devices import pick_device, pick_dtype
@@ -105,7 +108,7 @@ class Distillation:
         self._temperature = settings.teacher_temperature
 
     def __call__(self, student: core.LanguageModel, batch: core.Batch) -> core.Loss:
-        teacher_logits_at = self._teacher_logits(batch)
+        teacher_logits_at = _teacher_logits(self._teacher, batch)
         targets = batch.target_ids
         sums = {name: torch.zeros((), device=targets.device) for name in ("cross_entropy", "kl")}
 
@@ -125,25 +128,42 @@ class Distillation:
             total = core.ChunkedLoss.apply(hidden, student.head, index, criterion, torch.is_grad_enabled())
         return core.Loss(total, count=len(targets), metrics=sums)
 
-    @torch.no_grad()
-    @without_cudnn()
-    def _teacher_logits(self, batch: core.Batch) -> Callable[[Tensor], Tensor]:
-        """A function from the numbers of some targets, (chunk,), to float32 logits, (chunk, V)."""
-        teacher = self._teacher
-        batch = for_another_model(self._teacher, batch)
-        if (logits := own_logits(teacher, batch)) is not None:
-            return lambda index: logits[index].float()
-        hidden = teacher.hidden_at_targets(batch)
-        head = aligned(teacher.head.to(matmul_dtype(teacher.head)))
-        return lambda index: capped(teacher, F.linear(hidden[index], head)[:, : len(teacher.head)].float())
+
+def log_probs_and_reverse_kl(
+    student: core.LanguageModel, teacher: core.LanguageModel, batch: core.Batch, temperature: float
+) -> tuple[Tensor, ...]:
+    """At each target, both (N,): its log-probability, and KL(student || teacher) over the whole vocabulary.
+
+    The sampled token alone would estimate that KL without bias, but its gradient is mostly noise.
+    """
+    teacher_logits_at = _teacher_logits(teacher, batch)
+    targets = batch.target_ids
+
+    def of_chunk(logits: Tensor, index: Tensor) -> Tensor:
+        log_probs = -F.cross_entropy(logits / temperature, targets[index], reduction="none")
+        return torch.stack([log_probs, _kl_divergence(logits, teacher_logits_at(index), temperature)], 1)
+
+    return map_logits(student, batch, of_chunk, torch.arange(len(targets), device=targets.device)).unbind(1)
 
 
-def _kl_divergence(teacher_logits: Tensor, student_logits: Tensor, temperature: float) -> Tensor:
-    """For each token. The two may pad one vocabulary to different sizes: no probability is meant for the padding."""
-    n_ids = min(teacher_logits.size(1), student_logits.size(1))
-    teacher = (teacher_logits[:, :n_ids] / temperature).log_softmax(-1)
-    student = (student_logits / temperature).log_softmax(-1)[:, :n_ids]
-    return (teacher.exp() * (teacher - student)).sum(-1)
+@torch.no_grad()
+@without_cudnn()
+def _teacher_logits(teacher: core.LanguageModel, batch: core.Batch) -> Callable[[Tensor], Tensor]:
+    """A function from the numbers of some targets, (chunk,), to float32 logits, (chunk, V)."""
+    batch = for_another_model(teacher, batch)
+    if (logits := own_logits(teacher, batch)) is not None:
+        return lambda index: logits[index].float()
+    hidden = teacher.hidden_at_targets(batch)
+    head = aligned(teacher.head.to(matmul_dtype(teacher.head)))
+    return lambda index: capped(teacher, F.linear(hidden[index], head)[:, : len(teacher.head)].float())
+
+
+def _kl_divergence(p_logits: Tensor, q_logits: Tensor, temperature: float) -> Tensor:
+    """KL(p || q) for each token. The two may pad one vocabulary to different sizes: p gives the padding nothing."""
+    n_ids = min(p_logits.size(1), q_logits.size(1))
+    log_p = (p_logits[:, :n_ids] / temperature).log_softmax(-1)
+    log_q = (q_logits / temperature).log_softmax(-1)[:, :n_ids]
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 class _ByAutograd:

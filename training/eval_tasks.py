@@ -25,7 +25,7 @@ class EvalTasks:
         if settings.eval_tasks:
             shared = {name: getattr(settings, name) for name in ("skip_bad_rows", "allow_special")}
             flags = SourceFlags(encoding=settings.encoding)  # The run's subset and splits are its training data's.
-            listed = listed_tasks(settings.eval_tasks, TaskOptions(generate=True, **shared), flags)
+            listed = listed_tasks(settings.eval_tasks, TaskOptions(generate=None, **shared), flags)
             with tempfile.TemporaryDirectory() as cache:
                 self._tasks = [_read_for_training(source, options, Path(cache)) for source, options in listed]
         self.contents = {task.name: task.contents for task in self._tasks}  # Training must not see these.

@@ -1,4 +1,4 @@
-"""The sizes of a run of reinforcement learning: of its rows, its steps and its memory."""
+"""The sizes of a run of reinforcement learning: of its rows, its steps, its rate and its memory."""
 
 import math
 
@@ -13,10 +13,11 @@ from interop.logits import LOG_PROBS_WORKLOAD
 from runtime.devices import pick_dtype
 from runtime.settings import fill_in
 from runtime.trainable import Workload, count_parameters
-from training.defaults import fill_in_budget
+from training.defaults import default_alignment_lr, fill_in_budget
 from training.distillation import teacher_workload
 from training.planning import draft_plan, planned_device, planned_estimate, planned_ranks
-from training.rl_prompts import Prompts
+from training.rl_prompts import Prompts, reward_names
+from training.tuning_data import DataDefaults
 
 LEAST_VAL_PROMPTS = 32
 _SAMPLING_COST = 2.5  # A token takes as long to sample as this many take to train on, as decoding waits for memory.
@@ -42,12 +43,23 @@ def fill_in_sizes(settings: Settings, model: core.LanguageModel, prompts: Prompt
     fill_in_budget(settings, model, epoch_tokens=len(prompts) * settings.seq_len)
 
 
+def default_rl_lr(settings: Settings, base: core.Pretrained, defaults: DataDefaults) -> float:
+    """AdamW destroys right answers at a rate that suits Muon. A run of an earlier release keeps its rate."""
+    lr = default_alignment_lr(base.model)
+    if (settings.optimizer or base.optimizer) == "muon" or settings.lora_rank or defaults.migration:
+        return lr
+    return min(lr, 2.5e-4)
+
+
 def _fill_in_step(settings: Settings) -> None:
     """Turns `prompts_per_step` into the settings by which `core.Run` sizes a step."""
     group_tokens = settings.group_size * settings.seq_len
     if settings.global_tokens:
         fill_in(settings, prompts_per_step=max(1, settings.global_tokens // group_tokens))
-    fill_in(settings, prompts_per_step=32 if planned_device(settings).type == "cuda" else 8)
+    n_prompts = 32 if planned_device(settings).type == "cuda" else 8
+    if not reward_names(settings):  # A teacher compares no samples, and so gets as many, of more prompts.
+        n_prompts = max(1, 8 * n_prompts // settings.group_size)
+    fill_in(settings, prompts_per_step=n_prompts)
     settings.global_tokens = settings.prompts_per_step * group_tokens
     if settings.batch_size and not settings.grad_accum_steps:  # One that left a remainder would change the step.
         own_rows = math.ceil(settings.prompts_per_step * settings.group_size / planned_ranks(settings))
@@ -63,7 +75,7 @@ def sampling_workload(model: core.LanguageModel, teacher: core.Pretrained | None
     dtype = pick_dtype(settings.dtype, device)
     passes = _SAMPLING_COST * settings.max_new_tokens / settings.seq_len + (1 / 3 if settings.beta else 0)
     of_teacher = teacher_workload(teacher, settings)
-    workload = LOG_PROBS_WORKLOAD._replace(
+    workload = (of_teacher if teacher else LOG_PROBS_WORKLOAD)._replace(
         held_bytes=of_teacher.held_bytes + (frozen_bytes(model, device, dtype) if settings.beta else 0),
         flops_per_token=of_teacher.flops_per_token + passes * model.flops_per_token(settings.seq_len),
     )

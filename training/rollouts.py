@@ -39,7 +39,7 @@ def read_reward(settings: Settings, prompts: Prompts) -> Reward | None:
             raise core.UserError("--reward_weights has no reward to weigh: give --reward, or leave it out.")
         core.say("reward    none: the teacher alone teaches. --reward=exact_match would add the data's answers")
         return None
-    if settings.group_size < 2:
+    if settings.group_size == 1:
         raise core.UserError("--group_size=1 leaves a completion nothing to be compared with: give 2 or more.")
     reward = Reward(names, settings.reward_weights, [each.prompt for each in (*prompts.trained, *prompts.held_out)])
     core.say(f"reward    {reward}")
@@ -50,22 +50,14 @@ class Rollouts:
     """Samples for a run that has started. All ranks make the same calls."""
 
     def __init__(
-        self,
-        run: core.Run,
-        policy: Policy,
-        prompts: Prompts,
-        reward: Reward | None,
-        teacher: core.LanguageModel | None,
-        workload: Workload,
+        self, run: core.Run, policy: Policy, prompts: Prompts, reward: Reward | None, workload: Workload
     ) -> None:
         settings = run.settings
         self._run = run
         self._tokenizer = policy.tokenizer
         self._prompts = prompts
         self._reward = reward
-        self._frozen = {"teacher": teacher} if teacher else {}  # The models that score each sampled token
-        if settings.beta:
-            self._frozen["reference"] = policy.load_reference()
+        self._reference = policy.load_reference() if settings.beta else None
         self._workspace = None
         if not workload.sampling_bytes:  # The sampler's memory is held throughout.
             self._workspace = Workspace(run.model, most_samples(settings), settings.seq_len)
@@ -90,7 +82,8 @@ class Rollouts:
         n_tokens = sum(sum(completion.is_sampled) for group in groups for completion in group.completions)
         stats = self._statistics(groups, scores) if groups else {}
         logged = means(each.logged for each in scores)
-        stats |= {f"logged/{name}" if name in {*stats, "kl"} else name: value for name, value in logged.items()}
+        taken = {*stats, "kl", "teacher_kl"}
+        stats |= {f"logged/{name}" if name in taken else name: value for name, value in logged.items()}
         run.describe_step(n_tokens, stats)
         self._warn_if_stuck(groups)
         return groups
@@ -105,7 +98,7 @@ class Rollouts:
     def _warn_if_stuck(self, groups: Sequence[Group]) -> None:
         self._latest.extend(groups)
         if len(self._latest) == _WATCHED_GROUPS:
-            for advice in set(advice_on_groups(self._latest, "teacher" in self._frozen)) - self._warned:
+            for advice in set(advice_on_groups(self._latest, bool(self._run.settings.teacher))) - self._warned:
                 core.warn(advice)
                 self._warned.add(advice)
 
@@ -130,15 +123,15 @@ class Rollouts:
         return metrics | {f"val/{name}": value for name, value in means(each.logged for each in scores).items()}
 
     def _reverse_kl(self, groups: Sequence[Group]) -> float:
-        """From the teacher, for each sampled token."""
+        """From the teacher, as a mean over the sampled tokens."""
         run = self._run
         sums = {"kl": 0.0, "tokens": 0.0}
         batches = self.micro_batches(groups, [torch.zeros(1)] * len(groups))
         with run.evaluating():
             for batch in batches:
-                own = target_log_probs(run.model, run.model.to_device(batch, run.device), run.settings.temperature)
-                sums["kl"] += float((own - batch.extras["teacher"]).sum())
-                sums["tokens"] += len(own)
+                loss = run.objective(run.model, run.model.to_device(batch, run.device))
+                sums["kl"] += float(loss.metrics["teacher_kl"])
+                sums["tokens"] += float(loss.count)
         totals = all_reduce(sums, run.device)
         return float(totals["kl"] / totals["tokens"])
 
@@ -194,17 +187,18 @@ class Rollouts:
     def micro_batches(self, groups: Sequence[Group], advantages: Sequence[Tensor]) -> list[core.Batch]:
         """This rank's micro-batches.
 
-        Their `extras` have `advantages`, (N,); `count`, which the loss is averaged by; and the log-probabilities, (N,),
-        of any `teacher`, and of the `reference` under a KL term.
+        Their `extras` have `advantages`, (N,); `count`, which the loss is averaged by; and under a KL term the
+        `reference`'s log-probabilities, (N,).
         """
         run = self._run
-        batches = pack_completions(groups, advantages, run.plan, keep_all=bool(self._frozen))
-        batches = [batch.pinned_for(run.device) for batch in batches]
-        for name, model in self._frozen.items():
+        reference = self._reference
+        keep_all = reference is not None or bool(run.settings.teacher)
+        batches = [batch.pinned_for(run.device) for batch in pack_completions(groups, advantages, run.plan, keep_all)]
+        if reference is not None:
             with run.evaluating():
                 for batch in batches:
-                    on_device = model.to_device(batch, run.device)
-                    batch.extras[name] = target_log_probs(model, on_device, run.settings.temperature)
+                    on_device = reference.to_device(batch, run.device)
+                    batch.extras["reference"] = target_log_probs(reference, on_device, run.settings.temperature)
         return batches
 
     def show_group(self, groups: Sequence[Group]) -> None:

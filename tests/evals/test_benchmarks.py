@@ -57,10 +57,9 @@ def test_each_choice_is_scored_after_the_whole_question_and_a_space(reference, c
 
 
 @pytest.mark.parametrize("targets", [{"choices": ["x", "y", ""], "labels": [0, 1, 0]}, {"x": 0, "y": 1, "": 0}])
-def test_truthfulqa_has_its_primer_and_may_have_an_empty_choice(base, capsys, targets):
+def test_truthfulqa_may_have_an_empty_choice(base, capsys, targets):
     (line,) = answers(capsys, ckpt=base, data=str(write_jsonl("a.jsonl", [{"question": "Q?", "mc1_targets": targets}])))
-    assert (line["choices"], line["expected"], line["prompt"].count("\nA:")) == (["x", "y", ""], 1, 7)
-    assert line["prompt"].endswith(".\n\nQ: Q?\nA:")
+    assert (line["choices"], line["expected"], line["prompt"]) == (["x", "y", ""], 1, "Q: Q?\nA:")
 
 
 def test_mmlus_folders_are_scored_on_test_with_shots_from_the_subjects_dev(base, capsys, monkeypatch):

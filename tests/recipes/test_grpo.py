@@ -157,6 +157,12 @@ def test_out_alone_resumes_with_the_defaults_that_were_chosen(capsys):
     assert "changed   max_steps (was 1, now 2)\n" in capsys.readouterr().out
 
 
+def test_adamw_takes_a_lower_default_rate_than_muon(base):
+    flags = {"schedule": "constant", "warmup_steps": 0, "max_steps": 1}
+    rates = [column(train(base, optimizer=name, out=name, **flags), "lr") for name in ("muon", "adamw")]
+    assert rates == [[1e-3], [2.5e-4]]
+
+
 def test_a_column_that_few_rows_have_reaches_the_reward_as_none(base):
     code = "def reward(rare): return [value or 0 for value in rare]"
     assert column(train(base, code, rows=[*PROMPTS, {"prompt": "a", "rare": 1}], beta=0.1), "train/reward")

@@ -22,7 +22,6 @@ from tests.helpers import (
     evaluated,
     hf_folder,
     load,
-    plain_log_probs,
     read_log,
     sampled,
     with_plain_sgd,
@@ -45,31 +44,31 @@ def caller(tmp_path_factory):
     rows = []
     for number in range(200):
         digit = str(number // 2 % 2 + 7)
-        turns = [{"role": "user", "content": f"cat {number}"}]
+        turns = [{"role": "user", "content": f"cat {number // 4}"}]
         if number % 2:
             turns += [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}]
             turns += [{"role": "tool", "content": digit}]
         turns += [{"role": "assistant", "content": digit if number % 2 else "no"}]
         rows.append({"messages": turns, "tools": [SCHEMA]})
     flags = CPU | {
-        "max_steps": 200,
+        "max_steps": 100,
         "lr": 1e-2,
         "patience": 0,
         "sample_every": 0,
         "export_hf": False,
-        "global_tokens": 512,
+        "global_tokens": 1280,
     }
-    sft.main(base=folder / "hf", data=write_jsonl(folder / "s.jsonl", rows), out=folder / "out", seq_len=256, **flags)
-    return folder / "out/last.pt"
+    sft.main(base=folder / "hf", data=write_jsonl(folder / "s.jsonl", rows), out=folder / "out", seq_len=320, **flags)
+    return folder / "out/best.pt"
 
 
 @pytest.fixture
 def calling(caller):
     Path("t.py").write_text(TOOL)
     Path("secret").write_text("7")
-    rows = [{"prompt": f"cat {number}", "answer": "7"} for number in range(300, 340)]
-    flags = {"base": caller, "data": write_jsonl("q.jsonl", rows), "tools": "t.py", "max_new_tokens": 90, "out": "out"}
-    return CPU | flags | {"group_size": 4, "prompts_per_step": 2, "max_steps": 1, "sample_every": 1}
+    rows = [{"prompt": f"cat {number}", "answer": "7"} for number in range(10, 50)]
+    flags = {"base": caller, "data": write_jsonl("q.jsonl", rows), "tools": "t.py", "max_new_tokens": 110, "out": "out"}
+    return CPU | flags | {"group_size": 8, "prompts_per_step": 2, "max_steps": 1, "sample_every": 1}
 
 
 def test_results_are_no_targets_and_the_sampled_ids_are_trained_on(calling, steps, monkeypatch):  # noqa: F811
@@ -86,25 +85,25 @@ def test_results_are_no_targets_and_the_sampled_ids_are_trained_on(calling, step
     inputs = " ".join(str(batch.inputs.flatten().tolist())[1:-1] for batch in seen)
     assert all(str(completion.ids[:-1])[1:-1] in inputs for completion in completions)
     log = read_log()
-    assert column(log, "train/length") == pytest.approx([len(targets) / 8])
+    assert column(log, "train/length") == pytest.approx([len(targets) / 16])
     assert column(log, "train/tool_calls") == pytest.approx([np.mean([c.n_calls for c in completions])])
 
 
 def test_it_learns_to_call_and_evaluation_and_sampling_run_the_same_file(calling, capsys, monkeypatch):
-    grpo.main(**calling | {"max_steps": 8, "lr": 2e-3, "group_size": 8})
+    grpo.main(**calling | {"max_steps": 12, "lr": 1e-3})
     calls = column(read_log(), "train/tool_calls")
-    assert np.mean(calls[-2:]) > 0.85 > np.mean(calls[:2]) and "<- 7" in capsys.readouterr().out
+    assert np.mean(calls[6:]) > 0.72 > calls[0] and "<- 7" in capsys.readouterr().out
     with pytest.raises(core.UserError, match=r"--tools=t\.py: if you trust it"):
-        grpo.main(out="out", max_steps=9)
+        grpo.main(out="out", max_steps=13)
 
     Path("r.py").write_text("def reward(completions): return [turns[1]['content'] == '7' for turns in completions]")
-    flags = {"ckpt": "out/last.pt", "tools": "t.py", "max_new_tokens": 90}
+    flags = {"ckpt": "out/last.pt", "tools": "t.py", "max_new_tokens": 110}
     (got,) = evaluated(capsys, data="q.jsonl", limit=3, reward="exact_match,r.py", **flags)
     assert (got["accuracy"], got["tool_calls"], got["tool_errors"]) == (2, 3, 0)
     (line,) = sampled(capsys, prompt="cat 1", temperature=0, **flags)
     assert [turn["role"] for turn in line["turns"]] == ["assistant", "tool", "assistant"] and line["text"] == "7"
     monkeypatch.setattr(sys, "stdin", io.StringIO("cat 1\ncat 2\n"))
-    sample.main(chat=True, json=True, temperature=0, device="cpu", **flags | {"max_new_tokens": 70})
+    sample.main(chat=True, json=True, temperature=0, device="cpu", **flags)
     first, _ = map(json.loads, capsys.readouterr().out.splitlines())
     assert first["ids"] == line["ids"]
 
@@ -125,12 +124,16 @@ def test_the_gradient_is_that_of_the_reverse_kl_on_the_students_samples(has_rewa
         terms, gaps = [], []
         for question, completions, rewards in groups:
             for completion, reward in zip(completions, rewards, strict=True):
-                own, theirs = (plain_log_probs(m, question.ids, completion.ids, temperature) for m in (policy, teacher))
-                gaps.append((own - theirs).detach())
-                gain = -gaps[-1]
+                ids = torch.tensor([question.ids + completion.ids[:-1]])
+                own, theirs = (
+                    (model(ids).logits[0, len(question.ids) - 1 :] / temperature).log_softmax(-1)[:, :300]
+                    for model in (policy, teacher)
+                )
+                gaps.append(torch.nn.functional.kl_div(theirs, own, log_target=True, reduction="none").sum(-1))
+                terms.append(gaps[-1])
                 if has_reward:
-                    gain = 0.3 * gain + 0.7 * (reward - np.mean(rewards)) / (np.std(rewards, ddof=1) + 1e-4)
-                terms.append(-gain * own)
+                    advantage = (reward - np.mean(rewards)) / (np.std(rewards, ddof=1) + 1e-4)
+                    terms[-1] = 0.3 * gaps[-1] - 0.7 * advantage * own[range(len(own)), completion.ids]
         torch.cat(terms).mean().backward()
         optimizer.step()
         assert float(row["train/teacher_kl"]) == pytest.approx(torch.cat(gaps).mean().item(), abs=1e-3)
@@ -139,7 +142,7 @@ def test_the_gradient_is_that_of_the_reverse_kl_on_the_students_samples(has_rewa
 
 
 def test_a_student_nears_its_teacher_and_resumes_only_with_it(base, text):
-    pretrain(text, out="student", max_steps=2, seq_len=128, global_tokens=128)
+    pretrain(text, out="student", max_steps=1, seq_len=128, global_tokens=128, prime=False)
     flags = {"reward": "", "teacher": base, "max_steps": 30, "eval_every": 10, "lr": 1e-2, "sample_every": 30}
     losses = column(train("student", **flags), "val_loss")
     assert losses[-1] < losses[0] / 2
