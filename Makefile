@@ -86,6 +86,8 @@ bench: setup
 	$(if $(GSM8K),$(PYTHON) -m bench.generation --data="$(GSM8K)")
 	$(if $(PAIRS),$(PYTHON) -m bench.alignment --recipe=dpo --data="$(PAIRS)")
 	$(if $(PAIRS),$(if $(GSM8K),$(PYTHON) -m bench.alignment --recipe=grpo --data="$(GSM8K)"))
+	$(if $(GSM8K),$(PYTHON) -m bench.reinforcement --task=calculator --gsm8k="$(dir $(GSM8K))")
+	$(PYTHON) -m bench.reinforcement --task=distillation
 	$(PYTHON) -m bench.data_path
 	$(PYTHON) -m bench.encoding
 	$(PYTHON) -m bench.copies

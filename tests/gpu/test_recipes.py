@@ -87,6 +87,7 @@ def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(text):
         ("dpo", {}),
         ("dpo", {"lora_rank": 4}),
         ("grpo", {"beta": 0.1}),
+        ("grpo", {"teacher": "base"}),
         ("grpo", {"lora_rank": 4}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value), ""),

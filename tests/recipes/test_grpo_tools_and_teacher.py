@@ -100,9 +100,9 @@ def test_it_learns_to_call_and_evaluation_and_sampling_run_the_same_file(calling
     flags = {"ckpt": "out/last.pt", "tools": "t.py", "max_new_tokens": 110}
     (got,) = evaluated(capsys, data="q.jsonl", limit=3, reward="exact_match,r.py", **flags)
     assert (got["accuracy"], got["tool_calls"], got["tool_errors"]) == (2, 3, 0)
-    (line,) = sampled(capsys, prompt="cat 1", temperature=0, **flags)
+    (line,) = sampled(capsys, prompt="cat 11", temperature=0, **flags)
     assert [turn["role"] for turn in line["turns"]] == ["assistant", "tool", "assistant"] and line["text"] == "7"
-    monkeypatch.setattr(sys, "stdin", io.StringIO("cat 1\ncat 2\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("cat 11\ncat 12\n"))
     sample.main(chat=True, json=True, temperature=0, device="cpu", **flags)
     first, _ = map(json.loads, capsys.readouterr().out.splitlines())
     assert first["ids"] == line["ids"]
