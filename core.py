@@ -781,7 +781,6 @@ class Run:
             remedy = "--patience=0" if self._schedule.is_out_of_patience else "A larger budget"
             say(f"This run is finished: {self._schedule.end_reason()}. {remedy} resumes it; --overwrite starts afresh.")
             return
-        self._cleanup.enter_context(self._preemption.signals_caught())
         while not self._is_finished:
             self._timer.start_step()
             step = self.step if self.is_eval_pending else self.step + 1
@@ -1015,6 +1014,7 @@ class Run:
             cleanup.callback(self._metrics.close)
             self._start()
             cleanup.callback(self._loader.close)
+            cleanup.enter_context(self._preemption.signals_caught())
             self._cleanup = cleanup.pop_all()
         return self
 

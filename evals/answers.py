@@ -5,16 +5,19 @@ from collections import deque
 from itertools import pairwise
 
 from evals.notation import as_letter, as_times_of_day, as_truth, is_letter, trimmed
-from evals.quantities import as_quantity, expressions_in
+from evals.quantities import as_quantity, expressions_in, is_measure_or_scale
 
 _MAX_MARKS = 32  # of each kind, which bounds the time that a text of nothing but marks takes
 _MAX_LINE = 2000
 
 _THOUGHT_TAG = re.compile(
-    r"[<\[◁]\|?(?:(?P<closes>/|end_of_)|begin_of_)?(?:seed:)?"
+    r"[<\[◁]\|?(?:(?P<closes>/|end_(?:of_)?)|begin_of_|start_)?(?:seed:)?"
     r"(?P<name>think|thinking|thoughts?|reasoning|scratchpad)\|?[>\]▷]",
     re.IGNORECASE,
 )
+# Gemma 4 and gpt-oss think in a channel.
+_OPENS_CHANNEL = r"<\|channel\|?>(?:thought|analysis)"
+_CLOSES_CHANNEL = r"<channel\|>|<\|channel\|>final(?:<\|message\|>)?"
 _STATEMENT = re.compile(
     r"(?<!wrong )(?<!incorrect )(?<!if the )(?<!whether the )(?<!t think the )"
     r"\b(?:answers?(?: to (?:the|this|your) \w{1,20})?|(?:correct|right|best) (?:option|choice))"
@@ -27,11 +30,12 @@ _STATEMENT = re.compile(
 )
 _END_OF_CLAUSE = re.compile(
     r"(?<!\b[A-Z])(?<!\b[SMD][tr])\.(?= )"  # not that of B. 15 or St. Louis
-    r"|(?<!\))!(?= |$)|。|\"\}|; (?=[a-z]{2})| \((?=[^\W\d]{2})| - (?=[A-Za-z]{3})"
-    r"|,? (?:because|since|as|which)\b|, (?:so|not|i\.e)\b|,(?=因为|所以)"
+    r"|(?<!\))!(?= |$)|。|\"\}|, \"\w+\":|; (?=[a-z]{2})| \((?=[^\W\d]{2})| - (?=[A-Za-z]{3})"
+    r"|,? (?:because|since|as|which)\b|, (?:so|not|the|i\.e)\b|,(?=因为|所以)"
 )
 _DOUBT = r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:but )?it (?:could|might|may))\b|或"
 _NEGATION = r"(?:\bnot|n't|\bcannot|\bnever)(?: be| equal(?: to)?)? |不是|不等于|(?:≠|!=|\\neq?) ?"
+_OTHER_VALUE = r"(?:either|\w+ than|at least|at most|over|under|up to|anything but|twice|half of|minus) "
 _QUALIFIER = r"(?:about|approximately|exactly|therefore|thus|just|simply),? |(?:[≈~]|\\approx) ?"
 _BETWEEN_LISTED = r"(?:\W|\b(?:or|and|the|final|maybe|[a-z] ?=)|[或和])*"
 _LETTER_IN_PROSE = r"(?<![\w'])(?!I [a-z]|A (?!is |or |and )[a-z])[A-Z](?![\w'])"
@@ -46,6 +50,8 @@ Span = tuple[int, str, int]  # a start, the content, and an end
 
 def outside_thoughts(text: str) -> str:
     """A thought that is not closed runs to the end. One that was not opened began with the text."""
+    text = re.sub(_OPENS_CHANNEL, "<think>", text)
+    text = re.sub(_CLOSES_CHANNEL, "</think>", text)
     kept: list[str] = []
     start = 0
     open_name = None
@@ -140,8 +146,8 @@ def _last_listed(marks: list[Span], text: str) -> str | None:
     marks = [mark for mark in marks if mark[1]]
     if not marks:
         return None
-    start, content, _ = marks.pop()
-    listed = [content]
+    start, content, end = marks.pop()
+    listed = _with_what_follows(content, text[end : end + 100])
     for earlier_start, content, end in reversed(marks):
         between = text[end:start]
         is_listed = re.fullmatch(_BETWEEN_LISTED, between[:100]) and between.strip() != "="
@@ -149,7 +155,19 @@ def _last_listed(marks: list[Span], text: str) -> str | None:
             break
         listed.insert(0, content)
         start = earlier_start
+    if hedge := re.search(rf"{_NO_OPERAND}(-?\d[\d.]*) or \Z", text[max(0, start - 40) : start]):
+        listed.insert(0, hedge[1])
     return _negation_before(text, start) + " or ".join(dict.fromkeys(listed))
+
+
+def _with_what_follows(content: str, rest: str) -> list[str]:
+    """A measure or a scale may stand outside the mark, as in \\boxed{5} million, and so may a hedge."""
+    if hedge := re.match(r",? or (?:maybe )?(-?\d+(?:[./]\d+)?%?)(?![\w^])", rest):
+        return [content, hedge[1]]
+    word = re.match(r" [a-z]{2,}\b", rest)
+    if word and is_measure_or_scale(word[0].strip()) and as_quantity(content + word[0]):
+        return [content + word[0]]
+    return [content]
 
 
 def _negation_before(text: str, start: int) -> str:
@@ -189,7 +207,7 @@ def _answer_in(line: str, expected: str, is_sentence: bool) -> str | None:
     if re.match(rf"(?i)\W*(?:{_DOUBT})", line[end:]):
         return trimmed(line)
     clause = trimmed(line[:end])
-    if re.match(rf"{_NEGATION}|either |(?:less|more|greater) than ", clause):
+    if re.match(rf"{_NEGATION}|{_OTHER_VALUE}", clause):
         return clause
     if is_letter(expected):
         has_letter = as_letter(clause) or re.match(r"\(?[A-Z]\b(?! [a-z]{4})", clause)
@@ -203,6 +221,8 @@ def _answer_in(line: str, expected: str, is_sentence: bool) -> str | None:
 
 def _number_in(clause: str, is_sentence: bool) -> str | None:
     """Returns the 18 of "18 dollars for 2 days" and of "9 * 2 = 18", but all of "18 or 19"."""
+    if not re.search(_DOUBT, clause):
+        clause = re.sub(r"(?<=[\da-z]) \(\d+ ?[^\d(),.][^\d()]*\d[^()]*\)$", "", clause)  # 12 (3 x 4)
     found = expressions_in(clause)
     for (_, first, end), (start, _, _) in pairwise(found):
         between = clause[end:start]

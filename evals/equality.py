@@ -55,6 +55,8 @@ def _units_agree(given: Unit, expected: Unit) -> bool:
     if given.per and expected.per and given.per != expected.per:
         return False
     if given.measures and expected.measures:
+        if not (given.words <= expected.words or expected.words <= given.words):  # a loss, and a profit
+            return False
         difference = given.measures ^ expected.measures
         return difference in (set(), {"c"}, {"f"}, {"°"})  # 20° is 20°C.
     ours = given.words | given.measures

@@ -3,7 +3,8 @@
 `is_exact_match` is for your own rewards too. Any thread or process may call it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from evals.answers import given_answer, marked_answer, outside_thoughts
 from evals.equality import is_same_answer
@@ -13,8 +14,10 @@ Reference = str | float | bool
 References = Reference | Iterable[Reference]
 
 
-def is_exact_match(text: str, reference: References, *, is_cut: bool = False) -> bool:
-    """Any of a list of references is right. `is_cut` says that the token limit ended the text."""
+def is_exact_match(text: str | Sequence[Mapping[str, Any]], reference: References, *, is_cut: bool = False) -> bool:
+    """Of turns, the last is read. Any of a list of references is right. `is_cut` says that the token limit ended it."""
+    if not isinstance(text, str):
+        text = str(text[-1].get("content") or "")
     _, is_right = _judge(text, reference, is_cut)
     return is_right
 

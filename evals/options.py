@@ -46,6 +46,8 @@ class TaskOptions:
         own = {name: convert_setting(name, value, hints[name]) for name, value in own.items()}
         if "stop" in values:
             own["stop"] = tuple(stop_strings(values["stop"]))
+        if own.get("tools") and self.generate is not None:
+            own["generate"] = True
         return replace(self, **own)
 
 

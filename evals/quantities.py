@@ -97,6 +97,10 @@ def expressions_in(text: str) -> list[tuple[int, str, int]]:
     return found
 
 
+def is_measure_or_scale(word: str) -> bool:
+    return any(name in _MEASURES or name in _POWERS_OF_TEN for name in (word, word.removesuffix("s")))
+
+
 def as_quantity(text: str) -> Quantity | None:
     """Parts a number or a formula from its unit. Returns None if the text is anything more."""
     if len(text) > _MAX_CHARACTERS:

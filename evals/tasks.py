@@ -54,8 +54,8 @@ def read_task(source: Source, options: TaskOptions, cache: Path) -> Task:
     reader.scored.say_files("scored")
     task = reader.read()
     reader.report.warn(source.path)
-    if task.kind != "generation" and (options.reward or options.tools or options.num_samples > 1):
-        core.warn(f"{source.path} is scored as {task.kind}, so reward, tools and num_samples are unused.")
+    if task.kind != "generation" and (options.reward or options.num_samples > 1):
+        core.warn(f"{source.path} is scored as {task.kind}, with nothing generated: reward and num_samples are unused.")
     contents = () if task.kind == "probes" else reader.contents.listed()
 
     def metrics(candidate: Candidate) -> Metrics:
@@ -104,7 +104,7 @@ class _TaskReader:
             raise UserError(f"{source.path} is empty: check the data.")
         records = chain([first], records)
         has_own_wording = bool(source.template or options.response_field)
-        is_written = bool(options.generate or options.reward or options.tools) and not is_cloze(first.columns)
+        is_written = bool(options.generate or options.reward) and not is_cloze(first.columns)
         if is_multiple_choice(first.columns) and not has_own_wording and not is_written:
             if "mc1_targets" in first.columns:
                 core.warn("TruthfulQA is asked without lm-eval's six fixed examples, so its published scores differ.")
@@ -117,7 +117,7 @@ class _TaskReader:
                 raise UserError(f"`where` does not apply to probes: leave it out for {source.path}.")
             return probe_task(name, probes_of(islice(records, self._limit), source.path), options)
         may_generate = options.generate is not False and not _is_document(first, self._reading, source)
-        if options.reward or options.tools or may_generate:
+        if options.reward or may_generate:
             passes = (f"pass@{k}" for k in values_of_k(options.num_samples))
             return Task(name, "generation", self._generation_task(), ("accuracy", *passes))
 

@@ -8,6 +8,7 @@ from itertools import groupby
 
 import core
 
+_THOUGHT_TAG = re.compile(r"(?i)think|thought|channel")
 _ESCAPES = {"n": "\n", "t": "\t", "|": "|", "\\": "\\"}
 
 
@@ -32,7 +33,7 @@ class Stops:
         self.strings = strings
         self._continues = continues
         # Decoding drops special tokens, and without these a thought would pass for an answer.
-        self._thought_tags = {i: tag for i, tag in tokenizer.special_tokens.items() if tag in ("<think>", "</think>")}
+        self._thought_tags = {i: tag for i, tag in tokenizer.special_tokens.items() if _THOUGHT_TAG.search(tag)}
         self._pattern = re.compile("|".join(map(re.escape, strings)) or "(?!)")  # (?!) never matches.
         # A stop string has no more tokens than bytes.
         self.most_tokens = max((len(text.encode(errors="replace")) for text in strings), default=0)

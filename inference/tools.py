@@ -36,6 +36,7 @@ class Toolbox:
         self.fingerprint = f"{self.reference.code()} {max_turns}"
         self._formats: dict[ChatFormat, CallFormat] = {}  # The latest is kept.
         self._warned = set[str]()
+        self._has_failed = False
 
     def __str__(self) -> str:
         names = ", ".join(schema["function"]["name"] for schema in self.schemas)
@@ -65,7 +66,11 @@ class Toolbox:
         elif error := future.exception():
             self._warn_once(f"the calls that were running got an error, since {error}")
         else:
-            return future.result()
+            outcome = future.result()
+            if outcome.has_failed and not self._has_failed:  # The fault may be the tool's, and not the model's.
+                core.warn(f"a call has failed, and the model gets that as its result: {outcome.text[:300]}")
+                self._has_failed = True
+            return outcome
         return Outcome.of_error("The tool gave no result.")
 
     def _warn_once(self, text: str) -> None:

@@ -24,6 +24,7 @@ class EvalTasks:
         self.best_on = settings.best_on  # A task's name becomes that of its column.
         if settings.eval_tasks:
             shared = {name: getattr(settings, name) for name in ("skip_bad_rows", "allow_special")}
+            shared |= {name: getattr(settings, name) for name in ("tools", "max_turns") if name in vars(settings)}
             flags = SourceFlags(encoding=settings.encoding)  # The run's subset and splits are its training data's.
             listed = listed_tasks(settings.eval_tasks, TaskOptions(generate=None, **shared), flags)
             with tempfile.TemporaryDirectory() as cache:

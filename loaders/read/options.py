@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from loaders.read.values import BadRow, cell_text, decoded, is_blank
 
-LIST_COLUMNS = ("choices", "options", "answer_choices", "endings")
+LIST_COLUMNS = ("choices", "options", "answer_choices", "endings", "candidates", "multiple_choice_targets")
 LABEL_COLUMNS = (
     "answer", "label", "gold", "answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer",
     "correct_answer_num", "correct_option", "correct", "cop",
@@ -46,7 +46,8 @@ class Options(NamedTuple):
 
 
 def options_in(columns: Mapping[str, Any]) -> Options | None:
-    for name in LIST_COLUMNS:
+    has_label = re.fullmatch(r"[0-9A-Z]", str(columns.get("label")))  # Then ReClor's `answers` are not all right.
+    for name in (*LIST_COLUMNS, "answers") if has_label else LIST_COLUMNS:
         if name in columns and (options := _listed(columns[name], name)):
             return options
     names = [*_option_columns(tuple(columns))]

@@ -13,7 +13,7 @@ from loaders.read.values import BadRow, cell_text, decoded, is_blank
 
 PASSAGE_COLUMNS = (
     "passage", "passages", "flores_passage", "paragraph", "paragraphs", "article", "story", "body", "background",
-    "situation", "premise", "contexts",
+    "situation", "premise", "contexts", "table",
 )  # fmt: skip
 _LOOSE_COLUMNS = ("text", "document", "content")  # These may also be the whole row, written out with its answer.
 _FINISHED_COLUMNS = ("prompt", "instruction", "input", "text")  # As a rule, these need nothing more.

@@ -32,7 +32,7 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
 _PAIR_COLUMNS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "response"), ("prompt", "completion"),
     ("question", "answer"), ("question", "response"), ("input", "output"), ("question", "answers"),
-    ("question", "golden_answers"), ("prompt", "answer"),
+    ("question", "golden_answers"), ("prompt", "answer"), ("problem", "solution"),
 )  # fmt: skip
 PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input", "question_stem")
 _WRITTEN_COLUMNS = ("response", "completion", "output")  # A list in these is no choice of answers.

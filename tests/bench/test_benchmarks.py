@@ -20,6 +20,7 @@ from bench import (
     harness,
     host,
     memory,
+    reinforcement,
     scale,
     throughput,
     time_to_loss,
@@ -148,6 +149,16 @@ def test_memory_is_reported_beside_its_estimate(base, capsys, monkeypatch):
     monkeypatch.setattr(core.Run, "train_step", core.Run.train_step)  # the benchmark wraps it
     memory.main(base=base, seq_len=32, lora_rank=2, measure=True, **CPU)
     assert {"peak_mib", "estimate_mib"} == json.loads(capsys.readouterr().out.splitlines()[-1]).keys()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("task", "n_rows"), [("calculator", 4), ("distillation", 5)])
+def test_what_grpo_teaches_is_scored_on_test_questions(task, n_rows, capsys):
+    for name, numbers in (("train", range(6000)), ("test", range(5990, 6010))):
+        write_jsonl(f"gsm8k/{name}.jsonl", [{"answer": f"<<{n}+1={n + 1}>>"} for n in numbers])
+    reinforcement.main(task=task, gsm8k="gsm8k", seeds=1, rates="1e-3", minutes=0.01, steps=2)
+    _, *rows = table(capsys.readouterr().out)
+    assert [row[-1] for row in rows] == ["10" if task == "calculator" else "1000"] * n_rows
 
 
 def test_the_host_is_measured(monkeypatch, capsys):

@@ -233,3 +233,29 @@ def test_a_missing_math_verify_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(math_checker, "_checkers", {})
     with pytest.raises(UserError, match="pip install math-verify"):
         is_exact_match("2^6", "64")
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        (r"The answer is $\boxed{5}$ hours.", "5 hours", "5 minutes"),
+        (r"It is \boxed{5} million.", "5 million", "5"),
+        (r"\boxed{5} or 6", None, "5"),
+        (r"6 or \boxed{5}", None, "5"),
+        ("<answer>5</answer> or 6", None, "5"),
+        (r"\boxed{0.25} or 25%", "0.25", "26"),
+        ("The answer is at least 5.", None, "5"),
+        ("The answer is minus 3.", None, "3"),
+        ("The answer is 12 (3 x 4).", "12", "4"),
+        ("Answer: 12 apples (3 bags of 4)", "12", "4"),
+        ('{"answer": 12, "steps": 3}', "12", "3"),
+        ("The answer is Oslo, the capital of Norway.", "Oslo", "Norway"),
+        ("#### $5 loss", "$5", "$5 profit"),
+        (r"<|channel>thought \boxed{4}<channel|>It is 5.", "5", "4"),
+        (r"<|channel|>analysis \boxed{4}assistant<|channel|>final5", "5", "4"),
+        (r"<|START_THINKING|>\boxed{4}<|END_THINKING|>5", "5", "4"),
+        ([{"role": "tool", "content": "4"}, {"role": "assistant", "content": "5"}], "5", "4"),
+    ],
+)
+def test_what_stands_around_an_answer_counts(text, right, wrong):
+    assert (is_exact_match(text, right), is_exact_match(text, wrong)) == (right is not None, False)

@@ -1,6 +1,8 @@
 """What the card is given to do: right numbers, no waits, few bytes, and graphs that are captured once."""
 
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,9 +17,13 @@ from bench.patching import patch_everywhere
 from inference.backbone import Backbone
 from inference.decoders import BatchDecoder
 from inference.engine import Streamer, Workspace, complete
+from inference.prompts import text_prompt
 from inference.sampling import choose_tokens
 from inference.scheduler import Decoding
+from inference.tools import Toolbox
 from interop.logits import target_log_probs
+from loaders.encode.chat import ChatFormat
+from loaders.encode.tool_calls import Call, CallFormat
 from runtime.devices import pick_dtype
 from runtime.kernels import without_cudnn
 from tests.gpu.test_recipes import GPU, RECIPES
@@ -33,8 +39,9 @@ from tests.helpers import (
     run_settings,
     train,
 )
+from tests.loaders.helpers import CHATML
 from tests.processes import forked
-from training import rollouts
+from training import rl_sizes
 from training.packed_attention import for_rows
 
 CUDA = torch.device("cuda", 0)
@@ -136,7 +143,7 @@ def test_replayed_graphs_give_many_prompts_the_log_probs_of_whole_passes(compile
     decoding = Decoding(sampler=core.Sampler(1.0, 0), max_new_tokens=16, batch_size=8, compiled=compiled)
     with torch.autocast("cuda", torch.float16, enabled=not compiled):
         results = list(complete(model, tokenizer, prompts, decoding))
-    for prompt, ((ids, log_probs, _, _),) in zip(prompts, results, strict=True):
+    for prompt, ((ids, log_probs, *_),) in zip(prompts, results, strict=True):
         expected = model(torch.tensor([prompt + ids[:-1]], device="cuda"))[0][0, -len(ids) :].log_softmax(-1)
         assert log_probs == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=0.1)
 
@@ -182,7 +189,7 @@ def test_a_kept_workspace_samples_the_present_weights_and_casts_none_in_a_replay
             weight.data += 0.1 * weight.requires_grad * torch.randn_like(weight)
         with autocast():
             samples = list(complete(model, BYTES, prompts, decoding, workspace=workspace))
-            for prompt, ((ids, log_probs, _, _),) in zip(prompts, samples, strict=True):
+            for prompt, ((ids, log_probs, *_),) in zip(prompts, samples, strict=True):
                 logits = model(torch.tensor([prompt + ids[:-1]], device="cuda"))[0][0, -len(ids) :]
                 assert log_probs == pytest.approx(logits.log_softmax(-1)[range(len(ids)), ids].tolist(), abs=0.1)
     if card:
@@ -198,10 +205,25 @@ def test_a_kept_workspace_samples_the_present_weights_and_casts_none_in_a_replay
 def test_grpo_captures_its_graphs_once_if_the_card_has_room_and_trains_the_same(base, card, monkeypatch):
     grpo.main(base=base, out="kept", **RECIPES["grpo"] | GPU)
     assert card.counts.pop("captures") == 2  # for sampling, and for the greedy validation
-    monkeypatch.setattr(rollouts, "SAMPLING_BYTES_PER_ID", 2**40)
+    monkeypatch.setattr(rl_sizes, "SAMPLING_BYTES_PER_ID", 2**40)
     grpo.main(base=base, out="freed", **RECIPES["grpo"] | GPU)
     assert card.counts["captures"] == 5  # in three steps and two validations
     torch.testing.assert_close(load("kept/last.pt")["model"], load("freed/last.pt")["model"], atol=0, rtol=0)
+
+
+def test_graphs_go_on_from_a_tools_result_that_outgrows_the_cache(monkeypatch):
+    pytest.importorskip("transformers")
+    Path("t.py").write_text('def f():\n    """Go."""\n    return "x" * 300\n')
+    monkeypatch.setattr(CallFormat, "calls_in", lambda *_: ("", [Call("f", {})]))
+    use = Toolbox("t.py", max_turns=1).use_after(text_prompt("Q"), ChatFormat(CHATML), "")
+    tokenizer = replace(CHATML, extra_stop_ids=tuple(range(150, 261)))
+    model = lively_model(vocab_size=tokenizer.size, seq_len=512).cuda()
+    decoding = Decoding(sampler=core.Sampler(1.0, 0), max_new_tokens=400, num_samples=2)
+    (batched,) = complete(model, tokenizer, [[5, 6]], decoding, tool_uses=[use])
+    for sample in [*batched, *Streamer(model, tokenizer, decoding).complete([5, 6], tool_use=use)]:
+        assert (sample.stop, sample.n_calls) == ("turns", 1)
+        logits = model(torch.tensor([[5, 6, *sample.ids[:-1]]], device="cuda"))[0][0, -1]
+        assert sample.log_probs[-1] == pytest.approx(logits.log_softmax(-1)[sample.ids[-1]].item(), abs=0.02)
 
 
 def test_kept_graphs_outlive_those_of_another_generation():

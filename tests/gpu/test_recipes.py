@@ -87,7 +87,6 @@ def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(text):
         ("dpo", {}),
         ("dpo", {"lora_rank": 4}),
         ("grpo", {"beta": 0.1}),
-        ("grpo", {"teacher": "base"}),
         ("grpo", {"lora_rank": 4}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value), ""),
@@ -102,8 +101,9 @@ def test_compiled_tuning_follows_the_cpu(base, recipe):
     assert_follows_the_cpu(recipe, base, compile=True)
 
 
-def test_distillation_follows_the_cpu(base):
-    assert_follows_the_cpu("cpt", base, teacher=base)
+@pytest.mark.parametrize("recipe", ["cpt", "grpo"])
+def test_distillation_follows_the_cpu(base, recipe):
+    assert_follows_the_cpu(recipe, base, teacher=base)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,9 @@ def test_results_are_no_targets_and_the_sampled_ids_are_trained_on(calling, step
 
 
 def test_it_learns_to_call_and_evaluation_and_sampling_run_the_same_file(calling, capsys, monkeypatch):
-    grpo.main(**calling | {"max_steps": 12, "lr": 1e-3})
+    task = {"prompt": "cat 50", "answer": "7"}
+    grpo.main(**calling | {"max_steps": 12, "lr": 1e-3, "eval_tasks": write_jsonl("e.jsonl", [task])})
+    assert column(read_log(), "eval/e/accuracy")[-1] == 1
     calls = column(read_log(), "train/tool_calls")
     assert np.mean(calls[6:]) > 0.72 > calls[0] and "<- 7" in capsys.readouterr().out
     with pytest.raises(core.UserError, match=r"--tools=t\.py: if you trust it"):

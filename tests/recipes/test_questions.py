@@ -272,3 +272,11 @@ def test_a_stored_run_that_left_its_passages_unread_resumes_and_says_so(capsys, 
     write_jsonl(name, [row | {"passage": "a mat"} for row in read_jsonl(name)])
     importlib.import_module(recipe).main(out="out", device="cpu")
     assert re.search("changed   the rows that follow.*resuming at step 5", capsys.readouterr().out, re.S)
+
+
+@pytest.mark.parametrize("options", ["answers", "candidates"])
+def test_a_list_beside_a_label_holds_options_of_which_one_is_right(base, capsys, options):
+    rows = [{"question": f"Cat {n}?", options: ["blue", "red", "old"], "label": n % 3} for n in range(30)]
+    grpo.main(base=base, data=write_jsonl("q.jsonl", rows), dry_run=True, max_new_tokens=4, **CPU)
+    printed = capsys.readouterr().out
+    assert "| C. old" in printed and printed.rpartition("| C. old")[2].count("[[") == 2

@@ -233,6 +233,22 @@ def reward(completions, trainer_state):
     wait_until(lambda: not is_alive(pid))
 
 
+def test_a_signal_before_the_first_step_stops_the_run_and_the_rewards_children(base):
+    code = """
+import os, time
+def reward(completions):
+    if not os.fork():
+        open("new", "w").write(str(os.getpid()))
+        os.rename("new", "pid")
+    time.sleep(100)
+"""
+    job = Job("grpo", 1, short_grace, **SMALL, base=base, reward=written(code))
+    wait_until(Path("pid").exists)
+    job.send(signal.SIGTERM)
+    assert "at step 0." in job.wait(128 + signal.SIGTERM)
+    wait_until(lambda: not is_alive(Path("pid").read_text()))
+
+
 def fork_in_each_step():
     def step(run, *arguments, _plain=core.Run.train_step):
         reader, writer = os.pipe()

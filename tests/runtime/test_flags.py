@@ -159,8 +159,8 @@ def test_a_name_that_is_like_none_of_ours_gets_no_guess():
 # The help of these says what each recipe reads, or how it chooses the default.
 HELP_OF_ITS_OWN = """
 base batch_size best_on beta beta1 beta2 cache_dir data epochs eval_every eval_tokens global_tokens grad_accum_steps lr
-mix mix_by optimizer response_field rope_theta sample_every sample_prompts save_every seq_len teacher tokenizer
-train_on_prompt val_data val_docs warmup_steps weight_decay
+mix mix_by optimizer response_field rope_theta sample_every sample_prompts save_every seq_len teacher
+teacher_weight tokenizer train_on_prompt val_data val_docs warmup_steps weight_decay
 """.split()
 
 

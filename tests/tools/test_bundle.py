@@ -112,7 +112,8 @@ def help_of(module, capsys):
 def test_a_bundle_has_the_settings_and_the_losses_of_its_recipe(name, flags, base, text, bundled, capsys):
     write_jsonl("pairs.jsonl", [{"prompt": prose(1, n), "response": prose(1, n + 99)} for n in range(20)])
     write_jsonl("preferences.jsonl", [{"prompt": prose(1, n), "chosen": "a", "rejected": "the"} for n in range(20)])
-    Path("reward.py").write_text("def reward(completions): return map(len, completions)")
+    imports = "from evals.exact_match import is_exact_match\n"
+    Path("reward.py").write_text(imports + "def reward(completions): return map(len, completions)")
     Path("p.csv").write_text("year,sentence,phrase\n2020,the cat sat,sat\n")
     flags = CPU | {"max_steps": 4, "log_every": 1} | ({} if name == "pretrain" else {"base": base}) | flags
     recipe = importlib.import_module(name)
