@@ -23,9 +23,9 @@ except ModuleNotFoundError as error:
 from core import Count, Positive, Settings, Share, UpToOne
 from interop.logits import target_log_probs
 from runtime.settings import fill_in
+from training import distillation
 from training.base_model import Policy, in_its_own_format, load_base
 from training.defaults import default_eval_every, fill_in_for_model
-from training.distillation import check_teacher, load_teacher, log_probs_and_reverse_kl, teacher_of_samples
 from training.eval_tasks import EvalTasks
 from training.hf_snapshots import plan_hf_snapshots
 from training.lora import link_base, make_best_whole
@@ -150,7 +150,7 @@ def make_objective(settings: Settings, teacher: core.LanguageModel | None) -> co
         if teacher is None:
             log_probs = target_log_probs(model, batch, temperature)  # (N,)
         else:
-            log_probs, reverse_kl = log_probs_and_reverse_kl(model, teacher, batch, temperature)
+            log_probs, reverse_kl = distillation.log_probs_and_reverse_kl(model, teacher, batch, temperature)
         # These weights have sampled, so the ratio is 1 and needs no clipping. Its gradient is that of log_probs.
         ratio = (log_probs - log_probs.detach()).exp()
         losses = -ratio * batch.extras["advantages"]
@@ -176,7 +176,7 @@ def main(**overrides: Any) -> None:
     tasks = EvalTasks(settings)
     settings.best_on = tasks.best_on
     base = load_base(settings, resume)
-    teacher = load_teacher(settings)
+    teacher = distillation.load_teacher(settings)
     tokenizer = base.required_tokenizer(settings.base)
     tokenizer = in_its_own_format(tokenizer, settings.chat_template, settings.template_kwargs)
 
@@ -194,7 +194,7 @@ def main(**overrides: Any) -> None:
     n_steps = draft_plan(settings, len(prompts)).steps
     fill_in(settings, eval_every=default_eval_every(n_steps))
 
-    check_teacher(teacher, base.model, tokenizer, settings)
+    distillation.check_teacher(teacher, base.model, tokenizer, settings)
     prompts.print_plan()
     if settings.dry_run:
         workload = sampling_workload(base.model, teacher, settings)
@@ -203,7 +203,8 @@ def main(**overrides: Any) -> None:
 
     policy = Policy(base, tokenizer, settings, resume)
     workload = sampling_workload(policy.model, teacher, settings)
-    frozen_teacher, teacher_digest = teacher_of_samples(teacher, settings)
+    frozen_teacher, teacher_digest = distillation.teacher_of_samples(teacher, settings)
+    workload = distillation.with_trial_of(frozen_teacher, workload)
     with core.Run(
         policy.model, tokenizer, prompts, settings,
         objective=make_objective(settings, frozen_teacher), workload=workload,

@@ -129,6 +129,18 @@ class Distillation:
         return core.Loss(total, count=len(targets), metrics=sums)
 
 
+def with_trial_of(teacher: core.LanguageModel | None, workload: Workload) -> Workload:
+    """A GPU tries a micro-batch before GRPO has any samples, so that trial needs a loss that reads no advantages."""
+    if teacher is None:
+        return workload
+
+    def trial(student: core.LanguageModel, batch: core.Batch) -> core.Loss:
+        log_probs, reverse_kl = log_probs_and_reverse_kl(student, teacher, batch, 1.0)
+        return core.Loss((reverse_kl - log_probs).sum(), count=len(log_probs))
+
+    return workload._replace(trial_objective=trial)
+
+
 def log_probs_and_reverse_kl(
     student: core.LanguageModel, teacher: core.LanguageModel, batch: core.Batch, temperature: float
 ) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import core
+import grpo
 from loaders.encode.examples import Reading
 from loaders.prompts import prompt_of, read_prompts, require_answer
 from loaders.read.readers import ReadOptions, Record
