@@ -68,7 +68,7 @@ def test_two_texts_with_no_prompt_imply_what_they_share():
     row = {"chosen": "The sky is blue.", "rejected": "The sky is black."}
     assert read(row, BYTES, response_field="chosen") == "The sky is[ blue.<|endoftext|>]"
     with pytest.raises(core.UserError, match="give --prompt_field"):
-        read(row | {"problem": "Its colour?"}, response_field="chosen")
+        read(row | {"riddle": "Its colour?"}, response_field="chosen")
 
 
 @pytest.mark.parametrize("false", [False, "False", "FALSE", 0])
