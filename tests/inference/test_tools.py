@@ -148,7 +148,7 @@ def test_a_turn_after_a_result_is_sampled_from_all_that_precedes_it(toolbox, mon
     tokenizer = replace(CHATML, extra_stop_ids=(*CHATML.extra_stop_ids, *range(200, 240)))
     use = toolbox.use_after(text_prompt("Q"), ChatFormat(CHATML), "")
     decoding = Decoding(sampler=core.Sampler(1.0, 0), max_new_tokens=300, num_samples=3, batch_size=2)
-    prompts = [[5, 6, 7], list(range(10, 200))]
+    prompts = [[5, 6, 7], list(range(10, 190)) * 2]  # The second fills most of the context.
     batched = list(complete(MODEL, tokenizer, prompts, decoding, tool_uses=[use] * 2))
     streamer = Streamer(MODEL, tokenizer, replace(decoding, num_samples=1))
     for prompt, group in zip(prompts, batched, strict=True):
