@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from json import loads
 from statistics import fmean
 from types import SimpleNamespace
@@ -60,7 +61,7 @@ class Reward:
         columns = _numbered([function.name if function else EXACT_MATCH for function in self._functions])
         self._weights = dict(zip(columns, _read_weights(weights, columns), strict=True))
         self.fingerprint = "".join(codes) + (repr(self._weights) if weights else "")
-        self._warned = set[str]()
+        self._warn_once = cache(core.warn)
         if self.has_exact_match:
             _warn_of_prose(prompts)
 
@@ -126,11 +127,6 @@ class Reward:
                 columns["prompts"].append(prompt.shown)
                 columns["completions"].append(completion.history)
         return columns
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            core.warn(text)
-            self._warned.add(text)
 
 
 def listed_rewards(names: str) -> list[str]:

@@ -183,9 +183,11 @@ class _TaskReader:
         return self._each_row(self._records(source), parse, limit)
 
     def _prompts(self, source: Source, limit: int | None) -> list[Prompt]:
+        needs_answers = self._options.shots or EXACT_MATCH in listed_rewards(self._options.reward)
+
         def parse(record: Record) -> Prompt:
             prompt = prompt_of(record, source, self._reading, self.report)
-            if self._options.shots or EXACT_MATCH in listed_rewards(self._options.reward):
+            if needs_answers:
                 require_answer(prompt, has_own_reward=bool(self._options.reward))
             return prompt
 

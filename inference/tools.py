@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import cache
 from typing import Any, NamedTuple
 
 import core
@@ -35,7 +36,7 @@ class Toolbox:
         self.schemas: list[Any] = self._worker.result(self._worker.submit(describe, self.reference))
         self.fingerprint = f"{self.reference.code()} {max_turns}"
         self._formats: dict[ChatFormat, CallFormat] = {}  # The latest is kept.
-        self._warned = set[str]()
+        self._warn_once = cache(core.warn)
         self._has_failed = False
 
     def __str__(self) -> str:
@@ -72,11 +73,6 @@ class Toolbox:
                 self._has_failed = True
             return outcome
         return Outcome.of_error("The tool gave no result.")
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            core.warn(text)
-            self._warned.add(text)
 
 
 class ToolUse(NamedTuple):

@@ -135,7 +135,7 @@ class CachedSource:
         found = self._reading.example(record, self.source, self._report)
         folder = self.source.folder_numbers.get(record.origin, 0)
         max_chars = self._reading.max_chars
-        place = record._replace(columns={})
+        place = record._replace(columns={}, given=None)
         if isinstance(found, str):
             as_row = content_as_row(record, self._reading)
             content = as_row._replace(text=found) if as_row else Content(found)

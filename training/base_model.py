@@ -19,7 +19,7 @@ from runtime.files import digest
 from runtime.resume import Resume
 from runtime.trainable import disable_dropout, weights_digest
 from training.packed_attention import for_rows
-from training.shared_prefixes import SharingTransformer
+from training.shared_prefixes import for_shared_prefixes
 
 
 def load_base(settings: Settings, resume: Resume) -> core.Pretrained:
@@ -99,10 +99,9 @@ class Policy:
     @torch.no_grad()
     def _prepare(self, base: core.Pretrained) -> tuple[core.LanguageModel, list[int]]:
         new_tokens = _add_new_tokens(base, self.tokenizer)
-        model = base.model.for_training(self._settings.seq_len, packed=True)
-        if isinstance(model, core.Transformer):
-            return SharingTransformer(model.config, model.state_dict()), new_tokens
-        disable_dropout(model)  # Its noise would count as a difference from the weights that scored or sampled.
+        model = for_shared_prefixes(base.model, self._settings.seq_len)
+        if not isinstance(model, core.Transformer):
+            disable_dropout(model)  # Its noise would count as a difference from the weights that scored or sampled.
         return model, new_tokens
 
 

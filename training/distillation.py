@@ -24,7 +24,7 @@ from runtime.run_folder import is_run_file
 from runtime.trainable import Workload, count_parameters, cross_entropy, weights_digest
 from training.packed_attention import for_another_model, for_rows
 from training.planning import planned_device
-from training.shared_prefixes import SharingTransformer
+from training.shared_prefixes import for_shared_prefixes
 
 
 def load_teacher(settings: Settings) -> core.Pretrained | None:
@@ -69,9 +69,7 @@ def teacher_of_samples(teacher: core.Pretrained | None, settings: Settings) -> t
     """For GRPO: frozen on the device, and the digest of its weights, since a run resumes only with the same."""
     if teacher is None:
         return None, "none"
-    model = teacher.model.for_training(settings.seq_len, packed=True)
-    if isinstance(model, core.Transformer):
-        model = SharingTransformer(model.config, model.state_dict())
+    model = for_shared_prefixes(teacher.model, settings.seq_len)
     name = weights_digest(model)[:8]
     device = pick_device(settings.device)
     return freeze(model, device, pick_dtype(settings.dtype, device)), name

@@ -7,7 +7,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -68,7 +68,7 @@ class Rollouts:
             seed=settings.seed,
         )
         self._latest = deque[Group](maxlen=_WATCHED_GROUPS)
-        self._warned = set[str]()
+        self._warn_once = cache(core.warn)
 
     def sample_groups(self) -> list[Group]:
         """The coming step's groups. They follow from the weights, the seed and the position in the data."""
@@ -98,9 +98,8 @@ class Rollouts:
     def _warn_if_stuck(self, groups: Sequence[Group]) -> None:
         self._latest.extend(groups)
         if len(self._latest) == _WATCHED_GROUPS:
-            for advice in set(advice_on_groups(self._latest, bool(self._run.settings.teacher))) - self._warned:
-                core.warn(advice)
-                self._warned.add(advice)
+            for advice in advice_on_groups(self._latest, bool(self._run.settings.teacher)):
+                self._warn_once(advice)
 
     def validate(self) -> dict[str, float]:
         """Scores greedy answers to the held-out prompts. With no reward, the loss is that of one sample for each."""

@@ -17,6 +17,14 @@ from runtime.tokenizer import shared_length
 from training.packed_attention import PackedTransformer, mask_of, plain_positions
 
 
+def for_shared_prefixes(model: core.LanguageModel, seq_len: int) -> core.LanguageModel:
+    """Calls `for_training` for packed rows, and lets our own model compute each prefix once."""
+    model = model.for_training(seq_len, packed=True)
+    if isinstance(model, core.Transformer):
+        return SharingTransformer(model.config, model.state_dict())
+    return model
+
+
 class SharingTransformer(PackedTransformer):
     def to_device(self, batch: core.Batch, device: torch.device) -> core.Batch:
         if batch.positions is not None:
