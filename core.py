@@ -556,7 +556,7 @@ class Schedule:
     def lr(self) -> float:
         """The learning rate of the coming step."""
         state = self.state
-        if self.config.cooldown_steps or state.overtime_end:
+        if self.config.cooldown_steps or state.overtime_end or state.early_end:
             return self._cooldown_lr()
         step_progress = (state.step - self.warmup_steps) / max(1, self.plan.steps - self.warmup_steps)
         progress = min(1.0, max(step_progress, self.time_progress))
@@ -571,8 +571,15 @@ class Schedule:
 
     def _cooldown_lr(self) -> float:
         """A linear decay from the last step's rate to `min_lr`, over the steps that are left."""
-        steps_left = min(self.plan.steps, self.state.overtime_end or math.inf) - self.state.step
-        return self.state.lr - max(0.0, self.state.lr - self.min_lr) / (steps_left + 1)
+        state = self.state
+        last_step = min(self.plan.steps, state.overtime_end or math.inf, state.early_end or math.inf)
+        return state.lr - max(0.0, state.lr - self.min_lr) / (last_step - state.step + 1)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the rate has all but fallen. By default, that is the last tenth of a run."""
+        is_warm = self._warmup_progress(self.state.step + 1) >= 1
+        return is_warm and 7 * (self.lr() - self.min_lr) < self.config.lr - self.min_lr
 
     def _warmup_progress(self, step: int) -> float:
         """The share of the warm-up that is done. The default warm-up also ends after a tenth of a time limit."""
@@ -601,11 +608,24 @@ class Schedule:
             state.overtime_end = state.step + int(min(wanted_steps, affordable_steps))
 
     def record_val_loss(self, val_loss: float) -> None:
-        if val_loss < self.state.best_loss:
-            self.state.best_loss = val_loss
-            self.state.stale_evals = 0
-        elif self._warmup_progress(self.state.step) > 1:
-            self.state.stale_evals += 1
+        state = self.state
+        is_clearly_worse = val_loss - state.best_loss > 0.03 * abs(state.best_loss)  # At the peak rate, 1% is noise.
+        is_repeating = state.rows > self.plan.epoch_rows
+        state.worse_evals = state.worse_evals + 1 if is_clearly_worse and is_repeating else 0
+        if val_loss < state.best_loss:
+            state.best_loss = val_loss
+            state.stale_evals = 0
+        elif self._warmup_progress(state.step) > 1:
+            state.stale_evals += 1
+
+    def early_decay_steps(self) -> int:
+        """If the run overfits, the steps in which it should decay from its best point. Otherwise 0."""
+        state = self.state
+        is_decaying = self.config.cooldown_steps or state.overtime_end or state.early_end
+        if not self.config.early_decay or state.worse_evals < 2 or is_decaying or self.end_reason():
+            return 0
+        steps_in_time = (1 - self.time_progress) * self.plan.limit_s / max(1.25 * state.step_s, 1e-9)
+        return int(min(max(10, state.step / 5), self.plan.steps - state.step, steps_in_time))
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -616,9 +636,17 @@ class Schedule:
             return "the budget is spent"
         if self.time_progress >= 1 and self.state.step >= self.state.overtime_end:
             return "the time is up"
+        if 0 < self.state.early_end <= self.state.step:
+            return "it overfitted, and has decayed from its best point"
         if self.is_out_of_patience:
             return f"no gain in {self.state.stale_evals} evaluations"
         return None
+
+    def what_resumes(self) -> str:
+        """What a run that has ended needs in order to go on."""
+        if self.state.early_end:
+            return "--early_decay=false, with budget to spare,"
+        return "--patience=0" if self.is_out_of_patience else "A larger budget"
 
     @property
     def is_measuring_pause(self) -> bool:
@@ -734,6 +762,7 @@ class Run:
         on_save: Callable[[Run], object] | None = None,  # Called at each last.pt, unless an error or a signal rushes it
         *,
         objective: Objective = cross_entropy,
+        final_rows: Rows | None = None,  # They take the place of `rows` once the learning rate has all but fallen
         optimizer: OwnOptimizer | None = None,  # One of torch's, or a function that builds one, in place of MuonAdamW
         optimizer_config: OptimizerConfig | None = None,  # MuonAdamW's momentum, and its groups' learning rates
         resume: Resume | None = None,  # From `find_resume`, if the recipe has called that already
@@ -749,6 +778,7 @@ class Run:
         self.rows = rows
         self.settings = settings
         self.objective = objective
+        self._final_rows = final_rows or rows
         self._own_optimizer = optimizer
         self._optimizer_config = optimizer_config
         self._workload = workload or Workload()
@@ -778,7 +808,7 @@ class Run:
         """Yields the number of each step to take, and saves after it."""
         self._metrics.start_tracker(vars(self.settings))
         if self._is_finished:
-            remedy = "--patience=0" if self._schedule.is_out_of_patience else "A larger budget"
+            remedy = self._schedule.what_resumes()
             say(f"This run is finished: {self._schedule.end_reason()}. {remedy} resumes it; --overwrite starts afresh.")
             return
         while not self._is_finished:
@@ -833,6 +863,8 @@ class Run:
         self._published.warn_if_edited()
         self._metrics.flush()
         self._checkpointer.save_snapshot_if_due()
+        if n_steps := self._schedule.early_decay_steps():
+            self._decay_from_best(n_steps)
         if self._preemption.agreed_signal and not self.is_over:
             with self._checkpointer.lock:
                 self._checkpointer.save_last()  # It comes before `on_save`, as the grace period may be short.
@@ -846,6 +878,14 @@ class Run:
                 state = replace(state, elapsed_s=self.elapsed_s, has_ended=True)
             self._checkpointer.save_last(state, wait=must_save)
         self._timer.end_pause(self._schedule.is_measuring_pause)
+
+    def _decay_from_best(self, n_steps: int) -> None:
+        with self._checkpointer.lock:
+            with self._checkpointer.deferred():
+                start = "best.pt" if self._best.load() else "here"
+                self.state.early_end = self.step + n_steps
+            self._checkpointer.save_last()  # An earlier save would resume into a later best.pt.
+        self.say(f"step {self.step}  The run overfits, so it decays from {start} for {n_steps} steps, and ends.")
 
     def _call_on_save(self) -> None:
         if self._on_save:
@@ -896,7 +936,9 @@ class Run:
 
     def next_batches(self) -> list[Batch]:
         """This rank's micro-batches for the coming step, as `train_step` would read them."""
-        return [] if self.is_eval_pending else self._loader.load(self.state.rows)
+        if self.is_eval_pending:
+            return []
+        return self._loader.load(self._final_rows if self._schedule.is_ending else self.rows, self.state.rows)
 
     def describe_step(self, n_tokens: int, metrics: Mapping[str, float]) -> None:
         """The coming step counts these tokens for its speed, and logs the metrics as train/NAME, even if skipped."""
@@ -1029,6 +1071,8 @@ class Run:
         self._schedule = Schedule(self.config, plan, self.state)
         if self._schedule.time_progress < 1:  # The limit may have been raised.
             self.state.overtime_end = 0
+        if not self.config.early_decay:
+            self.state.early_end = 0
         if self.is_over and not self.state.has_ended:  # The budget was lowered, so only the ending is left.
             self.state.is_midway = True
         self.state.has_ended = False
@@ -1041,7 +1085,7 @@ class Run:
         preflight_s = self._timer.clock() - started_at
 
         can_pad = self.objective is cross_entropy  # Another objective may count rows that have no targets.
-        self._loader = Loader(self.rows, self.plan, self.device, pad=can_pad)
+        self._loader = Loader(self.plan, self.device, pad=can_pad)
         self._gradient_step = GradientStep(self._parallel, self.plan, self.state)
         self._checkpointer.start(self._optimizer, self.plan, self.is_over)
         self.estimate = estimate.changed(**self._parallel.modes)

@@ -8,7 +8,6 @@ pretrain.main(data="books/", max_steps=500)    # from a notebook
 import os
 import sys
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,22 +21,13 @@ except ModuleNotFoundError as error:
         "To copy just one file, make it in the repository: python -m tools.bundle pretrain.py --out=train.py"
     ) from None
 from core import Count, Positive, Settings, Share, UpToOne, UserError
-from runtime.distributed import read_on_rank_0
 from runtime.settings import fill_in
 from training.base_model import load_base
 from training.distillation import check_teacher, load_teacher, objective_for, teacher_workload
 from training.eval_tasks import EvalTasks
 from training.planning import has_budget, print_dry_run
-from training.pretrain_data import (
-    DEMO_OUT,
-    demo_data,
-    find_data,
-    folder_for_the_demo,
-    guess_tokens,
-    load_corpus,
-    make_rows,
-)
-from training.priming import plan_priming
+from training.pretrain_data import choose_data, guess_tokens, load_corpus, make_rows, vary_rows
+from training.priming import plan_priming, should_prime
 from training.scaling import (
     KEPT_DEFAULTS,
     SHAPE_SETTINGS,
@@ -46,6 +36,7 @@ from training.scaling import (
     fill_in_vocab_and_context,
     refuse_other_shape,
 )
+from training.scarce_data import explain_early_end, repeats_of
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 
@@ -59,7 +50,7 @@ overwrite: bool = False  # start afresh, replacing the run in `out`
 dry_run: bool = False  # read the data, print the plan and stop
 plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 
-# Budget: the first one reached ends the run. With none, it is the size's tokens or 4 epochs.
+# Budget: the first one reached ends the run. With none, it is the size's tokens or 32 epochs.
 max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the data
@@ -69,6 +60,7 @@ cooldown_steps: Count | None = None  # continue `resume_from` for this many step
 # Batch
 seq_len: Count | None = None  # tokens in a row
 stride: Count | None = None  # tokens from one training row to the next; below seq_len, rows overlap
+short_rows: bool | None = None  # cut most rows in four, from different places; on if a step has few rows
 batch_size: Count | None = None  # rows in a micro-batch on each device; by default what fits
 global_tokens: Count | None = None  # tokens per step over all devices; follows the budget
 grad_accum_steps: Count | None = None  # micro-batches per step; when given, it decides instead of global_tokens
@@ -80,10 +72,15 @@ min_lr: float | None = None  # final learning rate; 0, or a tenth of lr under co
 schedule: Literal["wsd", "cosine", "constant"] = "wsd"  # wsd (warmup-stable-decay), cosine or constant
 decay_fraction: UpToOne = 0.7  # the share of the run over which wsd decays
 warmup_steps: int | None = None  # none for a new model under Muon; else a tenth of the steps, at most 100
-weight_decay: float | None = None  # each step shrinks matrices by lr times this; by the budget, or 0.1 with a base
+weight_decay: float | None = None  # each step shrinks matrices by lr times this; by the rule, or 0.1 with a base
 beta1: Share | None = None  # AdamW's decay rate for the first moment; 0.8, or less if a step has few tokens
 beta2: Share | None = None  # AdamW's decay rate for the second moment; 0.95, or more if a step has few tokens
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
+
+# Against overfitting. Like weight_decay, these follow the epochs and the weights for each token of data.
+bpe_dropout: Share | None = None  # the chance that a token is split in two, until the learning rate has all but fallen
+dropout: Share | None = None  # on attention and both residual branches; the default where tokens cannot be split
+early_decay: bool | None = None  # if validation gets clearly worse, go back to best.pt, decay and end; on by default
 
 # Shape
 n_layer: Count | None = None  # layers
@@ -97,7 +94,6 @@ tie_embeddings: bool | None = None  # share the embedding with the output matrix
 rope_theta: Positive | None = None  # the base of the rotary angles (10000)
 yarn_factor: Positive | None = None  # multiply the base's context by this, with YaRN
 norm_eps: Positive | None = None  # RMSNorm's epsilon (1e-6)
-dropout: Share = 0.0  # on attention and both residual branches; can help over many epochs
 prime: bool | None = None  # initialise from the data's bigram counts; on for a new model of ours, unless tied
 
 # Reading the data
@@ -149,7 +145,7 @@ checkpoint_path: str = ""  # also write the final weights here; implies a model.
 def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = _read_settings(overrides)
-    _choose_data(settings, is_out_given="out" in overrides)
+    choose_data(settings, is_out_given="out" in overrides)
     data_tokens = guess_tokens(settings.data)
     resume = core.find_resume(settings, data_tokens=data_tokens)
     if settings.checkpoint_path:
@@ -170,17 +166,20 @@ def main(**overrides: Any) -> None:
     if settings.eval_tasks and tokenizer is None:
         raise UserError("--eval_tasks are text, and these token files have no tokenizer: give it as --tokenizer.")
 
-    # The settings that are still None follow from the budget.
+    # The settings that are still None follow from the budget and the amount of data.
     fill_in_vocab_and_context(settings, preset, base, tokenizer)
-    optimizer_config = fill_in_training(settings, preset, base, corpus.n_tokens, resume)
+    optimizer_config = fill_in_training(settings, preset, base, tokenizer, corpus.n_tokens, resume)
+    repeats = repeats_of(settings, resume)
     kept_defaults = {name: getattr(settings, name) for name in KEPT_DEFAULTS}
-    kept_defaults |= {"data_tokens": data_tokens, **corpus.defaults._asdict()}
+    kept_defaults |= {"data_tokens": data_tokens, "most_ids": preset.vocab_size}
+    kept_defaults |= corpus.defaults._asdict() | repeats._asdict()
 
     model = _build_model(settings, base)
-    settings.prime = _should_prime(settings, model)
+    settings.prime = should_prime(settings, model)
     check_teacher(teacher, model, tokenizer, settings)
     workload = teacher_workload(teacher, settings)
-    train_rows, val_rows = make_rows(settings, corpus, model)
+    rows, val_rows = make_rows(settings, corpus, model, repeats.recuts)
+    train_rows, final_rows = vary_rows(settings, rows, tokenizer)
     if settings.dry_run:
         print_dry_run(model, tokenizer, train_rows, settings, resume, workload)
         return
@@ -191,7 +190,7 @@ def main(**overrides: Any) -> None:
         )
 
     with core.Run(
-        model, tokenizer, train_rows, settings,
+        model, tokenizer, train_rows, settings, final_rows=final_rows,
         objective=objective_for(teacher, settings), workload=workload, optimizer_config=optimizer_config,
         resume=resume, kept_defaults=kept_defaults, on_start=prime_weights,
     ) as run:  # fmt: skip
@@ -203,26 +202,9 @@ def main(**overrides: Any) -> None:
                 run.record(run.evaluate(val_rows) | tasks.score(run), tasks.best_by)
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
+        explain_early_end(settings, run)
         if settings.checkpoint_path:
             run.save(settings.checkpoint_path)
-
-
-def _choose_data(settings: Settings, is_out_given: bool) -> None:
-    """Settles `data`. If none is given or found, the run is a demo."""
-    if settings.demo and settings.data:
-        raise UserError("--demo brings its own data: leave out one of --demo and --data.")
-    if settings.demo and settings.out == "out" and not is_out_given:
-        settings.out = DEMO_OUT
-    if not settings.demo and not settings.data:
-        settings.data = find_data()
-        if not settings.data:
-            settings.demo = True
-            settings.out = read_on_rank_0(partial(folder_for_the_demo, settings))
-            core.warn("NO DATA in data/, here or /kaggle/input. This is only a DEMO; give --data to train on yours.")
-    if settings.demo:
-        settings.data = demo_data()
-        if settings.sample_prompts == [""]:
-            settings.sample_prompts = ["def "]
 
 
 def _build_model(settings: Settings, base: core.Pretrained | None) -> core.LanguageModel:
@@ -236,15 +218,6 @@ def _build_model(settings: Settings, base: core.Pretrained | None) -> core.Langu
             model = core.get_model(vars(settings))
     fill_in(settings, **{name: model.describe().get(name) for name in SHAPE_SETTINGS})
     return model
-
-
-def _should_prime(settings: Settings, model: core.LanguageModel) -> bool:
-    can_prime = isinstance(model, core.Transformer) and not settings.base and not model.config.tie_embeddings
-    if settings.prime and not can_prime:
-        raise UserError("--prime needs a new model of ours with no --tie_embeddings: leave it out.")
-    if settings.prime is None:
-        return can_prime and not settings.model
-    return settings.prime
 
 
 def _read_settings(overrides: dict[str, Any]) -> Settings:

@@ -19,7 +19,10 @@ from runtime.tokenizer import Tokenizer
 
 
 class Windows:
-    """Rows cut from spans of tokens laid end to end. Without a `stride`, each token is a target once an epoch."""
+    """Rows cut from spans of tokens laid end to end. Without a `stride`, each token is a target once an epoch.
+
+    With `recut`, each later epoch begins at another token, and reads on from the last one to the first.
+    """
 
     def __init__(
         self,
@@ -29,6 +32,7 @@ class Windows:
         *,
         seed: int = 0,
         stride: int | None = None,
+        recut: bool = False,
         pad_id: int | None = None,
         origin: str = "",
     ) -> None:
@@ -37,6 +41,7 @@ class Windows:
         self._starts = [0, *accumulate(map(len, self._spans))]
         self._seq_len = seq_len
         self._stride = stride or seq_len
+        self._recut = recut
         self._n_ids = vocab_size
         self._seed = seed
         self._pad_id = -1 if pad_id is None else pad_id
@@ -46,7 +51,7 @@ class Windows:
         block = 2**18
         self.has_targets = False
         for start in range(0, self.n_tokens, max(block, self.n_tokens // 256)):
-            (ids,), (mask,) = self._read([start], min(block, self.n_tokens - start))
+            (ids,), (mask,) = self._read([start], [0], min(block, self.n_tokens - start))
             content.update(ids.astype("<u4").tobytes() + np.packbits(mask).tobytes())
             self.has_targets |= bool(mask[1:].any())
         self.fingerprint = digest(content.digest(), f"{self.n_tokens} {self._stride}")
@@ -59,16 +64,17 @@ class Windows:
         pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id not in tokenizer.stop_ids else None
         return cls(spans, vocab_size=tokenizer.size if tokenizer else vocab_size, pad_id=pad_id, **options)
 
-    def _read(self, starts: Sequence[int], width: int) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, starts: Sequence[int], shifts: Sequence[int], width: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids from each start on, and which are targets: (starts, width). Past the last token there are none."""
         pieces = []
-        for row, start in enumerate(starts):
+        for row, (start, shift) in enumerate(zip(starts, shifts, strict=True)):
             at = start
             stop = min(start + width, self.n_tokens)
             while at < stop:
-                index = bisect_right(self._starts, at) - 1
-                count = min(stop, self._starts[index + 1]) - at
-                pieces.append((self._spans[index], at - self._starts[index], count, row * width + at - start))
+                token = (at + shift) % self.n_tokens
+                index = bisect_right(self._starts, token) - 1
+                count = min(stop - at, self._starts[index + 1] - token)
+                pieces.append((self._spans[index], token - self._starts[index], count, row * width + at - start))
                 at += count
         ids, mask = read_pieces(pieces, len(starts) * width)
         if ids.min() < 0 or ids.max() >= self._n_ids:
@@ -82,12 +88,17 @@ class Windows:
         n_more = math.ceil((self.n_tokens - 1 - self._seq_len) / self._stride)
         return 1 + max(0, n_more) if self.n_tokens >= 2 else 0
 
+    def _shift(self, epoch: int) -> int:
+        """Steps of the golden ratio spread the cuts evenly, however many epochs there are."""
+        return int(epoch * 0.618034 % 1 * self._stride) if self._recut else 0
+
     def __getitem__(self, number: int) -> Row:
         return self.__getitems__([number])[0]
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
         starts = [shuffled(number, len(self), self._seed) * self._stride for number in numbers]
-        ids, mask = self._read(starts, self._seq_len + 1)
+        shifts = [self._shift(number // len(self)) for number in numbers]
+        ids, mask = self._read(starts, shifts, self._seq_len + 1)
         targets = np.where(mask[:, 1:], ids[:, 1:], IGNORE)
         for row in np.flatnonzero(~mask[:, -1]):  # the last window may be short, and its last token is no input
             ids[row, self.n_tokens - 1 - starts[row] :] = 0

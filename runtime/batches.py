@@ -37,6 +37,7 @@ class Rows(Protocol):
 
     Rows that read only part of a source may also have an `origin`: a digest of all of it, which resuming checks.
     Rows that are quicker to read together may have torch's `__getitems__`, from a list of numbers to a list of rows.
+    Rows with a `piece_len` promise that any `positions` restart every so many tokens.
     """
 
     @property
@@ -74,6 +75,11 @@ class Batch(NamedTuple):
     def target_ids(self) -> Tensor:
         return self.targets.flatten()[self.target_index]  # (N,)
 
+    def cut_into(self, piece_len: int) -> Batch:
+        """Makes each packed piece a row. That needs no mask, and attention costs less."""
+        inputs = self.inputs.view(-1, piece_len)
+        return self._replace(inputs=inputs, targets=self.targets.view_as(inputs), positions=None)
+
     def pinned_for(self, device: torch.device) -> Batch:
         return tree_map_only(Tensor, Tensor.pin_memory, self) if device.type == "cuda" else self
 
@@ -89,17 +95,17 @@ def _stack(values: Sequence[Any]) -> Tensor:
 class Loader:
     """Reads the next step's micro-batches on a thread, while the device works on this step's."""
 
-    def __init__(self, rows: Rows, plan: Plan, device: torch.device, *, pad: bool) -> None:
-        self._read = lambda start: list(micro_batches(rows, plan.rows_from(start), plan, device, pad=pad))
+    def __init__(self, plan: Plan, device: torch.device, *, pad: bool) -> None:
+        self._read = lambda rows, start: list(micro_batches(rows, plan.rows_from(start), plan, device, pad=pad))
         self._plan = plan
-        self._ahead = dict[int, Future[list[Batch]]]()
+        self._ahead = dict[tuple[int, int], Future[list[Batch]]]()
         self._thread = ThreadPoolExecutor(1, initializer=set_up_thread, initargs=(device,))
 
-    def load(self, start: int) -> list[Batch]:
+    def load(self, rows: Rows, start: int) -> list[Batch]:
         """This rank's micro-batches for the step that begins at that row."""
-        batches = (self._ahead.get(start) or self._thread.submit(self._read, start)).result()
+        batches = (self._ahead.get((id(rows), start)) or self._thread.submit(self._read, rows, start)).result()
         stop = self._plan.rows_from(start).stop
-        self._ahead = {stop: self._thread.submit(self._read, stop)}
+        self._ahead = {(id(rows), stop): self._thread.submit(self._read, rows, stop)}
         return batches
 
     def close(self) -> None:
@@ -118,6 +124,8 @@ def micro_batches(rows: Rows, numbers: range, plan: Plan, device: torch.device, 
             padding = rows[numbers.start]._replace(targets=np.full(plan.seq_len, IGNORE))
             chosen += [padding] * (plan.batch_size - len(chosen))
         batch = Batch.of(chosen or read_rows(rows, numbers[: plan.rows_per_group]))
+        if hasattr(rows, "piece_len") and chosen and all(row.positions is not None for row in chosen):
+            batch = batch.cut_into(rows.piece_len)
         yield batch._replace(is_filler=not chosen).pinned_for(device)
 
 

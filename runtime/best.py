@@ -85,7 +85,7 @@ class BestModel:
         state = self._state
         if state.validated_on not in ("", score.validated_on):
             state.best_loss = self.score.deciding_loss
-            state.stale_evals = 0
+            state.stale_evals = state.worse_evals = 0
             state.validated_since = state.step
         state.validated_on = score.validated_on
         if not state.step:
@@ -101,26 +101,36 @@ class BestModel:
         checkpointer = self._checkpointer
         # With nothing left unsaved, no emergency save can take best.pt's weights for the run's.
         checkpointer.save_last(replace(self._state, is_midway=True))
-        model = self._parallel.model
-        weights = trained_weights(model) if model.frozen else model.network.state_dict()
-        weights = {name: weight.detach() for name, weight in weights.items()}
-        stored = on_rank_0(self._stored_weights) or {}
-        if not from_rank_0(stored.keys() == weights.keys()):  # An early LoRA run's holds no adapters.
-            yield False
-            return
+        weights = self._weights()
         own = {name: to_local(weight).to("cpu", copy=True) for name, weight in weights.items()}
         try:
-            for name, weight in weights.items():
-                whole = broadcast(stored.pop(name, weight), self._parallel.device)
-                to_local(weight).copy_(to_local(shard_like(weight, whole)))
-            self.is_in_the_model = True
-            yield True
+            self.is_in_the_model = self.load()
+            yield self.is_in_the_model
         finally:  # It needs no other rank, which may have failed.
             self.is_in_the_model = False
             for name, weight in weights.items():
                 to_local(weight).copy_(own[name])
 
+    def load(self) -> bool:
+        """Overwrites the trained weights with best.pt's, and tells whether that could be done."""
+        self._checkpointer.wait()
+        weights = self._weights()
+        stored = on_rank_0(self._stored_weights) or {}
+        if not from_rank_0(stored.keys() == weights.keys()):  # An early LoRA run's holds no adapters.
+            return False
+        for name, weight in weights.items():
+            whole = broadcast(stored.pop(name, weight), self._parallel.device)
+            to_local(weight).copy_(to_local(shard_like(weight, whole)))
+        return True
+
+    def _weights(self) -> dict[str, Tensor]:
+        model = self._parallel.model
+        weights = trained_weights(model) if model.frozen else model.network.state_dict()
+        return {name: weight.detach() for name, weight in weights.items()}
+
     def _stored_weights(self) -> dict[str, Tensor]:
+        if not self.path.is_file():  # The user has moved it away.
+            return {}
         saved = read_checkpoint(self.path)
         return dict(saved.get("lora", {}).get("weights", {}) if self._parallel.model.frozen else saved["model"])
 

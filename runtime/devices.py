@@ -157,7 +157,9 @@ def expected_flops(device: Device, width: int) -> float:
     if device.type == "mps":
         return world_size() * 1.5e12
     if device.type == "cpu":
-        return world_size() * (3e10 * torch.get_num_threads())
+        busy_threads = min(torch.get_num_threads(), max(4, width / 32))  # A narrow model has no work for more.
+        per_thread = 1.25e11 if pick_dtype("auto", device) == torch.bfloat16 else 3e10
+        return world_size() * busy_threads * per_thread
     peak = peak_flops(device)
     if not peak:
         peak = 1e12 * torch.cuda.get_device_properties(cast(torch.device, device)).multi_processor_count

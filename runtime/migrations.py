@@ -21,6 +21,11 @@ from runtime.files import read_json
 
 # What a run's identity means if it does not state them
 _IDENTITY_DEFAULTS = {"lora_rank": 0, "yarn": None, "objective": "cross_entropy", "rows_per_group": 1}
+# Pretraining's defaults before its rule took the amount of data
+_BEFORE_SCARCE_DATA = {
+    "most_ids": 2**15, "default_epochs": 4.0, "timed_epochs": None, "recuts": False,
+    "bpe_dropout": 0.0, "short_rows": False, "early_decay": False,
+}  # fmt: skip
 # Format 1's sizes: the shape as (n_layer, n_embd, n_head, seq_len), then lr and eval_tokens
 _FORMAT_1_SIZES = {
     "5m": ((4, 256, 4, 256), 2e-3, 2**16),
@@ -72,6 +77,8 @@ def _upgrade_resume(saved: Mapping[str, Any], version: int, path: Path) -> dict[
     if saved["architecture"] == "transformers":  # Before our own model had YaRN, such a base ran through transformers.
         choices["through_transformers"] = '"yarn"' in dumps(saved["config"]["hf_config"], default=str)
     resume["choices"] = choices | resume.get("choices", {})
+    if "size" in resume["choices"]:  # Only pretraining has one.
+        resume["choices"] = _BEFORE_SCARCE_DATA | {"dropout": saved["run"].get("dropout") or 0.0} | resume["choices"]
     return resume
 
 

@@ -58,6 +58,7 @@ class TrainConfig(BudgetConfig, FolderConfig):
     keep_optimizer: bool = False
     decay_fraction: float = 0.7
     cooldown_steps: int | None = None
+    early_decay: bool = False
     weight_decay: float = 0.1
     beta1: float = 0.8
     beta2: float = 0.95
@@ -94,6 +95,8 @@ class TrainState:
     overtime_end: int = 0  # After a stall, the run passes its time limit until this step, in order to decay.
     best_loss: float = math.inf
     stale_evals: int = 0  # The evaluations since the best one
+    worse_evals: int = 0  # The latest of them that were all clearly worse, on data that is being repeated
+    early_end: int = 0  # A run that overfitted has gone back to best.pt, and decays until this step.
     validated_on: str = ""  # A digest of the rows that gave `best_loss`
     validated_since: int = 0  # From this step on, the log's validation losses are of those rows.
     loss_scale: float = 1.0

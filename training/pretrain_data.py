@@ -26,7 +26,9 @@ from loaders.select.blocks import hold_out
 from loaders.select.selector import OVERLAP_WARNING, SelectOptions
 from loaders.select.token_overlap import without_held_tokens
 from loaders.token_files import dataset_folder, find_token_files, is_token_file, open_tokens, split_token_files
+from loaders.variations import N_PIECES, BPEDropout, ShortRows, halves_of_tokens
 from loaders.windows import Windows
+from runtime.distributed import read_on_rank_0
 from runtime.env import KAGGLE_INPUT
 from runtime.migrations import continued_data
 from runtime.plan import FolderConfig, TrainConfig
@@ -38,11 +40,12 @@ from training.planning import cache_dir_of, planned_rows
 from training.tuning_data import DataDefaults, data_defaults
 
 DEMO_OUT = "out/demo"
+_VARIATIONS = ("bpe_dropout", "dropout", "short_rows")
 
 
 class Corpus(NamedTuple):
     tokenizer: core.Tokenizer | None
-    n_tokens: int
+    n_tokens: int  # to train on, with copies left out; of a huge source, a guess
     # Given the tokens that the budget needs, it returns the training spans of each part, and the validation spans.
     read: Callable[[float], tuple[list[list[Span]], list[Span]]]
     # The spans that an earlier release chose of the first part, and whether it may have read them otherwise
@@ -52,6 +55,24 @@ class Corpus(NamedTuple):
 
     def windows(self, spans: list[Span], model: core.LanguageModel, **options: Any) -> Windows:
         return Windows.for_tokenizer(spans, self.tokenizer, model.vocab_size, origin=self.origin, **options)
+
+
+def choose_data(settings: Settings, is_out_given: bool) -> None:
+    """Settles `data`. If none is given or found, the run is a demo."""
+    if settings.demo and settings.data:
+        raise UserError("--demo brings its own data: leave out one of --demo and --data.")
+    if settings.demo and settings.out == "out" and not is_out_given:
+        settings.out = DEMO_OUT
+    if not settings.demo and not settings.data:
+        settings.data = find_data()
+        if not settings.data:
+            settings.demo = True
+            settings.out = read_on_rank_0(partial(folder_for_the_demo, settings))
+            core.warn("NO DATA in data/, here or /kaggle/input. This is only a DEMO; give --data to train on yours.")
+    if settings.demo:
+        settings.data = demo_data()
+        if settings.sample_prompts == [""]:
+            settings.sample_prompts = ["def "]
 
 
 def find_data() -> str:
@@ -118,7 +139,6 @@ def load_corpus(
     if files:
         train = [open_tokens(path, settings.token_dtype) for path in train_files]
         val = [open_tokens(path, settings.token_dtype) for path in val_files]
-        n_tokens = sum(map(len, train + val))
         spans, val = (train, val) if val else hold_out(train)
         kept = train
         if options.allow_overlap:
@@ -126,14 +146,15 @@ def load_corpus(
         else:
             kept = without_held_tokens(spans, val, tokenizer, options.tasks, cache_dir_of(settings))
         lost_a_file = len({span.path for span in kept}) < len(train)
-        return Corpus(tokenizer, n_tokens, lambda _: ([kept], val), lambda: (spans, lost_a_file), defaults)
+        return Corpus(tokenizer, sum(map(len, kept)), lambda _: ([kept], val), lambda: (spans, lost_a_file), defaults)
     wanted = tokenizer or settings.vocab_size or vocab_size
     text = text_corpus(settings, wanted, cache_dir_of(settings), defaults, options)
 
     def earlier() -> tuple[list[Span], bool]:
         return text.sides.trained_before(text.sides.held_hashes).spans(), text.sides.is_read_otherwise
 
-    return Corpus(text.tokenizer, text.n_tokens, text.read, earlier, defaults, text.cached.origin)
+    n_tokens = text.n_tokens if text.cached.in_parts else sum(map(len, text.read()[0][0]))
+    return Corpus(text.tokenizer, n_tokens, text.read, earlier, defaults, text.cached.origin)
 
 
 def text_corpus(
@@ -150,7 +171,9 @@ def text_corpus(
     return TextCorpus(source, reading, tokenizer, cache, options)
 
 
-def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> tuple[core.Rows, core.Rows]:
+def make_rows(
+    settings: Settings, corpus: Corpus, model: core.LanguageModel, recut: bool
+) -> tuple[core.Rows, core.Rows]:
     """Reads as much as the budget needs, prints what that is, and returns the training and validation rows."""
     TrainConfig.from_settings(settings)  # A mistake in them shows before the wait.
     seq_len = settings.seq_len
@@ -160,7 +183,7 @@ def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> 
     wanted_tokens = planned_rows(settings, None, n_parameters) * seq_len / min(1, settings.epochs or 1)
     parts, val_spans = corpus.read(wanted_tokens)
     windows = partial(corpus.windows, model=model, seq_len=seq_len)
-    train = [windows(spans, seed=settings.seed, stride=settings.stride) for spans in parts]
+    train = [windows(spans, seed=settings.seed, stride=settings.stride, recut=recut) for spans in parts]
     val = windows(val_spans)
 
     n_tokens = sum(part.n_tokens for part in train)
@@ -187,3 +210,21 @@ def make_rows(settings: Settings, corpus: Corpus, model: core.LanguageModel) -> 
     if corpus.tokenizer:
         print_example(settings.data, parts[0][0].cut(0, seq_len), corpus.tokenizer)
     return train_rows, val
+
+
+def vary_rows(settings: Settings, rows: core.Rows, tokenizer: core.Tokenizer | None) -> tuple[core.Rows, core.Rows]:
+    """The rows for most of the run, and those for its end, which teach the tokens that the tokenizer really gives."""
+    stages = [rows, rows]
+    if settings.bpe_dropout:
+        halves = halves_of_tokens(tokenizer)
+        if halves is None:
+            raise UserError("--bpe_dropout needs a BPE tokenizer: give the data's as --tokenizer, or use --dropout.")
+        stages[0] = BPEDropout(rows, halves, settings.bpe_dropout, settings.seed)
+    if settings.short_rows:
+        if settings.base or settings.model or settings.teacher or settings.seq_len % N_PIECES:
+            needs = f"a new model of ours, no --teacher and a --seq_len that {N_PIECES} divides"
+            raise UserError(f"--short_rows needs {needs}: give --short_rows=false.")
+        stages = [ShortRows(stage, settings.seq_len) for stage in stages]
+    if shown := [f"{name} {getattr(settings, name)}" for name in _VARIATIONS if getattr(settings, name)]:
+        core.say(f"varied    by {', '.join(shown).lower()}")
+    return stages[0], stages[1]

@@ -9,10 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import core
-from core import IGNORE, Row
+from core import IGNORE, Row, Settings, UserError
 from runtime.batches import read_rows
 from runtime.optim import OptimizerConfig
 from training.pretrain_data import Corpus
+
+
+def should_prime(settings: Settings, model: core.LanguageModel) -> bool:
+    can_prime = isinstance(model, core.Transformer) and not settings.base and not model.config.tie_embeddings
+    if settings.prime and not can_prime:
+        raise UserError("--prime needs a new model of ours with no --tie_embeddings: leave it out.")
+    if settings.prime is None:
+        return can_prime and not settings.model
+    return settings.prime
 
 
 def plan_priming(

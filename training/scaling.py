@@ -1,7 +1,8 @@
 """Pretraining's defaults: the model's size from the budget, and the step and the optimizer from the tokens it will see.
 
 The rule's small end is fitted, by bench/scaling.py. Its large end is modded-nanogpt's tuned Muon at 124M, and then
-nanochat's. A flag comes first, then what a resumed run began with, then the rule, and then the preset.
+nanochat's. Its terms for data that is repeated are in scarce_data.py. A flag comes first, then what a resumed run began
+with, then the rule, and then the preset.
 """
 
 import math
@@ -10,13 +11,16 @@ from typing import NamedTuple
 
 import core
 from core import Settings, UserError
+from loaders.variations import N_PIECES, halves_of_tokens
 from runtime.devices import Device, bytes_available, count_ranks, expected_flops
 from runtime.distributed import read_on_rank_0
 from runtime.optim import OptimizerConfig
 from runtime.plan import power_of_two_below
 from runtime.resume import Resume
 from runtime.settings import fill_in
+from training import scarce_data
 from training.planning import draft_plan, has_budget, planned_device
+from training.scarce_data import Repeats
 
 
 class Preset(NamedTuple):
@@ -26,7 +30,7 @@ class Preset(NamedTuple):
     n_kv_head: int
     d_ff: int
     seq_len: int
-    vocab_size: int  # of a tokenizer trained here
+    vocab_size: int  # of a tokenizer trained here, on plenty of text
     global_tokens: int  # where the budget is only a number of steps
     lr: float  # where the scaling rule does not apply
     tokens: float  # about 20 for each parameter; the 5m is for a CPU and stops sooner
@@ -41,6 +45,9 @@ class Preset(NamedTuple):
         """As `Transformer.flops_per_token`, before there is a model."""
         return 6 * (self.n_weights - self.vocab_size * self.n_embd) + 12 * self.n_layer * self.n_embd * self.seq_len
 
+    def with_most_ids(self, most_ids: int) -> "Preset":
+        return self._replace(vocab_size=min(self.vocab_size, most_ids))
+
     def tokens_per_s(self, device: Device) -> float:
         return expected_flops(device, self.n_embd) / self.flops_per_token
 
@@ -53,9 +60,12 @@ PRESETS = {
     "200m": Preset(16, 1024, 16, 4, 2816, 1024, 32000, 2**19, 8e-4, 5e9),
     "1b": Preset(20, 2048, 16, 4, 5632, 2048, 32000, 2**20, 5e-4, 2e10),
 }
-_DEFAULT_EPOCHS = 4.0
 # These follow from the budget or the machine, so last.pt keeps them for a resumed run.
-KEPT_DEFAULTS = ("size", "global_tokens", "lr", "weight_decay", "beta1", "beta2", "eval_tokens")
+KEPT_DEFAULTS = (
+    "size", "global_tokens", "lr", "weight_decay", "beta1", "beta2", "eval_tokens",
+    "dropout", "bpe_dropout", "short_rows", "early_decay",
+)  # fmt: skip
+_HOST_STEP_S = 0.02  # What the host needs to queue a step for a GPU
 _SIZES = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
 SHAPE_SETTINGS = (*_SIZES, "qk_norm", "tie_embeddings", "rope_theta", "norm_eps")
 
@@ -64,7 +74,7 @@ def choose_preset(settings: Settings, data_tokens: float, resume: Resume) -> Pre
     """Settles `size` and, for a new model, its shape. A shape that cannot be is refused before any text is read."""
     if settings.size == "auto":
         settings.size = resume.defaults.get("size") or _default_size(settings, data_tokens)
-    preset = PRESETS[settings.size]
+    preset = PRESETS[settings.size].with_most_ids(resume.defaults.get("most_ids") or scarce_data.most_ids(data_tokens))
     if settings.base:
         return preset
     if settings.yarn_factor:
@@ -91,15 +101,18 @@ def _default_size(settings: Settings, data_tokens: float) -> str:
 def _best_size(settings: Settings, data_tokens: float) -> str:
     """The largest size that gets 5 tokens a weight: the next smaller would get some 25, and end no lower.
 
-    It must also fit the device, and have at most two weights for each token of data.
+    On scarce data, enough epochs also qualify it. It must fit the device, and not dwarf the data.
     """
     device = planned_device(settings)
     is_open_ended = not (settings.time_limit_min or (settings.tokens and device.type == "cuda"))
+    most_weights = data_tokens * (scarce_data.MOST_WEIGHTS_PER_TOKEN if scarce_data.is_regularised(settings) else 2)
     best = "1m"
-    for size, preset in PRESETS.items():
-        is_trained = _budget_tokens(settings, preset, data_tokens) >= 5 * preset.n_weights
+    for size in PRESETS:
+        preset = PRESETS[size].with_most_ids(scarce_data.most_ids(data_tokens))
+        enough_tokens = min(5 * preset.n_weights, scarce_data.EPOCHS_FOR_A_LARGER_SIZE * data_tokens)
+        is_trained = _budget_tokens(settings, preset, data_tokens) >= enough_tokens
         fits = 30 * preset.n_weights < bytes_available(device, settings.max_vram_gib)
-        if is_trained and fits and preset.n_weights <= 2 * data_tokens:
+        if is_trained and fits and preset.n_weights <= most_weights:
             best = size
         if is_open_ended and size == _usual_size(device):  # A larger one could take weeks.
             break
@@ -138,52 +151,82 @@ def fill_in_vocab_and_context(
 
 
 def fill_in_training(
-    settings: Settings, preset: Preset, base: core.Pretrained | None, epoch_tokens: int, resume: Resume
+    settings: Settings,
+    preset: Preset,
+    base: core.Pretrained | None,
+    tokenizer: core.Tokenizer | None,
+    unique_tokens: int,
+    resume: Resume,
 ) -> OptimizerConfig | None:
-    """Settles the budget, the step and the optimizer's settings. Where the rule applies, it also gives the rest."""
+    """Settles the budget, the step, dropout and the optimizer's settings. Where the rule applies, it gives the rest."""
     known = vars(settings) | (base.model.describe() if base else {}) | {"seq_len": settings.seq_len}
     shape = preset._replace(**{name: known[name] for name in (*_SIZES, "seq_len", "vocab_size") if known.get(name)})
-    if not has_budget(settings):
-        settings.tokens = int(preset.tokens)
-        settings.epochs = _DEFAULT_EPOCHS
+    unique_tokens = max(1, unique_tokens)
+    epoch_tokens = unique_tokens * scarce_data.reads_per_epoch(settings)
+    _fill_in_budget(settings, shape, epoch_tokens, scarce_data.repeats_of(settings, resume))
     fill_in(settings, **{name: value for name, value in resume.defaults.items() if name in KEPT_DEFAULTS})
 
     tokens = _budget_tokens(settings, shape, epoch_tokens)
     if tokens < math.inf:
         device = planned_device(settings)
-        fill_in(settings, global_tokens=_best_step(tokens, shape.tokens_per_s(device), device))
+        least_steps = _least_steps(settings, tokens / unique_tokens)
+        fill_in(settings, global_tokens=_best_step(tokens, shape.tokens_per_s(device), device, least_steps))
     else:  # The budget is a number of steps. A small corpus gets at least 250 of them in an epoch.
-        fill_in(settings, global_tokens=min(preset.global_tokens, max(2048, power_of_two_below(epoch_tokens / 250))))
+        fill_in(settings, global_tokens=min(preset.global_tokens, max(2048, power_of_two_below(unique_tokens / 250))))
     step = draft_plan(settings, None).global_tokens  # A batch_size of the user's may have changed it.
     if not settings.grad_accum_steps:
         settings.global_tokens = step
     fill_in(settings, eval_tokens=min(16 * preset.global_tokens, 16 * max(step, 2**12), 2**21))
 
     n_steps = min(tokens / step, settings.max_steps or math.inf)
-    epochs = n_steps * step / max(1, epoch_tokens)
-    if settings.time_limit_min and epochs > 5 * _DEFAULT_EPOCHS:
-        core.warn(f"that time is enough to read the data some {epochs:.0f} times: give more data, or add --epochs=10.")
-    if settings.base:
-        fill_in(settings, lr=1e-4)
-    elif settings.model:
-        fill_in(settings, lr=6e-4)
-    elif settings.optimizer == "muon":
-        return _scale_optimizer(settings, n_steps, step, shape.n_weights)
-    fill_in(settings, lr=preset.lr, weight_decay=0.1, beta1=0.8, beta2=0.95)
+    fill_in(settings, early_decay=not (settings.schedule == "constant" or settings.patience or settings.best_on))
+    if scarce_data.is_regularised(settings):
+        rate = scarce_data.dropout_rate(n_steps * step / unique_tokens, shape.n_weights / unique_tokens)
+        _fill_in_variations(settings, rate, step, tokenizer)
+        return _scale_optimizer(settings, n_steps, step, shape.n_weights, unique_tokens)
+    fill_in(settings, dropout=0.0, bpe_dropout=0.0, short_rows=False, weight_decay=0.1, beta1=0.8, beta2=0.95)
+    fill_in(settings, lr=1e-4 if settings.base else 6e-4 if settings.model else preset.lr)
     return None
 
 
-def _best_step(tokens: float, tokens_per_s: float, device: Device) -> int:
+def _fill_in_budget(settings: Settings, shape: Preset, epoch_tokens: float, repeats: Repeats) -> None:
+    if not has_budget(settings):
+        settings.tokens = int(shape.tokens)
+        settings.epochs = repeats.default_epochs
+    elif repeats.timed_epochs and not (settings.tokens or settings.epochs or settings.max_steps):
+        epochs_in_time = _budget_tokens(settings, shape, epoch_tokens) / epoch_tokens
+        if 4 * epochs_in_time > repeats.timed_epochs:  # The machine may be that much faster than its kind.
+            settings.epochs = repeats.timed_epochs
+
+
+def _least_steps(settings: Settings, epochs: float) -> float:
+    """A GPU is left idle to get so many. On plentiful data, a run of fewer full steps is over in seconds anyway."""
+    if epochs <= 4:
+        return 250
+    return min(2500, max(250, 60 * (settings.time_limit_min or math.inf) / (2 * _HOST_STEP_S)))
+
+
+def _best_step(tokens: float, tokens_per_s: float, device: Device, least_steps: float = 250) -> int:
     """Runs do best on about 2,500 steps. Past 1.3B tokens, larger steps gain less, so their number grows too."""
     step = min(tokens / 2500, 2**19 * (tokens / 1.3e9) ** 0.383)
     if device.type != "cpu":
-        # The host needs some 20 ms to queue a step.
-        filling = max(2**14 * count_ranks(device), 0.02 * tokens_per_s)
-        step = max(step, min(filling, tokens / 250))  # a run of fewer such steps is over in seconds anyway
+        filling = max(2**14 * count_ranks(device), _HOST_STEP_S * tokens_per_s)
+        step = max(step, min(filling, tokens / least_steps))
     return max(power_of_two_below(step * 2**0.5), 1024 * count_ranks(device))
 
 
-def _scale_optimizer(settings: Settings, n_steps: float, step: int, n_weights: int) -> OptimizerConfig:
+def _fill_in_variations(settings: Settings, rate: float, step: int, tokenizer: core.Tokenizer | None) -> None:
+    """BPE dropout does better than dropout, and costs nothing. A teacher knows only whole rows of the usual tokens."""
+    can_split = rate > 0 and not settings.teacher and halves_of_tokens(tokenizer) is not None
+    fill_in(settings, bpe_dropout=rate if can_split and not settings.dropout else 0.0)
+    fill_in(settings, dropout=0.0 if settings.bpe_dropout else min(0.2, rate))
+    can_cut = settings.seq_len >= 256 and settings.seq_len % N_PIECES == 0 and not settings.teacher
+    fill_in(settings, short_rows=can_cut and step <= 16 * settings.seq_len)
+
+
+def _scale_optimizer(
+    settings: Settings, n_steps: float, step: int, n_weights: int, unique_tokens: int
+) -> OptimizerConfig:
     """Fills in Muon's and AdamW's settings for a new model of ours, and returns the rest."""
     by_step = partial(_between, step, 2**10, 2**19)  # It takes a value for steps of 1,024 tokens, and one for 524,288.
     by_length = partial(_between, n_steps, 2**7, 2**11)  # It takes one for runs of 128 steps, and one for 2,048.
@@ -197,7 +240,10 @@ def _scale_optimizer(settings: Settings, n_steps: float, step: int, n_weights: i
     }
     # Over a run, weights shrink by the root of the tokens for each (Bergsma et al., 2025, "Power Lines").
     horizon = max(1000, n_steps)  # A short try is often given a larger budget afterwards.
-    shrink_per_step = by_step(0.25, 1.1) * (horizon * step / n_weights) ** 0.5 / horizon
+    if_plentiful = (horizon * step / n_weights) ** 0.5 / horizon
+    epoch_steps = unique_tokens / step
+    if_scarce = scarce_data.shrink_per_epoch(n_steps / epoch_steps, n_weights / unique_tokens) / epoch_steps
+    shrink_per_step = min(0.03, by_step(0.25, 1.1) * max(if_plentiful, if_scarce))  # Beyond that, nothing is learned.
     fill_in(settings, lr=lr, weight_decay=shrink_per_step / lr, warmup_steps=0)
     fill_in(settings, beta1=by_step(0.3, 0.8), beta2=by_step(0.99, 0.95))
     return OptimizerConfig(multiples, by_length(0.85, 0.95), quick_newton_schulz=step < 2**15, normuon=True)
