@@ -36,7 +36,7 @@ from training.scaling import (
     fill_in_vocab_and_context,
     refuse_other_shape,
 )
-from training.scarce_data import explain_early_end, repeats_of
+from training.scarce_data import explain_early_end
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 
@@ -50,7 +50,7 @@ overwrite: bool = False  # start afresh, replacing the run in `out`
 dry_run: bool = False  # read the data, print the plan and stop
 plan_for: str = ""  # a dry run for cards that are elsewhere, as in 8xH100
 
-# Budget: the first one reached ends the run. With none, it is the size's tokens or 32 epochs.
+# Budget: the first one reached ends the run. With none, it is the size's tokens or as many epochs as help.
 max_steps: Count | None = None  # optimizer steps
 tokens: Count | None = None  # training tokens
 epochs: Positive | None = None  # passes over the data
@@ -168,8 +168,7 @@ def main(**overrides: Any) -> None:
 
     # The settings that are still None follow from the budget and the amount of data.
     fill_in_vocab_and_context(settings, preset, base, tokenizer)
-    optimizer_config = fill_in_training(settings, preset, base, tokenizer, corpus.n_tokens, resume)
-    repeats = repeats_of(settings, resume)
+    repeats, optimizer_config = fill_in_training(settings, preset, base, tokenizer, corpus.n_tokens, resume)
     kept_defaults = {name: getattr(settings, name) for name in KEPT_DEFAULTS}
     kept_defaults |= {"data_tokens": data_tokens, "most_ids": preset.vocab_size}
     kept_defaults |= corpus.defaults._asdict() | repeats._asdict()

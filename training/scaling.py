@@ -157,13 +157,15 @@ def fill_in_training(
     tokenizer: core.Tokenizer | None,
     unique_tokens: int,
     resume: Resume,
-) -> OptimizerConfig | None:
-    """Settles the budget, the step, dropout and the optimizer's settings. Where the rule applies, it gives the rest."""
+) -> tuple[Repeats, OptimizerConfig | None]:
+    """Settles the budget, the step, dropout and the optimizer's settings. Returns the choices that are no settings."""
     known = vars(settings) | (base.model.describe() if base else {}) | {"seq_len": settings.seq_len}
     shape = preset._replace(**{name: known[name] for name in (*_SIZES, "seq_len", "vocab_size") if known.get(name)})
     unique_tokens = max(1, unique_tokens)
     epoch_tokens = unique_tokens * scarce_data.reads_per_epoch(settings)
-    _fill_in_budget(settings, shape, epoch_tokens, scarce_data.repeats_of(settings, resume))
+    weights_per_token = shape.n_weights / unique_tokens
+    repeats = scarce_data.repeats_of(settings, weights_per_token, resume)
+    _fill_in_budget(settings, shape, epoch_tokens, repeats)
     fill_in(settings, **{name: value for name, value in resume.defaults.items() if name in KEPT_DEFAULTS})
 
     tokens = _budget_tokens(settings, shape, epoch_tokens)
@@ -181,12 +183,12 @@ def fill_in_training(
     n_steps = min(tokens / step, settings.max_steps or math.inf)
     fill_in(settings, early_decay=not (settings.schedule == "constant" or settings.patience or settings.best_on))
     if scarce_data.is_regularised(settings):
-        rate = scarce_data.dropout_rate(n_steps * step / unique_tokens, shape.n_weights / unique_tokens)
+        rate = scarce_data.dropout_rate(n_steps * step / unique_tokens, weights_per_token)
         _fill_in_variations(settings, rate, step, tokenizer)
-        return _scale_optimizer(settings, n_steps, step, shape.n_weights, unique_tokens)
+        return repeats, _scale_optimizer(settings, n_steps, step, shape.n_weights, unique_tokens)
     fill_in(settings, dropout=0.0, bpe_dropout=0.0, short_rows=False, weight_decay=0.1, beta1=0.8, beta2=0.95)
     fill_in(settings, lr=1e-4 if settings.base else 6e-4 if settings.model else preset.lr)
-    return None
+    return repeats, None
 
 
 def _fill_in_budget(settings: Settings, shape: Preset, epoch_tokens: float, repeats: Repeats) -> None:

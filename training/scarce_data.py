@@ -11,9 +11,8 @@ import core
 from core import Settings
 from runtime.resume import Resume
 
-MOST_WEIGHTS_PER_TOKEN = 16  # of unique data
+MOST_WEIGHTS_PER_TOKEN = 48  # of unique data
 EPOCHS_FOR_A_LARGER_SIZE = 20  # With so many it beats the next smaller, even if it gets few tokens for each weight.
-_MOST_EPOCHS = 32.0
 _UNREGULARISED_EPOCHS = 4.0
 
 
@@ -25,12 +24,13 @@ class Repeats(NamedTuple):
     recuts: bool = True  # Whether each epoch's rows begin at other tokens
 
 
-def repeats_of(settings: Settings, resume: Resume) -> Repeats:
+def repeats_of(settings: Settings, weights_per_token: float, resume: Resume) -> Repeats:
+    """Past these epochs a model has all but stopped gaining, and a larger one stops sooner."""
     if resume.step:
         return Repeats(*(resume.defaults[name] for name in Repeats._fields))
     if not is_regularised(settings):
         return Repeats(_UNREGULARISED_EPOCHS, None)
-    epochs = _MOST_EPOCHS / reads_per_epoch(settings)
+    epochs = round(min(64, max(12, 80 / weights_per_token**0.5))) / reads_per_epoch(settings)
     return Repeats(epochs, epochs)
 
 
@@ -52,7 +52,7 @@ def most_ids(data_tokens: float) -> int:
 
 def shrink_per_epoch(epochs: float, weights_per_token: float) -> float:
     """What weight decay should take in an epoch, as a multiple of the plentiful rule's factor for the step's size."""
-    return 1.5 * weights_per_token**0.5 * min(1.0, max(0.0, epochs - 1) / 4)
+    return 2 * weights_per_token**0.25 * min(1.0, max(0.0, epochs - 1) / 4)
 
 
 def dropout_rate(epochs: float, weights_per_token: float) -> float:
@@ -66,6 +66,6 @@ def dropout_rate(epochs: float, weights_per_token: float) -> float:
 def explain_early_end(settings: Settings, run: core.Run) -> None:
     if settings.time_limit_min and "epochs" in settings.unset and run.state.rows >= run.plan.row_limit:
         run.say(
-            f"It ended before its time limit, as more than {settings.epochs:.3g} epochs would not help this model. "
-            "More data would."
+            f"It ended before its time limit, as more than {settings.epochs:.3g} epochs would gain this model little. "
+            "More data would help."
         )

@@ -4,6 +4,7 @@ import inspect
 import json
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from bench import (
     memory,
     reinforcement,
     scale,
+    scarce_data,
     throughput,
     time_to_loss,
 )
@@ -91,6 +93,20 @@ def test_ablations_take_a_default_away(corpus, capsys):
     _, plain, unprimed = table(capsys.readouterr().out)
     assert float(unprimed[2]) == pytest.approx(float(unprimed[1]) - float(plain[1]), abs=0.002)
     assert float(unprimed[2]) > 1
+
+
+def test_scarce_data_scores_each_character_once_and_a_change_reaches_the_run(capsys):
+    model = hf_folder("hf", "llama", max_position_embeddings=512)
+    with torch.no_grad():
+        model.lm_head.weight.zero_()
+    model.save_pretrained("hf")
+    digits = "0123456789" * 60  # Each is a token, and all 300 ids are equally likely.
+    assert scarce_data.total_nats(Path("hf"), digits) == pytest.approx(599 * np.log(300))
+
+    scarce_data.main(quick=True, changes="no BPE dropout", device="cpu")
+    _, plain, changed = table(capsys.readouterr().out)
+    assert changed[-1].endswith("BPE dropout 0")
+    assert 0 < float(plain[4]) < 8
 
 
 def test_throughput_reports_both_sides(capsys):

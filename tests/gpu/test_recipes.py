@@ -69,6 +69,22 @@ def test_pretraining_resumes_and_follows_the_cpu(text, flags):
     assert_saves_load_without_a_gpu("out")
 
 
+@pytest.mark.parametrize("batch_size", [8, 16])  # With 16, short and whole rows share a micro-batch.
+def test_varied_rows_follow_the_cpu(text, batch_size):
+    flags = SAME_PRESET | {"bpe_dropout": 0.2, "short_rows": True, "global_tokens": 512, "max_steps": 3}
+    expected = train(text, out="cpu", batch_size=batch_size, **flags)
+    log = train(text, batch_size=batch_size, **flags | GPU)
+    assert column(log, "train_loss") == pytest.approx(column(expected, "train_loss"), abs=0.05)
+
+
+def test_a_run_that_overfits_goes_back_to_its_best_weights(tokens, monkeypatch):
+    monkeypatch.setattr(core.Run, "evaluate", lambda run, _: {"val_loss": float(run.step)})
+    flags = SAME_PRESET | {"max_steps": 8, "eval_every": 1, "global_tokens": 512, "dropout": 0}
+    expected = column(train(tokens, out="cpu", **flags), "train_loss")
+    assert column(train(tokens, **flags | GPU), "train_loss") == pytest.approx(expected, abs=0.02)
+    assert load()["resume"]["state"]["early_end"] == 8
+
+
 @pytest.mark.emulated
 def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(text):
     flags = GPU | {"schedule": "constant", "dropout": 0.1, "eval_tokens": 64}

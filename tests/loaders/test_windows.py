@@ -91,3 +91,22 @@ def test_rows_that_are_read_together_are_windows_of_the_tokens(sizes, numbers):
         window = np.arange(sum(sizes))[8 * shuffled(number, len(rows), 3) :][:9].tolist()
         assert row.inputs.tolist() == window[:-1] + [0] * (9 - len(window))
         assert row.targets.tolist() == window[1:] + [core.IGNORE] * (9 - len(window))
+
+
+@given(st.lists(st.integers(2, 90), min_size=1, max_size=5), st.integers(1, 20), st.integers(0, 50))
+def test_rows_that_are_cut_anew_still_have_all_tokens_but_one_as_targets_once(sizes, seq_len, epoch):
+    with tempfile.TemporaryDirectory() as folder:
+        rows = Windows(numbered(folder, sizes), seq_len, 1000, seed=5, recut=True)
+        numbers = range(epoch * len(rows), (epoch + 1) * len(rows))
+        targets = targets_of(rows, numbers)
+        assert len(targets) == len(set(targets)) == sum(sizes) - 1
+        for row in read_rows(rows, numbers):
+            is_target = row.targets != core.IGNORE
+            assert ((row.inputs + 1) % sum(sizes) == row.targets)[is_target].all()
+
+
+def test_each_epoch_is_cut_elsewhere_and_the_first_at_the_start():
+    rows = Windows(numbered(".", [641]), 64, 1000, recut=True)
+    offsets = [rows[epoch * len(rows)].inputs[0] % 64 for epoch in range(20)]
+    assert offsets[0] == 0
+    assert len(set(offsets)) == 20

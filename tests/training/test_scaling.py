@@ -52,12 +52,13 @@ def test_kv_heads_and_feed_forward_follow_heads_and_width(tokens):
 def machine(monkeypatch):
     """Pretends to have some of a card."""
 
-    def pretend(card, count=1, gib=80):
+    def pretend(card, count=1, gib=80, has_bfloat16=False):
         if card != "cpu":
             patch_everywhere("pick_device", lambda _: torch.device("cuda"), monkeypatch.setattr)
             patch_everywhere("device_name", lambda _: card, monkeypatch.setattr)
             patch_everywhere("gpu_bytes", lambda _: gib * 2**30, monkeypatch.setattr)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
         patch_everywhere("read_on_rank_0", lambda read: read(), monkeypatch.setattr)
         monkeypatch.setenv("WORLD_SIZE", str(count))
 
@@ -69,7 +70,7 @@ def plan(data_tokens=1e11, **flags):
     settings = core.read_settings("pretrain", flags)
     preset = choose_preset(settings, data_tokens, Resume())
     settings.vocab_size = preset.vocab_size
-    return settings, fill_in_training(settings, preset, None, data_tokens, Resume())
+    return settings, fill_in_training(settings, preset, None, None, data_tokens, Resume())[1]
 
 
 def test_at_124m_the_rule_gives_the_published_settings(machine):
@@ -95,7 +96,7 @@ def test_at_124m_the_rule_gives_the_published_settings(machine):
         ("H100", 1, {"data_tokens": 7e7, "epochs": 1}, "5m", 2**16),
         ("H100", 1, {}, "100m", 2**19),
         ("H100", 1, {"max_steps": 100}, "100m", 2**19),
-        ("H100", 1, {"data_tokens": 3e6}, "5m", 2**16),
+        ("H100", 1, {"data_tokens": 3e6}, "100m", 2**14),
         ("H100", 1, {"data_tokens": 3e4}, "1m", 2**10),
         ("cpu", 1, {"time_limit_min": 10}, "1m", 2**11),
         ("cpu", 1, {"tokens": 1e10}, "5m", 2**20),
@@ -131,12 +132,29 @@ def test_flags_come_before_the_rule_and_a_larger_step_of_the_users_own_gets_its_
     assert by_batch[0].global_tokens == 2**19  # which is what a resumed run keeps
 
 
-def test_a_time_limit_that_repeats_the_data_over_and_over_gets_a_warning(machine, capsys):
+@pytest.mark.parametrize(("minutes", "size"), [(3, "1m"), (10, "5m"), (600, "5m")])
+def test_a_megabyte_gets_a_larger_model_once_there_is_time_for_enough_epochs(machine, minutes, size):
+    machine("cpu", has_bfloat16=True)
+    assert plan(data_tokens=2.5e5, time_limit_min=minutes)[0].size == size
+
+
+@pytest.mark.parametrize("flags", [{}, {"time_limit_min": 60}])
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_gpu_with_a_few_megabytes_takes_small_steps_against_overfitting_and_ends(machine, count, flags):
+    machine("H100", count)
+    settings, _ = plan(data_tokens=1e6, **flags)
+    epoch_steps = 1e6 / settings.global_tokens
+    assert (settings.size, settings.vocab_size) == ("30m", 2048)
+    assert 1500 < settings.epochs * epoch_steps < 4000
+    assert 1 < settings.lr * settings.weight_decay * epoch_steps < 3
+    assert settings.dropout > 0.1
+
+
+def test_only_a_time_limit_alone_that_might_reach_them_is_given_the_most_epochs(machine):
     machine("H100")
-    plan(data_tokens=3e6, time_limit_min=60, epochs=10)
-    assert not capsys.readouterr().err
-    plan(data_tokens=3e6, time_limit_min=60)
-    assert "add --epochs=10" in capsys.readouterr().err
+    assert plan(data_tokens=3e6, time_limit_min=60)[0].epochs < 64
+    assert plan(data_tokens=3e6, time_limit_min=60, tokens=1e9)[0].epochs is None
+    assert plan(data_tokens=1e11, time_limit_min=60)[0].epochs is None
 
 
 def kept(out):
