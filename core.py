@@ -609,11 +609,14 @@ class Schedule:
 
     def record_val_loss(self, val_loss: float) -> None:
         state = self.state
-        is_clearly_worse = val_loss - state.best_loss > 0.03 * abs(state.best_loss)  # At the peak rate, 1% is noise.
+        is_clearly_worse = val_loss - state.best_loss > 0.05 * abs(state.best_loss)  # At the peak rate, 3% is noise.
         is_repeating = state.rows > self.plan.epoch_rows
-        state.worse_evals = state.worse_evals + 1 if is_clearly_worse and is_repeating else 0
+        is_rewarmed = state.lr > state.best_lr  # A run that is given more budget gets worse before it gets better.
+        is_overfit = is_clearly_worse and is_repeating and not is_rewarmed
+        state.worse_evals = state.worse_evals + 1 if is_overfit else 0
         if val_loss < state.best_loss:
             state.best_loss = val_loss
+            state.best_lr = state.lr
             state.stale_evals = 0
         elif self._warmup_progress(state.step) > 1:
             state.stale_evals += 1
@@ -862,9 +865,9 @@ class Run:
     def _after_step(self) -> None:
         self._published.warn_if_edited()
         self._metrics.flush()
-        self._checkpointer.save_snapshot_if_due()
         if n_steps := self._schedule.early_decay_steps():
             self._decay_from_best(n_steps)
+        self._checkpointer.save_snapshot_if_due()
         if self._preemption.agreed_signal and not self.is_over:
             with self._checkpointer.lock:
                 self._checkpointer.save_last()  # It comes before `on_save`, as the grace period may be short.
@@ -913,6 +916,11 @@ class Run:
         return self._schedule.end_reason() is not None
 
     @property
+    def is_ending(self) -> bool:
+        """Whether the learning rate of the coming step has all but fallen."""
+        return self._schedule.is_ending
+
+    @property
     def is_eval_pending(self) -> bool:
         """Whether the step is taken, and only its evaluation is wanted: on resuming, or to score best.pt again."""
         return self.state.is_midway
@@ -938,7 +946,7 @@ class Run:
         """This rank's micro-batches for the coming step, as `train_step` would read them."""
         if self.is_eval_pending:
             return []
-        return self._loader.load(self._final_rows if self._schedule.is_ending else self.rows, self.state.rows)
+        return self._loader.load(self._final_rows if self.is_ending else self.rows, self.state.rows)
 
     def describe_step(self, n_tokens: int, metrics: Mapping[str, float]) -> None:
         """The coming step counts these tokens for its speed, and logs the metrics as train/NAME, even if skipped."""
@@ -1071,7 +1079,7 @@ class Run:
         self._schedule = Schedule(self.config, plan, self.state)
         if self._schedule.time_progress < 1:  # The limit may have been raised.
             self.state.overtime_end = 0
-        if not self.config.early_decay:
+        if self.config.cooldown_steps or not self.config.early_decay:
             self.state.early_end = 0
         if self.is_over and not self.state.has_ended:  # The budget was lowered, so only the ending is left.
             self.state.is_midway = True

@@ -22,12 +22,14 @@ except ModuleNotFoundError as error:
     ) from None
 from core import Count, Positive, Settings, Share, UpToOne, UserError
 from runtime.settings import fill_in
+from runtime.trainable import Workload
 from training.base_model import load_base
 from training.distillation import check_teacher, load_teacher, objective_for, teacher_workload
 from training.eval_tasks import EvalTasks
 from training.planning import has_budget, print_dry_run
 from training.pretrain_data import choose_data, guess_tokens, load_corpus, make_rows, vary_rows
 from training.priming import plan_priming, should_prime
+from training.sampled_softmax import sampled_softmax_for
 from training.scaling import (
     KEPT_DEFAULTS,
     SHAPE_SETTINGS,
@@ -76,6 +78,7 @@ weight_decay: float | None = None  # each step shrinks matrices by lr times this
 beta1: Share | None = None  # AdamW's decay rate for the first moment; 0.8, or less if a step has few tokens
 beta2: Share | None = None  # AdamW's decay rate for the second moment; 0.95, or more if a step has few tokens
 grad_clip: float = 1.0  # clip the gradient norm to this; 0 for no clipping
+sampled_softmax: bool | None = None  # train on a quarter of the logits until the end; on where it saves a CPU time
 
 # Against overfitting. Like weight_decay, these follow the epochs and the weights for each token of data.
 bpe_dropout: Share | None = None  # the chance that a token is split in two, until the learning rate has all but fallen
@@ -176,9 +179,11 @@ def main(**overrides: Any) -> None:
     model = _build_model(settings, base)
     settings.prime = should_prime(settings, model)
     check_teacher(teacher, model, tokenizer, settings)
-    workload = teacher_workload(teacher, settings)
     rows, val_rows = make_rows(settings, corpus, model, repeats.recuts)
     train_rows, final_rows = vary_rows(settings, rows, tokenizer)
+    sampled_softmax = sampled_softmax_for(settings, train_rows, model)
+    objective = sampled_softmax or objective_for(teacher, settings)
+    workload = Workload(trial_objective=None) if sampled_softmax else teacher_workload(teacher, settings)
     if settings.dry_run:
         print_dry_run(model, tokenizer, train_rows, settings, resume, workload)
         return
@@ -190,12 +195,14 @@ def main(**overrides: Any) -> None:
 
     with core.Run(
         model, tokenizer, train_rows, settings, final_rows=final_rows,
-        objective=objective_for(teacher, settings), workload=workload, optimizer_config=optimizer_config,
+        objective=objective, workload=workload, optimizer_config=optimizer_config,
         resume=resume, kept_defaults=kept_defaults, on_start=prime_weights,
     ) as run:  # fmt: skip
         if base and run.step == 0:  # The run's end then tells whether it has gained on its base.
             run.record(run.evaluate(val_rows) | tasks.score(run), tasks.best_by)
         for _step in run:
+            if sampled_softmax:
+                sampled_softmax.follow(run)
             run.train_step()
             if run.due(settings.eval_every):
                 run.record(run.evaluate(val_rows) | tasks.score(run), tasks.best_by)

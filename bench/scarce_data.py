@@ -55,6 +55,7 @@ CHANGES: dict[str, dict[str, Any] | Callable[[], None]] = {
     "the decay for plentiful data": _scaled("shrink_per_epoch", 0),
     "4,096 ids": {"vocab_size": 4096},
     "no short rows": {"short_rows": False},
+    "no sampled softmax": {"sampled_softmax": False},
     "the same cuts in every epoch": lambda: setattr(Windows, "_shift", lambda *_: 0),
     "half the decay": _scaled("shrink_per_epoch", 0.5),
     "twice the decay": _scaled("shrink_per_epoch", 2),

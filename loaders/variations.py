@@ -88,7 +88,7 @@ class BPEDropout(_Varied):
         is_target = targets != IGNORE
         following = np.where(is_target, targets, np.roll(inputs, -1, 1))
         ids = np.concatenate([inputs[:, :1], following], 1)  # (B, T + 1)
-        mask = np.concatenate([is_target[:, :1], is_target], 1)
+        mask = np.pad(is_target, ((0, 0), (1, 0)))
 
         width = ids.shape[1]
         keys = _hashed(np.array(numbers, np.uint64) + self._seed)[:, None] + np.arange(width, dtype=np.uint64)

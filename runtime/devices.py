@@ -152,13 +152,14 @@ def peak_flops(device: Device) -> float:
     return next((card.tflops * 1e12 for known, card in _CARDS.items() if re.search(rf"\b{known}\b", name)), 0.0)
 
 
-def expected_flops(device: Device, width: int) -> float:
+def expected_flops(device: Device, width: int, dtype: str) -> float:
     """Roughly the FLOP/s of training on all ranks. It is not measured, so that the same command plans the same run."""
     if device.type == "mps":
         return world_size() * 1.5e12
     if device.type == "cpu":
         busy_threads = min(torch.get_num_threads(), max(4, width / 32))  # A narrow model has no work for more.
-        per_thread = 1.25e11 if pick_dtype("auto", device) == torch.bfloat16 else 3e10
+        is_16_bit = pick_dtype(dtype, device) == pick_dtype("auto", device) == torch.bfloat16
+        per_thread = 1.25e11 if is_16_bit else 3e10
         return world_size() * busy_threads * per_thread
     peak = peak_flops(device)
     if not peak:

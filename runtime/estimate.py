@@ -171,7 +171,7 @@ class Estimate:
         if self.n_lora and not self.model.frozen:
             flops -= 2 * self.n_weights  # Frozen weights need no gradient.
         flops_per_step = plan.global_tokens * (flops + self.workload.flops_per_token)
-        return max(flops_per_step / expected_flops(self.device, self.model.width), 1e-9)
+        return max(flops_per_step / expected_flops(self.device, self.model.width, self.config.dtype), 1e-9)
 
     def peak_speed(self) -> float:
         """The tokens a second that would be an MFU of 100%, or 0 if that is unknown."""
@@ -203,16 +203,16 @@ def plan_run(
         n_fitting = min(gather(estimate.changed(compile=is_compiled).rows_that_fit()))
         return plan_batches(config, epoch_rows, count_ranks(estimate.device), n_fitting, state)
 
-    pays = compiling_pays(estimate.model, plan_with(config.compile), state, estimate.device)
+    pays = compiling_pays(estimate.model, plan_with(config.compile), state, estimate.device, config.dtype)
     pays = gather(pays)[0]  # Every rank must ask, whatever its flag.
     is_compiled = pays if config.compile is None else config.compile
     return plan_with(is_compiled), is_compiled  # Compiled layers keep less, so more rows may fit.
 
 
-def compiling_pays(model: Trainable, plan: Plan, state: TrainState, device: Device) -> bool:
+def compiling_pays(model: Trainable, plan: Plan, state: TrainState, device: Device, dtype: str = "auto") -> bool:
     """The compiler takes about a minute and saves about a quarter of the time, so five must be left to run."""
     if device.type == "mps" or (device.type == "cuda" and cuda_capability(device) < (7, 0)):
         return False
     flops = (plan.steps - state.step) * plan.global_tokens * model.flops_per_token(plan.seq_len)
-    by_work = flops / expected_flops(device, model.describe().get("n_embd", 1024))
+    by_work = flops / expected_flops(device, model.describe().get("n_embd", 1024), dtype)
     return min(by_work, plan.limit_s - state.elapsed_s) > 300

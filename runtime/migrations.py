@@ -22,10 +22,8 @@ from runtime.files import read_json
 # What a run's identity means if it does not state them
 _IDENTITY_DEFAULTS = {"lora_rank": 0, "yarn": None, "objective": "cross_entropy", "rows_per_group": 1}
 # Pretraining's defaults before its rule took the amount of data
-_BEFORE_SCARCE_DATA = {
-    "most_ids": 2**15, "default_epochs": 4.0, "timed_epochs": None, "recuts": False,
-    "bpe_dropout": 0.0, "short_rows": False, "early_decay": False,
-}  # fmt: skip
+_LATER_SETTINGS = {"bpe_dropout": 0.0, "short_rows": False, "sampled_softmax": False, "early_decay": False}
+_BEFORE_SCARCE_DATA = {"most_ids": 2**15, "default_epochs": 4.0, "timed_epochs": None, "recuts": False}
 # Format 1's sizes: the shape as (n_layer, n_embd, n_head, seq_len), then lr and eval_tokens
 _FORMAT_1_SIZES = {
     "5m": ((4, 256, 4, 256), 2e-3, 2**16),
@@ -78,7 +76,8 @@ def _upgrade_resume(saved: Mapping[str, Any], version: int, path: Path) -> dict[
         choices["through_transformers"] = '"yarn"' in dumps(saved["config"]["hf_config"], default=str)
     resume["choices"] = choices | resume.get("choices", {})
     if "size" in resume["choices"]:  # Only pretraining has one.
-        resume["choices"] = _BEFORE_SCARCE_DATA | {"dropout": saved["run"].get("dropout") or 0.0} | resume["choices"]
+        earlier = _BEFORE_SCARCE_DATA | _LATER_SETTINGS | {"dropout": saved["run"].get("dropout") or 0.0}
+        resume["choices"] = earlier | resume["choices"]
     return resume
 
 
@@ -183,6 +182,13 @@ def continued_data(
 
 
 def upgrade_settings(stored: Mapping[str, Any], device_name: str) -> Mapping[str, Any]:
+    stored = _with_left_open(stored, device_name)
+    if "prime" in stored and "bpe_dropout" not in stored:  # A repeat of such a pretraining run goes without them too.
+        stored = {**stored, **_LATER_SETTINGS, "left_open": stored["left_open"] | _LATER_SETTINGS}
+    return stored
+
+
+def _with_left_open(stored: Mapping[str, Any], device_name: str) -> Mapping[str, Any]:
     """Gives a settings.json `left_open`: the values that its run chose. For an older one, they are guessed."""
     if stored.get("left_open") and isinstance(stored["left_open"], dict):
         return stored

@@ -154,7 +154,10 @@ class ParallelModel:
         """Compiles a layer at a time: the wait is that of one, and the all-reduce can overlap the backward pass."""
         try:
             torch.compiler.reset()
-            self._wrap(self.model.compile_units, partial(torch.compile, options=self._inductor_options(batch)))
+            # Short rows have few shapes. Each gets its own code, whichever a resumed run meets first.
+            dynamic = False if self.config.short_rows else None
+            compiled = partial(torch.compile, dynamic=dynamic, options=self._inductor_options(batch))
+            self._wrap(self.model.compile_units, compiled)
             self._wrap([self.model.criterion], _compiled_for_any_count)
             self._recompute_blocks()
             self._warmup_pass(batch)  # a missing compiler shows only in the first forward or backward pass

@@ -66,6 +66,7 @@ class TrainConfig(BudgetConfig, FolderConfig):
     best_on: str = ""
     tracker: str = "none"
     stride: int | None = None
+    short_rows: bool = False
     lora_rank: int | None = None  # It is None if the recipe offers no LoRA.
     lora_alpha: float = 32.0
 
@@ -94,6 +95,7 @@ class TrainState:
     pause_s: float = 0.0  # How long it takes to evaluate, sample and save, as the run must at its end
     overtime_end: int = 0  # After a stall, the run passes its time limit until this step, in order to decay.
     best_loss: float = math.inf
+    best_lr: float = 0.0  # The learning rate at that evaluation
     stale_evals: int = 0  # The evaluations since the best one
     worse_evals: int = 0  # The latest of them that were all clearly worse, on data that is being repeated
     early_end: int = 0  # A run that overfitted has gone back to best.pt, and decays until this step.

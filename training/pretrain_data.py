@@ -40,7 +40,7 @@ from training.planning import cache_dir_of, planned_rows
 from training.tuning_data import DataDefaults, data_defaults
 
 DEMO_OUT = "out/demo"
-_VARIATIONS = ("bpe_dropout", "dropout", "short_rows")
+_VARIATIONS = ("bpe_dropout", "dropout", "short_rows", "sampled_softmax")
 
 
 class Corpus(NamedTuple):
@@ -226,5 +226,5 @@ def vary_rows(settings: Settings, rows: core.Rows, tokenizer: core.Tokenizer | N
             raise UserError(f"--short_rows needs {needs}: give --short_rows=false.")
         stages = [ShortRows(stage, settings.seq_len) for stage in stages]
     if shown := [f"{name} {getattr(settings, name)}" for name in _VARIATIONS if getattr(settings, name)]:
-        core.say(f"varied    by {', '.join(shown).lower()}")
+        core.say(f"with      {', '.join(shown).lower()}")
     return stages[0], stages[1]

@@ -48,8 +48,8 @@ class Preset(NamedTuple):
     def with_most_ids(self, most_ids: int) -> "Preset":
         return self._replace(vocab_size=min(self.vocab_size, most_ids))
 
-    def tokens_per_s(self, device: Device) -> float:
-        return expected_flops(device, self.n_embd) / self.flops_per_token
+    def tokens_per_s(self, settings: Settings) -> float:
+        return expected_flops(planned_device(settings), self.n_embd, settings.dtype) / self.flops_per_token
 
 
 PRESETS = {
@@ -63,7 +63,7 @@ PRESETS = {
 # These follow from the budget or the machine, so last.pt keeps them for a resumed run.
 KEPT_DEFAULTS = (
     "size", "global_tokens", "lr", "weight_decay", "beta1", "beta2", "eval_tokens",
-    "dropout", "bpe_dropout", "short_rows", "early_decay",
+    "dropout", "bpe_dropout", "short_rows", "sampled_softmax", "early_decay",
 )  # fmt: skip
 _HOST_STEP_S = 0.02  # What the host needs to queue a step for a GPU
 _SIZES = ("n_layer", "n_embd", "n_head", "n_kv_head", "d_ff")
@@ -110,7 +110,7 @@ def _best_size(settings: Settings, data_tokens: float) -> str:
     for size in PRESETS:
         preset = PRESETS[size].with_most_ids(scarce_data.most_ids(data_tokens))
         enough_tokens = min(5 * preset.n_weights, scarce_data.EPOCHS_FOR_A_LARGER_SIZE * data_tokens)
-        is_trained = _budget_tokens(settings, preset, data_tokens) >= enough_tokens
+        is_trained = _budget_tokens(settings, preset.tokens_per_s(settings), data_tokens) >= enough_tokens
         fits = 30 * preset.n_weights < bytes_available(device, settings.max_vram_gib)
         if is_trained and fits and preset.n_weights <= most_weights:
             best = size
@@ -123,9 +123,9 @@ def _usual_size(device: Device) -> str:
     return "5m" if device.type == "cpu" else "100m"
 
 
-def _budget_tokens(settings: Settings, shape: Preset, epoch_tokens: float) -> float:
-    """The tokens that a model of that shape will see, `max_steps` aside. Infinite if nothing else limits them."""
-    by_clock = 60 * (settings.time_limit_min or math.inf) * shape.tokens_per_s(planned_device(settings))
+def _budget_tokens(settings: Settings, tokens_per_s: float, epoch_tokens: float) -> float:
+    """The tokens that a model of that speed will see, `max_steps` aside. Infinite if nothing else limits them."""
+    by_clock = 60 * (settings.time_limit_min or math.inf) * tokens_per_s
     by_epochs = settings.epochs * epoch_tokens if settings.epochs else math.inf
     return min(settings.tokens or math.inf, by_epochs, by_clock)
 
@@ -165,14 +165,15 @@ def fill_in_training(
     epoch_tokens = unique_tokens * scarce_data.reads_per_epoch(settings)
     weights_per_token = shape.n_weights / unique_tokens
     repeats = scarce_data.repeats_of(settings, weights_per_token, resume)
-    _fill_in_budget(settings, shape, epoch_tokens, repeats)
+    tokens_per_s = read_on_rank_0(partial(shape.tokens_per_s, settings))  # Machines may differ.
+    _fill_in_budget(settings, shape.tokens, tokens_per_s, epoch_tokens, repeats)
     fill_in(settings, **{name: value for name, value in resume.defaults.items() if name in KEPT_DEFAULTS})
 
-    tokens = _budget_tokens(settings, shape, epoch_tokens)
+    tokens = _budget_tokens(settings, tokens_per_s, epoch_tokens)
     if tokens < math.inf:
         device = planned_device(settings)
         least_steps = _least_steps(settings, tokens / unique_tokens)
-        fill_in(settings, global_tokens=_best_step(tokens, shape.tokens_per_s(device), device, least_steps))
+        fill_in(settings, global_tokens=_best_step(tokens, tokens_per_s, device, least_steps))
     else:  # The budget is a number of steps. A small corpus gets at least 250 of them in an epoch.
         fill_in(settings, global_tokens=min(preset.global_tokens, max(2048, power_of_two_below(unique_tokens / 250))))
     step = draft_plan(settings, None).global_tokens  # A batch_size of the user's may have changed it.
@@ -184,19 +185,23 @@ def fill_in_training(
     fill_in(settings, early_decay=not (settings.schedule == "constant" or settings.patience or settings.best_on))
     if scarce_data.is_regularised(settings):
         rate = scarce_data.dropout_rate(n_steps * step / unique_tokens, weights_per_token)
-        _fill_in_variations(settings, rate, step, tokenizer)
+        _fill_in_dropout(settings, rate, tokenizer)
+        _fill_in_shortcuts(settings, shape, step, is_scarce=rate > 0)
         return repeats, _scale_optimizer(settings, n_steps, step, shape.n_weights, unique_tokens)
-    fill_in(settings, dropout=0.0, bpe_dropout=0.0, short_rows=False, weight_decay=0.1, beta1=0.8, beta2=0.95)
+    fill_in(settings, dropout=0.0, bpe_dropout=0.0, short_rows=False, sampled_softmax=False)
+    fill_in(settings, weight_decay=0.1, beta1=0.8, beta2=0.95)
     fill_in(settings, lr=1e-4 if settings.base else 6e-4 if settings.model else preset.lr)
     return repeats, None
 
 
-def _fill_in_budget(settings: Settings, shape: Preset, epoch_tokens: float, repeats: Repeats) -> None:
+def _fill_in_budget(
+    settings: Settings, tokens: float, tokens_per_s: float, epoch_tokens: float, repeats: Repeats
+) -> None:
     if not has_budget(settings):
-        settings.tokens = int(shape.tokens)
+        settings.tokens = int(tokens)
         settings.epochs = repeats.default_epochs
     elif repeats.timed_epochs and not (settings.tokens or settings.epochs or settings.max_steps):
-        epochs_in_time = _budget_tokens(settings, shape, epoch_tokens) / epoch_tokens
+        epochs_in_time = _budget_tokens(settings, tokens_per_s, epoch_tokens) / epoch_tokens
         if 4 * epochs_in_time > repeats.timed_epochs:  # The machine may be that much faster than its kind.
             settings.epochs = repeats.timed_epochs
 
@@ -217,13 +222,22 @@ def _best_step(tokens: float, tokens_per_s: float, device: Device, least_steps: 
     return max(power_of_two_below(step * 2**0.5), 1024 * count_ranks(device))
 
 
-def _fill_in_variations(settings: Settings, rate: float, step: int, tokenizer: core.Tokenizer | None) -> None:
-    """BPE dropout does better than dropout, and costs nothing. A teacher knows only whole rows of the usual tokens."""
+def _fill_in_dropout(settings: Settings, rate: float, tokenizer: core.Tokenizer | None) -> None:
+    """BPE dropout does better than dropout, and costs nothing. But a teacher knows only the usual tokens."""
     can_split = rate > 0 and not settings.teacher and halves_of_tokens(tokenizer) is not None
     fill_in(settings, bpe_dropout=rate if can_split and not settings.dropout else 0.0)
     fill_in(settings, dropout=0.0 if settings.bpe_dropout else min(0.2, rate))
-    can_cut = settings.seq_len >= 256 and settings.seq_len % N_PIECES == 0 and not settings.teacher
+
+
+def _fill_in_shortcuts(settings: Settings, shape: Preset, step: int, is_scarce: bool) -> None:
+    """Each is on where it was measured to win."""
+    if settings.teacher:
+        fill_in(settings, short_rows=False, sampled_softmax=False)
+    can_cut = settings.seq_len >= 256 and settings.seq_len % N_PIECES == 0
     fill_in(settings, short_rows=can_cut and step <= 16 * settings.seq_len)
+    head_share = 6 * shape.vocab_size * shape.n_embd / shape.flops_per_token
+    is_head_large = shape.vocab_size >= 1024 and head_share > 0.2
+    fill_in(settings, sampled_softmax=is_head_large and not is_scarce and planned_device(settings).type == "cpu")
 
 
 def _scale_optimizer(

@@ -26,7 +26,7 @@ class Repeats(NamedTuple):
 
 def repeats_of(settings: Settings, weights_per_token: float, resume: Resume) -> Repeats:
     """Past these epochs a model has all but stopped gaining, and a larger one stops sooner."""
-    if resume.step:
+    if resume.defaults.keys() >= set(Repeats._fields):
         return Repeats(*(resume.defaults[name] for name in Repeats._fields))
     if not is_regularised(settings):
         return Repeats(_UNREGULARISED_EPOCHS, None)
@@ -67,5 +67,5 @@ def explain_early_end(settings: Settings, run: core.Run) -> None:
     if settings.time_limit_min and "epochs" in settings.unset and run.state.rows >= run.plan.row_limit:
         run.say(
             f"It ended before its time limit, as more than {settings.epochs:.3g} epochs would gain this model little. "
-            "More data would help."
+            "More data would help; --epochs sets another limit."
         )

@@ -8,6 +8,7 @@ import importlib
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from tests.helpers import (
     open_model,
     read_jsonl,
     read_log,
+    resolved,
     sampled,
     untimed,
     write_jsonl,
@@ -132,6 +134,18 @@ def test_a_stored_checkpoint_gives_the_text_and_logits_that_its_release_gave(run
         # ChatML's tokens are among the first three ids, or the last three if a run added them.
         assert logits[:3] + logits[-3:] == pytest.approx(expected["logits"], abs=1e-4)
     assert not opened
+
+
+def test_a_stored_run_keeps_its_defaults_over_many_epochs_and_so_does_its_repeat(capsys):
+    _, flags = restore("fc95afd/pretrain")
+    pretrain.main(config="out/settings.json", out="again")
+    assert not resolved("again")["early_decay"]
+    with mock.patch.object(core, "Run") as make_run:
+        pretrain.main(**flags | {"max_steps": None, "time_limit_min": 600})
+    _, _, rows, settings = make_run.call_args.args
+    assert (settings.epochs, settings.bpe_dropout, settings.dropout, settings.early_decay) == (None, 0, 0, False)
+    first, third = ({rows[n + epoch * len(rows)].inputs.tobytes() for n in range(len(rows))} for epoch in (0, 2))
+    assert first == third
 
 
 def test_a_stored_run_whose_rows_have_changed_says_so_and_keeps_its_held_out_set(capsys):

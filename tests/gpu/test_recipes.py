@@ -70,8 +70,9 @@ def test_pretraining_resumes_and_follows_the_cpu(text, flags):
 
 
 @pytest.mark.parametrize("batch_size", [8, 16])  # With 16, short and whole rows share a micro-batch.
-def test_varied_rows_follow_the_cpu(text, batch_size):
-    flags = SAME_PRESET | {"bpe_dropout": 0.2, "short_rows": True, "global_tokens": 512, "max_steps": 3}
+def test_varied_rows_and_a_sampled_softmax_follow_the_cpu(text, batch_size):
+    flags = SAME_PRESET | {"bpe_dropout": 0.2, "short_rows": True, "sampled_softmax": True}
+    flags |= {"global_tokens": 512, "max_steps": 3}
     expected = train(text, out="cpu", batch_size=batch_size, **flags)
     log = train(text, batch_size=batch_size, **flags | GPU)
     assert column(log, "train_loss") == pytest.approx(column(expected, "train_loss"), abs=0.05)

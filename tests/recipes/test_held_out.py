@@ -57,7 +57,7 @@ def sides(base):
         if recipe == "pretrain":
             with mock.patch("pretrain.EvalTasks.score"):
                 _, *windows = prepared(data, base=base, **flags)
-            return [facts_in(tokenizer.decode(rows._read([0], rows.n_tokens)[0][0].tolist())) for rows in windows]
+            return [facts_in(tokenizer.decode(rows._read([0], [0], rows.n_tokens)[0][0].tolist())) for rows in windows]
         module = importlib.import_module(recipe)
         with mock.patch.object(module, "print_dry_run") as dry_run:
             module.main(base=base, data=data, dry_run=True, **CPU | flags)
@@ -235,7 +235,7 @@ def test_validation_tokens_are_cut_out_of_token_files(n_copied, capsys):
         assert prepared("d", allow_overlap=True, **TINY)[1].n_tokens == 3000
         return
     rows = prepared("d", **TINY)[1]
-    assert rows._read([0], rows.n_tokens)[0][0].tolist() == ids[: 3000 - n_copied].tolist()
+    assert rows._read([0], [0], rows.n_tokens)[0][0].tolist() == ids[: 3000 - n_copied].tolist()
     assert f"{n_copied:,} tokens of d/train.bin are left out" in capsys.readouterr().out
 
 

@@ -28,7 +28,7 @@ def script_validation(losses, assign=setattr):
     assign(core.Run, "evaluate", evaluate)
 
 
-OVERFITS = [3.0, 2.5, 2.0, 2.1, 2.2, 1.9]
+OVERFITS = [3.0, 2.5, 2.0, 2.2, 2.3, 1.9]
 
 
 def test_it_goes_back_to_the_best_weights_decays_to_nothing_and_says_so(tokens, monkeypatch, capsys):
@@ -73,6 +73,21 @@ def test_the_decay_fits_into_what_is_left_of_the_budget(tokens, monkeypatch):
     script_validation(OVERFITS, monkeypatch.setattr)
     rates = column(train(tokens, **FLAGS | {"max_steps": 23}), "lr")
     assert rates[20:] == pytest.approx([rates[19] * n / 4 for n in (3, 2, 1)], rel=1e-4)
+
+
+def test_a_finished_run_that_gets_more_budget_may_get_worse_first(tokens, monkeypatch):
+    script_validation([3.0, 2.5, 2.0, 2.6, 2.5, 2.4, 1.9], monkeypatch.setattr)
+    train(tokens, **FLAGS | {"max_steps": 12})
+    assert len(train(tokens, **FLAGS | {"max_steps": 40})) == 40
+
+
+def test_branches_from_snapshots_of_its_decay_end_as_it_did_or_as_they_are_told(tokens, monkeypatch):
+    script_validation(OVERFITS, monkeypatch.setattr)
+    train(tokens, keep_every=4, keep_optimizer=True, **FLAGS)
+    pretrain.main(resume_from="out/step_20.pt", out="same")
+    assert_same_weights("out/last.pt", "same/last.pt")
+    pretrain.main(resume_from="out/step_24.pt", cooldown_steps=12, out="longer")
+    assert load("longer/last.pt")["step"] == 36
 
 
 def test_without_its_best_pt_it_decays_from_where_it_is(tokens, monkeypatch, capsys):

@@ -217,3 +217,12 @@ def test_ranks_on_unequal_machines_all_take_the_first_ones_plan():
     job.wait()
     first, second = (re.search("OptimizerConfig.*", printed)[0] for printed in job.printed)
     assert first == second
+
+
+def somewhat_unequal_machines():
+    patch_everywhere("expected_flops", lambda *_: 2e8 * 2 ** core.rank())
+
+
+def test_ranks_on_unequal_machines_agree_on_dropout(tokens):
+    flags = TINY | {"data": tokens, "vocab_size": 64, "time_limit_min": 0.05, "max_steps": 100, "sample_every": 0}
+    assert "with      dropout" in Job("pretrain", 2, somewhat_unequal_machines, **flags).wait()

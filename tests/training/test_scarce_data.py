@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import core
+import cpt
 import pretrain
 from bench.patching import patch_everywhere
 from tests.helpers import CPU, TINY, assert_same_weights, column, documents, load, resolved, train, write_jsonl
@@ -45,13 +46,13 @@ def test_copies_do_not_count_as_data():
 def test_bpe_dropout_is_the_default_where_tokens_can_be_split_and_dropout_elsewhere(text, tokens, capsys):
     def varied(data, **flags):
         pretrain.main(data=data, dry_run=True, **TINY | {"epochs": 30} | flags)
-        return "".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("varied"))
+        return "".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("with "))
 
-    assert varied(text).startswith("varied    by bpe_dropout 0.")
-    assert varied(text, dropout=0.05) == "varied    by dropout 0.05"
-    assert varied(tokens, vocab_size=64) == "varied    by dropout 0.2"
+    assert varied(text).startswith("with      bpe_dropout 0.")
+    assert varied(text, dropout=0.05) == "with      dropout 0.05"
+    assert varied(tokens, vocab_size=64) == "with      dropout 0.2"
     assert varied(text, epochs=1) == ""
-    assert varied(text, epochs=1, seq_len=256, global_tokens=1024) == "varied    by short_rows true"
+    assert varied(text, epochs=1, seq_len=256, global_tokens=1024) == "with      short_rows true"
     assert varied(text, epochs=1, seq_len=256, global_tokens=2**15) == ""
 
 
@@ -118,3 +119,9 @@ def test_rows_that_overlap_get_fewer_epochs():
         train("train.npy", out=out, stride=stride, max_steps=1)
     plain, overlapping = (load(f"{out}/last.pt")["resume"]["choices"] for out in ("plain", "overlapping"))
     assert plain["default_epochs"] == 8 * overlapping["default_epochs"]
+
+
+def test_the_folder_of_another_recipe_is_refused(text, base):
+    cpt.main(base=base, data=text, out="out", max_steps=1, export_hf=False, **CPU)
+    with pytest.raises(core.UserError, match="belongs to a run that differs"):
+        train(text, max_steps=2)
