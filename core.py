@@ -277,7 +277,7 @@ class LanguageModel(Trainable):
 
     def identity(self) -> dict[str, Any]:
         described = self.describe()
-        shape = {field.name: described.get(field.name) for field in fields(ModelConfig)}
+        shape = {field.name: described.get(field.name) for field in fields(ModelConfig) if field.name != "dropout"}
         return shape | {"model": self.architecture}
 
     def hidden(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:

@@ -209,9 +209,11 @@ def plan_run(
     return plan_with(is_compiled), is_compiled  # Compiled layers keep less, so more rows may fit.
 
 
-def compiling_pays(model: Trainable, plan: Plan, state: TrainState, device: Device, dtype: str = "auto") -> bool:
+def compiling_pays(model: Trainable, plan: Plan, state: TrainState, device: Device, dtype: str) -> bool:
     """The compiler takes about a minute and saves about a quarter of the time, so five must be left to run."""
     if device.type == "mps" or (device.type == "cuda" and cuda_capability(device) < (7, 0)):
+        return False
+    if device.type == "cpu" and dtype == "bfloat16":  # There it saved nothing.
         return False
     flops = (plan.steps - state.step) * plan.global_tokens * model.flops_per_token(plan.seq_len)
     by_work = flops / expected_flops(device, model.describe().get("n_embd", 1024), dtype)

@@ -184,10 +184,12 @@ def fill_in_training(
     n_steps = min(tokens / step, settings.max_steps or math.inf)
     fill_in(settings, early_decay=not (settings.schedule == "constant" or settings.patience or settings.best_on))
     if scarce_data.is_regularised(settings):
-        rate = scarce_data.dropout_rate(n_steps * step / unique_tokens, weights_per_token)
+        epochs = 1.0 if settings.allow_overlap else n_steps * step / unique_tokens  # It may overfit on purpose.
+        rate = scarce_data.dropout_rate(epochs, weights_per_token)
+        scarce_shrink = scarce_data.shrink_per_epoch(epochs, weights_per_token) * step / unique_tokens
         _fill_in_dropout(settings, rate, tokenizer)
         _fill_in_shortcuts(settings, shape, step, is_scarce=rate > 0)
-        return repeats, _scale_optimizer(settings, n_steps, step, shape.n_weights, unique_tokens)
+        return repeats, _scale_optimizer(settings, n_steps, step, shape.n_weights, scarce_shrink)
     fill_in(settings, dropout=0.0, bpe_dropout=0.0, short_rows=False, sampled_softmax=False)
     fill_in(settings, weight_decay=0.1, beta1=0.8, beta2=0.95)
     fill_in(settings, lr=1e-4 if settings.base else 6e-4 if settings.model else preset.lr)
@@ -241,7 +243,7 @@ def _fill_in_shortcuts(settings: Settings, shape: Preset, step: int, is_scarce: 
 
 
 def _scale_optimizer(
-    settings: Settings, n_steps: float, step: int, n_weights: int, unique_tokens: int
+    settings: Settings, n_steps: float, step: int, n_weights: int, scarce_shrink: float
 ) -> OptimizerConfig:
     """Fills in Muon's and AdamW's settings for a new model of ours, and returns the rest."""
     by_step = partial(_between, step, 2**10, 2**19)  # It takes a value for steps of 1,024 tokens, and one for 524,288.
@@ -256,10 +258,9 @@ def _scale_optimizer(
     }
     # Over a run, weights shrink by the root of the tokens for each (Bergsma et al., 2025, "Power Lines").
     horizon = max(1000, n_steps)  # A short try is often given a larger budget afterwards.
-    if_plentiful = (horizon * step / n_weights) ** 0.5 / horizon
-    epoch_steps = unique_tokens / step
-    if_scarce = scarce_data.shrink_per_epoch(n_steps / epoch_steps, n_weights / unique_tokens) / epoch_steps
-    shrink_per_step = min(0.03, by_step(0.25, 1.1) * max(if_plentiful, if_scarce))  # Beyond that, nothing is learned.
+    plentiful_shrink = (horizon * step / n_weights) ** 0.5 / horizon
+    shrink_per_step = by_step(0.25, 1.1) * max(plentiful_shrink, scarce_shrink)
+    shrink_per_step = min(shrink_per_step, 0.03)  # An epoch of a tiny text is only a few steps.
     fill_in(settings, lr=lr, weight_decay=shrink_per_step / lr, warmup_steps=0)
     fill_in(settings, beta1=by_step(0.3, 0.8), beta2=by_step(0.99, 0.95))
     return OptimizerConfig(multiples, by_length(0.85, 0.95), quick_newton_schulz=step < 2**15, normuon=True)

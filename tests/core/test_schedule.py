@@ -19,7 +19,7 @@ from tests.processes import Job, skewed_clocks
         ({"tokens": 300}, 3, 24),
         ({"epochs": 1}, 9, 69),
         ({"epochs": 5, "max_steps": 2}, 2, 16),
-        ({}, 35, 276),
+        ({}, 138, 16 * 69),
         ({"max_steps": 40}, 40, 320),
         ({"max_steps": 2, "batch_size": 3}, 2, 12),
         ({"max_steps": 2, "batch_size": 2, "grad_accum_steps": 7}, 2, 28),
@@ -65,7 +65,7 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize("eval_every", [0, 1, 7])
 def test_a_time_limit_decays_the_rate_and_includes_the_last_save(tokens, clock, eval_every):
-    log = train(tokens, time_limit_min=3, eval_every=eval_every, lr=0.01)
+    log = train(tokens, time_limit_min=3, epochs=1000, eval_every=eval_every, lr=0.01)
     assert 160 < clock[0] <= 180
     assert column(log, "lr")[0] == 0.01
     assert column(log, "lr")[-1] < 0.001
@@ -101,7 +101,7 @@ def test_after_a_stalled_evaluation_a_timed_run_uses_its_time_and_decays(tokens,
         return plain(*arguments)
 
     monkeypatch.setattr(core.Run.func, "evaluate", stalling)
-    log = train(tokens, time_limit_min=5, eval_every=30, lr=0.01)
+    log = train(tokens, time_limit_min=5, epochs=1000, early_decay=False, eval_every=30, lr=0.01)
     assert 275 < clock[0] <= max(300, calls[stalled - 1] + 100 + 40)  # ten steps more, if the stall crossed the limit
     assert column(log, "lr")[-1] < 0.001
     assert log[-1]["val_loss"]

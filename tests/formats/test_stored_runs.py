@@ -140,7 +140,7 @@ def test_a_stored_run_keeps_its_defaults_over_many_epochs_and_so_does_its_repeat
     _, flags = restore("fc95afd/pretrain")
     pretrain.main(config="out/settings.json", out="again")
     assert not resolved("again")["early_decay"]
-    with mock.patch.object(core, "Run") as make_run:
+    with mock.patch.object(core, "Run") as make_run, mock.patch.object(pretrain, "explain_early_end"):
         pretrain.main(**flags | {"max_steps": None, "time_limit_min": 600})
     _, _, rows, settings = make_run.call_args.args
     assert (settings.epochs, settings.bpe_dropout, settings.dropout, settings.early_decay) == (None, 0, 0, False)

@@ -128,4 +128,6 @@ def test_token_files_from_different_tokenizers_are_refused_and_the_remedy_works(
             mixing()
     prepare.main(data="de.txt", out="d/de", tokenizer="d/en/tokenizer.json", overwrite=True)
     Path("d/de/tokenizer.json").write_text(json.dumps(json.loads(Path("d/de/tokenizer.json").read_bytes()), indent=1))
-    assert prepared("d")[1].n_tokens == sum(path.stat().st_size // 2 for path in Path("d").glob("*/train.bin"))
+    assert prepared("d", epochs=1)[1].n_tokens == sum(
+        path.stat().st_size // 2 for path in Path("d").glob("*/train.bin")
+    )

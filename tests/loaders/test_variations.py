@@ -69,7 +69,10 @@ def test_a_row_under_bpe_dropout_spells_the_same_text_whatever_it_is_read_with(r
     rows = BPEDropout(plain, HALVES, rate, seed)
     for number, row in zip(numbers, read_rows(rows, numbers), strict=True):
         assert len(row.inputs) == len(row.targets) == 24
-        assert row.inputs[1:].tolist() == row.targets[:-1].tolist() == rows[number].targets[:-1].tolist()
+        assert row.targets.tolist() == rows[number].targets.tolist()
+        n_first = np.flatnonzero(row.targets != IGNORE)[0]  # The pieces of the first token are no targets.
+        assert spelled(row.inputs[: n_first + 1]) == spelled(plain[number].inputs[:1])
+        assert row.inputs[n_first + 1 :].tolist() == row.targets[n_first:-1].tolist()
         whole = spelled([*plain[number].inputs, plain[number].targets[-1]])
         assert whole.startswith(spelled([*row.inputs, row.targets[-1]]))
 

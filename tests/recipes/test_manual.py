@@ -83,7 +83,7 @@ def test_the_manuals_objective_and_optimizer_train_in_a_copy_of_the_recipe(token
     recipe = (ROOT / "pretrain.py").read_text(encoding="utf-8")
     added = textwrap.indent(objective + optimizer, "    ")
     recipe = recipe.replace("    with core.Run(", f"{added}    with core.Run(")
-    Path("pretrain.py").write_text(recipe.replace("objective_for(teacher, settings)", "smoothed, optimizer=sgd"))
+    Path("pretrain.py").write_text(recipe.replace("objective=objective", "objective=smoothed, optimizer=sgd"))
     flags = TINY | {"data": tokens, "vocab_size": 64, "max_steps": 5}
     assert "optimizer SGD" in Job("pretrain", 1, imports_from("."), **flags).wait()
     plain = train(tokens, max_steps=5, out="plain")

@@ -77,7 +77,8 @@ def test_an_overfitted_model_finishes_each_document_and_stops(capsys):
     texts = [" ".join(text.split()[:4]) for text in texts]
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts * 9))
     Path("b.jsonl").write_text(json.dumps({"text": "the cat"}))
-    train("a.jsonl", val_data="b.jsonl", dedup=False, max_steps=120, stride=1, lr=5e-3)
+    by_heart = {"allow_overlap": True, "early_decay": False, "dedup": False}
+    train("a.jsonl", val_data="b.jsonl", max_steps=120, stride=1, lr=5e-3, **by_heart)
     for text in texts:
         (got,) = sampled(capsys, prompt=text[0], temperature=0)
         assert (got["prompt"] + got["text"], got["stop"], got["ids"][-1]) == (text, "eos", 0)

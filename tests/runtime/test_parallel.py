@@ -117,9 +117,10 @@ def test_a_gpu_compiles_if_the_run_is_long_enough_to_repay_it(card, budget, expe
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     settings = run_settings(seq_len=1024, global_tokens=2**16, max_steps=None, **budget)
     plan = draft_plan(settings, 10**9)
-    assert compiling_pays(model, plan, TrainState(), torch.device("cuda")) == expected
+    assert compiling_pays(model, plan, TrainState(), torch.device("cuda"), "float16") == expected
     near_the_end = TrainState(step=plan.steps - 10, elapsed_s=590)
-    assert not compiling_pays(model, plan, near_the_end, torch.device("cuda"))
+    assert not compiling_pays(model, plan, near_the_end, torch.device("cuda"), "float16")
+    assert not compiling_pays(model, plan, TrainState(), torch.device("cpu"), "bfloat16")
 
 
 def test_ranks_split_muon_and_reduce_while_the_backward_pass_runs():

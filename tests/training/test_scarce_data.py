@@ -51,7 +51,7 @@ def test_bpe_dropout_is_the_default_where_tokens_can_be_split_and_dropout_elsewh
     assert varied(text).startswith("with      bpe_dropout 0.")
     assert varied(text, dropout=0.05) == "with      dropout 0.05"
     assert varied(tokens, vocab_size=64) == "with      dropout 0.2"
-    assert varied(text, epochs=1) == ""
+    assert varied(text, epochs=1) == varied(text, allow_overlap=True) == ""
     assert varied(text, epochs=1, seq_len=256, global_tokens=1024) == "with      short_rows true"
     assert varied(text, epochs=1, seq_len=256, global_tokens=2**15) == ""
 
