@@ -577,9 +577,11 @@ class Schedule:
 
     @property
     def is_ending(self) -> bool:
-        """Whether the rate has all but fallen. By default, that is the last tenth of a run."""
+        """Whether the rate has all but fallen. Under wsd, that is the last tenth of a run, or its last 1.4 epochs."""
         is_warm = self._warmup_progress(self.state.step + 1) >= 1
-        return is_warm and 7 * (self.lr() - self.min_lr) < self.config.lr - self.min_lr
+        epochs = self.state.rows / self.plan.epoch_rows
+        share_of_peak = 2 / max(14, epochs)
+        return is_warm and self.lr() - self.min_lr < share_of_peak * (self.config.lr - self.min_lr)
 
     def _warmup_progress(self, step: int) -> float:
         """The share of the warm-up that is done. The default warm-up also ends after a tenth of a time limit."""

@@ -45,8 +45,11 @@ def reads_per_epoch(settings: Settings) -> float:
 
 
 def most_ids(data_tokens: float) -> int:
-    """The root of the text's bytes. In a larger vocabulary, most tokens would be too rare to learn but by heart."""
-    n_bytes = min(max(4 * data_tokens, 2**18), 2**40)
+    """The root of the text's bytes. In a larger vocabulary, most tokens would be too rare to learn but by heart.
+
+    Below 1,024 ids, BPE dropout has too little to split.
+    """
+    n_bytes = min(max(4 * data_tokens, 2**20), 2**40)
     return 2 ** round(math.log2(n_bytes) / 2)
 
 

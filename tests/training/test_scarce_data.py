@@ -22,7 +22,7 @@ from training.scarce_data import dropout_rate, most_ids, shrink_per_epoch
 VARIED = {"bpe_dropout": 0.3, "short_rows": True, "seq_len": 64, "global_tokens": 512, "vocab_size": 300}
 
 
-@pytest.mark.parametrize(("n_bytes", "n_ids"), [(0, 512), (3e5, 512), (1e6, 1024), (1e7, 4096), (1e9, 32768)])
+@pytest.mark.parametrize(("n_bytes", "n_ids"), [(0, 1024), (3e5, 1024), (1e6, 1024), (1e7, 4096), (1e9, 32768)])
 def test_the_vocabulary_grows_with_the_text(n_bytes, n_ids):
     assert most_ids(n_bytes / 4) == n_ids
 
@@ -79,6 +79,14 @@ def test_the_last_tenth_of_a_run_has_the_tokenizers_own_tokens(text, monkeypatch
     monkeypatch.setattr(core.Run, "next_batches", noting)
     train(text, max_steps=45, bpe_dropout=0.95, seq_len=64, global_tokens=64)
     assert seen == [False] * 41 + [True] * 4
+
+
+def test_the_ending_of_a_run_of_many_epochs_is_under_two_of_them(tokens, monkeypatch):
+    ending = []
+    plain = core.Run.train_step
+    monkeypatch.setattr(core.Run, "train_step", lambda run: ending.append(run.is_ending) or plain(run))
+    train(tokens, epochs=40, global_tokens=23 * 16, early_decay=False)  # An epoch is 3 steps.
+    assert ending == [False] * 116 + [True] * 4
 
 
 def test_a_varied_run_resumes_exactly_and_follows_itself_on_two_sharded_ranks(text):
