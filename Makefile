@@ -77,6 +77,7 @@ bench: setup
 		--lr=5e-3 --rows=8 --warm_up=0.5 --floor=0.1 --first_try=0.28
 	$(PYTHON) -m bench.time_to_loss --data="$(DATA)" --seed=1
 	$(PYTHON) -m bench.scaling --data="$(DATA)"
+	$(PYTHON) -m bench.scarce_data --minutes="0.25|1|4" --rounds=1
 	$(PYTHON) -m bench.host
 	$(PYTHON) -m bench.ablations --data="$(DATA)"
 	$(PYTHON) -m bench.throughput --size=5m
