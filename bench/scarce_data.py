@@ -32,6 +32,7 @@ from training import scarce_data
 data: list[str] = []  # text files, separated by |; by default a megabyte of this machine's Python sources
 minutes: list[str] = ["3"]  # time limits, separated by |
 changes: list[str] = []  # also run with these changes, by their names in CHANGES, separated by |; or all
+n_embd: core.Count | None = None  # the width of a 1m model, in place of the rule's size
 rounds: core.Count = 3  # each with its own seed
 quick: bool = False  # a tiny run that only shows that the benchmark works
 contestant: str = ""  # be the process of this row
@@ -87,6 +88,8 @@ def _train_and_score(settings: core.Settings, folder: Path) -> Figures:
     test = text[n_train : n_train + _MOST_TEST_CHARS]
     (folder / "text.txt").write_text(text[:n_train], "utf-8")
     flags = {"data": folder / "text.txt", "time_limit_min": settings.minutes[0], "out": folder / "out"}
+    if settings.n_embd:
+        flags |= {"size": "1m", "n_embd": settings.n_embd}
     change = CHANGES[settings.contestant]
     if callable(change):
         change()
@@ -116,7 +119,7 @@ def _compare(settings: core.Settings) -> None:
     results: dict[tuple[str, ...], list[Figures]] = {row: [] for row in product(settings.data, settings.minutes, names)}
     for seed, (path, limit, name) in product(range(settings.seed, settings.seed + settings.rounds), list(results)):
         flags = {"data": [str(Path(path).resolve())], "minutes": [limit], "contestant": name, "seed": seed}
-        run = compete("bench.scarce_data", flags | {"device": settings.device})
+        run = compete("bench.scarce_data", flags | {"device": settings.device, "n_embd": settings.n_embd})
         results[path, limit, name].append(run)
         print(f"{path}, {limit} min, {name}, seed {seed}: {run}", file=sys.stderr)
     print_row("Text", "Minutes", "", *titles, heading=True)
