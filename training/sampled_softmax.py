@@ -41,7 +41,9 @@ class SampledSoftmax:
 
     def follow(self, run: core.Run) -> None:
         """Call it before each step. The run's end has the whole softmax, which removes the estimate's bias."""
-        self._turn = None if run.is_ending else run.step % _GROUP
+        # In a fixed order, a kind of row that comes every 8 steps would never meet most ids, and could favour them.
+        order = np.random.default_rng(run.step // _GROUP).permutation(_GROUP)
+        self._turn = None if run.is_ending else int(order[run.step % _GROUP])
 
     def __call__(self, model: core.LanguageModel, batch: Batch) -> Loss:
         if self._turn is None:

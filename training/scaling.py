@@ -238,7 +238,7 @@ def _fill_in_shortcuts(settings: Settings, shape: Preset, step: int, is_scarce: 
     can_cut = settings.seq_len >= 256 and settings.seq_len % N_PIECES == 0
     fill_in(settings, short_rows=can_cut and step <= 16 * settings.seq_len)
     head_share = 6 * shape.vocab_size * shape.n_embd / shape.flops_per_token
-    is_head_large = shape.vocab_size >= 1024 and head_share > 0.2
+    is_head_large = shape.vocab_size >= 1024 and head_share > 0.4
     fill_in(settings, sampled_softmax=is_head_large and not is_scarce and planned_device(settings).type == "cpu")
 
 

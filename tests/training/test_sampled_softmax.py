@@ -20,6 +20,18 @@ def loss_and_gradients(model, loss):
     return loss.detach(), [weight.grad.clone() for weight in model.parameters()]
 
 
+def turn_at(objective, step):
+    objective.follow(SimpleNamespace(step=step, is_ending=False))
+    return objective._turn
+
+
+@pytest.mark.parametrize("period", [1, 2, 4, 8, 32])
+def test_rows_that_come_every_so_many_steps_meet_every_id(period):
+    ids = np.arange(64)
+    objective = SampledSoftmax(ListedRows([core.Row(ids, ids)]), 64, 64)
+    assert {turn_at(objective, step) for step in range(0, 100 * period, period)} == set(range(8))
+
+
 @pytest.mark.parametrize("vocab_size", [64, 77])
 @pytest.mark.parametrize("step", [0, 3, 15])
 def test_the_loss_and_its_gradient_are_those_of_the_plain_formula(vocab_size, step):
@@ -27,7 +39,7 @@ def test_the_loss_and_its_gradient_are_those_of_the_plain_formula(vocab_size, st
     by_count = np.random.default_rng(0).permutation(vocab_size)
     ids = np.repeat(by_count, np.arange(vocab_size, 0, -1))
     objective = SampledSoftmax(ListedRows([core.Row(ids, ids)]), vocab_size, len(ids))
-    objective.follow(SimpleNamespace(step=step, is_ending=False))
+    turn = turn_at(objective, step)
     targets = np.append(by_count[::3][:20], core.IGNORE)
     batch = core.Batch.of([core.Row(np.arange(21), targets)])
 
@@ -36,7 +48,7 @@ def test_the_loss_and_its_gradient_are_those_of_the_plain_formula(vocab_size, st
     groups = by_count[n_common:].reshape(-1, 8)
     expected = 0
     for row, target in zip(logits.exp(), targets[:-1], strict=False):
-        rare = sum(row[target] if target in group else 8 * row[group[step % 8]] for group in groups)
+        rare = sum(row[target] if target in group else 8 * row[group[turn]] for group in groups)
         expected -= torch.log(row[target] / (row[by_count[:n_common]].sum() + rare))
     loss = objective(model, batch)
     assert loss.count == 20
