@@ -74,7 +74,7 @@ llama.cpp: .llama.cpp/bin/llama-server
 # With trl installed, PAIRS=pairs.json adds DPO and GRPO.
 bench: setup
 	$(PYTHON) -m bench.time_to_loss --data="$(DATA)" --seed=1 --size=1m --n_embd=96 --vocab_size=1024 --tokens=4.2e6 \
-		--lr=5e-3 --rows=8 --warm_up=0.5 --floor=0.1 --first_try=0.28
+		--lr=5e-3 --rows=8 --warm_up=0.5 --floor=0.1 --first_try=0.25
 	$(PYTHON) -m bench.time_to_loss --data="$(DATA)" --seed=1
 	$(PYTHON) -m bench.scaling --data="$(DATA)"
 	$(PYTHON) -m bench.scarce_data --minutes="0.25|1|4" --rounds=1
