@@ -188,7 +188,7 @@ def fill_in_training(
         rate = scarce_data.dropout_rate(epochs, weights_per_token)
         scarce_shrink = scarce_data.shrink_per_epoch(epochs, weights_per_token) * step / unique_tokens
         _fill_in_dropout(settings, rate, tokenizer)
-        _fill_in_shortcuts(settings, shape, step, is_scarce=rate > 0)
+        _fill_in_shortcuts(settings, shape, n_steps, step, is_scarce=rate > 0)
         return repeats, _scale_optimizer(settings, n_steps, step, shape.n_weights, scarce_shrink)
     fill_in(settings, dropout=0.0, bpe_dropout=0.0, short_rows=False, sampled_softmax=False)
     fill_in(settings, weight_decay=0.1, beta1=0.8, beta2=0.95)
@@ -231,7 +231,7 @@ def _fill_in_dropout(settings: Settings, rate: float, tokenizer: core.Tokenizer 
     fill_in(settings, dropout=0.0 if settings.bpe_dropout else min(0.2, rate))
 
 
-def _fill_in_shortcuts(settings: Settings, shape: Preset, step: int, is_scarce: bool) -> None:
+def _fill_in_shortcuts(settings: Settings, shape: Preset, n_steps: float, step: int, is_scarce: bool) -> None:
     """Each is on where it was measured to win."""
     if settings.teacher:
         fill_in(settings, short_rows=False, sampled_softmax=False)
@@ -239,7 +239,9 @@ def _fill_in_shortcuts(settings: Settings, shape: Preset, step: int, is_scarce: 
     fill_in(settings, short_rows=can_cut and step <= 16 * settings.seq_len)
     head_share = 6 * shape.vocab_size * shape.n_embd / shape.flops_per_token
     is_head_large = shape.vocab_size >= 1024 and head_share > 0.4
-    fill_in(settings, sampled_softmax=is_head_large and not is_scarce and planned_device(settings).type == "cpu")
+    is_short = n_steps * step <= 3 * shape.n_weights  # In a longer run, the bias costs what the speed gains.
+    is_on_cpu = planned_device(settings).type == "cpu"
+    fill_in(settings, sampled_softmax=is_head_large and is_short and is_on_cpu and not is_scarce)
 
 
 def _scale_optimizer(
