@@ -32,7 +32,6 @@ def _changes(budget: int) -> dict[str, dict[str, Any]]:
         "half the tokens": {"tokens": budget // 2},
         "no priming": {"prime": False},
         "no short rows": {"short_rows": False},
-        "no sampled softmax": {"sampled_softmax": False},
         "AdamW for Muon": {"optimizer": "adamw"},
         "five Newton-Schulz steps": {"_QUICK_NEWTON_SCHULZ": _NEWTON_SCHULZ},
         "no QK-norm": {"qk_norm": False},

@@ -240,8 +240,8 @@ def _fill_in_shortcuts(settings: Settings, shape: Preset, n_steps: float, step: 
     head_share = 6 * shape.vocab_size * shape.n_embd / shape.flops_per_token
     is_head_large = shape.vocab_size >= 1024 and head_share > 0.4
     is_short = n_steps * step <= 3 * shape.n_weights  # In a longer run, the bias costs what the speed gains.
-    is_on_cpu = planned_device(settings).type == "cpu"
-    fill_in(settings, sampled_softmax=is_head_large and is_short and is_on_cpu and not is_scarce)
+    is_cpu_time_limited = bool(settings.time_limit_min) and planned_device(settings).type == "cpu"
+    fill_in(settings, sampled_softmax=is_head_large and is_short and is_cpu_time_limited and not is_scarce)
 
 
 def _scale_optimizer(

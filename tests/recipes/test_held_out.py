@@ -232,7 +232,7 @@ def test_validation_tokens_are_cut_out_of_token_files(n_copied, capsys):
     if n_copied == 3000:
         with pytest.raises(core.UserError, match="--allow_overlap"):
             prepared("d", **TINY)
-        assert prepared("d", allow_overlap=True, sampled_softmax=False, **TINY)[1].n_tokens == 3000
+        assert prepared("d", allow_overlap=True, **TINY)[1].n_tokens == 3000
         return
     rows = prepared("d", **TINY)[1]
     assert rows._read([0], [0], rows.n_tokens)[0][0].tolist() == ids[: 3000 - n_copied].tolist()

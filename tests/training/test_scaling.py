@@ -113,15 +113,16 @@ def test_the_size_and_the_step_follow_the_budget_the_data_and_the_machine(machin
     ("card", "flags", "is_sampled"),
     [
         ("cpu", {}, True),
-        ("cpu", {"tokens": 1e7}, False),
+        ("cpu", {"time_limit_min": 60}, False),
+        ("cpu", {"time_limit_min": None, "tokens": 1e6}, False),
         ("cpu", {"size": "5m"}, False),
         ("cpu", {"data_tokens": 1e5}, False),
-        ("H100", {}, False),
+        ("H100", {"tokens": 1e6}, False),
     ],
 )
-def test_the_softmax_is_sampled_only_in_a_short_run_with_a_large_head_on_a_cpu(machine, card, flags, is_sampled):
+def test_the_softmax_is_sampled_only_in_a_short_time_with_a_large_head_on_a_cpu(machine, card, flags, is_sampled):
     machine(card, 1)
-    assert plan(**{"size": "1m", "tokens": 2e6} | flags)[0].sampled_softmax is is_sampled
+    assert plan(**{"size": "1m", "time_limit_min": 2} | flags)[0].sampled_softmax is is_sampled
 
 
 def test_a_size_that_will_not_fit_is_not_chosen(machine):
