@@ -37,11 +37,12 @@ class Case(NamedTuple):
 
 
 _GPT2_SIZE = {"size": "100m", "n_kv_head": 12, "vocab_size": 50304, "tie_embeddings": True}
+_PRETRAINING = {"compile": True, "dropout": 0}  # The made-up data is so small that the rule would add dropout.
 _TUNING = {"seq_len": 1024, "global_tokens": 2**16, "max_steps": 2, "optimizer": "adamw", "compile": False}
 _QWEN = _TUNING | {"base": "qwen3-0.6b"}
 CASES = {
-    "gpt2-size": Case("pretrain", _GPT2_SIZE | {"global_tokens": 2**19, "compile": True}),
-    "1b": Case("pretrain", {"size": "1b", "vocab_size": 32000, "global_tokens": 2**20, "compile": True}),
+    "gpt2-size": Case("pretrain", _PRETRAINING | _GPT2_SIZE | {"global_tokens": 2**19}),
+    "1b": Case("pretrain", _PRETRAINING | {"size": "1b", "vocab_size": 32000, "global_tokens": 2**20}),
     "qwen-eager": Case("pretrain", _QWEN),
     "sft": Case("sft", _QWEN),
     "lora": Case("sft", _QWEN | {"lora_rank": 16}),
