@@ -16,6 +16,7 @@ from core import Count, Positive, Settings, Share, Signed, UpToOne
 from evals.probes import read_probes
 from loaders.encode.examples import Reading
 from loaders.encode.formats import with_template_kwargs
+from loaders.read.data_files import Formats
 from loaders.read.source import Source
 from loaders.read.source_flags import check_names, corpus_sources, weighted
 from runtime.settings import fill_in
@@ -27,7 +28,7 @@ from training.hf_snapshots import plan_hf_snapshots
 from training.lora import link_base, make_best_whole
 from training.planning import print_dry_run
 from training.sn38 import check_size, keep_cpt_meanings, score_probes, translate_flags
-from training.tuning_data import budget_steps, data_defaults, read_for_budget, read_mix
+from training.tuning_data import budget_steps, data_defaults, read_for_budget, read_mix, reads_documents
 from training.validation import print_before_and_after, validate_mix
 
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
@@ -76,6 +77,7 @@ template_kwargs: str = ""  # variables for the chat template, as in '{"enable_th
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
+markup: bool = False  # take HTML and .txt files as they are, with their tags and separators, as for a model of code
 allow_special: bool = False  # text that spells a special token becomes that token
 dedup: bool = True  # train once on copies of a document, exact or near, in local sources; instruction rows all stay
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first
@@ -130,7 +132,8 @@ def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, translate_flags(overrides, "cpt"))
     resume = core.find_resume(settings)
-    sources = weighted(corpus_sources(settings.data), settings.mix)
+    formats = Formats(by_suffix=not reads_documents(resume))
+    sources = weighted(corpus_sources(settings.data, formats.may_be_data), settings.mix)
     if "mode" in overrides or "corpus" in overrides:  # It is a command line for SN38's trainer.
         keep_cpt_meanings(settings, sources)
     groups = _replay_groups(settings, sources)

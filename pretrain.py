@@ -105,6 +105,7 @@ template_kwargs: str = ""  # variables for the chat template, as in '{"enable_th
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on, by default train; for files, text that their paths contain, or all
 encoding: str = ""  # of text files; by default guessed for each file
+markup: bool = False  # take HTML and .txt files as they are, with their tags and separators, as for a model of code
 allow_special: bool = False  # text that spells a special token becomes that token
 dedup: bool = True  # train once on copies of a document, exact or near, in local sources; instruction rows all stay
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first

@@ -58,6 +58,7 @@ prompts: str = ""  # many prompts: a text file with one on each line, or any sou
 prompt_field: str = ""  # the column of those prompts, if it has an unusual name
 skip_bad_rows: bool = False  # skip and count broken rows of prompts instead of stopping at the first
 encoding: str = ""  # of prompt_file or prompts; by default guessed
+markup: bool = False  # take HTML and .txt files as they are, with their tags and separators, as for a model of code
 batch_size: Count | None = None  # the most samples that are generated at once; for prompts, by default what fits
 
 # Chat format
@@ -152,7 +153,7 @@ def _refuse_conflicts(settings: Settings) -> None:
 def _given_text(settings: Settings, is_flagged: bool) -> str | None:
     """Returns the one prompt that a file, a flag or a pipe gives. A flag may give an empty one."""
     if settings.prompt_file:
-        return read_prompt_file(settings.prompt_file, settings.encoding)
+        return read_prompt_file(settings.prompt_file, settings.encoding, settings.markup)
     if settings.prompt or is_flagged:
         return settings.prompt
     if settings.prompts or settings.chat or sys.stdin.isatty():

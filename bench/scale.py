@@ -20,7 +20,7 @@ import core
 import pretrain
 from bench.harness import after_each_step, compete, peak_mib, print_row, report, stopwatch
 from loaders import corpus
-from loaders.read.data_files import find_data_files
+from loaders.read.data_files import Formats
 from tools import prepare
 
 data: str = ""  # text to draw lines from; by default the source of Python's standard library
@@ -40,7 +40,7 @@ def _write_text(lines: list[bytes], folder: Path, n_bytes: int, n_files: int) ->
 
 
 def _tokenizing(settings: core.Settings, folder: Path) -> None:
-    files = find_data_files(settings.data or str(Path(sysconfig.get_path("stdlib"), "*.py")))
+    files = Formats().find(settings.data or str(Path(sysconfig.get_path("stdlib"), "*.py")))
     lines = [line for path in files for line in path.read_bytes().splitlines(keepends=True)]
     print_row(
         "MB of text", "files", "seconds", "of which for the tokenizer", "MB/s after that", "peak MiB", heading=True

@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 from core import Count, Signed, UserError
 from inference.stops import stop_strings
 from loaders.read.source import Source
-from loaders.read.source_flags import SourceFlags, listed_sources, with_flags
+from loaders.read.source_flags import SourceFlags, listed_sources, with_flags, with_formats
 from runtime.flags import convert_setting
 
 
@@ -58,7 +58,7 @@ def listed_tasks(data: str, options: TaskOptions, flags: SourceFlags) -> list[tu
     if entries:
         data = dumps([{key: value for key, value in entry.items() if key not in names} for entry in entries])
     try:
-        sources = with_flags(listed_sources(data), flags)
+        sources = with_flags(with_formats(listed_sources(data), prefers_tables=True), flags)
     except UserError as error:
         also = f" A task also takes {', '.join(sorted(names))}." if "unknown key" in str(error) else ""
         raise UserError(f"{error}{also}") from None

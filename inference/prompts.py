@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from inference.tools import Toolbox, ToolUse
 from loaders.encode.chat import ChatFormat
 from loaders.encode.examples import Reading
 from loaders.prompts import Prompt, read_prompts
-from loaders.read.readers import Record
+from loaders.read.data_files import EXTRACTED_KINDS, Formats
+from loaders.read.readers import ReadOptions, Record
 from loaders.read.report import Report
 from loaders.read.source import Source
 from loaders.read.source_flags import held_out_part
@@ -40,8 +42,10 @@ def open_prompts(sources: Sequence[Source], reading: Reading) -> Iterator[Prompt
     return (prompt for part in parts for prompt in read(part, warns=part.is_on_hub))
 
 
-def read_prompt_file(path: str, encoding: str) -> str:
-    """Returns the file's whole text. Without an `encoding`, it guesses one."""
+def read_prompt_file(path: str, encoding: str, markup: bool = False) -> str:
+    """Returns the file's whole text, or a page's main text. Without an `encoding`, it guesses one."""
+    if Formats(markup=markup).kind_of(Path(path)) in EXTRACTED_KINDS:
+        return _document_text(Source(path, encoding=encoding, formats=Formats(markup=markup)))
     content = Path(path).read_bytes()
     chosen = encoding or guess_encoding(content)
     try:
@@ -55,6 +59,17 @@ def read_prompt_file(path: str, encoding: str) -> str:
     if not encoding and chosen != "utf-8-sig":
         core.warn(f"{path} is read as {chosen}, a guess: if it is wrong, give --encoding.")
     return re.sub("\r\n?", "\n", text).removesuffix("\n")  # An editor adds that newline.
+
+
+def _document_text(source: Source) -> str:
+    report = Report()
+    with tempfile.TemporaryDirectory() as cache:
+        records = list(source.records(Path(cache), ReadOptions(report=report), interleaved=False))
+    if not records:
+        raise UserError(f"{source.path} gives no prompt ({', '.join(report.lines())}): give another file.")
+    report.warn("--prompt_file")
+    documents = groupby(records, key=lambda record: record.place)  # A long one comes in pieces.
+    return "\n\n".join("".join(record.columns["text"] for record in pieces) for _, pieces in documents)
 
 
 def text_prompt(text: str) -> Prompt:

@@ -31,12 +31,12 @@ class TextCorpus:
         """If `tokenizer` is a vocabulary size, trains a tokenizer of that size."""
         source.say_files()
         if isinstance(tokenizer, int):
-            from_start = source.is_huge and bool(source.streaming or options.migration)
+            from_start = source.is_huge(cache) and bool(source.streaming or options.migration)
             tokenizer = _trained_tokenizer(source, reading, tokenizer, cache, from_start)
         self.tokenizer = tokenizer
         self.cached = CachedSource(source, tokenizer, reading, cache)
         first = self.cached.parts[0]
-        self.n_tokens = int(min(source.text_bytes / 4, 1e15)) if self.cached.in_parts else len(first.span)
+        self.n_tokens = int(min(source.text_bytes(cache) / 4, 1e15)) if self.cached.in_parts else len(first.span)
         self.sides = SplitSource(self.cached, options, cache)
         if source.validation:
             self.sides.val_documents.report.warn(f"validation data {source.validation.path}")
@@ -72,9 +72,9 @@ class TextCorpus:
 def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache: Path, from_start: bool) -> Tokenizer:
     def sample() -> Iterator[str]:
         """Texts spread evenly over the source, unless only its start can be read."""
-        is_sampled = source.is_huge and not from_start
-        share = Sample(0, _TOKENIZER_SAMPLE_CHARS / source.text_bytes, N_LAPS) if is_sampled else None
-        stride = 1 if source.is_huge else 1 + int(source.text_bytes // _TOKENIZER_SAMPLE_CHARS)
+        is_sampled = source.is_huge(cache) and not from_start
+        share = Sample(0, _TOKENIZER_SAMPLE_CHARS / source.text_bytes(cache), N_LAPS) if is_sampled else None
+        stride = 1 if source.is_huge(cache) else 1 + int(source.text_bytes(cache) // _TOKENIZER_SAMPLE_CHARS)
         n_chars = 0
         for example in islice(sample_examples(source, reading, cache, share), 0, None, stride):
             if isinstance(example, TokenIds):
@@ -92,5 +92,5 @@ def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache:
         (folder / "tokenizer.json").write_text(train_bpe(texts, vocab_size), encoding="utf-8")
 
     key = [source.content_key(cache) + source.encoding, SPLIT_RULE, str(vocab_size)]
-    folder = build_once(cache, [*key, "even"] if source.is_huge and not from_start else key, build)
+    folder = build_once(cache, [*key, "even"] if source.is_huge(cache) and not from_start else key, build)
     return Tokenizer.from_file(folder / "tokenizer.json")

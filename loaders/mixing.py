@@ -11,10 +11,9 @@ import numpy as np
 from loaders.encode.chat import TOO_LONG
 from loaders.encode.examples import PairReading, Reading
 from loaders.packing import Chained, Packed, PackedPairs, read_from
-from loaders.read.readers import document_size
 from loaders.read.report import Report
 from loaders.read.source import Source
-from loaders.read.source_flags import check_names
+from loaders.read.source_flags import check_names, cut_as_one_corpus
 from loaders.select.selector import SelectOptions, Selector, nothing_left
 from loaders.split_source import Chosen, SplitSource
 from loaders.tokenizing import CachedSource
@@ -76,6 +75,7 @@ class MixSource:
         self._options = options
         source.say_files("train" if source.weight != 0 else "only evaluated")
         self.cached = CachedSource(source, tokenizer, reading, cache, options.samples and source.weight != 0)
+        self._text_bytes = source.text_bytes(cache)
         if streams_if_large and self.cached.parts[0].is_last:
             self.cached.in_parts = False  # so its size is known, and sets the defaults
         self.sides = SplitSource(self.cached, options, cache, is_validation=source.path == options.val_data)
@@ -122,8 +122,8 @@ class MixSource:
             return Fraction(self.spec.weight) / (self.per_row(self._options.mix_by) or 1)
         if self.cached.first_share < 1:
             return len(self.packed[0]) / Fraction(self.cached.first_share)
-        if self.cached.in_parts and not math.isinf(self.spec.text_bytes):
-            return Fraction(self.spec.text_bytes) / (4 * seq_len)  # about 4 bytes to a token
+        if self.cached.in_parts and not math.isinf(self._text_bytes):
+            return Fraction(self._text_bytes) / (4 * seq_len)  # about 4 bytes to a token
         return Fraction(len(self.packed[0]))
 
 
@@ -148,12 +148,10 @@ class Mix:
             self._best_on = self._best_on or "val_data"
         if self._best_on:
             check_names([self._best_on], sources, "--best_on")
-        if len(sources) > 1 and any(s.weight is None and math.isinf(s.text_bytes) for s in sources):
+        if len(sources) > 1 and any(s.weight is None and s.is_on_hub and s.streaming for s in sources):
             raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
-        if sources[0].corpus and not options.migration:  # Its text is cut as pretraining cuts the whole folder.
-            whole = Source(sources[0].corpus, split=sources[0].split)
-            size = document_size(whole.files, sources[0].encoding)
-            sources = [replace(source, document_size=size) if source.corpus else source for source in sources]
+        if not options.migration:
+            sources = cut_as_one_corpus(sources)
         self.sources = [MixSource(source, tokenizer, reading, cache, options) for source in sources]
         self.rows_per_group = self.sources[0].packing.rows_per_group  # sources take turns by whole groups
         self._selector = Selector([source.sides.split for source in self.sources], options, cache)

@@ -58,7 +58,7 @@ class CachedSource:
         self._reading = reading
         self._cache = cache
         self._is_interleaved = bool(source.streaming) or from_start
-        is_huge_text = source.is_huge and not reading.conversations_only and not self._is_interleaved
+        is_huge_text = source.is_huge(cache) and not reading.conversations_only and not self._is_interleaved
         self.was_read_from_start = is_huge_text  # By earlier releases
         self._share = 1.0  # Of the records, in the parts so far
         if is_huge_text or (may_sample and not self._is_interleaved):
@@ -246,7 +246,8 @@ def sample_examples(source: Source, reading: Reading, cache: Path, sample: Sampl
     """Yields the valid examples of the sample, or else all, without caching. Tokenizing reports the bad rows."""
     report = Report()
     options = replace(reading.options(source, report), sample=sample or Sample())
-    for number, record in enumerate(source.records(cache, options, interleaved=source.is_huge and not sample)):
+    is_interleaved = source.is_huge(cache) and not sample
+    for number, record in enumerate(source.records(cache, options, interleaved=is_interleaved)):
         try:
             yield reading.example(record, source, report)
         except BadRow as error:

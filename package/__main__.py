@@ -11,11 +11,11 @@ import pretrain
 import sample
 import sft
 from core import run_script
-from tools import bundle, evaluate, export, plot, prepare
+from tools import bundle, clean, evaluate, export, plot, prepare
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (pretrain, cpt, sft, finetune_mix, dpo, grpo, sample, prepare, export, evaluate, plot, bundle)
+    for module in (pretrain, cpt, sft, finetune_mix, dpo, grpo, sample, clean, prepare, export, evaluate, plot, bundle)
 }
 
 

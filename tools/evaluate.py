@@ -63,6 +63,7 @@ subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to score; by default the held-out one. Of files: a part of their paths, or all
 val_split: str = ""  # the same as split, so that a run's flags can be repeated; it comes first
 encoding: str = ""  # of text files; by default guessed for each file
+markup: bool = False  # take HTML and .txt files as they are, with their tags and separators, as for a model of code
 allow_special: bool = False  # text that spells a special token becomes that token
 skip_bad_rows: bool = False  # skip and count broken rows of text, pairs or chats instead of stopping at the first
 epsilon: Signed = -11.51  # a probe is known if its log-probability is above this

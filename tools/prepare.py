@@ -27,6 +27,7 @@ split: str = ""  # the split to train on; by default train. Of files: a part of 
 val_split: str = ""  # the split to validate on
 allow_overlap: bool = False  # put the validation text into train.bin too
 encoding: str = ""  # of text files; by default guessed for each file
+markup: bool = False  # take HTML and .txt files as they are, with their tags and separators, as for a model of code
 allow_special: bool = False  # text that spells a special token becomes that token
 dedup: bool = True  # keep one of the copies of a document, exact or near, in local sources
 skip_bad_rows: bool = False  # skip and count broken rows instead of stopping at the first

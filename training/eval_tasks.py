@@ -25,7 +25,8 @@ class EvalTasks:
         if settings.eval_tasks:
             shared = {name: getattr(settings, name) for name in ("skip_bad_rows", "allow_special")}
             shared |= {name: getattr(settings, name) for name in ("tools", "max_turns") if name in vars(settings)}
-            flags = SourceFlags(encoding=settings.encoding)  # The run's subset and splits are its training data's.
+            # The run's subset and splits are its training data's.
+            flags = SourceFlags(encoding=settings.encoding, markup=getattr(settings, "markup", False))
             listed = listed_tasks(settings.eval_tasks, TaskOptions(generate=None, **shared), flags)
             with tempfile.TemporaryDirectory() as cache:
                 self._tasks = [_read_for_training(source, options, Path(cache)) for source, options in listed]

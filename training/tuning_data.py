@@ -17,7 +17,7 @@ from loaders.encode.formats import stored_template_kwargs
 from loaders.mixing import Mix, MixOptions
 from loaders.preview import print_example
 from loaders.read.source import Source
-from loaders.read.source_flags import SourceFlags, listed_sources, weighted, with_flags
+from loaders.read.source_flags import SourceFlags, listed_sources, weighted, with_flags, with_formats
 from runtime.distributed import read_on_rank_0
 from runtime.plan import TrainConfig
 from runtime.resume import Resume
@@ -38,6 +38,7 @@ class DataDefaults(NamedTuple):
     migration: dict[str, Any]  # It is empty unless an earlier release began the run.
     template_kwargs: str  # The defaults in the chat template, as JSON
     reads_template_kwargs: bool  # Whether a row's own reach the template
+    reads_documents: bool  # Whether pages, PDFs and the like are read for their text
 
 
 def data_defaults(
@@ -59,7 +60,13 @@ def data_defaults(
         fill_in(settings, seq_len=resume.identity["seq_len"], global_tokens=resume.settings.get("global_tokens"))
     samples = resume.defaults.get("samples", subsample)
     reads_template_kwargs = resume.defaults.get("reads_template_kwargs", not resume.step)
-    return DataDefaults(day, streams, samples, migration, _template_kwargs(tokenizer, resume), reads_template_kwargs)
+    kwargs = _template_kwargs(tokenizer, resume)
+    return DataDefaults(day, streams, samples, migration, kwargs, reads_template_kwargs, reads_documents(resume))
+
+
+def reads_documents(resume: Resume) -> bool:
+    """A run that began by taking every file as its suffix says goes on so, as its rows would change."""
+    return resume.defaults.get("reads_documents", not resume.step)
 
 
 def _template_kwargs(tokenizer: core.Tokenizer | None, resume: Resume) -> str:
@@ -90,7 +97,7 @@ def _migration(settings: Settings, resume: Resume) -> dict[str, Any]:
 
 def chat_sources(settings: Settings) -> list[Source]:
     """Instruction data is often sorted, so it is not streamed."""
-    sources = listed_sources(settings.data, streaming=False)
+    sources = with_formats(listed_sources(settings.data, streaming=False), prefers_tables=True)
     return with_flags(weighted(sources, getattr(settings, "mix", "")), SourceFlags.from_settings(settings))
 
 
@@ -104,6 +111,7 @@ def read_mix(
 ) -> Mix:
     """Tokenizes the sources, or as much of a huge one as tells its nature. Nothing of the tasks is trained on."""
     sources = with_flags(sources, SourceFlags.from_settings(settings))
+    sources = with_formats(sources, by_suffix=not defaults.reads_documents)
     reading = replace(
         reading, template_date=defaults.template_date, reads_template_kwargs=defaults.reads_template_kwargs
     )

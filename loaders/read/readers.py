@@ -1,15 +1,18 @@
-"""Reads records from local files: text, JSONL, JSON, CSV, Parquet and Arrow."""
+"""Reads records from local files: text, JSONL, JSON, CSV, Parquet, Arrow and the extracts of documents."""
 
 import csv
+import io
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from json import JSONDecodeError, loads
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from loaders.read.data_files import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES
+from loaders.read.data_files import Formats
+from loaders.read.divided_text import articles_in, stories_in
+from loaders.read.extraction import Extracted, read_extract
 from loaders.read.nulls import without_nulls
 from loaders.read.report import Report
 from loaders.read.samples import Sample
@@ -22,7 +25,8 @@ from runtime.console import UserError, needs
 
 _MAX_RECORD_CHARS = 2**26
 _MAX_JSON_CHARS = 2**31
-_DOCUMENT_CHARS = 8192
+DOCUMENT_CHARS = 8192
+_MOST_UNCUT_CHARS = 2**16  # A longer page, book or story is cut as plain text is.
 _WRAPPERS = ("row", "data", "request", "body", "record", "example", "sample", "item")
 _TOO_DEEP = f"nested over {MAX_DEPTH} levels deep"
 
@@ -30,7 +34,7 @@ _TOO_DEEP = f"nested over {MAX_DEPTH} levels deep"
 @dataclass(frozen=True)
 class ReadOptions:
     encoding: str = ""  # guessed if empty
-    document_size: int = _DOCUMENT_CHARS  # the mean length at which plain text is cut
+    document_size: int = DOCUMENT_CHARS  # the mean length at which plain text is cut
     named_columns: Collection[str] = ()  # by the user, which helps to find a header
     sample: Sample = field(default_factory=Sample)  # which records are wanted; the others need not be parsed
     report: Report = field(default_factory=Report)
@@ -105,46 +109,79 @@ def _unwrapped(columns: dict[str, Any]) -> Columns:
     return lifted
 
 
-def document_size(files: Sequence[Path], encoding: str) -> int:
+def document_size(texts: Sequence[Path], encoding: str) -> int:
     """The characters per document when plain text is cut: fewer for a small corpus, whatever its encoding."""
-    missing = wanted = 64 * _DOCUMENT_CHARS
-    for path in files:
-        if missing and content_suffix(path) not in TABLE_SUFFIXES:
+    missing = wanted = 64 * DOCUMENT_CHARS
+    for path in texts:
+        if missing:
             with open_text(path, encoding) as file:
                 missing -= len(file.read(missing))
     return max(256, (wanted - missing) // 64)
 
 
-def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+def read_records(path: Path, options: ReadOptions, kind: str = "", extract: Path | None = None) -> Iterator[Record]:
+    """A file of an extracted kind is read from its `extract`."""
     if options.sample.is_empty:
         return iter(())
-    suffix = content_suffix(path)
-    if suffix in JSON_SUFFIXES:
+    kind = kind or Formats().kind_of(path)
+    if extract:
+        return _document_records(path, read_extract(extract), options)
+    if kind == "json":
         return _json_records(path, options)
-    if suffix in CSV_SUFFIXES:
+    if kind == "csv":
         return csv_records(path, options)
-    if suffix in ARROW_SUFFIXES:
+    if kind == "arrow":
         return _arrow_records(path, options)
+    if kind == "dump":
+        raise UserError(f"{path} is a dump of a wiki's markup: run WikiExtractor on it, and give what that writes.")
+    if kind in ("wiki", "stories"):
+        return _document_records(path, _divided_documents(path, kind, options), options)
     if options.by_lines:
         lines = enumerate(_bounded_lines(path, options), 1)
         return (Record(str(path), f"line {number}", {"text": line.removesuffix("\n")}) for number, line in lines)
-    pieces = (text for number, text in enumerate(_cut_text(path, options), 1) if options.sample.takes(number))
-    return (Record(str(path), "", {"text": text}) for text in pieces if text.strip())
+    return _text_records(path, options)
 
 
-def _cut_text(path: Path, options: ReadOptions) -> Iterator[str]:
-    """Cuts at the end of a paragraph, else of a line or word, so that even one file has documents to hold out."""
-    size = options.document_size
+def _text_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     with open_text(path, options.encoding, options.report) as file:
-        text = file.read(2 * size)
-        while len(text) == 2 * size:
-            longest = size // 8 + zlib.crc32(text[:64].encode()) % (size * 7 // 4)  # mixed lengths pack tightly
-            reaches = [(mark, stop) for mark in ("\n\n", "\n", " ") for stop in (longest, len(text))]
-            ends = (text.rfind(mark, longest // 4, stop) + len(mark) for mark, stop in reaches)
-            end = next((end for end in ends if end > longest // 4), longest)
-            yield text[:end]
-            text = text[end:] + file.read(end)
-        yield text
+        for number, text in enumerate(_cut_text(file, options.document_size), 1):
+            if options.sample.takes(number) and text.strip():
+                yield Record(str(path), "", {"text": text})
+
+
+def _cut_text(file: IO[str], size: int) -> Iterator[str]:
+    """Cuts at the end of a paragraph, else of a line or word, so that even one file has documents to hold out."""
+    text = file.read(2 * size)
+    while len(text) == 2 * size:
+        longest = size // 8 + zlib.crc32(text[:64].encode()) % (size * 7 // 4)  # mixed lengths pack tightly
+        reaches = [(mark, stop) for mark in ("\n\n", "\n", " ") for stop in (longest, len(text))]
+        ends = (text.rfind(mark, longest // 4, stop) + len(mark) for mark, stop in reaches)
+        end = next((end for end in ends if end > longest // 4), longest)
+        yield text[:end]
+        text = text[end:] + file.read(end)
+    yield text
+
+
+def _divided_documents(path: Path, kind: str, options: ReadOptions) -> Iterator[Extracted]:
+    heading = "read as WikiExtractor's articles" if kind == "wiki" else "cut into documents at <|endoftext|>"
+    options.report.name(heading, [path])
+    with open_text(path, options.encoding, options.report) as file:
+        for text in articles_in(file) if kind == "wiki" else stories_in(file):
+            yield Extracted(text, note="" if text else "without text")
+
+
+def _document_records(path: Path, documents: Iterable[Extracted], options: ReadOptions) -> Iterator[Record]:
+    for number, (text, url, note) in enumerate(documents, 1):
+        if not options.sample.takes(number):
+            continue
+        if note:
+            options.report.name(f"{note}, in", [path])
+        if not text:
+            options.report.count(f"dropped: {note}")
+            continue
+        is_long = len(text) > _MOST_UNCUT_CHARS
+        for piece in _cut_text(io.StringIO(text), DOCUMENT_CHARS) if is_long else [text]:
+            yield Record(str(path), f"document {number}", {"text": piece}, given={"url": url} if url else None)
 
 
 def _bounded_lines(path: Path, options: ReadOptions) -> Iterator[str]:
@@ -162,7 +199,7 @@ def _json_records(path: Path, options: ReadOptions) -> Iterator[Record]:
         first = next(filled, "").strip()
         second = next(filled, "").strip()
     is_whole_line = first[:1] + first[-1:] == "{}" or (first[:1] + first[-1:] == "[]" and second[:1] == "[")
-    is_wrapper = content_suffix(path) == ".json" and not second
+    is_wrapper = content_suffix(path) not in (".jsonl", ".ndjson") and not second
     is_one_value = is_wrapper or (not is_whole_line and (first[:1] == "[" or first[-1:] in ("{", "[")))
     del first, second
     if is_one_value:

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from loaders.read.cache import build_once, files_digest
-from loaders.read.data_files import CODE_SUFFIXES, TABLE_SUFFIXES, find_data_files, warn_of_unread
+from loaders.read.data_files import (
+    CODE_SUFFIXES,
+    DOCUMENT_SUFFIXES,
+    EXTRACTED_KINDS,
+    TABLE_SUFFIXES,
+    Formats,
+    warn_of_unread,
+)
+from loaders.read.extraction import extract_all
 from loaders.read.hf_datasets import OpenDataset, dataset_splits, hub_commit, is_saved_dataset
 from loaders.read.labels import with_label_ways
 from loaders.read.readers import ReadOptions, Record, document_size, read_records
@@ -31,7 +39,7 @@ Reader = Callable[[int], Iterator[Record]]  # the records of a file or shard, fr
 
 
 def is_local(path: str) -> bool:
-    is_file_name = content_suffix(Path(path)) in {*TABLE_SUFFIXES, ".txt"}
+    is_file_name = content_suffix(Path(path)) in {*TABLE_SUFFIXES, *DOCUMENT_SUFFIXES, ".txt"}
     return "/" not in path or is_file_name or not looks_like_hub_id(path)
 
 
@@ -60,6 +68,7 @@ class Source:
     corpus: str = ""  # the folder whose sub-folders are sources, if it is one of those
     document_size: int = 0  # at which plain text is cut; by default it follows the source's own size
     encoding: str = ""  # guessed if empty
+    formats: Formats = field(default_factory=Formats)
 
     @property
     def is_on_hub(self) -> bool:
@@ -75,9 +84,15 @@ class Source:
     @cached_property
     def splits(self) -> dict[Path, str | None]:
         """All its readable files, and the split that each is named for. Code never is: train.py is no split."""
-        files = sorted(filter(self._is_own, find_data_files(self.path)))
-        named = splits_of([path for path in files if content_suffix(path) not in CODE_SUFFIXES])
-        return {path: named.get(path) for path in files}
+        files = sorted(filter(self._is_own, self.formats.find(self.path)))
+        names = {path: self._name_for_splits(path) for path in files if content_suffix(path) not in CODE_SUFFIXES}
+        named = splits_of(list(names.values()))
+        return {path: named[names[path]] if path in names else None for path in files}
+
+    def _name_for_splits(self, path: Path) -> Path:
+        """The name of a page or a book is a title, as in how-to-train-a-dog.pdf. So as a rule only its folder tells."""
+        has_title = self.formats.kind_of(path) in EXTRACTED_KINDS - {"warc"}
+        return path.with_name("-") if has_title and path.stem.lower() not in ("train", "val", "test") else path
 
     @cached_property
     def split_names(self) -> set[str]:
@@ -109,6 +124,25 @@ class Source:
         return files
 
     @cached_property
+    def kinds(self) -> dict[Path, str]:
+        """That of each file of its split."""
+        return {} if self.needs_datasets else {path: self.formats.kind_of(path) for path in self.files}
+
+    @property
+    def plain_texts(self) -> list[Path]:
+        return [path for path, kind in self.kinds.items() if kind == "text"]
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether the text of some of its files has to be extracted."""
+        return not EXTRACTED_KINDS.isdisjoint(self.kinds.values())
+
+    def _extracts(self, cache: Path) -> dict[Path, Path]:
+        """The first call forks, so no other thread may be at work."""
+        kinds = {path: kind for path, kind in self.kinds.items() if kind in EXTRACTED_KINDS}
+        return extract_all(kinds, cache, self.encoding, self.formats.markup)
+
+    @cached_property
     def folder_numbers(self) -> dict[str, int]:
         """For each file's name, the number of the sub-folder of `path` that it is in."""
         root = Path(self.path)
@@ -121,6 +155,7 @@ class Source:
     def held_out_by(self, path: str) -> "Source":
         """Validation data that is read as this source is: the validation split of `path` if it has one, else all."""
         held = Source(path, self.name, template=self.template, where=self.where, encoding=self.encoding)
+        held = replace(held, formats=self.formats)
         subset, split = self.val_path_part
         if held.needs_datasets:  # only a stream leaves the other splits unfetched
             return replace(held, subset=subset, split=split, streaming=held.is_on_hub and split.isidentifier())
@@ -155,25 +190,29 @@ class Source:
         say_splits(
             {use: [path for path in self.files if self.allow_overlap or path not in val], "validation": val}, unused
         )
-        unread = [path for path in list_files(self.path) if path not in self.splits and path.resolve() not in used]
-        warn_of_unread(list(filter(self._is_own, unread)), list(self.splits))
+        warn_of_unread([path for path in self.unreadable_files() if path.resolve() not in used], list(self.splits))
 
-    @cached_property
-    def text_bytes(self) -> float:
+    def unreadable_files(self) -> list[Path]:
+        return [path for path in list_files(self.path) if path not in self.splits and self._is_own(path)]
+
+    def text_bytes(self, cache: Path) -> float:
         """Roughly how much text it holds; infinite for a stream, whose size is unknown."""
         if self.is_on_hub:
             return math.inf if self.streaming else 0
-        return sum(map(_text_bytes, self.files))
+        extracts = self._extracts(cache)
+        return sum(_text_bytes(extracts.get(path, path)) for path in self.files)
 
-    @property
-    def is_huge(self) -> bool:
+    def is_huge(self, cache: Path) -> bool:
         """Whether it is read only as far as the budget needs."""
-        return bool(self.streaming) or self.text_bytes > _HUGE_BYTES
+        return bool(self.streaming) or self.text_bytes(cache) > _HUGE_BYTES
 
     def content_key(self, cache: Path) -> str:
         """Identifies its text in cache keys. A Hub dataset is identified by name, so that the cache works offline."""
         content = self.path if self.is_on_hub else files_digest(self.files, cache)
-        chosen = (self.subset, self.split, self.revision) if self.needs_datasets else ()
+        chosen: tuple[object, ...] = (self.subset, self.split, self.revision) if self.needs_datasets else ()
+        by_suffix = Formats(by_suffix=True)
+        if any(kind != by_suffix.kind_of(path) for path, kind in self.kinds.items()):
+            chosen = (*self.kinds.values(), self.formats.markup)
         return repr((content, chosen, self.template, sorted(self.where.items())))
 
     def stored_bytes(self, cache: Path) -> float:
@@ -183,7 +222,7 @@ class Source:
             (folder / "bytes").write_text(str(self._dataset(cache).n_bytes))
 
         if not self.needs_datasets or self.streaming:
-            return self.text_bytes
+            return self.text_bytes(cache)
         return int((build_once(cache, ["bytes", self.content_key(cache)], measure) / "bytes").read_text())
 
     def readers(self, cache: Path, options: ReadOptions) -> list[Reader]:
@@ -196,7 +235,8 @@ class Source:
 
         def read_file(number: int, sample: Sample, first: int, report: Report) -> Iterator[Record]:
             own = replace(options, sample=sample, report=report)
-            return islice(read_records(self.files[number], own), first, None)
+            path = self.files[number]
+            return islice(read_records(path, own, self.kinds[path], extracts.get(path)), first, None)
 
         def read_shard(number: int, sample: Sample, first: int, report: Report) -> Iterator[Record]:
             return dataset.records(number, sample.takes, first)
@@ -211,8 +251,9 @@ class Source:
             edges = list(range(dataset.n_shards + 1))
             read_one = read_shard
         else:
-            edges = [0, *accumulate(map(_text_bytes, self.files))]
-            size = self.document_size or document_size(self.files, self.encoding)
+            extracts = self._extracts(cache)
+            edges = [0, *accumulate(_text_bytes(extracts.get(path, path)) for path in self.files)]
+            size = self.document_size or document_size(self.plain_texts, self.encoding)
             options = replace(options, encoding=self.encoding, document_size=size)
             read_one = read_file
         return [partial(read, number) for number in range(len(edges) - 1)]

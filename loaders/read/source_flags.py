@@ -3,15 +3,16 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from json import loads
 from pathlib import Path
 from typing import Any
 
-from loaders.read.data_files import may_be_data, warn_of_unread
+from loaders.read.data_files import Formats, warn_of_unread
 from loaders.read.hf_datasets import is_saved_dataset
+from loaders.read.readers import document_size
 from loaders.read.source import Source, is_local
 from loaders.read.splits import files_of_split, list_files, splits_of
 from loaders.read.text_files import read_text
@@ -19,6 +20,7 @@ from loaders.read.values import nests_too_deep
 from runtime.console import UserError, warn
 from runtime.flags import Options
 
+_BY_CONTENT = Formats()
 _SOURCE_KEYS: dict[str, Any] = {"weight": float, "streaming": bool, "where": dict} | dict.fromkeys(
     ["path", "name", "subset", "split", "val_split", "revision", "template", "encoding"], str
 )
@@ -32,6 +34,7 @@ class SourceFlags(Options):
     val_split: str = ""
     val_data: str = ""
     allow_overlap: bool = False
+    markup: bool = False
 
 
 def with_flags(sources: Sequence[Source], given: SourceFlags) -> list[Source]:
@@ -39,6 +42,7 @@ def with_flags(sources: Sequence[Source], given: SourceFlags) -> list[Source]:
     flags: dict[str, Any] = asdict(given)
     val_data = flags.pop("val_data")
     allow_overlap = flags.pop("allow_overlap")
+    markup = flags.pop("markup")
     hub_ids = [source.path for source in sources if source.is_on_hub]
     val_split = flags.pop("val_split") if val_data else ""
     val_subset = ""
@@ -50,8 +54,13 @@ def with_flags(sources: Sequence[Source], given: SourceFlags) -> list[Source]:
         source = replace(source, **{name: getattr(source, name) or flags[name] for name in names})
         if re.search(r"[\[+]", source.split + source.val_split):  # a stream cannot be sliced
             source = replace(source, streaming=False)
+        source = replace(source, formats=replace(source.formats, markup=markup))
         changed.append(replace(source, val_path_part=(val_subset, val_split), allow_overlap=allow_overlap))
     return changed
+
+
+def with_formats(sources: Sequence[Source], **changes: bool) -> list[Source]:
+    return [replace(source, formats=replace(source.formats, **changes)) for source in sources]
 
 
 def _named(sources: Sequence[Source]) -> list[Source]:
@@ -83,7 +92,7 @@ def listed_sources(data: str, *, streaming: bool = True) -> list[Source]:
     return _named([Source(path, streaming=streaming and not is_local(path)) for path in paths])
 
 
-def corpus_sources(data: str) -> list[Source]:
+def corpus_sources(data: str, may_be_data: Callable[[Path], bool] = _BY_CONTENT.may_be_data) -> list[Source]:
     """One source for each sub-folder, unless those are splits or there are none."""
     root = Path(data)
     if not data or not os.path.isdir(data) or is_saved_dataset(root):
@@ -91,6 +100,7 @@ def corpus_sources(data: str) -> list[Source]:
     everything = list_files(data)
     files = list(filter(may_be_data, everything))
     names = sorted({path.relative_to(root).parts[0] for path in files if path.parent != root})
+    names = [name for name in names if not (name.endswith("_files") and root / f"{name[:-6]}.html" in files)]
     by_folder = splits_of([root / name / "-" for name in (*names, "-")])
     splits = {path.parent.name: split for path, split in by_folder.items() if split}
     loose = splits_of([path for path in files if path.parent == root])
@@ -106,6 +116,16 @@ def corpus_sources(data: str) -> list[Source]:
     strays = [path for path in everything if path.relative_to(root).parts[0] not in names]
     warn_of_unread([path for path in strays if path.parent != root or not loose], files)
     return _named(sources)
+
+
+def cut_as_one_corpus(sources: Sequence[Source]) -> list[Source]:
+    """Sub-folders' plain text is cut as that of their whole folder is, so that the same documents are held out."""
+    first = sources[0]
+    if not first.corpus:
+        return list(sources)
+    whole = Source(first.corpus, split=first.split, formats=first.formats)
+    size = document_size(whole.plain_texts, first.encoding)
+    return [replace(source, document_size=size) if source.corpus else source for source in sources]
 
 
 def described_sources(described: str | list[dict[str, Any]], *, streaming: bool = False) -> list[Source]:

@@ -13,6 +13,8 @@ from runtime.run_folder import RUN_OUTPUT
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val")
 _SPLIT_NAMES |= {f"{name}set": split for name, split in _SPLIT_NAMES.items()}
+CLEANING_REPORT = "report.txt"
+REMOVED_DOCUMENTS = "removed.jsonl"
 
 
 def list_files(pattern: str) -> list[Path]:
@@ -40,7 +42,8 @@ def list_files(pattern: str) -> list[Path]:
 
 def _holds_output(folder: Path) -> bool:
     is_run = (folder / "settings.json").exists() and any((folder / n).exists() for n in (".lock", "log.csv", "last.pt"))
-    return is_run or (folder / "CACHEDIR.TAG").exists()
+    is_report = (folder / REMOVED_DOCUMENTS).exists() and (folder / CLEANING_REPORT).exists()  # of tools.clean
+    return is_run or is_report or (folder / "CACHEDIR.TAG").exists()
 
 
 def split_of(path: Path) -> str | None:

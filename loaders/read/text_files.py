@@ -33,7 +33,7 @@ def _has_xopen() -> bool:
 
 
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: Path) -> Iterator[Any]:
     with ExitStack() as stack:
         file: Any = stack.enter_context(path.open("rb"))
         if path.suffix.lower() == ".zip":
@@ -51,7 +51,7 @@ def _open_bytes(path: Path) -> Iterator[Any]:
 
 @lru_cache(256)
 def _guessed_encoding(path: Path, _stamp: object) -> str:
-    with _open_bytes(path) as file:
+    with open_bytes(path) as file:
         blocks = [file.read(_SAMPLE_BYTES)]
         # A stray byte says little, so read on until a character of UTF-8 turns up.
         while blocks[-1] and blocks[-1].decode("utf-8", "ignore").isascii() and file.tell() < _MOST_ASCII_BYTES:
@@ -66,7 +66,7 @@ def _guessed_encoding(path: Path, _stamp: object) -> str:
     return encoding
 
 
-def _given_encoding(name: str) -> str:
+def given_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
@@ -76,7 +76,7 @@ def _given_encoding(name: str) -> str:
 
 def _first_bad_line(path: Path, encoding: str) -> int:
     line = 1
-    with _open_bytes(path) as file, suppress(UnicodeError):  # UTF-16 cannot escape every byte.
+    with open_bytes(path) as file, suppress(UnicodeError):  # UTF-16 cannot escape every byte.
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
         while block := text.read(_SAMPLE_BYTES):
             good, *bad = re.split("[\udc80-\udcff]", block, maxsplit=1)
@@ -89,12 +89,12 @@ def _first_bad_line(path: Path, encoding: str) -> int:
 @contextmanager
 def open_text(path: Path, encoding: str = "", report: Report | None = None) -> Iterator[IO[str]]:
     """Every line ending is read as a newline. Bytes that belie a guessed encoding are an error."""
-    used = encoding and _given_encoding(encoding)
+    used = encoding and given_encoding(encoding)
     try:
         used = used or _guessed_encoding(path, file_stamps([path]))
         if report is not None and not encoding and used != "utf-8-sig":
             report.name(f"read as {used}, a guess (if it is wrong, give --encoding, or save as UTF-8)", [path])
-        with _open_bytes(path) as file:
+        with open_bytes(path) as file:
             yield io.TextIOWrapper(file, used, "replace" if encoding else "strict")
     except UnicodeError:
         guess = used.removesuffix("-sig")

@@ -77,7 +77,7 @@ def _count(parts: Sequence[Sketches], earlier: Sequence[Sketches], stride: int, 
     owner_bits = np.uint64(n_owners.bit_length())
     n_shingles = sum(int(part.n_shingles.sum()) * part.stride // stride for part in (*earlier, *parts))
     counts = np.zeros((len(_Counts._fields), n_owners), np.int64)
-    for entries in _sorted_buckets(_entries(parts, earlier, stride, gap, owner_bits), n_shingles, folder):
+    for entries in sorted_buckets(_entries(parts, earlier, stride, gap, owner_bits), n_shingles, folder):
         hashes = entries >> owner_bits
         owners = (entries - (hashes << owner_bits)).view(np.int64)
         is_seen = np.concatenate([[False], hashes[1:] == hashes[:-1]])
@@ -105,7 +105,7 @@ def _entries(
             yield entries | (first + segments // 2).astype(np.uint64) if first else entries
 
 
-def _sorted_buckets(blocks: Iterator[np.ndarray], n_entries: int, folder: Path) -> Iterator[np.ndarray]:
+def sorted_buckets(blocks: Iterator[np.ndarray], n_entries: int, folder: Path) -> Iterator[np.ndarray]:
     """Sorts on disk, by dealing the entries into files by their first bits."""
     n_buckets = 1 + n_entries // _BUCKET_SHINGLES
     bounds = np.array([number * 2**32 // n_buckets << 32 for number in range(1, n_buckets)], np.uint64)

@@ -3,9 +3,8 @@
 Each line of a list is an example, but is too short to have shingles, and hundreds of them make one document.
 """
 
-from loaders.read.data_files import TABLE_SUFFIXES
 from loaders.read.source import Source
-from loaders.read.text_files import content_suffix, open_text
+from loaders.read.text_files import open_text
 from loaders.select.shingles import letters_of
 
 LINES_LEFT_OUT = "lines are left out, as the validation data has them too"
@@ -20,13 +19,12 @@ def validation_lines(source: Source) -> frozenset[bytes]:
     if source.val_path and source.shares_val_path:
         validations.append(source.held_out_by(source.val_path))
     found = set[bytes]()
-    for path in (path for own in validations if not own.needs_datasets for path in own.files):
-        if content_suffix(path) not in TABLE_SUFFIXES:
-            with open_text(path, source.encoding) as file:
-                lines = file.read(_MOST_CHARS).strip().split("\n")
-            n_blank_or_indented = sum(not line[:1].strip() for line in lines)
-            if n_blank_or_indented <= len(lines) / 50:
-                found.update(map(letters_of, lines))
+    for path in (path for own in validations for path in own.plain_texts):
+        with open_text(path, source.encoding) as file:
+            lines = file.read(_MOST_CHARS).strip().split("\n")
+        n_blank_or_indented = sum(not line[:1].strip() for line in lines)
+        if n_blank_or_indented <= len(lines) / 50:
+            found.update(map(letters_of, lines))
     return frozenset(found - {b""})
 
 

@@ -130,7 +130,7 @@ class Selector:
         self._options = options
         self._cache = cache
         trained = (split for split in splits if split.source.weight != 0 and not split.source.is_on_hub)
-        local = sorted(trained, key=lambda split: split.source.text_bytes)  # The smaller source keeps a document.
+        local = sorted(trained, key=lambda split: split.source.text_bytes(cache))  # The smaller keeps a document.
         firsts = [split.first for split in local] if options.dedup else []
         self._smaller = {split: firsts[:number] for number, split in enumerate(local) if options.dedup}
         self._copies_across = dict(zip(local, find_copies(firsts, [], cache), strict=True)) if len(firsts) > 1 else {}

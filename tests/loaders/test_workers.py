@@ -17,7 +17,7 @@ def test_workers_give_what_one_process_gives_and_report_a_bad_row_by_its_line(mo
     write_jsonl("a.jsonl", chats(500))
     parts = []
     for count in (1, 3):
-        monkeypatch.setattr(workers, "_count_workers", lambda count=count: count)
+        monkeypatch.setattr(workers, "count_workers", lambda count=count: count)
         parts += cached("a.jsonl", max_tokens=100, min_chars=count).parts
     assert (parts[0].digest, parts[0].report) == (parts[1].digest, parts[1].report)
     write_jsonl("b.jsonl", [*chats(300), {"input_ids": [999]}, *chats(9)])
@@ -32,7 +32,7 @@ import core
 from loaders import tokenizing
 from loaders.encode import bpe, workers
 from loaders.read import source
-workers._count_workers = lambda: 2
+workers.count_workers = lambda: 2
 tokenizing.PartWriter.write = lambda _, batch, seen=[]: seen.append(0) or len(seen) < 2 or os.kill(os.getpid(), 9)
 tokenizer = core.Tokenizer(bpe.train_bpe([], 259), eos_id=0)
 tokenizing.CachedSource(source.Source("a.jsonl"), tokenizer, tokenizing.Reading(), Path("cache"))

@@ -1,0 +1,1 @@
+"""Cleans a pile of documents, for tools.clean."""

@@ -1,0 +1,173 @@
+"""The text of a web page, a PDF, a Word file or an EPUB, each by a library. Nothing is fetched or run."""
+
+import importlib
+import io
+import logging
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from loaders.read.pdf_pages import text_of_pages
+from runtime.console import is_out_of_memory, needs
+from runtime.files import guess_encoding
+
+MOST_BYTES = {"text": 2**25, "html": 2**25, "pdf": 2**30, "docx": 2**30, "epub": 2**30}  # Once it is unpacked
+DAMAGED = "damaged or cut short"
+_ENCRYPTED = "encrypted"
+_MOST_XML_BYTES = 2**27  # Within a DOCX or an EPUB. A library's tree of it takes many times as much.
+_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".tif", ".tiff", ".emf", ".mp3", ".mp4")
+_LIBRARIES = {
+    "html": ["trafilatura"],
+    "pdf": ["pypdfium2"],
+    "docx": ["mammoth", "html_text"],
+    "epub": ["fast_ebook", "html_text"],
+    "warc": ["warcio", "trafilatura", "pypdfium2"],
+}
+# The libraries collapse spacing. In code and verse, three signs of Byzantine music stand in for it meanwhile.
+_SPACING = " \t\n"
+_STAND_INS = "\U0001d0f0\U0001d0f1\U0001d0f2"
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+INSTALL_REMEDY = "install the documents extra (pip install 'stockpot[documents]', or make setup in the repository)"
+
+
+class Unreadable(Exception):
+    """A document gives no text. The message says what it is, as in "encrypted"."""
+
+
+def import_libraries(kind: str, name: object) -> None:
+    with needs(f"reading {name}", INSTALL_REMEDY), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # trafilatura's downloader, which is never used, misses a proxy library.
+        for library in _LIBRARIES[kind]:
+            importlib.import_module(library)
+    for library in ("trafilatura", "warcio"):  # The plan says what could not be read.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+
+
+def too_large(n_bytes: int) -> str:
+    return f"over {n_bytes // 2**20:,} MB when unpacked"
+
+
+def text_of_document(content: bytes, kind: str, encoding: str = "") -> tuple[str, str]:
+    """Its text, and a note if a part of it gave none. `encoding` is that of a page or a text."""
+    if len(content) > MOST_BYTES[kind]:
+        raise Unreadable(too_large(MOST_BYTES[kind]))
+    note = ""
+    with _explained():
+        if kind == "pdf":
+            text, note = _pdf_text(content)
+        elif kind == "docx":
+            text = _docx_text(content)
+        elif kind == "epub":
+            text = _epub_text(content)
+        else:
+            text = _decoded(content, encoding)
+            text = _main_text(text) if kind == "html" else text
+    if not text.strip():
+        raise Unreadable("without text")
+    return text.strip("\n"), note
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """On a damaged file, a parser may raise anything. A panic in Rust is not even an Exception."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Unreadable | KeyboardInterrupt | ImportError) or is_out_of_memory(error):
+            raise
+        raise Unreadable(DAMAGED) from None
+
+
+def _decoded(content: bytes, encoding: str = "") -> str:
+    text = content.decode(encoding or guess_encoding(content), "replace")
+    if "\0" in text[:1024]:
+        raise Unreadable(DAMAGED)
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _main_text(page: str) -> str:
+    from trafilatura import extract
+
+    return _text_by(lambda tree: extract(tree, favor_recall=True), page)
+
+
+def _all_text(page: str) -> str:
+    """A book has no menus, so all of it counts."""
+    from html_text import extract_text
+
+    return _text_by(extract_text, page)
+
+
+def _text_by(extract: Callable[[Any], str | None], page: str) -> str:
+    from lxml import etree, html
+
+    if not page.strip():
+        return ""
+    parser = html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
+    tree = html.document_fromstring(_NOT_IN_XML.sub("", page).encode(), parser)
+    etree.strip_elements(tree, "title", with_tail=False)
+    for block in list(tree.iter("pre")):
+        for line_break in block.iter("br"):
+            line_break.text = "\n"
+        text = _NOT_IN_XML.sub("", block.text_content()).strip("\n")
+        del block[:]
+        block.text = f"\n{text}\n".translate(str.maketrans(_SPACING, _STAND_INS))
+    text = extract(tree) or ""
+    text = re.sub(f"[ \n]?([{_STAND_INS[-1]}])[ \n]?", r"\1", text)  # The library may add a break of its own.
+    return text.translate(str.maketrans(_STAND_INS, _SPACING))
+
+
+def _pdf_text(content: bytes) -> tuple[str, str]:
+    import pypdfium2
+
+    try:
+        document = pypdfium2.PdfDocument(content)
+    except pypdfium2.PdfiumError as error:
+        raise Unreadable(_ENCRYPTED if re.search("password|security", str(error), re.I) else DAMAGED) from None
+    pages = []
+    with closing(document):
+        for page in document:
+            with closing(page):
+                pages.append(page.get_textpage().get_text_range())
+    text = text_of_pages(pages)
+    if not text.strip():
+        raise Unreadable("scanned, with no text (add it by OCR, as ocrmypdf does)")
+    is_mostly_scanned = sum(not page.strip() for page in pages) > len(pages) / 2
+    return text, "most pages have no text, and may be scans" if is_mostly_scanned else ""
+
+
+def _names_within(content: bytes) -> list[str]:
+    """The sizes that the archive states are checked before anything is unpacked."""
+    members = zipfile.ZipFile(io.BytesIO(content)).infolist()
+    if any(member.flag_bits & 1 for member in members):
+        raise Unreadable(_ENCRYPTED)
+    if sum(member.file_size for member in members) > MOST_BYTES["epub"]:
+        raise Unreadable(too_large(MOST_BYTES["epub"]))
+    if sum(m.file_size for m in members if not m.filename.lower().endswith(_PICTURES)) > _MOST_XML_BYTES:
+        raise Unreadable(too_large(_MOST_XML_BYTES))
+    return [member.filename for member in members]
+
+
+def _docx_text(content: bytes) -> str:
+    import mammoth
+
+    if content.startswith(b"\xd0\xcf\x11\xe0"):  # Word's older container, in which it also keeps an encrypted file
+        raise Unreadable(f"{_ENCRYPTED}, or in Word's old format")
+    _names_within(content)
+    without_pictures = mammoth.images.img_element(lambda _: {})
+    return _all_text(mammoth.convert_to_html(io.BytesIO(content), convert_image=without_pictures).value)
+
+
+def _epub_text(content: bytes) -> str:
+    from fast_ebook import epub
+
+    may_be_encrypted = "META-INF/encryption.xml" in _names_within(content)  # It may concern only the fonts.
+    book = epub.read_epub(content, {"lazy": True, "ignore_ncx": True, "ignore_nav": True})
+    items = (book.get_item_with_id(name) for name, _ in book.get_spine())
+    chapters = [item.get_content() for item in items if item and "html" in item.get_media_type()]
+    if may_be_encrypted and not all(b"<html" in chapter for chapter in chapters):
+        raise Unreadable(_ENCRYPTED)
+    return "\n\n".join(filter(None, (_all_text(_decoded(chapter)) for chapter in chapters)))
