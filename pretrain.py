@@ -26,8 +26,9 @@ from runtime.trainable import Workload
 from training.base_model import load_base
 from training.distillation import check_teacher, load_teacher, objective_for, teacher_workload
 from training.eval_tasks import EvalTasks
-from training.planning import has_budget, print_dry_run
-from training.pretrain_data import choose_data, guess_tokens, load_corpus, make_rows, vary_rows
+from training.planning import cache_dir_of, has_budget, print_dry_run
+from training.pretrain_data import choose_data, choose_sources, guess_tokens, is_mix, load_corpus, tokens_by_file_sizes
+from training.pretrain_rows import make_rows, vary_rows
 from training.priming import plan_priming, should_prime
 from training.sampled_softmax import sampled_softmax_for
 from training.scaling import (
@@ -43,7 +44,7 @@ from training.scarce_data import explain_early_end
 # These are the defaults. The code reads `settings.NAME`, which has the flags applied and each None resolved.
 
 # Common
-data: str = ""  # token files or text: a file, folder, glob or Hub id; else looks in data/, here and /kaggle/input
+data: str = ""  # text, documents or token files: paths or Hub ids, or JSON; else looks in data/, here and /kaggle/input
 base: str = ""  # start from these weights: a checkpoint, a run's folder, a Hugging Face folder or Hub id
 out: str = "out"  # the folder for best.pt, last.pt, log.csv and settings.json
 size: Literal["auto", "1m", "5m", "30m", "100m", "200m", "1b"] = "auto"  # 1m, 5m, 30m, 100m, 200m or 1b parameters
@@ -100,6 +101,7 @@ norm_eps: Positive | None = None  # RMSNorm's epsilon (1e-6)
 prime: bool | None = None  # initialise from the data's bigram counts; on for a new model of ours, unless tied
 
 # Reading the data
+mix: str = ""  # weights of the sub-folders or listed paths, as in books=3,web=1; a source at 0 is only evaluated
 token_dtype: Literal["auto", "uint16", "uint32", "int32"] = "auto"  # of token files that have no header
 template_kwargs: str = ""  # variables for the chat template, as in '{"enable_thinking": false}'; the model keeps them
 subset: str = ""  # of a Hub dataset, as in sample-10BT
@@ -117,7 +119,7 @@ val_data: str = ""  # validation files; by default those beside the data, or els
 val_split: str = ""  # the split to validate on
 allow_overlap: bool = False  # train on the validation data and the tasks too, as when overfitting on purpose
 eval_tasks: str = ""  # tasks of tools.evaluate to score at each evaluation: paths with commas, or JSON with options
-best_on: str = ""  # the one of those tasks whose score picks best.pt; by default the validation loss does
+best_on: str = ""  # the source or task that picks best.pt; by default the mean loss by the mix's weights
 eval_tokens: int | None = None  # tokens in each validation; 0 for the whole set
 eval_every: int = 250  # steps between validations, which choose best.pt
 patience: int = 0  # stop after this many evaluations with no improvement, counted after warmup; 0 for never
@@ -150,22 +152,23 @@ def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = _read_settings(overrides)
     choose_data(settings, is_out_given="out" in overrides)
-    data_tokens = guess_tokens(settings.data)
-    resume = core.find_resume(settings, data_tokens=data_tokens)
+    file_tokens = tokens_by_file_sizes(settings.data)  # It tells this run from others on Kaggle.
+    resume = core.find_resume(settings, data_tokens=file_tokens)
+    sources = choose_sources(settings, resume)
     if settings.checkpoint_path:
         fill_in(settings, time_limit_min=10.0)  # The hackathon's limit
     elif settings.demo and not has_budget(settings):
         settings.time_limit_min = 3.0
 
     # The model's size suits the data, and decides the size of the tokenizer that is trained on it.
-    preset = choose_preset(settings, data_tokens, resume)
+    preset = choose_preset(settings, guess_tokens(sources, cache_dir_of(settings)), resume)
     base = load_base(settings, resume) if settings.base else None
     if base:
         refuse_other_shape(settings, base.model)
     teacher = load_teacher(settings)
-    tasks = EvalTasks(settings)
+    tasks = EvalTasks(settings, [source.name for source in sources] if is_mix(settings) else [])
     settings.best_on = tasks.best_on
-    corpus = load_corpus(settings, preset.vocab_size, base, teacher, resume, tasks)
+    corpus, data_defaults = load_corpus(settings, sources, preset.vocab_size, base, teacher, resume, tasks)
     tokenizer = corpus.tokenizer
     if settings.eval_tasks and tokenizer is None:
         raise UserError("--eval_tasks are text, and these token files have no tokenizer: give it as --tokenizer.")
@@ -174,13 +177,13 @@ def main(**overrides: Any) -> None:
     fill_in_vocab_and_context(settings, preset, base, tokenizer)
     repeats, optimizer_config = fill_in_training(settings, preset, base, tokenizer, corpus.n_tokens, resume)
     kept_defaults = {name: getattr(settings, name) for name in KEPT_DEFAULTS}
-    kept_defaults |= {"data_tokens": data_tokens, "most_ids": preset.vocab_size}
-    kept_defaults |= corpus.defaults._asdict() | repeats._asdict()
+    kept_defaults |= {"data_tokens": file_tokens, "most_ids": preset.vocab_size}
+    kept_defaults |= data_defaults._asdict() | repeats._asdict()
 
     model = _build_model(settings, base)
     settings.prime = should_prime(settings, model)
     check_teacher(teacher, model, tokenizer, settings)
-    rows, val_rows = make_rows(settings, corpus, model, repeats.recuts)
+    rows, validation = make_rows(settings, corpus, model, resume, kept_defaults)
     train_rows, final_rows = vary_rows(settings, rows, tokenizer)
     sampled_softmax = sampled_softmax_for(settings, train_rows, model)
     objective = sampled_softmax or objective_for(teacher, settings)
@@ -200,13 +203,13 @@ def main(**overrides: Any) -> None:
         resume=resume, kept_defaults=kept_defaults, on_start=prime_weights,
     ) as run:  # fmt: skip
         if base and run.step == 0:  # The run's end then tells whether it has gained on its base.
-            run.record(run.evaluate(val_rows) | tasks.score(run), tasks.best_by)
+            run.record(validation.score(run) | tasks.score(run), tasks.best_by)
         for _step in run:
             if sampled_softmax:
                 sampled_softmax.follow(run)
             run.train_step()
             if run.due(settings.eval_every):
-                run.record(run.evaluate(val_rows) | tasks.score(run), tasks.best_by)
+                run.record(validation.score(run) | tasks.score(run), tasks.best_by)
             if settings.sample_every and run.due(settings.sample_every):
                 run.show_samples(settings.sample_prompts)
         explain_early_end(settings, run)

@@ -17,7 +17,7 @@ import numpy as np
 
 import core
 from bench.harness import peak_mib, print_row, python_sources, race, ratios, report, spread, write_jsonl
-from loaders.corpus import TextCorpus
+from loaders.corpus import Corpus, TextSource
 from loaders.encode import examples
 from loaders.encode.bpe import train_bpe
 from loaders.read.schema import text_of
@@ -41,9 +41,10 @@ def _measure(settings: core.Settings, cache: Path) -> None:
         examples.sketch = lambda contents, stride: (np.zeros(len(contents), SKETCH), np.empty(0, np.uint64))
         list(CachedSource(source, tokenizer, examples.Reading(), cache).parts_from(0, lambda: True))
     else:
-        corpus = TextCorpus(source, examples.Reading(), tokenizer, cache, SelectOptions())
-        corpus.read()
-        counts = corpus.sides.split.report.counts
+        text = TextSource(source, examples.Reading(), tokenizer, cache, SelectOptions())
+        Corpus([text], tokenizer, cache, SelectOptions())
+        text.read()
+        counts = text.sides.split.report.counts
     n_copies = sum(count for reason, count in counts.items() if "copies" in reason)
     report(seconds=time.perf_counter() - started, peak_mib=peak_mib(), copies=n_copies)
 

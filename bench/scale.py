@@ -19,7 +19,7 @@ import numpy as np
 import core
 import pretrain
 from bench.harness import after_each_step, compete, peak_mib, print_row, report, stopwatch
-from loaders import corpus
+from loaders import trained_tokenizer
 from loaders.read.data_files import Formats
 from tools import prepare
 
@@ -56,7 +56,7 @@ def _tokenizing(settings: core.Settings, folder: Path) -> None:
 
 
 def _tokenize(settings: core.Settings) -> None:
-    training, started = stopwatch(corpus, "train_bpe"), time.perf_counter()
+    training, started = stopwatch(trained_tokenizer, "train_bpe"), time.perf_counter()
     prepare.main(data=settings.data, out=settings.out)
     report(total_s=time.perf_counter() - started, tokenizer_s=sum(training), peak_mib=peak_mib())
 

@@ -1,96 +1,145 @@
-"""Turns raw text into the tokens that pretraining reads: tokenizer, cache and validation split."""
+"""Pretraining's sources, of text or of token files, as spans of tokens to train and to validate on."""
 
 import math
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
-from loaders.encode.bpe import SPLIT_RULE, train_bpe
 from loaders.encode.examples import Reading
-from loaders.read.cache import build_once
-from loaders.read.samples import Sample
-from loaders.read.schema import TokenIds, text_of
 from loaders.read.source import Source
 from loaders.read.spans import Span
+from loaders.select.blocks import hold_out
 from loaders.select.selector import SelectOptions, Selector, nothing_left
+from loaders.select.token_overlap import without_held_tokens, without_overlap
 from loaders.split_source import SplitSource
-from loaders.tokenizing import N_LAPS, CachedSource, sample_examples
-from runtime.console import UserError, say
+from loaders.tokenizing import CachedSource
+from runtime.console import say
 from runtime.migrations import hashes_held_by_pretraining
 from runtime.tokenizer import Tokenizer
 
-_TOKENIZER_SAMPLE_CHARS = 2**27
+VAL_DATA = "val_data"  # The name of the source that validates a whole mix
 
 
-class TextCorpus:
-    """Training spans for each part of the source, and validation spans."""
+class TokenSource:
+    origin = ""
+    is_complete = True
+    has_documents = False
 
+    def __init__(self, spec: Source, train: list[Span], val: list[Span]) -> None:
+        self.spec = spec
+        self._n_files = len(train)
+        self._spans, self.val = (train, val) if val else hold_out(train)
+        self._kept = train
+
+    def leave_out(self, held: list[Span], tokenizer: Tokenizer | None, options: SelectOptions, cache: Path) -> None:
+        self._kept = without_held_tokens(self._spans, held, tokenizer, options.tasks, cache)
+
+    @property
+    def n_tokens(self) -> int:
+        return sum(map(len, self._kept))
+
+    def read(self, n_tokens: float = math.inf) -> list[list[Span]]:
+        return [self._kept]
+
+    def earlier(self) -> tuple[list[Span], bool]:
+        """The spans that an earlier release chose, and whether it may have read them otherwise."""
+        return self._spans, len({span.path for span in self._kept}) < self._n_files
+
+    def say_what_was_read(self) -> None:
+        """Token files are taken as they are."""
+
+
+class TextSource:
     def __init__(
-        self, source: Source, reading: Reading, tokenizer: Tokenizer | int, cache: Path, options: SelectOptions
+        self, spec: Source, reading: Reading, tokenizer: Tokenizer, cache: Path, options: SelectOptions
     ) -> None:
-        """If `tokenizer` is a vocabulary size, trains a tokenizer of that size."""
-        source.say_files()
-        if isinstance(tokenizer, int):
-            from_start = source.is_huge(cache) and bool(source.streaming or options.migration)
-            tokenizer = _trained_tokenizer(source, reading, tokenizer, cache, from_start)
-        self.tokenizer = tokenizer
-        self.cached = CachedSource(source, tokenizer, reading, cache)
-        first = self.cached.parts[0]
-        self.n_tokens = int(min(source.text_bytes(cache) / 4, 1e15)) if self.cached.in_parts else len(first.span)
-        self.sides = SplitSource(self.cached, options, cache)
-        if source.validation:
-            self.sides.val_documents.report.warn(f"validation data {source.validation.path}")
-        elif options.migration:
+        self.spec = spec
+        self._cache = cache
+        self._cached = CachedSource(spec, tokenizer, reading, cache)
+        self.origin = self._cached.origin
+        is_validation = spec.name == VAL_DATA and spec.weight == 0
+        self.sides = SplitSource(self._cached, options, cache, is_validation=is_validation)
+        if spec.validation:
+            self.sides.val_documents.report.warn(f"validation data {spec.validation.path}")
+        elif options.migration and not is_validation:
             self.sides.keep_held_out(lambda part, _: hashes_held_by_pretraining(part.hashes, part.lengths))
         if self.sides.has_few_documents or not self.sides.split.is_held.any():
             self.sides.hold_out_blocks()
-        self._selector = Selector([self.sides.split], options, cache)
+        self.val = self.sides.validation().spans()
+        self.has_documents = not self.sides.in_blocks  # Whether those are what it holds out
         self._parts: list[list[Span]] = []
         self._n_documents = 0
-        self._said: set[str] = set()
 
-    def read(self, n_tokens: float = math.inf) -> tuple[list[list[Span]], list[Span]]:
-        """Reads a huge source only as far as `n_tokens`, and says what has become of it."""
+    def leave_out(self, selector: Selector, held_tokens: list[Span]) -> None:
+        """The selector knows the documents that are held out. `held_tokens` are what other sources have instead."""
+        self._selector = selector
+        self._held_tokens = held_tokens
+
+    @property
+    def is_complete(self) -> bool:
+        return self._cached.is_complete
+
+    @property
+    def n_tokens(self) -> int:
+        """To train on, with copies left out. Of a source that is read in parts, it is a guess."""
+        if self._cached.in_parts:
+            return int(min(self.spec.text_bytes(self._cache) / 4, 1e15))
+        return sum(map(len, self.read()[0]))
+
+    def read(self, n_tokens: float = math.inf) -> list[list[Span]]:
+        """The training spans of each part. A huge source is read only as far as `n_tokens`."""
         parts = self._parts
         split = self.sides.split
-        for part in self.cached.parts_from(len(parts), wanted=lambda: sum(map(len, chain(*parts))) <= n_tokens):
+        for part in self._cached.parts_from(len(parts), wanted=lambda: sum(map(len, chain(*parts))) <= n_tokens):
             chosen = self.sides.training(part, self._selector)
             self._n_documents += len(part.lengths) if self.sides.in_blocks else int(chosen.mask.sum())
-            parts.append(chosen.spans())
-            if not parts[0] and split.n_overlaps:
+            parts.append(self._without_held_tokens(chosen.spans()))
+            if not parts[0] and (split.n_overlaps or split.n_copies):
                 raise nothing_left(split)
-        more = "" if self.cached.is_complete else "+"
+        return list(parts)
+
+    def _without_held_tokens(self, spans: list[Span]) -> list[Span]:
+        kept = without_overlap(spans, self._held_tokens, self._cache) if spans and self._held_tokens else spans
+        if n_cut := sum(map(len, spans)) - sum(map(len, kept)):
+            self.sides.split.report.count("tokens are left out, as another source holds them out", n_cut)
+            self.sides.split.n_overlaps += 1
+        return kept
+
+    def earlier(self) -> tuple[list[Span], bool]:
+        return self.sides.trained_before(self.sides.held_hashes).spans(), self.sides.is_read_otherwise
+
+    def say_what_was_read(self) -> None:
+        split = self.sides.split
+        more = "" if self.is_complete else "+"
         held = "blocks of them" if self.sides.in_blocks else f"{split.val.count(split.is_held):,}"
-        heading = f"source    {self.cached.source.path}: {self._n_documents:,}{more} documents, {held} held out"
-        summary = "\n  ".join([heading, *self.cached.notes(), *split.report.lines()])
-        if summary not in self._said:
-            self._said.add(summary)
-            say(summary)
-        return list(parts), self.sides.validation().spans()
+        heading = f"source    {self.spec.path}: {self._n_documents:,}{more} documents, {held} held out"
+        say("\n  ".join([heading, *self._cached.notes(), *split.report.lines()]))
 
 
-def _trained_tokenizer(source: Source, reading: Reading, vocab_size: int, cache: Path, from_start: bool) -> Tokenizer:
-    def sample() -> Iterator[str]:
-        """Texts spread evenly over the source, unless only its start can be read."""
-        is_sampled = source.is_huge(cache) and not from_start
-        share = Sample(0, _TOKENIZER_SAMPLE_CHARS / source.text_bytes(cache), N_LAPS) if is_sampled else None
-        stride = 1 if source.is_huge(cache) else 1 + int(source.text_bytes(cache) // _TOKENIZER_SAMPLE_CHARS)
-        n_chars = 0
-        for example in islice(sample_examples(source, reading, cache, share), 0, None, stride):
-            if isinstance(example, TokenIds):
-                raise UserError(f"{source.path} holds token ids: give the --tokenizer that they were made with.")
-            text = text_of(example)
-            yield text
-            n_chars += len(text)
-            if n_chars > _TOKENIZER_SAMPLE_CHARS and not is_sampled:
-                return
+class Corpus:
+    """The sources and their shares. None trains on what any of them holds out."""
 
-    def build(folder: Path) -> None:
-        say(f"training a tokenizer of {vocab_size} ids")
-        # The trainer reads on its own threads, where a download would block on our lock and ignore Ctrl-C.
-        texts = list(sample()) if source.is_on_hub else sample()
-        (folder / "tokenizer.json").write_text(train_bpe(texts, vocab_size), encoding="utf-8")
+    def __init__(
+        self,
+        sources: Sequence[TextSource | TokenSource],
+        tokenizer: Tokenizer | None,
+        cache: Path,
+        options: SelectOptions,
+    ) -> None:
+        self.sources = sources
+        self.trained = [source for source in sources if source.spec.weight != 0]
+        self.tokenizer = tokenizer
+        selector = Selector([s.sides.split for s in sources if isinstance(s, TextSource)], options, cache)
+        for source in self.trained:
+            if isinstance(source, TextSource):
+                others = [s for s in sources if s is not source and not s.has_documents and not options.allow_overlap]
+                source.leave_out(selector, [span for other in others for span in other.val])
+            elif not options.allow_overlap:
+                source.leave_out([span for other in sources for span in other.val], tokenizer, options, cache)
 
-    key = [source.content_key(cache) + source.encoding, SPLIT_RULE, str(vocab_size)]
-    folder = build_once(cache, [*key, "even"] if source.is_huge(cache) and not from_start else key, build)
-    return Tokenizer.from_file(folder / "tokenizer.json")
+        sizes = [source.n_tokens for source in self.trained]
+        weights = [Fraction(str(s.spec.weight or max(1, size))) for s, size in zip(self.trained, sizes, strict=True)]
+        self.shares = [weight / sum(weights) for weight in weights]  # Of the trained sources
+        self.heaviest = max(range(len(sizes)), key=lambda number: (weights[number], sizes[number]))
+        self.n_tokens = int(sizes[self.heaviest] / self.shares[self.heaviest])  # In an epoch

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from loaders.dealing import Dealer, deal, weighted_mean
 from loaders.encode.chat import TOO_LONG
 from loaders.encode.examples import PairReading, Reading
 from loaders.packing import Chained, Packed, PackedPairs, read_from
@@ -24,28 +25,6 @@ from runtime.migrations import continued_data, hashes_held_by_tuning
 from runtime.tokenizer import Tokenizer
 
 _LEAST_TOKENS_FOR_BLOCKS = 512  # Of fewer, the blocks would be too short to score.
-
-
-def deal(n_rows: int, shares: Sequence[Fraction]) -> list[int]:
-    """How many of the first `n_rows` come from each source.
-
-    Each takes its rounded share of the rows that the earlier ones leave. So one more row raises exactly one count, and
-    all along the run every count stays within a few rows of its share.
-    """
-    return _deal(n_rows, _shares_of_remainder(shares))
-
-
-def _shares_of_remainder(shares: Sequence[Fraction]) -> list[tuple[int, int]]:
-    """shares[n] / sum(shares[n:]) as (numerator, denominator): Fraction is too slow to use for every row."""
-    return [(share / sum(shares[n:])).as_integer_ratio() if share else (0, 1) for n, share in enumerate(shares)]
-
-
-def _deal(n_rows: int, parts: Sequence[tuple[int, int]]) -> list[int]:
-    counts = []
-    for numerator, denominator in parts:
-        counts.append((2 * n_rows * numerator + denominator) // (2 * denominator))  # rounded half up
-        n_rows -= counts[-1]
-    return counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,15 +209,12 @@ class Mix:
         return self.__getitems__([number])[0]
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
-        parts = _shares_of_remainder([source.share for source in self.sources])
+        dealer = Dealer([source.share for source in self.sources])
 
         def place(number: int) -> tuple[int, int]:
-            """The source whose count grows at this row, and the row's number within it."""
             group, offset = divmod(number, self.rows_per_group)
-            before = _deal(group, parts)
-            after = _deal(group + 1, parts)
-            source = next(source for source, count in enumerate(before) if after[source] > count)
-            return source, before[source] * self.rows_per_group + offset
+            source, own = dealer.place(group)
+            return source, own * self.rows_per_group + offset
 
         return read_from([source.rows for source in self.sources], map(place, numbers))
 
@@ -248,6 +224,4 @@ class Mix:
         return [self._best_on] if self._best_on else list(self.val_sets)
 
     def weighted_mean(self, by_source: Mapping[str, float]) -> float:
-        members = [source for source in self.sources if source.name in by_source]
-        weights = [source.weight for source in members]
-        return float(np.average([by_source[s.name] for s in members], weights=weights if any(weights) else None))
+        return weighted_mean(by_source, {source.name: source.weight for source in self.sources})

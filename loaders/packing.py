@@ -162,6 +162,8 @@ class Chained:
         return self.__getitems__([number])[0]
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Row]:
+        if len(self._parts) == 1:
+            return read_rows(self._parts[0], numbers)
         sizes = list(map(len, self._parts))
 
         def place(number: int) -> tuple[int, int]:

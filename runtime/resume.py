@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from json import loads
+from json import dumps, loads
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from runtime.flags import Settings
 from runtime.identity import Identity
 from runtime.overwriting import saves_in, settings_file
 from runtime.plan import BUDGETS, FolderConfig
+from runtime.tokenizer import Tokenizer
 
 # Kaggle's inputs may hold other runs. These settings tell them apart before the data is read.
 _TELLING_SETTINGS = (
@@ -58,6 +61,15 @@ class Resume:
             defaults=stored["choices"],
             settings=loads(stored["settings"]),
         )
+
+    def stored_tokenizer(self) -> Tokenizer | None:
+        """Every rank must call it. It travels compressed, as the ranks' store takes no more than 8 MB."""
+
+        def packed() -> str:
+            return b64encode(zlib.compress(dumps(self.saves[0].content["tokenizer"]).encode(), 1)).decode()
+
+        fields = loads(zlib.decompress(b64decode(read_on_rank_0(packed))))
+        return Tokenizer(**fields) if fields else None
 
     def take_saves(self, config: FolderConfig) -> list[Save]:
         """Hands over what was read, so that it can be freed. Only files that have changed since are read again."""

@@ -57,7 +57,7 @@ def resolve_settings(
     _set_timeout(settings)
     if getattr(settings, "config", ""):
         settings = _with_file(owners, flags, Path(settings.config))
-    elif "data" in owners and not any(getattr(settings, name, "") for name in _DATA_SETTINGS):
+    elif "data" in owners and (_cools_down_on_data(flags) or not any(getattr(settings, n, "") for n in _DATA_SETTINGS)):
         settings = _with_stored(owners, flags, settings)
     _set_timeout(settings)
     if getattr(settings, "plan_for", ""):
@@ -65,6 +65,11 @@ def resolve_settings(
         settings.dry_run = True
     settings.unset = [name for name, value in vars(settings).items() if value in (None, "auto", "", [])]
     return settings
+
+
+def _cools_down_on_data(flags: Mapping[str, Any]) -> bool:
+    """A cooldown may name new data, and still has the rest of its settings from the trunk."""
+    return all(flags.get(name) for name in ("cooldown_steps", "resume_from", "data"))
 
 
 def _set_timeout(settings: Settings) -> None:
@@ -115,6 +120,8 @@ def _with_stored(owners: _Owners, flags: Mapping[str, Any], settings: Settings) 
         return settings  # That run found its data by itself, so this may be a whole command.
     _refuse_implied_code(values, flags, path.parent)
     values["out"] = settings.out
+    if flags.get("data") and str(flags["data"]) != stored.get("data"):  # The weights name the old sources.
+        values.pop("mix", None)
     if not settings.overwrite:
         values |= {name: stored[name] for name in _KEPT_ON_ANY_MACHINE if name in stored}
     if has_own_saves or not Path(values.get("resume_from", "")).exists():

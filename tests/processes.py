@@ -28,7 +28,7 @@ import torch
 
 import core
 from bench.patching import patch_everywhere
-from loaders import corpus, tokenizing
+from loaders import tokenizing, trained_tokenizer
 from runtime.files import write_atomically
 from runtime.optim import MuonAdamW
 from runtime.saving import Checkpointer
@@ -38,7 +38,7 @@ from training import dpo_reference, hf_snapshots, rollouts
 _FORKS = multiprocessing.get_context("forkserver")
 
 PLACES = {
-    "tokenizing": [(tokenizing.CachedSource, "_write_part"), (corpus, "train_bpe")],
+    "tokenizing": [(tokenizing.CachedSource, "_write_part"), (trained_tokenizer, "train_bpe")],
     "stepping": [(core.Run, "train_step")],
     "evaluating": [(core.Run, "evaluate"), (dpo_reference.Reference, "validate"), (rollouts.Rollouts, "validate")],
     "saving": [(Checkpointer, "_save")],

@@ -11,11 +11,8 @@ import core
 from core import Count, UserError
 from interop.tokenizer_files import load_tokenizer, standalone_definition
 from loaders.read.spans import Span, read_pieces
-from loaders.select.selector import SelectOptions
 from runtime.files import write_atomically
-from runtime.resume import Resume
 from training.pretrain_data import text_corpus
-from training.tuning_data import data_defaults
 
 data: str = ""  # text: a file, folder, glob or Hub dataset
 val_data: str = ""  # validation text; by default files named so beside the data, or else a part held out of it
@@ -45,17 +42,15 @@ def main(**overrides: Any) -> None:
             raise UserError(f"{folder / name} exists: give another --out, or --overwrite to replace it.")
     wanted = load_tokenizer(settings.tokenizer) if settings.tokenizer else settings.vocab_size
     cache = folder / ".preparing"  # on the same disk, and kept if this is interrupted
-    defaults = data_defaults(settings, None if isinstance(wanted, int) else wanted, Resume())
-    corpus = text_corpus(settings, wanted, cache, defaults, SelectOptions.from_settings(settings))
-    parts, val = corpus.read()
-    train = [span for spans in parts for span in spans]
-    tokenizer = corpus.tokenizer
+    tokenizer, text = text_corpus(settings, wanted, cache)
+    train = [span for spans in text.read() for span in spans]
+    text.say_what_was_read()
 
     staged = cache / "staged"  # Old files stay until all the new ones are whole.
     shutil.rmtree(staged, ignore_errors=True)
     with write_atomically(staged / "tokenizer.json") as file:
         file.write(standalone_definition(tokenizer).encode())
-    for name, spans in (("val.bin", val), ("train.bin", train)):
+    for name, spans in (("val.bin", text.val), ("train.bin", train)):
         _write_mask(staged / name.replace(".bin", "_mask.bin"), spans)
         with write_atomically(staged / name) as file:
             for span in spans:

@@ -1,60 +1,48 @@
-"""Pretraining's data: finds it, gives it a tokenizer, and cuts it into rows."""
+"""Pretraining's data: finds its sources, and gives them a tokenizer."""
 
 import math
 import re
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import core
 from core import Settings, UserError
 from interop.tokenizer_files import with_tokenizer
 from interop.tokenizer_search import tokenizer_for
-from loaders.corpus import TextCorpus
+from loaders.corpus import VAL_DATA, Corpus, TextSource, TokenSource
 from loaders.encode.examples import Reading
 from loaders.encode.formats import with_template_kwargs
-from loaders.packing import Chained
-from loaders.preview import print_example
-from loaders.read.source import Source
-from loaders.read.source_flags import SourceFlags, with_flags
-from loaders.read.spans import Span
-from loaders.read.splits import list_files
-from loaders.select.blocks import hold_out
-from loaders.select.selector import OVERLAP_WARNING, SelectOptions
-from loaders.select.token_overlap import without_held_tokens
+from loaders.read.data_files import Formats
+from loaders.read.source import Source, is_local
+from loaders.read.source_flags import (
+    SourceFlags,
+    corpus_sources,
+    cut_as_one_corpus,
+    is_json_list,
+    name_of,
+    weighted,
+    with_flags,
+    with_formats,
+)
+from loaders.read.splits import files_of_split, list_files, splits_of
+from loaders.select.selector import SelectOptions, Selector
 from loaders.token_files import dataset_folder, find_token_files, is_token_file, open_tokens, split_token_files
-from loaders.variations import N_PIECES, BPEDropout, ShortRows, halves_of_tokens
-from loaders.windows import Windows
+from loaders.trained_tokenizer import trained_tokenizer
 from runtime.distributed import read_on_rank_0
 from runtime.env import KAGGLE_INPUT
-from runtime.migrations import continued_data
-from runtime.plan import FolderConfig, TrainConfig
+from runtime.plan import FolderConfig
 from runtime.resume import Resume, holds_demo, named_saves
 from runtime.settings import fill_in
-from runtime.trainable import count_parameters
 from training.eval_tasks import EvalTasks
-from training.planning import cache_dir_of, planned_rows
-from training.tuning_data import DataDefaults, data_defaults
+from training.planning import cache_dir_of
+from training.tuning_data import DataDefaults, data_defaults, reads_documents
 
 DEMO_OUT = "out/demo"
-_VARIATIONS = ("bpe_dropout", "dropout", "short_rows", "sampled_softmax")
 
-
-class Corpus(NamedTuple):
-    tokenizer: core.Tokenizer | None
-    n_tokens: int  # to train on, with copies left out; of a huge source, a guess
-    # Given the tokens that the budget needs, it returns the training spans of each part, and the validation spans.
-    read: Callable[[float], tuple[list[list[Span]], list[Span]]]
-    # The spans that an earlier release chose of the first part, and whether it may have read them otherwise
-    earlier: Callable[[], tuple[list[Span], bool]]
-    defaults: DataDefaults
-    origin: str = ""
-
-    def windows(self, spans: list[Span], model: core.LanguageModel, **options: Any) -> Windows:
-        return Windows.for_tokenizer(spans, self.tokenizer, model.vocab_size, origin=self.origin, **options)
+_TokenFiles = tuple[list[Path], list[Path]]  # For training, and for validation
 
 
 def choose_data(settings: Settings, is_out_given: bool) -> None:
@@ -101,130 +89,172 @@ def folder_for_the_demo(settings: Settings) -> str:
     return settings.out
 
 
-def guess_tokens(data: str) -> float:
-    """It goes by the bytes, since the tokenizer depends on the model's size, which depends on this."""
+def is_mix(settings: Settings) -> bool:
+    """Without a mix, local paths with commas are one source, whose files may be its splits or shards."""
+    paths = settings.data.split(",")
+    has_a_stream = len(paths) > 1 and not all(is_local(path.strip()) for path in paths)
+    return bool(getattr(settings, "mix", "")) or is_json_list(settings.data) or has_a_stream
+
+
+def changes_data(settings: Settings, resume: Resume) -> bool:
+    """Whether a cooldown begins, and its command names other data than the trunk's did."""
+    begins = bool(settings.cooldown_steps) and resume.step + settings.cooldown_steps == settings.max_steps
+    names = ("data", "mix", "subset", "split")
+    return begins and any(resume.settings.get(name, "") != getattr(settings, name, "") for name in names)
+
+
+def choose_sources(settings: Settings, resume: Resume) -> list[Source]:
+    formats = Formats(by_suffix=not (reads_documents(resume) or changes_data(settings, resume)))
+    sources = [Source(settings.data, name_of(settings.data), streaming=not is_local(settings.data))]
+    if is_mix(settings):
+        listed = corpus_sources(settings.data, lambda path: is_token_file(path) or formats.may_be_data(path))
+        sources = weighted(listed, getattr(settings, "mix", ""))
+    sources = [replace(source, streaming=source.streaming is not False) for source in sources]
+    sources = with_formats(with_flags(sources, SourceFlags.from_settings(settings)), by_suffix=formats.by_suffix)
+    if len(sources) == 1:
+        return [replace(sources[0], val_path=settings.val_data)]
+    if any(source.weight is None and source.is_on_hub for source in sources):
+        raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
+    if any(source.corpus and not _token_files_in(source) for source in sources):
+        sources = cut_as_one_corpus(sources)
+    return _with_val_data(sources, settings.val_data) if settings.val_data else sources
+
+
+def _with_val_data(sources: Sequence[Source], val_data: str) -> list[Source]:
+    """It validates the whole mix, as a source that is only evaluated."""
+    if _token_files_in(Source(val_data)):
+        return [*sources, Source(val_data, VAL_DATA, weight=0.0)]
+    held = replace(sources[0], template="", where={}, val_split="").held_out_by(val_data)
+    sources = [replace(source, val_path=val_data, shares_val_path=True) for source in sources]
+    return [*sources, replace(held, name=VAL_DATA, weight=0.0)]
+
+
+def tokens_by_file_sizes(data: str) -> float:
     try:
         files = list_files(data)
     except UserError:  # It is on the Hub, or a mistake that its reader explains.
         return math.inf
-    return sum(path.stat().st_size // (2 if is_token_file(path) else 4) for path in files)
+    return sum(path.stat().st_size // (2 if is_token_file(path) else 4) for path in files if path.exists())
+
+
+def guess_tokens(sources: Sequence[Source], cache: Path) -> float:
+    """In an epoch. It goes by the bytes, since the tokenizer depends on the model's size, which depends on this."""
+
+    def guess(source: Source) -> float:
+        is_text = not source.needs_datasets and not _token_files_in(source)
+        if is_text and (source.has_documents or source.only_loose_files):  # Of a page, little is text.
+            return source.text_bytes(cache) / 4
+        return tokens_by_file_sizes(source.path)
+
+    trained = [(source.weight, guess(source)) for source in sources if source.weight != 0]
+    if len(trained) == 1 or trained[0][0] is None:
+        return sum(n_tokens for _, n_tokens in trained)
+    top_weight, n_tokens = max((weight or 0, n_tokens) for weight, n_tokens in trained)
+    return n_tokens * sum(weight or 0 for weight, _ in trained) / top_weight
+
+
+def _token_files_in(source: Source) -> list[Path]:
+    files = [] if source.subset else find_token_files(source.path)
+    return list(filter(source.is_own, files))
+
+
+def _split_token_files(source: Source, settings: Settings, is_alone: bool) -> _TokenFiles:
+    files = _token_files_in(source)
+    if source.name == VAL_DATA and source.weight == 0:
+        splits = splits_of(files)
+        return [], files_of_split(splits, settings.val_split or "val") or files
+    flags = SourceFlags.from_settings(settings)
+    flags = replace(flags, split=source.split, val_split=source.val_split or flags.val_split * is_alone)
+    return split_token_files(source.path, files, flags if is_alone else replace(flags, val_data=""))
 
 
 def load_corpus(
     settings: Settings,
+    sources: Sequence[Source],
     vocab_size: int,
     base: core.Pretrained | None,
     teacher: core.Pretrained | None,
     resume: Resume,
     tasks: EvalTasks,
-) -> Corpus:
-    """The tokenizer is the base's, the given one, the token files' or the teacher's, or a new one of that size."""
-    files = [] if settings.subset else find_token_files(settings.data)
-    train_files, val_files = split_token_files(settings.data, files, SourceFlags.from_settings(settings))
+) -> tuple[Corpus, DataDefaults]:
+    """Where no tokenizer is at hand, one of `vocab_size` ids is trained."""
+    token_files = {source.name: _split_token_files(source, settings, len(sources) == 1) for source in sources}
+    texts = [source for source in sources if not any(token_files[source.name])]
+    files = [path for train, val in token_files.values() for path in train + val]
+    tokenizer = _given_tokenizer(settings, files, bool(texts), base, teacher, resume)
+    defaults = data_defaults(settings, tokenizer if texts else None, resume)
+    defaults = defaults._replace(reads_documents=not sources[0].formats.by_suffix)
+    options = replace(SelectOptions.from_settings(settings), tasks=tasks.contents, migration=defaults.migration)
+    cache = cache_dir_of(settings)
+
+    opened: dict[str, TextSource | TokenSource] = {}
+    if texts:
+        if files and not tokenizer:
+            raise UserError(f"to mix {files[0]} with text, give the --tokenizer that it was made with.")
+        wanted = tokenizer or settings.vocab_size or vocab_size
+        tokenizer, text_sources = open_texts(settings, texts, wanted, cache, defaults, options)
+        opened |= {source.spec.name: source for source in text_sources}
+    for source in sources:
+        if source.name not in opened:
+            train, val = ([open_tokens(p, settings.token_dtype) for p in paths] for paths in token_files[source.name])
+            opened[source.name] = TokenSource(source, train, val)
+    return Corpus([opened[source.name] for source in sources], tokenizer, cache, options), defaults
+
+
+def _given_tokenizer(
+    settings: Settings,
+    token_files: list[Path],
+    has_text: bool,
+    base: core.Pretrained | None,
+    teacher: core.Pretrained | None,
+    resume: Resume,
+) -> core.Tokenizer | None:
+    """The base's, the user's, the token files', the teacher's, or that of the run which is resumed."""
     began_without = resume.step and not resume.identity["tokenizer"] and not settings.tokenizer
-    tokenizer = None if began_without else tokenizer_for(train_files + val_files, settings.tokenizer)
+    tokenizer = None if began_without else tokenizer_for(token_files, settings.tokenizer)
     if base:
         base = with_tokenizer(base, tokenizer)
-        tokenizer = base.tokenizer if files else base.required_tokenizer(settings.base)
+        tokenizer = base.required_tokenizer(settings.base) if has_text else base.tokenizer
     elif teacher and not tokenizer:
-        tokenizer = teacher.tokenizer if files else teacher.required_tokenizer(settings.teacher)
+        tokenizer = teacher.required_tokenizer(settings.teacher) if has_text else teacher.tokenizer
         fill_in(settings, vocab_size=teacher.model.vocab_size)
+    elif not tokenizer and has_text and resume.step and not resume.is_guess:  # A cooldown's text may be new.
+        is_same_size = settings.vocab_size in (None, resume.identity.get("vocab_size"))
+        tokenizer = resume.stored_tokenizer() if is_same_size else None
     template_kwargs = getattr(settings, "template_kwargs", "")
-    if tokenizer:
-        tokenizer = with_template_kwargs(tokenizer, template_kwargs)
-    elif template_kwargs:
+    if template_kwargs and not tokenizer:
         raise UserError("--template_kwargs are for a chat template: give a --tokenizer with one, or leave them out.")
-    defaults = data_defaults(settings, None if files else tokenizer, resume)
-    options = replace(SelectOptions.from_settings(settings), tasks=tasks.contents, migration=defaults.migration)
-    if files:
-        train = [open_tokens(path, settings.token_dtype) for path in train_files]
-        val = [open_tokens(path, settings.token_dtype) for path in val_files]
-        spans, val = (train, val) if val else hold_out(train)
-        kept = train
-        if options.allow_overlap:
-            core.warn(OVERLAP_WARNING)
-        else:
-            kept = without_held_tokens(spans, val, tokenizer, options.tasks, cache_dir_of(settings))
-        lost_a_file = len({span.path for span in kept}) < len(train)
-        return Corpus(tokenizer, sum(map(len, kept)), lambda _: ([kept], val), lambda: (spans, lost_a_file), defaults)
-    wanted = tokenizer or settings.vocab_size or vocab_size
-    text = text_corpus(settings, wanted, cache_dir_of(settings), defaults, options)
-
-    def earlier() -> tuple[list[Span], bool]:
-        return text.sides.trained_before(text.sides.held_hashes).spans(), text.sides.is_read_otherwise
-
-    n_tokens = text.n_tokens if text.cached.in_parts else sum(map(len, text.read()[0][0]))
-    return Corpus(text.tokenizer, n_tokens, text.read, earlier, defaults, text.cached.origin)
+    return tokenizer and with_template_kwargs(tokenizer, template_kwargs)
 
 
-def text_corpus(
-    settings: Settings, tokenizer: core.Tokenizer | int, cache: Path, defaults: DataDefaults, options: SelectOptions
-) -> TextCorpus:
-    source = Source(settings.data, val_path=settings.val_data, streaming=Source(settings.data).is_on_hub)
-    (source,) = with_flags([source], SourceFlags.from_settings(settings))
+def open_texts(
+    settings: Settings,
+    sources: Sequence[Source],
+    tokenizer: core.Tokenizer | int,
+    cache: Path,
+    defaults: DataDefaults,
+    options: SelectOptions,
+) -> tuple[core.Tokenizer, list[TextSource]]:
+    """If `tokenizer` is a vocabulary size, it first trains one of that size."""
     reading = Reading(
         skip_bad_rows=settings.skip_bad_rows,
         allow_special=settings.allow_special,
         template_date=defaults.template_date,
         reads_template_kwargs=defaults.reads_template_kwargs,
     )
-    return TextCorpus(source, reading, tokenizer, cache, options)
+    for source in sources:
+        source.say_files("train" if source.weight != 0 else "only evaluated")
+    if isinstance(tokenizer, int):
+        tokenizer = trained_tokenizer(sources, reading, tokenizer, cache, bool(options.migration))
+    return tokenizer, [TextSource(source, reading, tokenizer, cache, options) for source in sources]
 
 
-def make_rows(
-    settings: Settings, corpus: Corpus, model: core.LanguageModel, recut: bool
-) -> tuple[core.Rows, core.Rows]:
-    """Reads as much as the budget needs, prints what that is, and returns the training and validation rows."""
-    TrainConfig.from_settings(settings)  # A mistake in them shows before the wait.
-    seq_len = settings.seq_len
-    n_parameters = count_parameters(model)
-    if settings.stride and settings.stride > seq_len:
-        raise UserError(f"--stride={settings.stride} is above --seq_len={seq_len} and would skip tokens: lower it.")
-    wanted_tokens = planned_rows(settings, None, n_parameters) * seq_len / min(1, settings.epochs or 1)
-    parts, val_spans = corpus.read(wanted_tokens)
-    windows = partial(corpus.windows, model=model, seq_len=seq_len)
-    train = [windows(spans, seed=settings.seed, stride=settings.stride, recut=recut) for spans in parts]
-    val = windows(val_spans)
-
-    n_tokens = sum(part.n_tokens for part in train)
-    if n_tokens <= seq_len:
-        cause = f"{settings.data} has {n_tokens} training tokens, less than one row of {seq_len}"
-        raise UserError(f"{cause}: give more data, or lower --seq_len.")
-    for side, rows in (("training", train[0]), ("validation", val)):
-        if not rows.has_targets:
-            raise UserError(f"the {side} data has no targets: it is empty, all padding, or its mask is all 0.")
-
-    train_rows: core.Rows = train[0] if len(train) == 1 else Chained(train)
-    if migration := corpus.defaults.migration:
-        first = train[0]
-        spans, is_read_otherwise = corpus.earlier()
-        before = windows(spans, stride=settings.stride)
-        known_as = continued_data(migration, first.fingerprint, first.origin, before.fingerprint, is_read_otherwise)
-        first.fingerprint, first.origin = known_as
-        train_rows = Chained(train, epoch_scale=max(1.0, len(before) / len(first)))
-    epoch_rows = len(train_rows)
-    n_rows = math.ceil(planned_rows(settings, epoch_rows, n_parameters))
-    at_most = "at most " if settings.time_limit_min else ""
-    core.say(f"data      {settings.data}: {n_tokens:,} training and {val.n_tokens:,} validation tokens")
-    core.say(f"rows      {at_most}{n_rows:,} of {seq_len} tokens, from {epoch_rows:,} that were read")
-    if corpus.tokenizer:
-        print_example(settings.data, parts[0][0].cut(0, seq_len), corpus.tokenizer)
-    return train_rows, val
-
-
-def vary_rows(settings: Settings, rows: core.Rows, tokenizer: core.Tokenizer | None) -> tuple[core.Rows, core.Rows]:
-    """The rows for most of the run, and those for its end, which teach the tokens that the tokenizer really gives."""
-    stages = [rows, rows]
-    if settings.bpe_dropout:
-        halves = halves_of_tokens(tokenizer)
-        if halves is None:
-            raise UserError("--bpe_dropout needs a BPE tokenizer: give the data's as --tokenizer, or use --dropout.")
-        stages[0] = BPEDropout(rows, halves, settings.bpe_dropout, settings.seed)
-    if settings.short_rows:
-        if settings.base or settings.model or settings.teacher or settings.seq_len % N_PIECES:
-            needs = f"a new model of ours, no --teacher and a --seq_len that {N_PIECES} divides"
-            raise UserError(f"--short_rows needs {needs}: give --short_rows=false.")
-        stages = [ShortRows(stage, settings.seq_len) for stage in stages]
-    if shown := [f"{name} {getattr(settings, name)}" for name in _VARIATIONS if getattr(settings, name)]:
-        core.say(f"with      {', '.join(shown).lower()}")
-    return stages[0], stages[1]
+def text_corpus(settings: Settings, tokenizer: core.Tokenizer | int, cache: Path) -> tuple[core.Tokenizer, TextSource]:
+    """One source of text, read outside a run."""
+    source = Source(settings.data, val_path=settings.val_data, streaming=not is_local(settings.data))
+    defaults = data_defaults(settings, None if isinstance(tokenizer, int) else tokenizer, Resume())
+    options = SelectOptions.from_settings(settings)
+    sources = with_flags([source], SourceFlags.from_settings(settings))
+    tokenizer, (text,) = open_texts(settings, sources, tokenizer, cache, defaults, options)
+    text.leave_out(Selector([text.sides.split], options, cache), [])
+    return tokenizer, text

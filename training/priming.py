@@ -1,5 +1,6 @@
 """Starts a new model from the data's counts of token pairs."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 import core
 from core import IGNORE, Row, Settings, UserError
+from loaders.corpus import Corpus
+from loaders.windows import Windows
 from runtime.batches import read_rows
 from runtime.optim import OptimizerConfig
-from training.pretrain_data import Corpus
 
 
 def should_prime(settings: Settings, model: core.LanguageModel) -> bool:
@@ -31,10 +33,13 @@ def plan_priming(
 
     def prime() -> None:
         """Counts up to 4M tokens, from the part that any budget reads. Long rows are quick to read."""
-        parts, _ = corpus.read(0)
-        rows = corpus.windows(parts[0], model, seq_len=2**13, seed=seed)
+        rows = []
+        for source, share in zip(corpus.trained, corpus.shares, strict=True):
+            own = Windows.for_tokenizer(source.read(0)[0], corpus.tokenizer, model.vocab_size, seq_len=2**13, seed=seed)
+            n_rows = math.ceil(share * min(2**9, corpus.n_tokens / 2**13))
+            rows += read_rows(own, range(min(len(own), n_rows)))
         embedding_rms = 1.0 if scaled else 3.0  # It suits the embedding's learning rate.
-        prime_weights(model, read_rows(rows, range(min(len(rows), 2**9))), embedding_rms)
+        prime_weights(model, rows, embedding_rms)
 
     multiples = {"muon": 4.0, "embedding": 30.0, "head": 2.0, "norms": 10.0}
     return prime, scaled or OptimizerConfig(multiples, momentum=0.9, quick_newton_schulz=step_tokens < 2**15)

@@ -1,6 +1,7 @@
-"""Validates a tuning run on each of its sources, and compares its end with its start."""
+"""Validates a run on each of its sources, and compares its end with its start."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import core
 from loaders.mixing import Mix
@@ -9,7 +10,17 @@ from runtime.metrics import as_loss, is_clearly_below
 Groups = Mapping[str, Sequence[str]]  # Names of sources, whose losses are also logged together
 
 
-def validate_mix(run: core.Run, mix: Mix, groups: Groups | None = None) -> dict[str, float]:
+class HeldOutMix(Protocol):
+    @property
+    def val_sets(self) -> Mapping[str, core.Rows]: ...
+
+    @property
+    def deciding(self) -> Sequence[str]: ...
+
+    def weighted_mean(self, by_source: Mapping[str, float]) -> float: ...
+
+
+def validate_mix(run: core.Run, mix: HeldOutMix, groups: Groups | None = None) -> dict[str, float]:
     """`val_loss/NAME` for each source and group, and `val_loss`: that of `best_on`, or the mean by weight."""
     with run.evaluating():  # A sharded run then gathers its weights once.
         results = {name: run.evaluate(rows) for name, rows in mix.val_sets.items()}

@@ -34,7 +34,7 @@ class SiteLines(NamedTuple):
     recurring: dict[int, int]  # For each line's key, the pages that have it
 
     @classmethod
-    def count(cls, chunks: Iterable[list[PageLines]], n_lines: int, scratch: Path) -> "SiteLines":
+    def of(cls, chunks: Iterable[list[PageLines]], n_lines: int, scratch: Path) -> "SiteLines":
         """The lines are sorted on disk, in `scratch`. `n_lines` need only be about right."""
         found = cls(Counter(), {})
         seen = set[int]()

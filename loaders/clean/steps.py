@@ -63,7 +63,7 @@ def _count_site_lines(pile: Pile, folder: Path) -> SiteLines:
     scratch = folder / "lines"
     discard(scratch)  # A process that was killed may have left it.
     scratch.mkdir()
-    return SiteLines.count(_for_each(lines_in, range(pile.n_chunks), "counting lines"), pile.n_chars // 50, scratch)
+    return SiteLines.of(_for_each(lines_in, range(pile.n_chunks), "counting lines"), pile.n_chars // 50, scratch)
 
 
 def _filter_chunk(steps: Steps, site_lines: SiteLines | None, stride: int, folder: Path, number: int) -> None:

@@ -127,9 +127,8 @@ def warn_of_unread(unread: Sequence[Path], read: Sequence[Path]) -> None:
     assets = Counter(suffix for path in unread if (suffix := path.suffix.lower()) in _ASSET_SUFFIXES)
     if assets.total() > 20:
         unread = [path for path in unread if path.suffix.lower() not in assets]
-        say(
-            f"unread    pictures, scripts and styles: {', '.join(f'{n:,} {suffix}' for suffix, n in assets.most_common())}"
-        )
+        counts = (f"{count:,} {suffix}" for suffix, count in assets.most_common())
+        say(f"unread    pictures, scripts and styles: {', '.join(counts)}")
     used = {folder for path in read for folder in path.parents}
     outermost = (next((f for f in reversed(path.parents) if f not in used), None) for path in unread)
     if folders := dict.fromkeys(filter(None, outermost)):

@@ -78,13 +78,13 @@ class Source:
     def needs_datasets(self) -> bool:
         return self.is_on_hub or bool(self.subset) or is_saved_dataset(Path(self.path))
 
-    def _is_own(self, path: Path) -> bool:
+    def is_own(self, path: Path) -> bool:
         return not self.only_loose_files or path.parent == Path(self.path)
 
     @cached_property
     def splits(self) -> dict[Path, str | None]:
         """All its readable files, and the split that each is named for. Code never is: train.py is no split."""
-        files = sorted(filter(self._is_own, self.formats.find(self.path)))
+        files = sorted(filter(self.is_own, self.formats.find(self.path)))
         names = {path: self._name_for_splits(path) for path in files if content_suffix(path) not in CODE_SUFFIXES}
         named = splits_of(list(names.values()))
         return {path: named[names[path]] if path in names else None for path in files}
@@ -193,7 +193,7 @@ class Source:
         warn_of_unread([path for path in self.unreadable_files() if path.resolve() not in used], list(self.splits))
 
     def unreadable_files(self) -> list[Path]:
-        return [path for path in list_files(self.path) if path not in self.splits and self._is_own(path)]
+        return [path for path in list_files(self.path) if path not in self.splits and self.is_own(path)]
 
     def text_bytes(self, cache: Path) -> float:
         """Roughly how much text it holds; infinite for a stream, whose size is unknown."""

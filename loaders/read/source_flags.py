@@ -63,14 +63,18 @@ def with_formats(sources: Sequence[Source], **changes: bool) -> list[Source]:
     return [replace(source, formats=replace(source.formats, **changes)) for source in sources]
 
 
+def name_of(pattern: str) -> str:
+    path = Path(re.split(r"[*?\[]", pattern)[0]).absolute()
+    return path.name.partition(".")[0] if os.path.isfile(path) else path.name
+
+
+def is_json_list(data: str) -> bool:
+    return bool(re.match(r"\s*\[\s*\{", data))
+
+
 def _named(sources: Sequence[Source]) -> list[Source]:
     """Names each source after its path, or its folder where two would clash. Names become columns of log.csv."""
-
-    def short_name(source: Source) -> str:
-        path = Path(re.split(r"[*?\[]", source.path)[0]).absolute()
-        return source.name.strip() or (path.name.partition(".")[0] if path.is_file() else path.name)
-
-    names = [short_name(source) for source in sources]
+    names = [source.name.strip() or name_of(source.path) for source in sources]
     names = [
         f"{source.subset or Path(source.path).parent.name}_{name}"
         if names.count(name) > 1 and not source.name
@@ -86,7 +90,7 @@ def listed_sources(data: str, *, streaming: bool = True) -> list[Source]:
     """One source for each name between commas, or those of a JSON list. `streaming` applies to Hub ids."""
     if not data:
         raise UserError("there is nothing to train on: give a file, folder, glob or Hub id as --data.")
-    if re.match(r"\s*\[\s*\{", data):
+    if is_json_list(data):
         return described_sources(data, streaming=streaming)
     paths = [data] if Path(data).exists() else [os.path.expanduser(path.strip()) for path in data.split(",")]
     return _named([Source(path, streaming=streaming and not is_local(path)) for path in paths])

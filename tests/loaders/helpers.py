@@ -13,7 +13,6 @@ from loaders.encode.examples import Reading
 from loaders.encode.formats import with_format
 from loaders.read.source import Source
 from loaders.read.spans import read_pieces
-from loaders.select.selector import SelectOptions
 from loaders.tokenizing import CachedSource, sample_examples
 from runtime.resume import Resume
 from tests.helpers import BYTES, SCRIPTS, TINY, prepared, prose
@@ -141,9 +140,10 @@ def rows_in(path, *arguments, **reading):
 
 def spans_of(data, tokenizer=TOKENIZER):
     settings = core.read_settings("pretrain", {"data": data})
-    defaults = data_defaults(settings, tokenizer, Resume())
-    parts, val = text_corpus(settings, tokenizer, Path("cache"), defaults, SelectOptions()).read()
-    return parts[0], val
+    _, text = text_corpus(settings, tokenizer, Path("cache"))
+    parts = text.read()
+    text.say_what_was_read()
+    return parts[0], text.val
 
 
 def texts_of(spans, tokenizer):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loaders import tokenizing
-from loaders.mixing import deal
+from loaders.dealing import deal
 from loaders.read import source as source_module
 from loaders.read.source import Source
 from runtime.batches import read_rows

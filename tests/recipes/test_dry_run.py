@@ -75,7 +75,7 @@ def test_the_plan_recomputes_activations_where_the_trial_would(text, capsys):
 
 
 def test_a_time_limit_is_turned_into_a_size_and_steps_for_those_cards(tokens, capsys, monkeypatch):
-    monkeypatch.setattr(pretrain, "guess_tokens", lambda _: 1e11)
+    monkeypatch.setattr(pretrain, "guess_tokens", lambda *_: 1e11)
     budget = {"time_limit_min": 60, "epochs": 1e9}
     plan = plan_of(capsys, "pretrain", data=tokens, plan_for="8xH100", vocab_size=32000, **budget)
     assert "n_layer 16, n_embd 1024" in plan["model"]
