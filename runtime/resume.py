@@ -17,7 +17,7 @@ from runtime.checkpoint import DamagedFile, ForeignFile, read_checkpoint
 from runtime.console import UserError, say, warn
 from runtime.distributed import read_on_rank_0
 from runtime.env import KAGGLE_INPUT
-from runtime.files import FileStamp, file_stamps
+from runtime.files import FileStamp, file_stamps, read_json
 from runtime.flags import Settings
 from runtime.identity import Identity
 from runtime.overwriting import saves_in, settings_file
@@ -69,7 +69,7 @@ class Resume:
             return b64encode(zlib.compress(dumps(self.saves[0].content["tokenizer"]).encode(), 1)).decode()
 
         fields = loads(zlib.decompress(b64decode(read_on_rank_0(packed))))
-        return Tokenizer(**fields) if fields else None
+        return Tokenizer(**fields | {"extra_stop_ids": tuple(fields["extra_stop_ids"])}) if fields else None
 
     def take_saves(self, config: FolderConfig) -> list[Save]:
         """Hands over what was read, so that it can be freed. Only files that have changed since are read again."""
@@ -197,6 +197,10 @@ def _cooldown_end(resume: Resume, config: FolderConfig, cooldown_steps: int) -> 
         raise UserError("--cooldown_steps continues a saved run: name its folder, or a snapshot, as --resume_from.")
     earlier = resume.settings
     is_in_out = Path(resume.path).parent.resolve() == Path(config.out).resolve()
+    # Until a cooldown has saved, its last.pt is a copy of the trunk's, and only settings.json is its own.
+    own = read_json(settings_file(Path(config.out))) if is_in_out else {}
+    if (own.get("cooldown_steps"), own.get("max_steps")) == (cooldown_steps, resume.step + cooldown_steps):
+        return own["max_steps"]
     is_alike = earlier.get("cooldown_steps") == cooldown_steps
     if is_alike and (is_in_out or resume.step < earlier["max_steps"]):  # This very cooldown is under way.
         return earlier["max_steps"]

@@ -108,6 +108,7 @@ def _jobs_in(path: Path, kind: str, markup: bool) -> Iterator[_Job]:
         with open_bytes(path) as file:
             if kind == "warc":
                 yield from _archived_jobs(file, markup)
+                file.read(1)  # warcio takes a cut in the compression for the end, but this raises the error again.
             else:
                 yield _Job(kind, file.read(MOST_BYTES[kind] + 1))
     except Exception as error:
