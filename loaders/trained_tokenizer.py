@@ -15,7 +15,6 @@ from runtime.console import UserError, say
 from runtime.tokenizer import Tokenizer
 
 _SAMPLE_CHARS = 2**27
-_LEAST_MIX_CHARS = 2**20
 
 
 def trained_tokenizer(
@@ -47,7 +46,7 @@ def _chars_of_each(weights: Sequence[float], sizes: Sequence[float]) -> list[int
     """At most an epoch of the mix. No text is repeated, as its rare words would then become tokens."""
     top_weight, top_size = max(zip(weights, sizes, strict=True))
     total = sum(weights) or 1
-    n_chars = min(max(top_size * total / (top_weight or 1), _LEAST_MIX_CHARS), _SAMPLE_CHARS)
+    n_chars = min(top_size * total / (top_weight or 1), _SAMPLE_CHARS)
     return [round(n_chars * weight / total) for weight in weights]
 
 
