@@ -71,7 +71,7 @@ llama.cpp: .llama.cpp/bin/llama-server
 	micromamba create -q -y -p $(CURDIR)/.llama.cpp -c conda-forge "llama.cpp>=9222=cpu*"
 
 # Some hours on 2 cores. On a corpus of your own: make bench DATA=novels/ GSM8K=gsm8k/test.jsonl
-# With trl installed, PAIRS=pairs.json adds DPO and GRPO.
+# With trl installed, PAIRS=pairs.json adds DPO and GRPO. WEB=web/ DEBIAN=unpacked/ adds documents and cleaning.
 bench: setup
 	$(PYTHON) -m bench.time_to_loss --data="$(DATA)" --seed=1 --size=1m --n_embd=96 --vocab_size=1024 --tokens=4.2e6 \
 		--lr=5e-3 --rows=8 --warm_up=0.5 --floor=0.1 --first_try=0.25
@@ -92,6 +92,8 @@ bench: setup
 	$(PYTHON) -m bench.data_path
 	$(PYTHON) -m bench.encoding
 	$(PYTHON) -m bench.copies
+	$(if $(WEB),$(PYTHON) -m bench.documents --web="$(WEB)" --debian="$(DEBIAN)")
+	$(if $(WEB),$(PYTHON) -m bench.cleaning --web="$(WEB)" --debian="$(DEBIAN)" --seed=1)
 	$(PYTHON) -m bench.scale --data="$(DATA)"
 	$(PYTHON) -m bench.memory
 	$(PYTHON) -m bench.roofline

@@ -147,7 +147,7 @@ def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, overrides)
     resume = core.find_resume(settings)
-    sources = chat_sources(settings)
+    sources = chat_sources(settings, resume)
     tasks = EvalTasks(settings, [source.name for source in sources])
     settings.best_on = tasks.best_on
     base = load_base(settings, resume)

@@ -146,7 +146,7 @@ def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, translate_flags(overrides, "sft"))
     resume = core.find_resume(settings)
-    sources = chat_sources(settings)
+    sources = chat_sources(settings, resume)
     probes = read_probes(settings.probes)
     tasks = EvalTasks(settings, [source.name for source in sources])
     settings.best_on = tasks.best_on

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from fractions import Fraction
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,17 @@ import numpy as np
 
 import core
 from bench.harness import spread
+from loaders.dealing import Mixed
 from loaders.encode.bpe import train_bpe
 from loaders.encode.examples import Reading
 from loaders.mixing import Mix, MixOptions
-from loaders.packing import best_fit
+from loaders.packing import Chained, best_fit
 from loaders.read.schema import text_of
 from loaders.read.source import Source
+from loaders.read.spans import Span
 from loaders.tokenizing import CachedSource, sample_examples
+from loaders.windows import Windows
+from runtime.batches import read_rows
 
 data: str = ""  # text to cut the benchmark's documents from
 rounds: core.Count = 5  # of each timing
@@ -63,6 +68,26 @@ def _measure_mix(sources: list[Source], tokenizer: core.Tokenizer, cache: Path, 
     print(f"mix by {unit}: {shares}; rows {n_tokens / (n_rows * _SEQ_LEN):.2%} full")
 
 
+def _measure_mixed_windows(folder: Path, rounds: int) -> None:
+    """Pretraining's rows, read in micro-batches of 16 from one token file, and from a mix of three."""
+    windows = []
+    for name in _REQUEST:
+        path = folder / f"{name}.bin"
+        np.random.default_rng(0).integers(2**15, size=2**24, dtype="<u2").tofile(path)
+        windows.append(Windows([Span(path, "<u2", 0, 2**24)], _SEQ_LEN, 2**15))
+    shares = [Fraction(str(weight)) for weight, _ in _REQUEST.values()]
+    mixed = Mixed([Chained([own]) for own in windows], shares, [0, 0, 0], 0)
+
+    def read(rows: core.Rows) -> None:
+        for start in range(0, 2**15, 16):
+            read_rows(rows, range(start, start + 16))
+
+    times = [(_seconds(read, windows[0]), _seconds(read, mixed)) for _ in range(rounds)]
+    speeds = [2**15 * _SEQ_LEN / 1e6 / own for _, own in times]
+    shares_of_one = [one / own for one, own in times]
+    print(f"pretraining's mix: {spread(speeds, '.0f')}M tok/s, {spread(shares_of_one)} of one source's")
+
+
 def main(**overrides: Any) -> None:
     settings = core.read_settings(__name__, overrides, machine=())
     with tempfile.TemporaryDirectory() as name:
@@ -72,6 +97,7 @@ def main(**overrides: Any) -> None:
         written = [_write_source(folder, name, "".join(pieces)) for name in _REQUEST]
         for unit in ("tokens", "documents"):
             _measure_mix([source for source, _ in written], tokenizer, folder / "cache", unit)
+        _measure_mixed_windows(folder, settings.rounds)
         for source, documents in written:
             speeds: dict[str, list[float]] = {"encode_batch": [], "encode_batch_fast": []}
             for number in range(settings.rounds):

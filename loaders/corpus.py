@@ -28,6 +28,7 @@ class TokenSource:
 
     def __init__(self, spec: Source, train: list[Span], val: list[Span]) -> None:
         self.spec = spec
+        self.has_own_validation = bool(val)
         self._n_files = len(train)
         self._spans, self.val = (train, val) if val else hold_out(train)
         self._kept = train
@@ -66,6 +67,7 @@ class TextSource:
             self.sides.keep_held_out(lambda part, _: hashes_held_by_pretraining(part.hashes, part.lengths))
         if self.sides.has_few_documents or not self.sides.split.is_held.any():
             self.sides.hold_out_blocks()
+        self.has_own_validation = self.sides.has_own_validation
         self.val = self.sides.validation().spans()
         self.has_documents = not self.sides.in_blocks  # Whether those are what it holds out
         self._parts: list[list[Span]] = []

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import core
@@ -12,6 +14,7 @@ from loaders.dealing import Mixed, deal, weighted_mean
 from loaders.packing import Chained
 from loaders.preview import print_example
 from loaders.read.source_flags import check_names, name_of
+from loaders.read.splits import list_files
 from loaders.variations import N_PIECES, BPEDropout, ShortRows, halves_of_tokens
 from loaders.windows import Windows
 from runtime.distributed import read_on_rank_0
@@ -27,6 +30,7 @@ from training.validation import validate_mix
 _VARIATIONS = ("bpe_dropout", "dropout", "short_rows", "sampled_softmax")
 _SPARE_ROWS = 128  # Short rows borrow from their neighbours.
 _HEAVY_REPETITION = 5
+_LEAST_TOKENS = 2**18  # Of a source that holds out the same documents alone as within a larger one
 
 
 class Validation(NamedTuple):
@@ -136,11 +140,28 @@ def _mixed(
         if read_on_rank_0(lambda: record["rows"]) != record["rows"]:  # The ranks will notice that they differ.
             known_as = fingerprint, origin
         core.say(f"cooldown  on other data from step {resume.step}, with the same tokenizer and optimizer")
+        _warn_of_trained_validation(corpus, resume.settings, len(stored.get("names", ())) > 1)
     else:
         known_as = fingerprint, origin
     rows = Mixed(sources, corpus.shares, record["shifts"], corpus.heaviest)
     rows.fingerprint, rows.origin = known_as
     return rows, record
+
+
+def _warn_of_trained_validation(corpus: Corpus, trunk: Mapping[str, Any], was_mixed: bool) -> None:
+    """Documents are held out by their content. But blocks, and a small source's documents, depend on the whole."""
+    data = trunk.get("data", "")
+    names = []
+    for source in corpus.trained:
+        is_by_content = source.has_documents and (source.spec.corpus == data or source.n_tokens > _LEAST_TOKENS)
+        is_held_alike = (source.spec.path == data or is_by_content) and not trunk.get("val_data")
+        if not (was_mixed or is_held_alike or source.has_own_validation):
+            with suppress(UserError):  # One of the two is on the Hub, or is gone.
+                theirs, own = ({*map(Path.resolve, list_files(path))} for path in (data, source.spec.path))
+                names += [source.spec.name] * bool(theirs & own)
+    if names:
+        cause = f"the trunk may have trained on what is now held out of {', '.join(names)}, so that loss is no test"
+        core.warn(f"{cause}: go by --val_data, or give the trunk a --mix of these sources too.")
 
 
 def _shifts(names: list[str], shares: list[Fraction], resume: Resume) -> list[int]:

@@ -95,9 +95,10 @@ def _migration(settings: Settings, resume: Resume) -> dict[str, Any]:
     return {"has the same names": has_same_names} | migration
 
 
-def chat_sources(settings: Settings) -> list[Source]:
+def chat_sources(settings: Settings, resume: Resume) -> list[Source]:
     """Instruction data is often sorted, so it is not streamed."""
-    sources = with_formats(listed_sources(settings.data, streaming=False), prefers_tables=True)
+    sources = listed_sources(settings.data, streaming=False)
+    sources = with_formats(sources, prefers_tables=True, by_suffix=not reads_documents(resume))
     return with_flags(weighted(sources, getattr(settings, "mix", "")), SourceFlags.from_settings(settings))
 
 

@@ -30,7 +30,8 @@ _LIBRARIES = {
 _SPACING = " \t\n"
 _STAND_INS = "\U0001d0f0\U0001d0f1\U0001d0f2"
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-INSTALL_REMEDY = "install the documents extra (pip install 'stockpot[documents]', or make setup in the repository)"
+_EXTRA = "trafilatura pypdfium2 mammoth fast-ebook html-text warcio py3langid"
+INSTALL_REMEDY = f"install the documents extra (pip install {_EXTRA})"
 
 
 class Unreadable(Exception):

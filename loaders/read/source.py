@@ -1,8 +1,7 @@
 """One source of data: which files it has, which of them are its split, and the order of their records."""
 
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, islice
@@ -20,6 +19,7 @@ from loaders.read.data_files import (
 )
 from loaders.read.extraction import extract_all
 from loaders.read.hf_datasets import OpenDataset, dataset_splits, hub_commit, is_saved_dataset
+from loaders.read.interleaving import Reader, interleaved_records
 from loaders.read.labels import with_label_ways
 from loaders.read.readers import ReadOptions, Record, document_size, read_records
 from loaders.read.report import Report
@@ -27,15 +27,11 @@ from loaders.read.samples import Sample
 from loaders.read.splits import files_of_split, is_dev, list_files, say_splits, splits_of
 from loaders.read.text_files import COMPRESSED_SUFFIXES, content_suffix
 from loaders.read.values import column
-from runtime.batches import shuffled
 from runtime.console import UserError, say
 from runtime.files import looks_like_hub_id
 
 OVERLAP_REMEDY = "give other data for one of the two, or --allow_overlap if that is meant"
 _HUGE_BYTES = 2**28
-_TURN_RECORDS = 16  # that a shard gives before the next one's turn
-
-Reader = Callable[[int], Iterator[Record]]  # the records of a file or shard, from this one on
 
 
 def is_local(path: str) -> bool:
@@ -264,31 +260,7 @@ class Source:
         return self.interleave(readers, 0, {}) if interleaved else chain.from_iterable(read(0) for read in readers)
 
     def interleave(self, readers: Sequence[Reader], n_skipped: int, lengths: dict[int, int]) -> Iterator[Record]:
-        """The readers take turns, so that any prefix comes from many of them. `lengths` collects those of the readers
-        that have ended. With it, the turns up to where an earlier process stopped are replayed without reading."""
-        n_open = 8 if self.is_on_hub else 64
-        waiting = [shuffled(place, len(readers), seed=0) for place in range(len(readers))]
-        turns = deque[int]()
-        done = Counter[int]()
-        opened = dict[int, Iterator[Record]]()
-        while turns or waiting:
-            reader = waiting.pop() if waiting and len(turns) < n_open else turns.popleft()
-            n_records = min(_TURN_RECORDS, lengths[reader] - done[reader]) if reader in lengths else _TURN_RECORDS
-            if n_records <= n_skipped:
-                n_skipped -= n_records
-            else:
-                if reader not in opened:
-                    opened[reader] = readers[reader](done[reader])
-                records = list(islice(opened[reader], _TURN_RECORDS))
-                n_records = len(records)
-                if n_records < _TURN_RECORDS:
-                    lengths[reader] = done[reader] + n_records
-                    del opened[reader]
-                yield from records[n_skipped:]
-                n_skipped = 0
-            if n_records:
-                done[reader] += n_records
-                turns.append(reader)
+        return interleaved_records(readers, 8 if self.is_on_hub else 64, n_skipped, lengths)
 
     def keeps(self, record: Record) -> bool:
         """Whether the record passes `where`."""

@@ -14,6 +14,7 @@ import core
 from bench import (
     ablations,
     breakdown,
+    cleaning,
     copies,
     decoding,
     encoding,
@@ -28,6 +29,7 @@ from bench import (
     time_to_loss,
 )
 from bench.baseline import Baseline, Tuning
+from bench.documents import word_f1
 from bench.harness import timed_python
 from runtime.optim import MuonAdamW
 from runtime.saving import Checkpointer
@@ -195,3 +197,15 @@ def test_the_sweep_walks_each_setting_downhill(monkeypatch):
     settings = core.read_settings("bench.time_to_loss", {})
     time_to_loss._sweep(settings)
     assert {name: getattr(settings, name) for name in best} == best
+
+
+@pytest.mark.parametrize("lead", [0.7, 1.5, 5])
+def test_the_cleaning_race_finds_a_known_lead(monkeypatch, lead):
+    monkeypatch.setattr(
+        cleaning, "_bits_per_byte", lambda _, data, n_tokens, seed: [0, 9 - np.log(lead * n_tokens) / 3]
+    )
+    assert cleaning._times_sooner(Path(), "", 2**20, 0, target=9 - np.log(2**20) / 3) == pytest.approx(lead)
+
+
+def test_word_f1_counts_each_word_as_often_as_both_have_it():
+    assert word_f1("A a, b c", "a b b d e f") == pytest.approx(2 / (4 / 2 + 6 / 2))

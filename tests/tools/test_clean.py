@@ -66,7 +66,7 @@ def test_a_pile_becomes_sources_to_mix_and_stays_as_it_was(capsys):
     report = Path("clean/report/report.txt").read_text()
     assert report in capsys.readouterr().out
     assert "pile/books/scan.pdf" in report and sentences(1, 0)[0] in report
-    assert [line.split()[-3] for line in report.splitlines() if line.startswith(("read", "- ", "kept"))] == [
+    assert [line.split()[-3] for line in report.splitlines() if line.startswith(("read", "- copies", "kept"))] == [
         "13",
         "1",
         "12",

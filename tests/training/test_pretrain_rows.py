@@ -138,6 +138,15 @@ def test_a_cooldown_on_new_text_keeps_the_tokenizer_and_resumes_on_any_ranks(tex
     assert column(read_log(), "train_loss") == pytest.approx(column(read_log("whole"), "train_loss"), abs=1e-4)
 
 
+@pytest.mark.parametrize("has_val_files", [True, False])
+def test_a_cooldown_says_if_its_trunk_may_have_trained_on_what_it_holds_out(numbered, capsys, has_val_files):
+    for path in [] if has_val_files else Path("corpus").glob("*/val.bin"):
+        path.unlink()
+    train("corpus/books,corpus/web", max_steps=1, **TRUNK)
+    pretrain.main(resume_from="trunk", cooldown_steps=1, data="corpus", mix="books=1,web=1,new=1")
+    assert ("what is now held out of books, web, so" in capsys.readouterr().err) != has_val_files
+
+
 def test_a_resumed_run_tokenizes_nothing_again(texts):
     train("corpus", mix="books=1,web=1", max_steps=1, vocab_size=300)
     before = sorted(Path("out/cache").iterdir())
@@ -178,9 +187,7 @@ def test_the_tokenizer_is_trained_on_each_source_by_its_weight():
     def has_tokens(mix):
         train("corpus", mix=mix, vocab_size=270, max_steps=1, overwrite=True)
         vocabulary = json.loads(load()["tokenizer"]["definition"])["model"]["vocab"]
-        return tuple(
-            any(set(own) & set(token) for token in vocabulary if token[1:] and "|" not in token) for own in ("b", "zx")
-        )
+        return "Ġb" in vocabulary, "ph" in vocabulary
 
     assert [has_tokens(mix) for mix in ("books=99,web=1", "books=1,web=99")] == [(True, False), (False, True)]
 
