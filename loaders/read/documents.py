@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from loaders.read.pdf_pages import text_of_pages
@@ -18,6 +19,7 @@ MOST_BYTES = {"text": 2**25, "html": 2**25, "pdf": 2**30, "docx": 2**30, "epub":
 DAMAGED = "damaged or cut short"
 _ENCRYPTED = "encrypted"
 _MOST_XML_BYTES = 2**27  # Within a DOCX or an EPUB. A library's tree of it takes many times as much.
+_SHORT_PAGE_CHARS = 1000
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".tif", ".tiff", ".emf", ".mp3", ".mp4")
 _LIBRARIES = {
     "html": ["trafilatura"],
@@ -90,9 +92,16 @@ def _decoded(content: bytes, encoding: str = "") -> str:
 
 
 def _main_text(page: str) -> str:
+    """Where trafilatura finds little, it takes the whole page. If even that is short, it has only added the menus."""
     from trafilatura import extract
+    from trafilatura.settings import Extractor
 
-    return _text_by(lambda tree: extract(tree, favor_recall=True), page)
+    options = Extractor(recall=True)
+    text = _text_by(partial(extract, options=options), page)
+    if len(text) > _SHORT_PAGE_CHARS:
+        return text
+    options.min_extracted_size = 10
+    return _text_by(partial(extract, options=options), page) or text
 
 
 def _all_text(page: str) -> str:

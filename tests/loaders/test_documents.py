@@ -57,6 +57,10 @@ def test_a_page_gives_its_main_text(name, encoding):
     assert read("pile") == ([text], "")
 
 
+def test_a_short_page_does_not_get_its_menus_back():
+    assert read(write("a.html", page("A short note about nothing much.")))[0] == ["A short note about nothing much."]
+
+
 def test_code_in_a_page_keeps_its_lines_and_indentation():
     code = "if (a) {\n\treturn  b;\n \n}"
     (text,), _ = read(write("a.html", page(f"{article(0)}\n\n<dl><dt>f</dt><dd><p>So:</p><pre>{code}</pre></dd></dl>")))
