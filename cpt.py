@@ -132,8 +132,8 @@ def main(**overrides: Any) -> None:
     """Trains with the settings above. Keyword arguments override them for this call."""
     settings = core.read_settings(__name__, translate_flags(overrides, "cpt"))
     resume = core.find_resume(settings)
-    formats = Formats(by_suffix=not reads_documents(resume))
-    sources = weighted(corpus_sources(settings.data, formats.may_be_data), settings.mix)
+    formats = Formats(markup=settings.markup, by_suffix=not reads_documents(resume))
+    sources = weighted(corpus_sources(settings.data, formats), settings.mix)
     if "mode" in overrides or "corpus" in overrides:  # It is a command line for SN38's trainer.
         keep_cpt_meanings(settings, sources)
     groups = _replay_groups(settings, sources)

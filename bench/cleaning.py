@@ -31,7 +31,7 @@ from tools import clean, evaluate
 web: str = ""  # a folder with pages/ and main_content.jsonl
 debian: str = ""  # a folder into which the Debian packages are unpacked
 english_only: bool = False  # leave the handbook's 25 translations out of the pile
-tokens: core.Count = 4_000_000  # the budget on the visible text
+tokens: core.Count = 3_000_000  # the budget on the visible text
 filters: bool = True  # also try each filter
 rounds: core.Count = 3  # each with its own seed
 

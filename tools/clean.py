@@ -4,6 +4,7 @@ python -m tools.clean --data=pile/ --out=clean/ --language=en --exclude=gsm8k/
 """
 
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -18,12 +19,13 @@ from evals.tasks import read_task
 from loaders.clean.chunks import Document, read_pile
 from loaders.clean.filters import FILTERS
 from loaders.clean.languages import LanguageFilter
-from loaders.clean.masks import MASKS
+from loaders.clean.masks import MASKS, masked
 from loaders.clean.steps import Steps, cleaned
 from loaders.clean.summary import SITE_LINES, Summary
 from loaders.encode.examples import Reading
 from loaders.read.cache import cache_lock
-from loaders.read.data_files import warn_of_unread
+from loaders.read.data_files import Formats, warn_of_unread
+from loaders.read.extraction import EXTRACTS
 from loaders.read.readers import DOCUMENT_CHARS
 from loaders.read.source import Source
 from loaders.read.source_flags import SourceFlags, corpus_sources, with_flags
@@ -68,7 +70,8 @@ def main(**overrides: Any) -> None:
         filters["language"] = LanguageFilter(languages)
     filters |= {name: FILTERS[name] for name in filter_names if name != SITE_LINES}
 
-    sources = with_flags(corpus_sources(settings.data), SourceFlags.from_settings(settings))
+    sources = corpus_sources(settings.data, Formats(markup=settings.markup), settings.split)
+    sources = with_flags(sources, SourceFlags.from_settings(settings))
     sources = [replace(source, document_size=DOCUMENT_CHARS) for source in sources]
     folder = Path(settings.out)
     cache = Path(settings.cache_dir or folder / "cache")
@@ -88,13 +91,13 @@ def main(**overrides: Any) -> None:
         staged = folder / ".staged"  # Old files stay until all the new ones are whole.
         discard(staged)
         _write_documents(cleaned(pile, steps, work), staged, len(sources) > 1, summary)
-        report = printable("\n".join([*pile.notes, *summary.table(), *summary.examples()]))
+        report = printable("\n".join([*masked(pile.notes, masks, Counter()), *summary.table(), *summary.examples()]))
         with write_atomically(staged / _REPORT_FOLDER / CLEANING_REPORT) as file:
             file.write(f"{report}\n".encode(errors="replace"))
         _move_in(staged, folder)
         discard(work)
-    if masks and not settings.cache_dir:  # The cache's text is not masked, and `out` may be shared.
-        discard(cache)
+        if masks and not settings.cache_dir:  # That text is not masked, and `out` may be shared.
+            discard(cache / EXTRACTS)
     core.say(f"{report}\n\nThis report and all that was removed are in {folder / _REPORT_FOLDER}.")
     if not summary.n_documents["kept"]:
         raise UserError("no document is left: check --language, --filters and --exclude, then give --overwrite.")

@@ -107,7 +107,7 @@ def choose_sources(settings: Settings, resume: Resume) -> list[Source]:
     formats = Formats(by_suffix=not (reads_documents(resume) or changes_data(settings, resume)))
     sources = [Source(settings.data, name_of(settings.data), streaming=not is_local(settings.data))]
     if is_mix(settings):
-        listed = corpus_sources(settings.data, lambda path: is_token_file(path) or formats.may_be_data(path))
+        listed = corpus_sources(settings.data, replace(formats, markup=settings.markup), settings.split, is_token_file)
         sources = weighted(listed, getattr(settings, "mix", ""))
     sources = [replace(source, streaming=source.streaming is not False) for source in sources]
     sources = with_formats(with_flags(sources, SourceFlags.from_settings(settings)), by_suffix=formats.by_suffix)

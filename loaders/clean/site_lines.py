@@ -15,7 +15,7 @@ from loaders.select.shingles import key_of
 _LEAST_PAGES = 5
 _LEAST_SHARE = 0.25  # Of the site's pages
 _LEAST_INNER_CHARS = 40  # Within a page, a shorter run is likely a heading, such as "Example".
-_MAY_BE_CODE = re.compile(r"^[\s#$%@]|[;{}:\\]$|^[\W\d_]*$|[=_]|\w\(")
+_MAY_BE_CODE = re.compile(r"^[\sa-z#$%@/*<.]|^--|[;{}:\\]$|^[\W\d_]*$|[=_]|\w\(")
 
 
 class PageLines(NamedTuple):
@@ -25,7 +25,7 @@ class PageLines(NamedTuple):
 
     @classmethod
     def of(cls, site: str, text: str) -> "PageLines":
-        lines = [line for line in set(text.split("\n")) if not _MAY_BE_CODE.search(line)]
+        lines = [line for line in set(text.split("\n")) if line.strip() and not _may_be_code(line)]
         return cls(site, _key(site, text), np.array([_key(site, line) for line in lines], np.uint64))
 
 
@@ -62,13 +62,19 @@ class SiteLines(NamedTuple):
         gone: list[str] = []
         for number, (recurs, run) in enumerate(runs):
             is_at_an_edge = number in (0, len(runs) - 1)
-            if recurs and (is_at_an_edge or sum(map(len, run)) >= _LEAST_INNER_CHARS):
+            around = [] if is_at_an_edge else [runs[number - 1][1][-1], runs[number + 1][1][0]]
+            is_a_notice = sum(map(len, run)) >= _LEAST_INNER_CHARS and not any(map(_may_be_code, around))
+            if recurs and (is_at_an_edge or is_a_notice):
                 gone += run
             else:
                 kept += run
         rest = "\n".join(kept).strip("\n")
         is_near_copy = len(rest.strip()) < min(200, len(text) / 10)  # One of those stays, and it must be whole.
         return (rest, gone) if gone and not is_near_copy else (text, [])
+
+
+def _may_be_code(line: str) -> bool:
+    return bool(line.strip() and _MAY_BE_CODE.search(line))
 
 
 def _key(site: str, text: str) -> int:

@@ -94,11 +94,9 @@ def _filtered(document: Document, steps: Steps, site_lines: SiteLines | None) ->
 def _masked(document: Document, kinds: Sequence[str]) -> Document:
     """What is removed is masked too, as it is written beside the rest."""
     counts = Counter[str]()
-    text, prompt, url, lines = masked(
-        [document.text, document.prompt, document.url, [*document.lines_gone]], kinds, counts
-    )
-    row = masked(document.row, kinds, Counter())
-    return document._replace(text=text, prompt=prompt, url=url, lines_gone=lines, row=row, n_masked=counts)
+    texts = masked({name: getattr(document, name) for name in ("text", "prompt", "url", "file")}, kinds, counts)
+    row, lines_gone = masked([document.row, list(document.lines_gone)], kinds, Counter())
+    return document._replace(**texts, row=row, lines_gone=lines_gone, n_masked=counts)
 
 
 def _gathered_sketches(pile: Pile, stride: int, folder: Path) -> Sketches:

@@ -28,16 +28,20 @@ DOCUMENT_SUFFIXES = {".html": "html", ".htm": "html", ".xhtml": "html", ".warc":
 DOCUMENT_SUFFIXES |= {".pdf": "pdf", ".docx": "docx", ".epub": "epub"}
 EXTRACTED_KINDS = frozenset(DOCUMENT_SUFFIXES.values())
 _ASSET_SUFFIXES = ".js .css .png .jpg .jpeg .gif .svg .webp .ico .woff .woff2 .ttf".split()
+_SAVED_FOLDER_ENDINGS = "_files .files -Dateien _fichiers _archivos _arquivos _file _bestanden _pliki".split()
 # How a file of each kind begins, whatever its name
 _OPENINGS = {
     "pdf": rb"%PDF-\d",
     "warc": rb"WARC/\d\.\d+\s",
-    "html": rb"(?i)(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)?<(!doctype html|html)\b",
+    "html": rb"(?i)(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype html|html)\b(?!(?s:.*)<\?(php|=))",
     "json": rb'\[\s*\{\s*"|\{\s*"[^"\n]*"\s*:[^\n]*(\}\s*\n\s*\{|\}\s*\Z|\Z)',
     "wiki": rb'<doc id="',
     "dump": rb"<mediawiki\b",
 }
-_BETWEEN_STORIES = re.compile(rb"(?m)<\|endoftext\|>(?:\r|$|(?<=^.{13})|(?<=[^\s'\"`].{13})\w|(?<=[.!?] .{13}) \w)")
+# Prose that mentions the token has a space before it, or quotes around it.
+_BETWEEN_STORIES = re.compile(
+    rb"(?m)<\|endoftext\|>(\r|$|(?<=^.{13})|(?<=[.!?] .{13}) |(?<=[^\s'\"`(=].{13})|(?<=['\"].{13})[^'\"])"
+)
 _OPENING_BYTES = 2**18
 LABELS_ENDING = "-labels.lst"  # of the file with the answers to a file of questions
 _ABOUT_THE_DATA = re.compile(
@@ -59,7 +63,7 @@ class Formats:
         if suffix in TABLE_SUFFIXES or self.by_suffix:
             return _TABLE_KINDS.get(suffix, "text")
         kind = DOCUMENT_SUFFIXES.get(suffix)
-        if not kind and suffix not in (_TEXT_SUFFIXES if self.markup else _WRITTEN_SUFFIXES):
+        if not kind and suffix not in (_TEXT_SUFFIXES if self.markup else _WRITTEN_SUFFIXES - {".php"}):
             kind = _kind_by_content(path, file_stamps([path]))
         return "text" if not kind or (kind == "html" and self.markup) else kind
 
@@ -79,13 +83,23 @@ class Formats:
     def may_be_data(self, path: Path) -> bool:
         return self.is_readable(path) and not _ABOUT_THE_DATA.fullmatch(path.name)
 
+    def assets_among(self, files: Sequence[Path]) -> set[Path]:
+        """What a browser saves beside a page. Of a site that is mostly pages, also its scripts, styles and sources."""
+        pages = [path for path in files if self.kind_of(path) == "html"]
+        folders = {f"{path.with_suffix('')}{ending}" for path in pages for ending in _SAVED_FOLDER_ENDINGS}
+        saved = {path for path in files if str(path.parent) in folders}
+        scripts = {path for path in files if content_suffix(path) in (".js", ".css")} - saved
+        if len(pages) <= len(scripts):
+            return saved
+        return saved | scripts | {path for path in files if "_sources" in path.parts and path.suffix == ".txt"}
+
     def find(self, pattern: str) -> list[Path]:
         """The readable files that a pattern names. A file named on its own is taken whatever its suffix."""
         files = list_files(pattern)
         if len(files) == 1 and Path(pattern).is_file():
             return files
         kinds = {path: self.kind_of(path) for path in files if self.is_readable(path)}
-        assets = _assets_of_pages(kinds)
+        assets = self.assets_among(list(kinds))
         tables = [path for path, kind in kinds.items() if kind in _TABLE_KINDS.values() and self.may_be_data(path)]
         texts = [path for path, kind in kinds.items() if kind not in _TABLE_KINDS.values() and path not in assets]
         if tables and self.prefers_tables:
@@ -110,15 +124,6 @@ def _kind_by_content(path: Path, _stamp: object) -> str | None:
     opening = opening.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")  # So UTF-16 looks like ASCII.
     kind = next((kind for kind, pattern in _OPENINGS.items() if re.match(pattern, opening)), None)
     return kind or ("stories" if _BETWEEN_STORIES.search(opening) else None)
-
-
-def _assets_of_pages(kinds: dict[Path, str]) -> set[Path]:
-    """What a browser saves with a page, in NAME_files, and the scripts and styles of a site that is mostly pages."""
-    pages = [path for path, kind in kinds.items() if kind == "html"]
-    folders = {path.with_name(f"{path.stem}_files") for path in pages}
-    saved = {path for path in kinds if path.parent in folders}
-    scripts = {path for path in kinds if content_suffix(path) in (".js", ".css")} - saved
-    return saved | scripts if len(pages) > len(scripts) else saved
 
 
 def warn_of_unread(unread: Sequence[Path], read: Sequence[Path]) -> None:

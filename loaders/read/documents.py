@@ -19,20 +19,24 @@ MOST_BYTES = {"text": 2**25, "html": 2**25, "pdf": 2**30, "docx": 2**30, "epub":
 DAMAGED = "damaged or cut short"
 _ENCRYPTED = "encrypted"
 _MOST_XML_BYTES = 2**27  # Within a DOCX or an EPUB. A library's tree of it takes many times as much.
+_INLINE_TAGS = (
+    "a abbr b big cite code dfn em font i img ins kbd mark q s samp small span strong sub sup tt u var".split()
+)
+_HEAD_BYTES = 2048  # Of a page, in which it may declare its encoding
 _SHORT_PAGE_CHARS = 1000
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".tif", ".tiff", ".emf", ".mp3", ".mp4")
 _LIBRARIES = {
-    "html": ["trafilatura"],
+    "html": ["trafilatura", "pypdfium2"],
     "pdf": ["pypdfium2"],
     "docx": ["mammoth", "html_text"],
     "epub": ["fast_ebook", "html_text"],
-    "warc": ["warcio", "trafilatura", "pypdfium2"],
+    "warc": ["warcio", "brotlicffi", "trafilatura", "pypdfium2"],
 }
 # The libraries collapse spacing. In code and verse, three signs of Byzantine music stand in for it meanwhile.
 _SPACING = " \t\n"
 _STAND_INS = "\U0001d0f0\U0001d0f1\U0001d0f2"
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_EXTRA = "trafilatura pypdfium2 mammoth fast-ebook html-text warcio py3langid"
+_EXTRA = "trafilatura pypdfium2 mammoth fast-ebook html-text warcio brotlicffi py3langid"
 INSTALL_REMEDY = f"install the documents extra (pip install {_EXTRA})"
 
 
@@ -59,7 +63,7 @@ def text_of_document(content: bytes, kind: str, encoding: str = "") -> tuple[str
         raise Unreadable(too_large(MOST_BYTES[kind]))
     note = ""
     with _explained():
-        if kind == "pdf":
+        if kind == "pdf" or content.startswith(b"%PDF-"):
             text, note = _pdf_text(content)
         elif kind == "docx":
             text = _docx_text(content)
@@ -85,8 +89,10 @@ def _explained() -> Iterator[None]:
 
 
 def _decoded(content: bytes, encoding: str = "") -> str:
-    text = content.decode(encoding or guess_encoding(content), "replace")
-    if "\0" in text[:1024]:
+    telling = re.search(rb"[\x80-\xff]", content)  # It may come after megabytes of scripts.
+    start = max(_HEAD_BYTES, telling.start() - 64) if telling else _HEAD_BYTES
+    text = content.decode(encoding or guess_encoding(content[:_HEAD_BYTES] + content[start:]), "replace")
+    if "\0" in text[:1024] or text.count("\ufffd") > len(text) / 10:
         raise Unreadable(DAMAGED)
     return re.sub(r"\r\n?", "\n", text)
 
@@ -107,8 +113,13 @@ def _main_text(page: str) -> str:
 def _all_text(page: str) -> str:
     """A book has no menus, so all of it counts."""
     from html_text import extract_text
+    from lxml import etree
 
-    return _text_by(extract_text, page)
+    def extract(tree: Any) -> str:
+        etree.strip_tags(tree, *_INLINE_TAGS)  # The library would put a space at each, even within a word.
+        return extract_text(etree.fromstring(etree.tostring(tree), tree.getroottree().parser))  # This joins the texts.
+
+    return _text_by(extract, page)
 
 
 def _text_by(extract: Callable[[Any], str | None], page: str) -> str:
@@ -120,8 +131,9 @@ def _text_by(extract: Callable[[Any], str | None], page: str) -> str:
     tree = html.document_fromstring(_NOT_IN_XML.sub("", page).encode(), parser)
     etree.strip_elements(tree, "title", with_tail=False)
     for block in list(tree.iter("pre")):
-        for line_break in block.iter("br"):
-            line_break.text = "\n"
+        for line in block.iter("br", "div"):
+            if not (line.text_content().endswith("\n") or (line.tag == "div" and (line.tail or "").startswith("\n"))):
+                line.tail = "\n" + _NOT_IN_XML.sub("", line.tail or "")
         text = _NOT_IN_XML.sub("", block.text_content()).strip("\n")
         del block[:]
         block.text = f"\n{text}\n".translate(str.maketrans(_SPACING, _STAND_INS))

@@ -20,6 +20,7 @@ from loaders.read.text_files import given_encoding, open_bytes
 from runtime.console import UserError
 from runtime.files import digest, file_stamps
 
+EXTRACTS = "extracts"  # Their folder in the cache
 # The libraries' versions are not in the key: a run must resume on the same text after an upgrade.
 _EXTRACTOR_VERSION = "1"
 _KINDS_BY_TYPE = {"text/html": "html", "application/xhtml+xml": "html", "application/pdf": "pdf", "text/plain": "text"}
@@ -47,13 +48,13 @@ def extract_all(kinds: Mapping[Path, str], cache: Path, encoding: str, markup: b
     for path, kind in kinds.items():
         how = (kind, encoding if kind == "html" else "", markup and kind == "warc")
         key = digest(_EXTRACTOR_VERSION, _content_digest(path, cache, file_stamps([path])), repr(how))
-        extracts[path] = cache / "extracts" / f"{key}.jsonl"
+        extracts[path] = cache / EXTRACTS / f"{key}.jsonl"
     if not all(map(Path.exists, extracts.values())):
         with cache_lock(cache):
             missing = {extract: path for path, extract in extracts.items() if not extract.exists()}
             for kind, path in {kinds[path]: path for path in missing.values()}.items():
                 import_libraries(kind, path)
-            (cache / "extracts").mkdir(exist_ok=True)
+            (cache / EXTRACTS).mkdir(exist_ok=True)
             _write_extracts(missing, kinds, encoding, markup)
     return extracts
 

@@ -96,17 +96,19 @@ def listed_sources(data: str, *, streaming: bool = True) -> list[Source]:
     return _named([Source(path, streaming=streaming and not is_local(path)) for path in paths])
 
 
-def corpus_sources(data: str, may_be_data: Callable[[Path], bool] = _BY_CONTENT.may_be_data) -> list[Source]:
+def corpus_sources(
+    data: str, formats: Formats = _BY_CONTENT, split: str = "", is_also_data: Callable[[Path], bool] | None = None
+) -> list[Source]:
     """One source for each sub-folder, unless those are splits or there are none."""
     root = Path(data)
     if not data or not os.path.isdir(data) or is_saved_dataset(root):
         return listed_sources(data)
     everything = list_files(data)
-    files = list(filter(may_be_data, everything))
+    files = [path for path in everything if formats.may_be_data(path) or (is_also_data and is_also_data(path))]
+    files = sorted({*files} - formats.assets_among(files))
     names = sorted({path.relative_to(root).parts[0] for path in files if path.parent != root})
-    names = [name for name in names if not (name.endswith("_files") and root / f"{name[:-6]}.html" in files)]
     by_folder = splits_of([root / name / "-" for name in (*names, "-")])
-    splits = {path.parent.name: split for path, split in by_folder.items() if split}
+    splits = {path.parent.name: own for path, own in by_folder.items() if own and split != "all"}
     loose = splits_of([path for path in files if path.parent == root])
     if not names or "train" in splits.values() or ("train" in loose.values() and len(splits) == len(names)):
         return listed_sources(data)
@@ -116,7 +118,7 @@ def corpus_sources(data: str, may_be_data: Callable[[Path], bool] = _BY_CONTENT.
     if not sources:
         return listed_sources(data)
     for name in splits:
-        warn(f"not training on {root / name}, because of its name; to validate on it, give it as --val_data.")
+        warn(f"not training on {root / name}, because of its name: that is for validation or testing.")
     strays = [path for path in everything if path.relative_to(root).parts[0] not in names]
     warn_of_unread([path for path in strays if path.parent != root or not loose], files)
     return _named(sources)
@@ -203,6 +205,8 @@ def weighted(sources: Sequence[Source], mix: str) -> list[Source]:
             weights = {name.strip(): float(weight) for name, weight in (p.rsplit("=", 1) for p in mix.split(","))}
         except ValueError:
             raise UserError(f"--mix must look like news=0.7,web=0.3, not {mix!r}.") from None
+        if len(weights) < len(mix.split(",")):
+            raise UserError(f"--mix={mix} names a source twice: give each once.")
         check_names(list(weights), sources, "--mix")
         if unused := [source.name for source in sources if source.name not in weights]:
             warn(f"--mix leaves out {', '.join(unused)}.")

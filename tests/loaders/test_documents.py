@@ -9,6 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
+import brotlicffi
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,6 +49,7 @@ def read(path, **formats):
         ("a.HTM", "cp1252"),
         ("a.html", "utf-16"),
         ("index.php?id=3", "utf-8"),
+        ("index.php", "utf-8"),
         ("a.txt", "utf-8-sig"),
     ],
 )
@@ -65,6 +67,11 @@ def test_code_in_a_page_keeps_its_lines_and_indentation():
     code = "if (a) {\n\treturn  b;\n \n}"
     (text,), _ = read(write("a.html", page(f"{article(0)}\n\n<dl><dt>f</dt><dd><p>So:</p><pre>{code}</pre></dd></dl>")))
     assert f"\n{code}" in text
+
+
+def test_a_pages_encoding_is_found_behind_its_scripts():
+    text = "Съешь же ещё этих мягких французских булок, да выпей чаю. " * 6 + "Вот и всё."
+    assert read(write("a.html", page(text, f"<script>{'a;' * 200_000}</script>").encode("cp1251")))[0] == [text]
 
 
 def test_markup_is_there_for_the_asking():
@@ -130,6 +137,18 @@ def test_word_files_and_books_are_read_whole_and_in_order():
     assert read(write("a.epub", epub(["First\n你好", "Second", "Third"])))[0] == ["First\n\n你好\n\nSecond\n\nThird"]
 
 
+def test_emphasis_within_a_book_adds_no_spaces():
+    line = "<span>T</span>he “<i>Emma</i>” of <i>Tom</i>’s, H<sub>2</sub>O, 中<b>文</b>字"
+    assert read(write("a.epub", epub([line])))[0] == ["The “Emma” of Tom’s, H2O, 中文字"]
+
+
+@pytest.mark.parametrize("n_pages", [2, 6])
+@pytest.mark.parametrize("line", ["{}. Take the {} and stir", "We had {} of the {} kind.", "{0} {0}7 {0}9 12 {1}"])
+def test_a_pdfs_body_keeps_its_numbered_lines(n_pages, line):
+    pages = [f"{sentences(1, n)[0]}\n{line.format(n + 1, 'abcdef'[n])}" for n in range(n_pages)]
+    assert text_of_pages(pages) == "\n".join(pages)
+
+
 def test_a_long_book_is_cut_into_documents_and_loses_nothing():
     book = "\n".join(sentences(1500, 0))
     texts, _ = read(write("a.docx", docx(book)))
@@ -180,6 +199,7 @@ def test_what_is_plainly_structured_is_not_read_as_prose(name, content, encoding
     ("name", "text"),
     [
         ("a.txt", 'GPT-2 ends a text with <|endoftext|>, or "<|endoftext|>".'),
+        ("a.php", "<html><body><?php echo 1; ?></body></html>"),
         ("a.txt", '{"title": "A"}\nOnce upon a time.'),
         ("a.py", "END = '''\n<|endoftext|>\n'''"),
     ],
@@ -193,6 +213,18 @@ def test_stories_are_the_same_wherever_a_block_ends(stories, block_chars):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(divided_text, "_BLOCK_CHARS", 2 * block_chars)
         assert list(divided_text.stories_in(io.StringIO("".join(f"{s}\n<|endoftext|>\n" for s in stories)))) == stories
+
+
+@pytest.mark.parametrize("stories", [["故事。", "这是"], ['"Bye."', "Once"], ["End.", '"Hi"']])
+def test_stories_may_end_and_begin_in_any_way(stories):
+    assert read(write("a.txt", "<|endoftext|>".join(stories)))[0] == stories
+
+
+def test_a_web_archives_pages_may_be_compressed_and_binary_is_no_text():
+    body = brotlicffi.compress(page(article(0)).encode())
+    kinds = ["text/html\r\nContent-Encoding: br", "text/html\r\nContent-Encoding: unknown"]
+    texts, said = read(write("a.warc", warc([("http://a.test/", 200, kind, body) for kind in kinds])))
+    assert texts == [article(0)] and "1 dropped: damaged" in said
 
 
 def test_a_wikis_dump_is_refused_with_advice():

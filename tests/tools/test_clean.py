@@ -126,7 +126,8 @@ def test_filters_apply_on_request_and_never_to_source_files():
 
 def test_lines_that_recur_across_a_site_go_and_its_code_and_headings_stay():
     def body(number):
-        return article(number).replace("\n", "\nExample\nusing namespace with_a_name_that_is_rather_long;\n}\n", 1)
+        code = "import numpy as np\nRUN apt install build-essential python3-pip git\n/// The base class of all nodes\n}"
+        return article(number).replace("\n", f"\n{code}\n", 1).replace(".\nThe", ".\nExample\nThe")
 
     def on(host, number, text):
         return {"text": f"Home\nShop\n{text}\nWe use cookies.", "url": f"https://{host}/{number}"}
@@ -160,6 +161,8 @@ PEM = "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----".forma
     [
         ("To a.b+c@mail.uni.test.", "To email@example.com."),
         ("请写信给a@b.test谢谢", "请写信给email@example.com谢谢"),
+        ("josé@uni.test", "email@example.com"),
+        ("key = load_pretrained_model_v2_weights(x@self.weight) git@host.test:a/b", None),
         ("id AKIA" + "A1" * 8, "id <KEY>"),
         ("'hf_" + "aB" * 17 + "'", "'<KEY>'"),
         ("sk-proj-" + "aB1_" * 9, "<KEY>"),
@@ -181,10 +184,12 @@ def test_masking_leaves_no_secret_and_all_else(words):
 
 
 def test_with_a_mask_no_file_in_the_output_has_the_address():
-    for name in ("a", "copy"):
+    write("clean/cache/mine.txt", "Not the tool's")
+    for name in ("a", "by_me@uni.test"):
         write(f"pile/{name}.html", page(f"Write to me@uni.test. {article(0)}"))
     clean.main(data="pile", mask="emails")
     assert not [path for path, content in contents("clean").items() if b"uni.test" in content]
+    assert Path("clean/cache/mine.txt").exists()
     assert "masked: 1 emails" in Path("clean/report/report.txt").read_text()
 
 
@@ -228,6 +233,16 @@ def test_after_a_kill_the_same_command_does_only_the_rest(monkeypatch, place, co
     clean.main(data="pile", filters="site_lines,junk")
     assert contents("clean") == contents("whole")
     assert len(filtered) == 4 * n_left
+
+
+def test_a_sites_assets_are_no_sources_and_every_split_is_there_for_the_asking():
+    for number, name in enumerate(("a.htm", "b.html", "dev/c.html", "a-Dateien/advert.html")):
+        write(f"pile/{name}", page(article(number)))
+    for name in ("_static/jquery.js", "_sources/b.rst.txt"):
+        write(f"pile/{name}", name)
+    clean.main(data="pile", split="all")
+    files = {row["file"] for path in Source("clean", split="all").files for row in read_jsonl(path)}
+    assert files == {"pile/a.htm", "pile/b.html", "pile/dev/c.html"}
 
 
 def test_another_result_replaces_all_of_the_earlier_one():
