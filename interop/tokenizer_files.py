@@ -10,6 +10,7 @@ from interop.character_vocabulary import convert_characters
 from interop.hub import locate, refuse_lfs_pointer
 from interop.sentencepiece_model import convert_sentencepiece
 from loaders.encode.prelude import completed_template, without_added_prelude
+from runtime.checkpoint import read_checkpoint
 from runtime.console import needs, some_names
 from runtime.files import parsing, read_json
 from runtime.tokenizer import tokenizers_library
@@ -18,8 +19,12 @@ _PAD_STAND_IN = "stockpot_pad_stand_in"  # in tokenizer_config.json: the token t
 
 
 def load_tokenizer(name: str) -> core.Tokenizer:
-    """From a tokenizer.json, a SentencePiece model, nanoGPT's meta.pkl, a folder with one of them, or a Hub id."""
-    tokenizer = find_tokenizer(locate(name))
+    """From a tokenizer.json, a SentencePiece model, nanoGPT's meta.pkl, a folder with one, a Hub id or a checkpoint."""
+    if name.endswith(".pt") and Path(name).is_file():
+        stored = read_checkpoint(Path(name))["tokenizer"]
+        tokenizer = core.Tokenizer(**stored) if stored else None
+    else:
+        tokenizer = find_tokenizer(locate(name))
     if tokenizer is None:
         raise core.UserError(f"{name} holds no tokenizer.json or tokenizer.model: check --tokenizer.")
     return tokenizer

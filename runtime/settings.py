@@ -1,5 +1,6 @@
 """A recipe's settings: its defaults, then those of a config file or of the stored run, then the flags."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,6 +21,7 @@ from runtime.plan import BUDGETS
 
 _RUN_LENGTHS = (*BUDGETS, "cooldown_steps", "rounds")
 _DATA_SETTINGS = ("data", "sources", "demo")
+_OF_THE_SOURCES = ("mix", "subset", "split", "val_split", "best_on")
 # What settings.json records of one launch, and no later one takes over
 _OF_THE_LAUNCH = ("overwrite", "overwritten_by", "config", "device_name", "world_size", "versions", "rows_per_group")
 # What a repeated run chooses again, if the first one chose it: these suit the machine, or follow from the rest.
@@ -120,8 +122,8 @@ def _with_stored(owners: _Owners, flags: Mapping[str, Any], settings: Settings) 
         return settings  # That run found its data by itself, so this may be a whole command.
     _refuse_implied_code(values, flags, path.parent)
     values["out"] = settings.out
-    if flags.get("data") and str(flags["data"]) != stored.get("data"):  # The weights name the old sources.
-        values.pop("mix", None)
+    if flags.get("data") and not _have_a_source_in_common(str(flags["data"]), str(stored.get("data"))):
+        values = {name: value for name, value in values.items() if name not in _OF_THE_SOURCES}
     if not settings.overwrite:
         values |= {name: stored[name] for name in _KEPT_ON_ANY_MACHINE if name in stored}
     if has_own_saves or not Path(values.get("resume_from", "")).exists():
@@ -129,6 +131,11 @@ def _with_stored(owners: _Owners, flags: Mapping[str, Any], settings: Settings) 
     has_moved = Path(stored.get("out", "")).resolve() != path.parent.resolve()
     say(f"settings  from {path}" + (", whose paths start where the run was launched" if has_moved else ""))
     return _under_flags(owners, values, flags, path)
+
+
+def _have_a_source_in_common(data: str, other_data: str) -> bool:
+    paths, others = ([Path(os.path.abspath(path.strip())) for path in own.split(",")] for own in (data, other_data))
+    return any(path.is_relative_to(other) or other.is_relative_to(path) for path in paths for other in others)
 
 
 def _refuse_implied_code(values: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> None:

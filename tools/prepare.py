@@ -17,7 +17,7 @@ from training.pretrain_data import text_corpus
 data: str = ""  # text: a file, folder, glob or Hub dataset
 val_data: str = ""  # validation text; by default files named so beside the data, or else a part held out of it
 out: str = "data"  # the folder to write into
-tokenizer: str = ""  # use this tokenizer (a file, folder or Hub id) instead of training one
+tokenizer: str = ""  # use this tokenizer (a file, folder, Hub id or checkpoint) instead of training one
 vocab_size: Count = 32000  # of the tokenizer to train; 4096 suits the 5m model
 subset: str = ""  # of a Hub dataset, as in sample-10BT
 split: str = ""  # the split to train on; by default train. Of files: a part of their paths, or all

@@ -25,7 +25,6 @@ from loaders.read.source_flags import (
     name_of,
     weighted,
     with_flags,
-    with_formats,
 )
 from loaders.read.splits import files_of_split, list_files, splits_of
 from loaders.select.selector import SelectOptions, Selector
@@ -37,6 +36,7 @@ from runtime.plan import FolderConfig
 from runtime.resume import Resume, holds_demo, named_saves
 from runtime.settings import fill_in
 from training.eval_tasks import EvalTasks
+from training.mix_record import MixRecord, changes_data
 from training.planning import cache_dir_of
 from training.tuning_data import DataDefaults, data_defaults, reads_documents
 
@@ -93,31 +93,33 @@ def is_mix(settings: Settings) -> bool:
     """Without a mix, local paths with commas are one source, whose files may be its splits or shards."""
     paths = settings.data.split(",")
     has_a_stream = len(paths) > 1 and not all(is_local(path.strip()) for path in paths)
-    return bool(getattr(settings, "mix", "")) or is_json_list(settings.data) or has_a_stream
-
-
-def changes_data(settings: Settings, resume: Resume) -> bool:
-    """Whether a cooldown begins, and its command names other data than the trunk's did."""
-    begins = bool(settings.cooldown_steps) and resume.step + settings.cooldown_steps == settings.max_steps
-    names = ("data", "mix", "subset", "split")
-    return begins and any(resume.settings.get(name, "") != getattr(settings, name, "") for name in names)
+    return bool(settings.mix) or is_json_list(settings.data) or has_a_stream
 
 
 def choose_sources(settings: Settings, resume: Resume) -> list[Source]:
-    formats = Formats(by_suffix=not (reads_documents(resume) or changes_data(settings, resume)))
+    formats = Formats(markup=settings.markup, by_suffix=not (reads_documents(resume) or changes_data(settings, resume)))
     sources = [Source(settings.data, name_of(settings.data), streaming=not is_local(settings.data))]
     if is_mix(settings):
-        listed = corpus_sources(settings.data, replace(formats, markup=settings.markup), settings.split, is_token_file)
-        sources = weighted(listed, getattr(settings, "mix", ""))
-    sources = [replace(source, streaming=source.streaming is not False) for source in sources]
-    sources = with_formats(with_flags(sources, SourceFlags.from_settings(settings)), by_suffix=formats.by_suffix)
-    if len(sources) == 1:
-        return [replace(sources[0], val_path=settings.val_data)]
-    if any(source.weight is None and source.is_on_hub for source in sources):
+        sources = weighted(corpus_sources(settings.data, formats, settings.split, is_token_file), settings.mix)
+    sources = [replace(source, streaming=source.streaming is not False, formats=formats) for source in sources]
+    sources = with_flags(sources, SourceFlags.from_settings(settings))
+    if len(sources) > 1 and any(source.weight is None and source.is_on_hub for source in sources):
         raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
     if any(source.corpus and not _token_files_in(source) for source in sources):
         sources = cut_as_one_corpus(sources)
-    return _with_val_data(sources, settings.val_data) if settings.val_data else sources
+    if not resume.is_guess:
+        sources = [_read_as_before(source, MixRecord.stored_in(resume)) for source in sources]
+    if is_mix(settings) and settings.val_data:
+        return _with_val_data(sources, settings.val_data)
+    return [replace(source, val_path=settings.val_data) for source in sources]
+
+
+def _read_as_before(source: Source, stored: MixRecord) -> Source:
+    """A source that a cooldown keeps must hold out the same text, whatever is now beside it."""
+    if reading := stored.readings.get(source.name):
+        formats = replace(source.formats, by_suffix=reading["by_suffix"])
+        return replace(source, document_size=reading["document_size"], formats=formats)
+    return source
 
 
 def _with_val_data(sources: Sequence[Source], val_data: str) -> list[Source]:
@@ -183,7 +185,7 @@ def load_corpus(
     files = [path for train, val in token_files.values() for path in train + val]
     tokenizer = _given_tokenizer(settings, files, bool(texts), base, teacher, resume)
     defaults = data_defaults(settings, tokenizer if texts else None, resume)
-    defaults = defaults._replace(reads_documents=not sources[0].formats.by_suffix)
+    defaults = defaults._replace(reads_documents=defaults.reads_documents or changes_data(settings, resume))
     options = replace(SelectOptions.from_settings(settings), tasks=tasks.contents, migration=defaults.migration)
     cache = cache_dir_of(settings)
 
@@ -218,7 +220,7 @@ def _given_tokenizer(
     elif teacher and not tokenizer:
         tokenizer = teacher.required_tokenizer(settings.teacher) if has_text else teacher.tokenizer
         fill_in(settings, vocab_size=teacher.model.vocab_size)
-    elif not tokenizer and has_text and resume.step and not resume.is_guess:  # A cooldown's text may be new.
+    elif not (tokenizer or token_files) and resume.step and not resume.is_guess:  # A cooldown's text may be new.
         is_same_size = settings.vocab_size in (None, resume.identity.get("vocab_size"))
         tokenizer = resume.stored_tokenizer() if is_same_size else None
     template_kwargs = getattr(settings, "template_kwargs", "")

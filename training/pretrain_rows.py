@@ -1,36 +1,30 @@
-"""Cuts pretraining's corpus into rows, mixes them, and lets a cooldown change the mix."""
+"""Cuts pretraining's corpus into rows, and mixes them."""
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
-from fractions import Fraction
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import core
 from core import Settings, UserError
 from loaders.corpus import VAL_DATA, Corpus, TextSource, TokenSource
-from loaders.dealing import Mixed, deal, weighted_mean
+from loaders.dealing import Mixed, weighted_mean
 from loaders.packing import Chained
 from loaders.preview import print_example
-from loaders.read.source_flags import check_names, name_of
-from loaders.read.splits import list_files
+from loaders.read.source_flags import check_names
 from loaders.variations import N_PIECES, BPEDropout, ShortRows, halves_of_tokens
 from loaders.windows import Windows
-from runtime.distributed import read_on_rank_0
-from runtime.files import digest
 from runtime.migrations import continued_data
 from runtime.plan import TrainConfig
 from runtime.resume import Resume
 from runtime.trainable import count_parameters
+from training.mix_record import MixRecord, continue_mix
 from training.planning import planned_rows
-from training.pretrain_data import changes_data, is_mix
+from training.pretrain_data import is_mix
 from training.validation import validate_mix
 
 _VARIATIONS = ("bpe_dropout", "dropout", "short_rows", "sampled_softmax")
 _SPARE_ROWS = 128  # Short rows borrow from their neighbours.
 _HEAVY_REPETITION = 5
-_LEAST_TOKENS = 2**18  # Of a source that holds out the same documents alone as within a larger one
 
 
 class Validation(NamedTuple):
@@ -91,14 +85,18 @@ def make_rows(
     val_sets = {source.spec.name: Windows.for_tokenizer(source.val, **shape) for source in corpus.sources}
     if kept["migration"] and len(sources) == 1:
         sources[0].continue_stored_run(kept["migration"])
-    rows, kept["mix"] = _mixed(settings, corpus, sources, resume)
+    record = MixRecord.of(corpus, sources, val_sets)
+    record, known_as = continue_mix(record, corpus, settings, resume)
+    kept["mix"] = record._asdict()
+    rows = Mixed(sources, corpus.shares, record.shifts, corpus.heaviest)
+    rows.fingerprint, rows.origin = known_as
 
     n_rows = _read_for_budget(settings, corpus, sources, rows, count_parameters(model))
     for source in corpus.sources:
         source.say_what_was_read()
     _check_sides(sources, val_sets, seq_len)
     if is_mix(settings):
-        _print_mix(corpus, sources, val_sets, rows.counts(n_rows), bool(settings.time_limit_min))
+        _print_mix(corpus, sources, val_sets, rows.counts(n_rows), settings)
     else:
         (val,) = val_sets.values()
         core.say(f"data      {settings.data}: {sources[0].n_tokens:,} training and {val.n_tokens:,} validation tokens")
@@ -108,73 +106,8 @@ def make_rows(
         heaviest = corpus.trained[corpus.heaviest]
         print_example(heaviest.spec.path, heaviest.read(0)[0][0].cut(0, seq_len), corpus.tokenizer)
     first = sources[0].windows[0]
-    is_one_part = (
-        len(sources[0].windows) == 1 and first.fingerprint == rows.fingerprint and kept["mix"]["shifts"] == [0]
-    )
+    is_one_part = len(sources[0].windows) == 1 and first.fingerprint == rows.fingerprint and record.shifts == [0]
     return first if is_one_part else rows, _validation(settings, corpus, dict(val_sets))
-
-
-def _mixed(
-    settings: Settings, corpus: Corpus, sources: list[_SourceRows], resume: Resume
-) -> tuple[Mixed, dict[str, Any]]:
-    """The rows, and the record of them that a resumed run gets back.
-
-    After a change of data, a run goes on under the fingerprint that it began with, as its saves and best.pt have that.
-    The record has the true one, so any further change is still refused.
-    """
-    fingerprint = sources[0].fingerprint
-    if len(sources) > 1:
-        fingerprint = digest(repr([[own.fingerprint for own in sources], list(map(str, corpus.shares))]))
-    origin = "".join(own.origin for own in sources)
-    names = [source.spec.name for source in corpus.trained]
-    record: dict[str, Any] = {"names": names, "shares": list(map(str, corpus.shares)), "shifts": [0] * len(names)}
-    record["rows"] = [fingerprint, origin]
-
-    stored = resume.defaults.get("mix", {})
-    if stored.get("rows") == record["rows"]:
-        record["shifts"] = stored["shifts"]
-        known_as = resume.identity["data"], resume.identity["data files"]
-    elif changes_data(settings, resume) and resume.identity["data"] != fingerprint:
-        record["shifts"] = _shifts(names, corpus.shares, resume)
-        known_as = resume.identity["data"], resume.identity.get("data files", origin)
-        if read_on_rank_0(lambda: record["rows"]) != record["rows"]:  # The ranks will notice that they differ.
-            known_as = fingerprint, origin
-        core.say(f"cooldown  on other data from step {resume.step}, with the same tokenizer and optimizer")
-        _warn_of_trained_validation(corpus, resume.settings, len(stored.get("names", ())) > 1)
-    else:
-        known_as = fingerprint, origin
-    rows = Mixed(sources, corpus.shares, record["shifts"], corpus.heaviest)
-    rows.fingerprint, rows.origin = known_as
-    return rows, record
-
-
-def _warn_of_trained_validation(corpus: Corpus, trunk: Mapping[str, Any], was_mixed: bool) -> None:
-    """Documents are held out by their content. But blocks, and a small source's documents, depend on the whole."""
-    data = trunk.get("data", "")
-    names = []
-    for source in corpus.trained:
-        is_by_content = source.has_documents and (source.spec.corpus == data or source.n_tokens > _LEAST_TOKENS)
-        is_held_alike = (source.spec.path == data or is_by_content) and not trunk.get("val_data")
-        if not (was_mixed or is_held_alike or source.has_own_validation):
-            with suppress(UserError):  # One of the two is on the Hub, or is gone.
-                theirs, own = ({*map(Path.resolve, list_files(path))} for path in (data, source.spec.path))
-                names += [source.spec.name] * bool(theirs & own)
-    if names:
-        cause = f"the trunk may have trained on what is now held out of {', '.join(names)}, so that loss is no test"
-        core.warn(f"{cause}: go by --val_data, or give the trunk a --mix of these sources too.")
-
-
-def _shifts(names: list[str], shares: list[Fraction], resume: Resume) -> list[int]:
-    """A source that the trunk had by the same name goes on with its next row. A new one begins with its first."""
-    n_rows = resume.state["rows"]
-    trunk = resume.defaults.get("mix") or {
-        "names": [name_of(resume.settings.get("data", ""))],
-        "shares": [1],
-        "shifts": [0],
-    }
-    counts = deal(n_rows, list(map(Fraction, trunk["shares"])))
-    done = {name: count + shift for name, count, shift in zip(trunk["names"], counts, trunk["shifts"], strict=True)}
-    return [done.get(name, 0) - count for name, count in zip(names, deal(n_rows, shares), strict=True)]
 
 
 def _read_for_budget(
@@ -207,7 +140,7 @@ def _check_sides(sources: list[_SourceRows], val_sets: Mapping[str, Windows], se
 
 
 def _print_mix(
-    corpus: Corpus, sources: list[_SourceRows], val_sets: Mapping[str, Windows], counts: list[int], is_timed: bool
+    corpus: Corpus, sources: list[_SourceRows], val_sets: Mapping[str, Windows], counts: list[int], settings: Settings
 ) -> None:
     width = max(map(len, ["source", *val_sets]))
     core.say(f"{'source':<{width}}          tokens     held out   share  epochs")
@@ -216,8 +149,8 @@ def _print_mix(
         name = own.source.spec.name
         tokens = f"{own.n_tokens:>14,}{' ' if own.source.is_complete else '+'}"
         core.say(f"{name:<{width}} {tokens} {val_sets[name].n_tokens:>12,} {float(share):>7.1%} {n_epochs:>7.2f}")
-        is_unforeseen = n_epochs > max(_HEAVY_REPETITION, 2 * epochs[corpus.heaviest])  # The rule knows the heaviest.
-        if is_unforeseen and not is_timed:
+        foreseen = 0 if settings.cooldown_steps else 2 * epochs[corpus.heaviest]  # The rule suits only the heaviest.
+        if n_epochs > max(_HEAVY_REPETITION, foreseen) and not settings.time_limit_min:
             core.warn(f"{name} is repeated {n_epochs:.0f} times: lower its weight, or the budget.")
     for name in (source.spec.name for source in corpus.sources if source not in corpus.trained):
         core.say(f"{name:<{width}} {'':>15} {val_sets[name].n_tokens:>12,}  only evaluated")

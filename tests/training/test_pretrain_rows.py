@@ -27,9 +27,11 @@ from tests.helpers import (
     prepared,
     prose,
     read_log,
+    resolved,
     train,
     write_jsonl,
 )
+from tests.loaders.document_files import write
 from tests.loaders.test_hf_datasets import on_hub
 from tests.mock_hub import mock_hub, write_repository
 from tests.processes import Job, at, signalled
@@ -131,7 +133,7 @@ def test_a_cooldown_on_new_text_keeps_the_tokenizer_and_resumes_on_any_ranks(tex
 
     Job("pretrain", 1, at("stepping", 1, signalled(SIGKILL)), **flags).wait(-SIGKILL)
     Job("pretrain", 2, at("stepping", 2, signalled(SIGTERM)), **flags).wait(143)
-    with pytest.raises(core.UserError, match="differs in data"):
+    with pytest.raises(core.UserError, match="a run with --mix=books=1,web=2"):
         pretrain.main(**flags | {"mix": "books=2,web=1"})
     pretrain.main(out="out")
     assert_same_weights("whole/last.pt", "out/last.pt", 1e-4)
@@ -147,6 +149,37 @@ def test_a_cooldown_says_if_its_trunk_may_have_trained_on_what_it_holds_out(numb
     assert ("what is now held out of books, web, so" in capsys.readouterr().err) != has_val_files
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"mix": "books=1"},
+        {"data": "corpus/"},
+        {"data": "corpus/books,corpus/web,new.jsonl", "mix": "books=1,web=1,new=1"},
+    ],
+)
+def test_a_source_that_a_cooldown_keeps_holds_out_the_same_text(flags, capsys):
+    for seed, (name, length) in enumerate((("books", 300), ("web", 1500))):
+        write(f"corpus/{name}/a.txt", prose(length, seed))
+    write_jsonl("new.jsonl", documents(50, 3))
+    write_jsonl("held.jsonl", documents(9, 4))
+    train("corpus", mix="books=1,web=1", val_data="held.jsonl", max_steps=1, **TRUNK | {"vocab_size": 300})
+    pretrain.main(resume_from="trunk", cooldown_steps=1, **flags)
+    before, after = (load(f"{out}/last.pt")["resume"]["choices"]["mix"]["held_out"] for out in ("trunk", "out"))
+    assert (before["books"], before["val_data"]) == (after["books"], after["val_data"])
+    assert "no test" not in capsys.readouterr().err
+
+
+def test_token_files_join_a_cooldown_only_with_the_trunks_tokenizer(texts):
+    train("corpus/books", split="all", max_steps=1, **TRUNK | {"vocab_size": 300})
+    flags = {"resume_from": "trunk", "cooldown_steps": 1, "data": "made"}
+    prepare.main(data="corpus/web", out="made", vocab_size=280)
+    with pytest.raises(core.UserError, match=r"tools\.prepare --tokenizer=trunk/last\.pt"):
+        pretrain.main(**flags)
+    prepare.main(data="corpus/web", out="made", tokenizer="trunk/last.pt", overwrite=True)
+    pretrain.main(**flags)
+    assert (load()["step"], resolved("out")["split"]) == (2, "")
+
+
 def test_a_resumed_run_tokenizes_nothing_again(texts):
     train("corpus", mix="books=1,web=1", max_steps=1, vocab_size=300)
     before = sorted(Path("out/cache").iterdir())
@@ -156,7 +189,7 @@ def test_a_resumed_run_tokenizes_nothing_again(texts):
 
 def test_only_a_cooldown_that_asks_for_it_may_change_the_data(texts):
     train("corpus", mix="books=1,web=1", max_steps=2, **TRUNK | {"vocab_size": 300})
-    with pytest.raises(core.UserError, match="differs in data"):
+    with pytest.raises(core.UserError, match="change it in a cooldown"):
         pretrain.main(out="trunk", max_steps=4, mix="books=2,web=1")
     write_jsonl("corpus/web/b.jsonl", documents(9, 5))
     with pytest.raises(core.UserError, match="differs in data"):
@@ -237,6 +270,7 @@ def test_a_stream_mixes_with_files_and_is_read_only_as_far_as_its_share_needs(te
     ("data", "flags", "message"),
     [
         ("corpus", {"mix": "book=1"}, "the sources are books, web"),
+        ("corpus", {"mix": "books=1,books=2"}, "names a source twice"),
         ("corpus/books,acme/web", {}, "give --mix"),
         ("corpus/books,ids", {"mix": "books=1,ids=1"}, "give the --tokenizer that it was made with"),
         ("corpus", {"mix": "books=1,web=1", "best_on": "val_data"}, "--best_on names 'val_data'"),
