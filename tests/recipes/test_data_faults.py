@@ -35,7 +35,8 @@ def test_data_may_move_without_its_cache_but_not_change(flags_of, whole, recipe)
     shutil.rmtree("out/cache", ignore_errors=recipe == "grpo")  # which has none
     moved = {"data": str(flags["data"]).replace(str(data), str(shutil.copytree(data, Path("dátá 2").resolve())))}
     here(recipe, flags | moved)
-    assert_same_run(whole(recipe).out, but=["settings.json"])
+    unlike = ["cache"] if recipe == "pretrain" else []  # A resumed run has its tokenizer, and trains none.
+    assert_same_run(whole(recipe).out, but=["settings.json", *unlike])
     for path in Path("dátá 2").rglob("*.*"):
         path.write_bytes(path.read_bytes().replace(b"dog", b"cat", 9))
     with pytest.raises(core.UserError, match=r"differs in .*data"):

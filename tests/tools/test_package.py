@@ -14,7 +14,7 @@ import pytest
 from tests.helpers import ROOT, TINY, column, command, load, read_log, run, train
 from tests.processes import forked
 
-COMMANDS = "pretrain cpt sft finetune_mix dpo grpo sample prepare export evaluate plot bundle".split()
+COMMANDS = "pretrain cpt sft finetune_mix dpo grpo sample clean prepare export evaluate plot bundle".split()
 OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
 
 

@@ -252,6 +252,14 @@ def test_val_data_or_best_on_picks_best_pt_in_a_mix(texts):
         assert column(log, "val_loss") == column(log, f"val_loss/{name}") != column(log, "val_loss/books")
 
 
+def test_token_files_validate_a_mix_and_are_cut_out_of_it(numbered, seen):
+    Path("held").mkdir()
+    np.arange(1100, 1500, dtype="<u2").tofile("held/a.bin")
+    log = train("corpus", mix="books=1,web=1", val_data="held", max_steps=12, **TRUNK)
+    assert column(log, "val_loss") == column(log, "val_loss/val_data")
+    assert [first for first in seen if first >= 1500] and not [first for first in seen if 1100 <= first < 1500]
+
+
 def test_a_stream_mixes_with_files_and_is_read_only_as_far_as_its_share_needs(texts):
     shards = {f"train-{n:02}": documents(120, n, words=OTHER_WORDS) for n in range(24)}
     flags = TINY | {"data": "corpus/books,acme/web", "vocab_size": 300, "schedule": "constant", "sample_every": 0}
