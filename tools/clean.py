@@ -41,7 +41,7 @@ overwrite: bool = False  # replace what an earlier cleaning wrote into `out`
 
 # Steps
 language: str = ""  # keep only documents in these languages, as in en,de
-filters: str = "site_lines"  # any of site_lines, junk, repetition and fineweb, with commas; empty for none
+filters: str = ""  # any of site_lines, junk, repetition and fineweb, with commas
 dedup: bool = True  # keep one of the copies of a document, exact or near
 exclude: str = ""  # remove what gives away these benchmarks: tasks of tools.evaluate, with commas, or JSON
 mask: str = ""  # replace emails, keys or both, with a comma
