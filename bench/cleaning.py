@@ -35,6 +35,8 @@ tokens: core.Count = 3_000_000  # the budget on the visible text
 filters: bool = True  # also try each filter
 rounds: core.Count = 3  # each with its own seed
 
+_VISIBLE = "visible.jsonl"  # It is trained on as it is, with its copies.
+
 
 def _lay_out(settings: core.Settings, folder: Path) -> None:
     """Half the web pages are in the pile. The clean text is the others' and that of a book which is not in it."""
@@ -50,7 +52,7 @@ def _lay_out(settings: core.Settings, folder: Path) -> None:
     for target, path in copies.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, target)
-    write_jsonl(folder / "visible.jsonl", ({"text": text} for path in copies if (text := visible_text(path)).strip()))
+    write_jsonl(folder / _VISIBLE, ({"text": text} for path in copies if (text := visible_text(path)).strip()))
 
     pages = [re.sub(r"\n\s*\n", "\n", row["text"]) for row in rows[1::2] if row["text"]]
     book = gzip.decompress((share / "developers-reference/developers-reference.txt.gz").read_bytes()).decode()
@@ -63,18 +65,18 @@ def _lay_out(settings: core.Settings, folder: Path) -> None:
 
 
 @lru_cache
-def _bits_per_byte(folder: Path, data: str, n_tokens: int, seed: int, dedup: bool = True) -> list[float]:
+def _bits_per_byte(folder: Path, data: str, n_tokens: int, seed: int) -> list[float]:
     """On the validation and the test text. Both are `val_data`, so what overlaps either is not trained on."""
     shape = {"size": "1m", "vocab_size": 2048, "eval_every": 10**6, "sample_every": 0, "sampled_softmax": False}
     files = {"data": folder / data, "val_data": folder / "held", "out": folder / "run", "cache_dir": folder / "cache"}
     with redirect_stdout(sys.stderr):
-        pretrain.main(tokens=n_tokens, seed=seed, dedup=dedup, split="all", overwrite=True, **shape, **files)
+        pretrain.main(tokens=n_tokens, seed=seed, dedup=data != _VISIBLE, split="all", overwrite=True, **shape, **files)
     with redirect_stdout(io.StringIO()) as printed:
         evaluate.main(
             ckpt=folder / "run/last.pt", data=f"{folder}/held/first.jsonl,{folder}/held/second.jsonl", json=True
         )
     scores = [loads(line)["bits_per_byte"] for line in printed.getvalue().splitlines()]
-    print(f"scored {data}, dedup {dedup}, {n_tokens:,} tokens, seed {seed}: {scores}", file=sys.stderr)
+    print(f"scored {data}, {n_tokens:,} tokens, seed {seed}: {scores}", file=sys.stderr)
     return scores
 
 
@@ -96,12 +98,11 @@ def _cleaned(folder: Path, name: str, **flags: str) -> str:
 
 
 def _race(settings: core.Settings, folder: Path, seeds: range) -> Iterator[tuple[str, ...]]:
-    targets = [_bits_per_byte(folder, "visible.jsonl", settings.tokens, seed, False)[1] for seed in seeds]
+    targets = [_bits_per_byte(folder, _VISIBLE, settings.tokens, seed)[1] for seed in seeds]
     yield "Visible text, as it is", spread(targets, ".3f"), ""
     contestants = {
         "Cleaned, `--language=en`": _cleaned(folder, "english", language="en"),
         "Cleaned": _cleaned(folder, "cleaned"),
-        "Visible text, without copies": "visible.jsonl",
     }
     for name, data in contestants.items():
         scores = [_bits_per_byte(folder, data, settings.tokens, seed)[1] for seed in seeds]
