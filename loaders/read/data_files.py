@@ -137,6 +137,6 @@ def warn_of_unread(unread: Sequence[Path], read: Sequence[Path]) -> None:
     used = {folder for path in read for folder in path.parents}
     outermost = (next((f for f in reversed(path.parents) if f not in used), None) for path in unread)
     if folders := dict.fromkeys(filter(None, outermost)):
-        warn(f"NOTHING is read from {some_names(folders, 40)}: if that is data, {_TO_HAVE_READ}.")
+        warn(f"NOTHING is read from {some_names(folders, 40)}: if it is data, give it by itself, or {_TO_HAVE_READ}.")
     if unread:
         warn(f"unread, since they do not look like data beside the rest: {some_names(unread, 20)}")
