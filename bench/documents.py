@@ -8,6 +8,7 @@ import os
 import re
 import statistics
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from json import loads
@@ -15,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import core
-from bench.harness import compete, print_row, python_sources, report, spread, write_jsonl
+from bench.harness import compete, peak_mib, print_row, python_sources, report, spread, write_jsonl
 from loaders.read.documents import import_libraries, text_of_document
 from loaders.read.text_files import content_suffix, open_bytes
 from tools import clean
 
 web: str = ""  # a folder with pages/ and main_content.jsonl
 debian: str = ""  # a folder into which the Debian packages are unpacked
-megabytes: core.Positive = 15.0  # of Python's sources; they are cleaned, and then ten times as much
+megabytes: core.Positive = 10.0  # of Python's sources; they are cleaned, and then ten times as much
 rounds: core.Count = 3  # of each timing
 pile: str = ""  # be the process that cleans this
 filters: str = ""  # with these filters
@@ -75,14 +76,11 @@ def _mean_f1(read: Callable[[Path], str], cases: Sequence[tuple[Sequence[Path], 
 
 
 def _be_the_process(settings: core.Settings) -> None:
-    import resource
-    import time
-
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         clean.main(data=settings.pile, out=Path(folder, "clean"), filters=settings.filters, split="all")
         seconds = time.perf_counter() - started
-    report(seconds=seconds, mib=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    report(seconds=seconds, mib=peak_mib())
 
 
 def _print_speeds(settings: core.Settings, folder: Path) -> None:
@@ -105,7 +103,9 @@ def _print_speeds(settings: core.Settings, folder: Path) -> None:
         pages = list(piles[name].rglob("*.html*"))
         n_bytes = sum(len(_content(path)) for path in pages or [piles[name]])
         seconds = [run["seconds"] for run in own]
-        rates = (spread([count / time for time in seconds], ".1f") for count in (len(pages), n_bytes / 1e6))
+        rates = (
+            spread([count / time for time in seconds], ".1f") if count else "" for count in (len(pages), n_bytes / 1e6)
+        )
         print_row(name + ", all filters" * bool(used), spread(seconds, ".1f"), *rates, f"{own[0]['mib']:.0f}")
 
 
