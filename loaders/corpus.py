@@ -8,6 +8,7 @@ from pathlib import Path
 
 from loaders.encode.examples import Reading
 from loaders.read.source import Source
+from loaders.read.source_flags import VAL_DATA
 from loaders.read.spans import Span
 from loaders.select.blocks import hold_out
 from loaders.select.selector import SelectOptions, Selector, nothing_left
@@ -18,13 +19,11 @@ from runtime.console import say
 from runtime.migrations import hashes_held_by_pretraining
 from runtime.tokenizer import Tokenizer
 
-VAL_DATA = "val_data"  # The name of the source that validates a whole mix
-
 
 class TokenSource:
     origin = ""
     is_complete = True
-    has_documents = False
+    holds_out_documents = False
 
     def __init__(self, spec: Source, train: list[Span], val: list[Span]) -> None:
         self.spec = spec
@@ -69,7 +68,7 @@ class TextSource:
             self.sides.hold_out_blocks()
         self.has_own_validation = self.sides.has_own_validation
         self.val = self.sides.validation().spans()
-        self.has_documents = not self.sides.in_blocks  # Whether those are what it holds out
+        self.holds_out_documents = not self.sides.in_blocks
         self._parts: list[list[Span]] = []
         self._n_documents = 0
 
@@ -135,8 +134,9 @@ class Corpus:
         selector = Selector([s.sides.split for s in sources if isinstance(s, TextSource)], options, cache)
         for source in self.trained:
             if isinstance(source, TextSource):
-                others = [s for s in sources if s is not source and not s.has_documents and not options.allow_overlap]
-                source.leave_out(selector, [span for other in others for span in other.val])
+                others = [other for other in sources if other is not source and not other.holds_out_documents]
+                held_tokens = [] if options.allow_overlap else [span for other in others for span in other.val]
+                source.leave_out(selector, held_tokens)
             elif not options.allow_overlap:
                 source.leave_out([span for other in sources for span in other.val], tokenizer, options, cache)
 

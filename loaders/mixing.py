@@ -14,7 +14,7 @@ from loaders.encode.examples import PairReading, Reading
 from loaders.packing import Chained, Packed, PackedPairs, read_from
 from loaders.read.report import Report
 from loaders.read.source import Source
-from loaders.read.source_flags import check_names, cut_as_one_corpus
+from loaders.read.source_flags import VAL_DATA, check_names, check_sizes_are_known, cut_as_one_corpus, val_data_source
 from loaders.select.selector import SelectOptions, Selector, nothing_left
 from loaders.split_source import Chosen, SplitSource
 from loaders.tokenizing import CachedSource
@@ -122,13 +122,11 @@ class Mix:
             self._best_on = ""  # a task's score picks best.pt
         sources = [replace(s, val_path=options.val_data, shares_val_path=len(sources) > 1) for s in sources]
         if options.val_data and len(sources) > 1:
-            held = replace(sources[0], template="", where={}, val_split="").held_out_by(options.val_data)
-            sources.append(replace(held, name="val_data", weight=0.0))
-            self._best_on = self._best_on or "val_data"
+            sources.append(val_data_source(sources[0], options.val_data))
+            self._best_on = self._best_on or VAL_DATA
         if self._best_on:
             check_names([self._best_on], sources, "--best_on")
-        if len(sources) > 1 and any(s.weight is None and s.is_on_hub and s.streaming for s in sources):
-            raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
+        check_sizes_are_known(sources)
         if not options.migration:
             sources = cut_as_one_corpus(sources)
         self.sources = [MixSource(source, tokenizer, reading, cache, options) for source in sources]

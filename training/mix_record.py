@@ -113,7 +113,7 @@ def _warn_of_trained_validation(corpus: Corpus, new: MixRecord, old: MixRecord, 
                 spec.weight != 0 and source.n_tokens > _LEAST_TOKENS
             )
             is_read_alike = spec.formats.by_suffix == was_by_suffix
-            is_held_alike = source.has_documents and is_cut_alike and is_read_alike
+            is_held_alike = source.holds_out_documents and is_cut_alike and is_read_alike
         was_left_out = not was_one_source and spec.name not in old.shares and spec.corpus == data
         if (trained_on_all or not is_held_alike) and not (source.has_own_validation or was_left_out):
             with suppress(UserError):  # One of the two is on the Hub, or is gone.

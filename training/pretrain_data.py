@@ -12,17 +12,20 @@ import core
 from core import Settings, UserError
 from interop.tokenizer_files import with_tokenizer
 from interop.tokenizer_search import tokenizer_for
-from loaders.corpus import VAL_DATA, Corpus, TextSource, TokenSource
+from loaders.corpus import Corpus, TextSource, TokenSource
 from loaders.encode.examples import Reading
 from loaders.encode.formats import with_template_kwargs
 from loaders.read.data_files import Formats
 from loaders.read.source import Source, is_local
 from loaders.read.source_flags import (
+    VAL_DATA,
     SourceFlags,
+    check_sizes_are_known,
     corpus_sources,
     cut_as_one_corpus,
     is_json_list,
     name_of,
+    val_data_source,
     weighted,
     with_flags,
 )
@@ -103,8 +106,7 @@ def choose_sources(settings: Settings, resume: Resume) -> list[Source]:
         sources = weighted(corpus_sources(settings.data, formats, settings.split, is_token_file), settings.mix)
     sources = [replace(source, streaming=source.streaming is not False, formats=formats) for source in sources]
     sources = with_flags(sources, SourceFlags.from_settings(settings))
-    if len(sources) > 1 and any(source.weight is None and source.is_on_hub for source in sources):
-        raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
+    check_sizes_are_known(sources)
     if any(source.corpus and not _token_files_in(source) for source in sources):
         sources = cut_as_one_corpus(sources)
     if not resume.is_guess:
@@ -126,9 +128,9 @@ def _with_val_data(sources: Sequence[Source], val_data: str) -> list[Source]:
     """It validates the whole mix, as a source that is only evaluated."""
     if _token_files_in(Source(val_data)):
         return [*sources, Source(val_data, VAL_DATA, weight=0.0)]
-    held = replace(sources[0], template="", where={}, val_split="").held_out_by(val_data)
+    held = val_data_source(sources[0], val_data)
     sources = [replace(source, val_path=val_data, shares_val_path=True) for source in sources]
-    return [*sources, replace(held, name=VAL_DATA, weight=0.0)]
+    return [*sources, held]
 
 
 def tokens_by_file_sizes(data: str) -> float:

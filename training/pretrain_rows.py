@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import core
 from core import Settings, UserError
-from loaders.corpus import VAL_DATA, Corpus, TextSource, TokenSource
+from loaders.corpus import Corpus, TextSource, TokenSource
 from loaders.dealing import Mixed, weighted_mean
 from loaders.packing import Chained
 from loaders.preview import print_example
-from loaders.read.source_flags import check_names
+from loaders.read.source_flags import VAL_DATA, check_names
 from loaders.variations import N_PIECES, BPEDropout, ShortRows, halves_of_tokens
 from loaders.windows import Windows
 from runtime.migrations import continued_data
@@ -20,11 +20,11 @@ from runtime.trainable import count_parameters
 from training.mix_record import MixRecord, continue_mix
 from training.planning import planned_rows
 from training.pretrain_data import is_mix
+from training.tuning_data import warn_if_repeated
 from training.validation import validate_mix
 
 _VARIATIONS = ("bpe_dropout", "dropout", "short_rows", "sampled_softmax")
 _SPARE_ROWS = 128  # Short rows borrow from their neighbours.
-_HEAVY_REPETITION = 5
 
 
 class Validation(NamedTuple):
@@ -150,8 +150,8 @@ def _print_mix(
         tokens = f"{own.n_tokens:>14,}{' ' if own.source.is_complete else '+'}"
         core.say(f"{name:<{width}} {tokens} {val_sets[name].n_tokens:>12,} {float(share):>7.1%} {n_epochs:>7.2f}")
         foreseen = 0 if settings.cooldown_steps else 2 * epochs[corpus.heaviest]  # The rule suits only the heaviest.
-        if n_epochs > max(_HEAVY_REPETITION, foreseen) and not settings.time_limit_min:
-            core.warn(f"{name} is repeated {n_epochs:.0f} times: lower its weight, or the budget.")
+        if n_epochs > foreseen and not settings.time_limit_min:
+            warn_if_repeated(name, n_epochs)
     for name in (source.spec.name for source in corpus.sources if source not in corpus.trained):
         core.say(f"{name:<{width}} {'':>15} {val_sets[name].n_tokens:>12,}  only evaluated")
 

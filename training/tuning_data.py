@@ -177,6 +177,11 @@ def _print_sources(mix: Mix, n_rows: int, is_timed: bool, val_docs: int) -> floa
             core.say(f"  validation scores {val_docs:,} of those held out, as --val_docs says")
         if (n_long := report.counts[f"dropped: {TOO_LONG}"]) > documents[index] / 4:
             core.warn(f"{n_long:,} examples in {names[index]} are too long, and are left out: raise --seq_len.")
-        if epochs[index] > _HEAVY_REPETITION and not is_timed:
-            core.warn(f"{names[index]} is repeated {epochs[index]:.0f} times: lower its weight, or the budget.")
+        if not is_timed:
+            warn_if_repeated(names[index], epochs[index])
     return epochs @ tokens / n_rows
+
+
+def warn_if_repeated(name: str, n_epochs: float) -> None:
+    if n_epochs > _HEAVY_REPETITION:
+        core.warn(f"{name} is repeated {n_epochs:.0f} times: lower its weight, or the budget.")

@@ -20,6 +20,7 @@ from loaders.read.values import nests_too_deep
 from runtime.console import UserError, warn
 from runtime.flags import Options
 
+VAL_DATA = "val_data"  # The name of the source that validates a whole mix
 _BY_CONTENT = Formats()
 _SOURCE_KEYS: dict[str, Any] = {"weight": float, "streaming": bool, "where": dict} | dict.fromkeys(
     ["path", "name", "subset", "split", "val_split", "revision", "template", "encoding"], str
@@ -170,6 +171,17 @@ def _source_value(key: str, value: Any) -> Any:
         wanted = {float: "a number", bool: "true or false", dict: "an object", str: "text"}[kind]
         raise UserError(f"a source's {key!r} must be {wanted}, not {value!r}.")
     return value
+
+
+def val_data_source(first: Source, val_data: str) -> Source:
+    """A source that is only evaluated. It is read as the mix's first is, but without what picks that one's records."""
+    held = replace(first, template="", where={}, val_split="").held_out_by(val_data)
+    return replace(held, name=VAL_DATA, weight=0.0)
+
+
+def check_sizes_are_known(sources: Sequence[Source]) -> None:
+    if len(sources) > 1 and any(source.weight is None and source.is_on_hub and source.streaming for source in sources):
+        raise UserError("the size of a stream is unknown, so shares cannot follow size: give --mix.")
 
 
 def held_out_part(source: Source) -> Source:

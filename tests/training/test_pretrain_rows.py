@@ -279,12 +279,14 @@ def test_a_stream_mixes_with_files_and_is_read_only_as_far_as_its_share_needs(te
     [
         ("corpus", {"mix": "book=1"}, "the sources are books, web"),
         ("corpus", {"mix": "books=1,books=2"}, "names a source twice"),
+        ("corpus/books,empty.txt", {"mix": "books=1,empty=1"}, "nothing in empty.txt can be trained on"),
         ("corpus/books,acme/web", {}, "give --mix"),
         ("corpus/books,ids", {"mix": "books=1,ids=1"}, "give the --tokenizer that it was made with"),
         ("corpus", {"mix": "books=1,web=1", "best_on": "val_data"}, "--best_on names 'val_data'"),
     ],
 )
 def test_mistakes_in_a_mix_are_explained(texts, data, flags, message):
+    Path("empty.txt").touch()
     Path("ids").mkdir()
     np.arange(999, dtype="<u2").tofile("ids/train.bin")
     with pytest.raises(core.UserError, match=message):
